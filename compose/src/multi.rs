@@ -1,0 +1,166 @@
+use kvrelay_core::connector::{
+    Connector, Finish, Intent, Load, Lookup, Outcome, Parting, Progress, RequestView, Save,
+    SchedulerConnector, SchedulerContext, Task, WorkerConnector, WorkerContext,
+};
+use kvrelay_core::geometry::CacheLayout;
+use kvrelay_core::job::{LoadJob, SaveJob};
+use kvrelay_core::memory::Pools;
+use kvrelay_core::registry::Registry;
+use kvrelay_core::{CacheIdentity, Payload, Result, SourceId, ensure, error};
+
+use crate::contained::Contained;
+
+/// Several connectors as one, in order of preference. It nests.
+///
+/// Every child sees every call. A hit is the union of their offers, and each piece is loaded by
+/// the first child that has it. A child that fails, panics or is slow to answer leaves the others
+/// serving.
+#[derive(Clone, Debug, Default)]
+pub struct MultiConnector {
+    children: Vec<(String, Box<dyn Connector>)>,
+}
+
+impl MultiConnector {
+    /// Adds a child after those that are preferred to it.
+    #[must_use]
+    pub fn with(self, child: impl Connector + 'static) -> Self {
+        let name = child.name().to_owned();
+        self.with_named(name, Box::new(child))
+    }
+
+    /// Adds a child under another name than its own.
+    #[must_use]
+    pub fn with_named(mut self, name: impl Into<String>, child: Box<dyn Connector>) -> Self {
+        self.children.push((name.into(), child));
+        self
+    }
+}
+
+impl Connector for MultiConnector {
+    fn name(&self) -> &str {
+        Registry::MULTI_CONNECTOR
+    }
+
+    fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
+        let halves = self
+            .children
+            .iter()
+            .map(|(name, child)| Contained::scheduler(&**child, &context.child(name)));
+        Ok(Box::new(Children(halves.collect::<Result<_>>()?)))
+    }
+
+    fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
+        let halves = self
+            .children
+            .iter()
+            .map(|(name, child)| Contained::worker(&**child, &context.child(name)));
+        Ok(Box::new(Children(halves.collect::<Result<_>>()?)))
+    }
+}
+
+struct Children<Half: ?Sized>(Vec<Contained<Half>>);
+
+impl<Half: ?Sized> Children<Half> {
+    /// The child that is `source` or holds it. Sources are numbered depth first.
+    fn owner(&mut self, source: SourceId) -> Result<&mut Contained<Half>> {
+        self.0
+            .iter_mut()
+            .rfind(|child| child.source <= source)
+            .ok_or_else(|| error!(Misuse, "connector {source} is no child of this one"))
+    }
+}
+
+#[deny(clippy::missing_trait_methods)]
+impl SchedulerConnector for Children<dyn SchedulerConnector> {
+    fn attach(&mut self, layout: &CacheLayout, ranks: &[Payload]) -> Result<()> {
+        let mut by_child = vec![Vec::new(); self.0.len()];
+        for rank in ranks {
+            let payloads: Vec<Payload> = rank.decode()?;
+            ensure!(
+                payloads.len() == self.0.len(),
+                Config,
+                "it has {} children on the scheduler and {} on a rank",
+                self.0.len(),
+                payloads.len()
+            );
+            by_child.iter_mut().zip(payloads).for_each(|(list, payload)| list.push(payload));
+        }
+        self.0.iter_mut().zip(by_child).try_for_each(|(child, ranks)| child.attach(layout, &ranks))
+    }
+
+    fn add_request(&mut self, request: &RequestView) -> Intent {
+        let mut intent = Intent::default();
+        self.0.iter_mut().for_each(|child| intent.add_child(child.add_request(request)));
+        intent
+    }
+
+    fn lookup(&mut self, request: &RequestView) -> Lookup {
+        let mut lookup = Lookup::miss();
+        self.0.iter_mut().for_each(|child| lookup.add_child(child.source, child.lookup(request)));
+        lookup
+    }
+
+    fn start_load(&mut self, request: &RequestView, load: &Load<'_>) -> Result<Task> {
+        self.owner(load.source())?.start_load(request, load)
+    }
+
+    fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save> {
+        let mut saves = Vec::new();
+        for child in &mut self.0 {
+            saves.extend(
+                child
+                    .computed(request, progress)
+                    .into_iter()
+                    .map(|save| save.of_child(child.source)),
+            );
+        }
+        saves
+    }
+
+    fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
+        let mut parting = Parting::default();
+        self.0.iter_mut().for_each(|child| {
+            parting.add_child(child.source, child.request_finished(request, finish))
+        });
+        parting
+    }
+
+    fn job_ended(&mut self, outcome: Outcome) {
+        if let Ok(child) = self.owner(outcome.source()) {
+            child.job_ended(outcome);
+        }
+    }
+
+    fn reset(&mut self, identity: &CacheIdentity) {
+        self.0.iter_mut().for_each(|child| child.reset(identity));
+    }
+}
+
+#[deny(clippy::missing_trait_methods)]
+impl WorkerConnector for Children<dyn WorkerConnector> {
+    fn attach(&mut self, pools: &Pools) -> Result<Payload> {
+        let payloads =
+            self.0.iter_mut().map(|child| child.attach(pools)).collect::<Result<Vec<_>>>()?;
+        Ok(Payload::encode(&payloads))
+    }
+
+    fn load(&mut self, job: LoadJob) {
+        match self.owner(job.source()) {
+            Ok(child) => child.load(job),
+            Err(error) => job.finish(Err(error)),
+        }
+    }
+
+    fn save(&mut self, job: SaveJob) {
+        match self.owner(job.source()) {
+            Ok(child) => child.save(job),
+            Err(error) => job.finish(Err(error)),
+        }
+    }
+
+    fn message(&mut self, source: SourceId, message: &Payload) {
+        if let Ok(child) = self.owner(source) {
+            child.message(source, message);
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! From tokens to the blocks that hold them.
+
+use std::ops::Range;
+
+use kvrelay_core::job::Piece;
+use kvrelay_core::{BlockId, CacheSpec, Coverage, GroupId, Result, ensure, error};
+
+/// A request's block tables, one for each group, however the engine keeps them.
+pub trait BlockTables {
+    /// The block at `place` in the table of `group`. A null or scratch block is `None`.
+    ///
+    /// Of a recurrent group, only a load asks: for the block that is to receive the state.
+    fn block(&self, group: GroupId, place: u32) -> Option<BlockId>;
+}
+
+impl<Entry: Copy + Into<Option<BlockId>>> BlockTables for Vec<Vec<Entry>> {
+    fn block(&self, group: GroupId, place: u32) -> Option<BlockId> {
+        (*self.get(group.index())?.get(place as usize)?).into()
+    }
+}
+
+/// For a request that has no blocks.
+impl BlockTables for () {
+    fn block(&self, _: GroupId, _: u32) -> Option<BlockId> {
+        None
+    }
+}
+
+/// A block that holds a recurrent state and will not be written again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Snapshot {
+    group: GroupId,
+    block: BlockId,
+    position: u32,
+}
+
+impl Snapshot {
+    /// `block` holds the state of `group` after exactly `position` tokens.
+    pub fn new(group: GroupId, block: BlockId, position: u32) -> Self {
+        Self { group, block, position }
+    }
+
+    /// The snapshot as a piece, if it is of a recurrent group and lies within `computed` tokens.
+    pub(super) fn piece(&self, cache: &CacheSpec, computed: u32) -> Result<Piece> {
+        let Self { group: id, block, position } = *self;
+        let group = cache.group(id).filter(|group| group.is_recurrent());
+        let group = group.ok_or_else(|| {
+            error!(Misuse, "a snapshot is of group {id}, which is no recurrent group")
+        })?;
+        ensure!(
+            (1..=computed).contains(&position),
+            Misuse,
+            "a snapshot is at token {position}, and {computed} are computed"
+        );
+        Piece::new(id, group, position - 1..position, vec![block])
+    }
+}
+
+/// Pieces that the driver knows, in front of the engine's tables.
+pub(super) struct BlockFinder<'a> {
+    pub(super) cache: &'a CacheSpec,
+    pub(super) known: [&'a [Piece]; 2],
+    pub(super) tables: &'a dyn BlockTables,
+}
+
+impl BlockFinder<'_> {
+    pub(super) fn pieces(&self, coverage: &Coverage) -> Result<Vec<Piece>> {
+        let mut pieces = Vec::new();
+        for (id, tokens) in coverage.iter() {
+            if self.cache.group(id).is_some_and(|group| group.is_recurrent()) {
+                for token in tokens {
+                    pieces.push(self.piece(id, token..token + 1)?);
+                }
+            } else {
+                pieces.push(self.piece(id, tokens)?);
+            }
+        }
+        Ok(pieces)
+    }
+
+    fn piece(&self, id: GroupId, tokens: Range<u32>) -> Result<Piece> {
+        let group = self.cache.group(id).ok_or_else(|| error!(Misuse, "there is no group {id}"))?;
+        // Two states of one logical block's span lie in different blocks.
+        let relevant = |piece: &&Piece| {
+            piece.group() == id && (!group.is_recurrent() || piece.tokens() == tokens)
+        };
+        let known: Vec<_> = self
+            .known
+            .into_iter()
+            .flatten()
+            .filter(relevant)
+            .map(|piece| (group.table_span(&piece.tokens()).start, piece.blocks()))
+            .collect();
+        let block = |place: u32| {
+            let known = known.iter().find_map(|(first, blocks)| {
+                blocks.get(place.checked_sub(*first)? as usize).copied()
+            });
+            known.or_else(|| self.tables.block(id, place)).ok_or_else(|| {
+                error!(Misuse, "the table of group {id} has no block at place {place}")
+            })
+        };
+        let blocks = group.table_span(&tokens).map(block).collect::<Result<_>>()?;
+        Piece::new(id, group, tokens, blocks)
+    }
+}
+
+pub(super) fn coverage_of(pieces: &[Piece]) -> impl Iterator<Item = (GroupId, Range<u32>)> {
+    pieces.iter().map(|piece| (piece.group(), piece.tokens()))
+}

@@ -1,0 +1,101 @@
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use kvrelay_core::connector::{Hub, SchedulerContext};
+use kvrelay_core::{CacheSpec, Clock, Result, ensure};
+
+use super::{Holds, Ledger, Scheduler, Stats};
+use crate::Stack;
+use crate::contained::Contained;
+use crate::messages::{Hello, Step, StepId};
+
+/// What the engine can do.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Abilities {
+    pub(super) resume_step: u32,
+    pub(super) short_loads: bool,
+}
+
+/// Tells a [`Scheduler`] what its engine can do.
+#[derive(Debug)]
+#[must_use]
+pub struct SchedulerBuilder<'a> {
+    stack: &'a Stack,
+    cache: &'a CacheSpec,
+    abilities: Abilities,
+    clock: Clock,
+}
+
+impl Scheduler {
+    /// Begins to build the scheduler of `stack`.
+    pub fn builder<'a>(stack: &'a Stack, cache: &'a CacheSpec) -> SchedulerBuilder<'a> {
+        SchedulerBuilder {
+            stack,
+            cache,
+            abilities: Abilities { resume_step: 1, short_loads: false },
+            clock: Clock::default(),
+        }
+    }
+}
+
+impl SchedulerBuilder<'_> {
+    /// The engine can resume only at multiples of `tokens`. By default it can after any token.
+    pub fn resume_at_multiples_of(mut self, tokens: u32) -> Self {
+        self.abilities.resume_step = tokens;
+        self
+    }
+
+    /// The engine can keep the whole blocks that a failing load did deliver, and compute on from
+    /// there. Only a cache of one full-attention group can. By default such a load fails.
+    pub fn accept_short_loads(mut self) -> Self {
+        self.abilities.short_loads = true;
+        self
+    }
+
+    /// Takes every deadline from `clock`.
+    pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
+        self.clock = clock.into();
+        self
+    }
+
+    /// Starts the scheduler halves, given the [hello](crate::Worker::hello) of every rank.
+    pub fn build(self, hellos: Vec<Hello>) -> Result<Scheduler> {
+        let Self { stack, cache, abilities, clock } = self;
+        ensure!(
+            abilities.resume_step > 0,
+            Config,
+            "the engine resumes at multiples of 0 tokens, and that must be at least 1"
+        );
+        if abilities.short_loads {
+            cache
+                .single_group()
+                .map_err(|error| error.context("an engine that accepts short loads"))?;
+        }
+        let hub = Hub::default();
+        let context = SchedulerContext::new(stack.context(cache, clock.clone(), &hub));
+        let mut scheduler = Scheduler {
+            root: Contained::scheduler(&*stack.root, &context)?,
+            names: hub.sources().into_iter().map(|source| source.name).collect(),
+            hub,
+            cache: cache.clone(),
+            settings: stack.settings.clone(),
+            abilities,
+            clock,
+            requests: HashMap::new(),
+            dropped: Arc::default(),
+            loads: BTreeMap::new(),
+            ledger: Ledger::default(),
+            holds: Holds::default(),
+            deadlines: BTreeSet::new(),
+            broken: BTreeSet::new(),
+            draining: None,
+            ids_given: 0,
+            next_step: Step { id: StepId(1), ..Step::default() },
+            verdicts: Vec::new(),
+            stats: Stats::default(),
+            _context: context,
+        };
+        scheduler.attach(hellos)?;
+        Ok(scheduler)
+    }
+}

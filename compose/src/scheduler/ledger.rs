@@ -1,0 +1,263 @@
+//! The jobs that are out, and the join of the ranks' reports: by job and rank, never by counting.
+
+use std::any::Any;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Instant;
+
+use kvrelay_core::connector::{JobResult, Outcome, SchedulerConnector, Status};
+use kvrelay_core::job::JobEnd;
+use kvrelay_core::{Coverage, Error, ErrorKind, RankId, RequestId, SourceId, error};
+
+use super::holds::{Hold, PoolShare};
+use super::load::Share;
+use super::{Deadline, Scheduler};
+use crate::messages::{JobId, JobSpec, LoadId};
+
+pub(super) type Memo = Option<Box<dyn Any + Send>>;
+
+pub(super) enum Purpose {
+    /// A connector's share of a load.
+    Load {
+        load: LoadId,
+        share: Coverage,
+    },
+    Zero {
+        load: LoadId,
+    },
+    Save {
+        hold: Hold,
+        cost: PoolShare,
+    },
+    Lease {
+        hold: Hold,
+        lease: u64,
+        deadline: Instant,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum OnRank {
+    Running,
+    /// It has reported, but a device may still be writing.
+    Quarantined,
+    Ended,
+}
+
+pub(super) struct Entry {
+    pub(super) source: SourceId,
+    request: RequestId,
+    pub(super) purpose: Purpose,
+    memo: Memo,
+    ranks: Vec<OnRank>,
+    error: Option<Error>,
+    bytes: u64,
+    started: Instant,
+    stopping: bool,
+    /// What it keeps pinned after its load was given up.
+    stranded: Option<PoolShare>,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    jobs: BTreeMap<JobId, Entry>,
+    leases: HashMap<u64, JobId>,
+    ranks: usize,
+    gone: BTreeSet<RankId>,
+}
+
+impl Ledger {
+    pub(super) fn set_ranks(&mut self, ranks: usize) {
+        self.ranks = ranks;
+        self.gone.clear();
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.jobs.is_empty()
+    }
+
+    /// Whether every rank is there to run a new job.
+    pub(super) fn is_whole(&self) -> bool {
+        self.gone.is_empty()
+    }
+
+    pub(super) fn has_live_jobs(&self) -> bool {
+        self.jobs.values().any(|job| job.ranks.contains(&OnRank::Running))
+    }
+
+    pub(super) fn has_timely_jobs(&self) -> bool {
+        self.jobs.values().any(|job| job.stranded.is_none())
+    }
+
+    pub(super) fn stranded_jobs(&self) -> u64 {
+        self.jobs.values().filter(|job| job.stranded.is_some()).count() as u64
+    }
+
+    pub(super) fn ids(&self) -> Vec<JobId> {
+        self.jobs.keys().copied().collect()
+    }
+
+    pub(super) fn job_of_lease(&self, lease: u64) -> Option<JobId> {
+        self.leases.get(&lease).copied()
+    }
+
+    /// Ends `rank`'s part in every job, and returns the jobs that this changes.
+    pub(super) fn mark_gone(&mut self, rank: RankId) -> Vec<JobId> {
+        if rank.index() >= self.ranks {
+            return Vec::new();
+        }
+        self.gone.insert(rank);
+        let unfinished =
+            self.jobs.iter_mut().filter(|(_, job)| job.ranks[rank.index()] != OnRank::Ended);
+        let end = |(id, job): (&JobId, &mut Entry)| {
+            job.ranks[rank.index()] = OnRank::Ended;
+            job.error.get_or_insert(error!(Unavailable, "rank {rank} is gone"));
+            *id
+        };
+        unfinished.map(end).collect()
+    }
+}
+
+impl Scheduler {
+    pub(super) fn launch(
+        &mut self,
+        spec: JobSpec,
+        request: RequestId,
+        purpose: Purpose,
+        memo: Memo,
+    ) {
+        if let Purpose::Lease { lease, .. } = purpose {
+            self.ledger.leases.insert(lease, spec.id);
+        }
+        let entry = Entry {
+            source: spec.source,
+            request,
+            purpose,
+            memo,
+            ranks: vec![OnRank::Running; self.ledger.ranks],
+            error: None,
+            bytes: 0,
+            started: self.clock.now(),
+            stopping: false,
+            stranded: None,
+        };
+        self.ledger.jobs.insert(spec.id, entry);
+        self.next_step.jobs.push(spec);
+    }
+
+    pub(super) fn stop_job(&mut self, id: JobId) {
+        if let Some(job) = self.ledger.jobs.get_mut(&id).filter(|job| !job.stopping) {
+            job.stopping = true;
+            self.next_step.stops.push(id);
+        }
+    }
+
+    /// Charges a job of a load that was given up to its connector's quarantine.
+    pub(super) fn strand(&mut self, id: JobId, pinned: PoolShare) -> Option<SourceId> {
+        let job = self.ledger.jobs.get_mut(&id).filter(|job| job.stranded.is_none())?;
+        job.stranded = Some(pinned);
+        self.holds.quarantine(job.source, pinned);
+        Some(job.source)
+    }
+
+    pub(super) fn job_ended_on(&mut self, id: JobId, rank: RankId, end: JobEnd) {
+        let Some(job) = self.ledger.jobs.get_mut(&id) else { return };
+        let Some(state) =
+            job.ranks.get_mut(rank.index()).filter(|state| **state == OnRank::Running)
+        else {
+            return;
+        };
+        *state = if end.quarantined { OnRank::Quarantined } else { OnRank::Ended };
+        job.bytes = job.bytes.saturating_add(end.bytes);
+        if let Some(error) = end.error {
+            let error = error.context(format_args!("rank {rank}"));
+            if error.kind() == ErrorKind::Panicked {
+                self.broken.insert(job.source);
+                self.hub.link(job.source).set_status(Status::Unhealthy(error.clone()));
+            }
+            job.error.get_or_insert(error);
+        }
+        self.job_advanced(id);
+    }
+
+    pub(super) fn job_advanced(&mut self, id: JobId) {
+        let Some(job) = self.ledger.jobs.get(&id) else { return };
+        if job.ranks.iter().all(|rank| *rank == OnRank::Ended) {
+            return self.close_job(id);
+        }
+        let Some(error) = job.error.clone() else { return };
+        if let (Purpose::Load { load, .. }, true) =
+            (&job.purpose, job.ranks.contains(&OnRank::Quarantined))
+        {
+            let (load, source) = (*load, job.source);
+            self.load_quarantined(load, id, error.in_connector(self.name(source)));
+        }
+        // What fails on one rank is of no use on the others.
+        self.stop_job(id);
+    }
+
+    fn close_job(&mut self, id: JobId) {
+        let Some(job) = self.ledger.jobs.remove(&id) else { return };
+        if let Some(pinned) = job.stranded {
+            self.holds.end_quarantine(job.source, pinned);
+        }
+        let result = job
+            .error
+            .clone()
+            .map_or(Ok(()), |error| Err(error.in_connector(self.name(job.source))));
+        if result.is_ok() {
+            self.count_transfer(&job);
+        }
+        let Entry { source, request, memo, .. } = job;
+        let hold = match job.purpose {
+            Purpose::Load { load, share } => {
+                return self.share_ended(load, id, Share { source, coverage: share, memo }, result);
+            }
+            Purpose::Zero { load } => return self.zeroing_ended(load, id, result),
+            Purpose::Save { hold, cost } => {
+                self.holds.refund_save(cost);
+                hold
+            }
+            Purpose::Lease { hold, lease, deadline } => {
+                self.ledger.leases.remove(&lease);
+                self.deadlines.remove(&(deadline, Deadline::Lease(id)));
+                hold
+            }
+        };
+        self.holds.release(hold);
+        self.tell_outcome(source, request, result.map_or_else(failure, |()| JobResult::Done), memo);
+    }
+
+    fn count_transfer(&self, job: &Entry) {
+        let link = self.hub.link(job.source);
+        match job.purpose {
+            Purpose::Load { .. } => {
+                link.count("bytes_loaded", job.bytes);
+                link.count(
+                    "load_microseconds",
+                    self.clock.now().saturating_duration_since(job.started).as_micros() as u64,
+                );
+            }
+            Purpose::Save { .. } => link.count("bytes_saved", job.bytes),
+            Purpose::Zero { .. } | Purpose::Lease { .. } => {}
+        }
+    }
+
+    pub(super) fn tell_outcome(
+        &mut self,
+        source: SourceId,
+        request: RequestId,
+        result: JobResult,
+        memo: Memo,
+    ) {
+        if let JobResult::Failed(error) = &result {
+            self.hub.link(source).count("jobs_failed", 1);
+            tracing::warn!(%request, connector = self.name(source), %error, "a job failed");
+        }
+        self.root.job_ended(Outcome::new(source, request, result, memo));
+    }
+}
+
+/// A job that was called off is no fault of its connector.
+pub(super) fn failure(error: Error) -> JobResult {
+    if error.kind() == ErrorKind::Stopped { JobResult::Discarded } else { JobResult::Failed(error) }
+}

@@ -1,0 +1,153 @@
+//! From the connectors' offers to one hit.
+
+use kvrelay_core::connector::{Lookup, Offer, SchedulerConnector};
+use kvrelay_core::{
+    CacheSpec, Coverage, Error, RequestId, Result, SourceId, TransferParams, ensure, error, hit,
+};
+
+use super::holds::PoolShare;
+use super::request::{Phase, Tracked};
+use super::{Request, Scheduler};
+
+/// How far a request can resume. Connectors keep what they have offered until it is dropped.
+#[derive(Debug)]
+pub struct Hit {
+    pub(super) request: (RequestId, u32),
+    pub(super) offers: Vec<Offer>,
+    pub(super) local: Coverage,
+    cache: CacheSpec,
+    step: u32,
+    tokens: u32,
+}
+
+impl Hit {
+    /// The tokens that the request can skip, from the engine's own cache and from connectors.
+    pub fn tokens(&self) -> u32 {
+        self.tokens
+    }
+
+    /// The tokens that it could skip with the engine's own cache alone.
+    pub fn local_tokens(&self) -> u32 {
+        hit::resume_point(&self.cache, &self.local, &[], self.tokens, self.step)
+    }
+
+    /// Takes less than was offered: the longest valid hit of at most `tokens`. With windows or
+    /// recurrent state that may be much shorter.
+    #[must_use]
+    pub fn at_most(mut self, tokens: u32) -> Self {
+        self.shorten(tokens);
+        self
+    }
+
+    /// What the engine's own blocks supply of this hit. It must share these with the request.
+    pub fn shared(&self) -> Coverage {
+        let mut shared = self.cache.needs(self.tokens);
+        shared.subtract(&self.missing());
+        shared
+    }
+
+    /// What is to be loaded. The engine must allocate fresh blocks under it.
+    pub fn missing(&self) -> Coverage {
+        let mut missing = self.cache.needs(self.tokens);
+        missing.subtract(&hit::usable_local(&self.cache, &self.local, self.tokens));
+        missing
+    }
+
+    fn shorten(&mut self, limit: u32) {
+        let offers: Vec<_> = self.offers.iter().map(|offer| &offer.coverage).collect();
+        self.tokens =
+            hit::resume_point(&self.cache, &self.local, &offers, limit.min(self.tokens), self.step);
+    }
+}
+
+impl Scheduler {
+    /// Finds the longest hit, given what the engine's `local` cache has of the request: whole
+    /// blocks, and state snapshots. It may be asked as often as the engine likes.
+    ///
+    /// `None` means that a connector has not answered yet: ask again in a later step. After
+    /// `lookup_timeout_s` the others go ahead without it.
+    pub fn lookup(&mut self, request: &Request, local: &Coverage) -> Result<Option<Hit>> {
+        self.with_request(request, |this, tracked| {
+            ensure!(
+                tracked.attempt.phase == Phase::Waiting,
+                Misuse,
+                "request {} has started; preempt it before another lookup",
+                request.id()
+            );
+            let mut answer = Lookup::miss();
+            if this.accepts_jobs() {
+                answer.add_child(this.root.source, this.root.lookup(&tracked.view));
+            }
+            answer
+                .offers
+                .retain(|offer| offer.source.is_some_and(|source| this.may_load(source, tracked)));
+            let longest = this.longest_hit(tracked);
+            let mut hit = Hit {
+                request: (request.id(), tracked.view.attempt()),
+                offers: answer.offers,
+                local: local.clone(),
+                cache: this.cache.clone(),
+                step: this.abilities.resume_step,
+                tokens: longest,
+            };
+            hit.shorten(longest);
+
+            let can_grow = longest - hit.tokens >= hit.step;
+            let undecided =
+                (answer.pending && can_grow) || hit.offers.iter().any(|offer| offer.provisional);
+            if undecided && this.keeps_waiting(tracked) {
+                return Ok(None);
+            }
+            let prefilled = !can_grow || hit.offers.iter().any(|offer| offer.from_prefiller);
+            note_remote_prefill(tracked, prefilled, answer.reasons);
+            Ok(Some(hit))
+        })
+    }
+
+    pub(super) fn accepts_jobs(&self) -> bool {
+        self.draining.is_none() && self.ledger.is_whole()
+    }
+
+    pub(super) fn may_load(&self, source: SourceId, tracked: &Tracked) -> bool {
+        !self.broken.contains(&source)
+            && !tracked.failed_sources.contains(&source)
+            && self.holds.quarantined(source)
+                < PoolShare::fraction(self.settings.quarantine_fraction)
+    }
+
+    fn longest_hit(&self, tracked: &Tracked) -> u32 {
+        match tracked.handoff {
+            // Past the decoder's resume point, the window that it needs would already be gone.
+            Some(point) => self.cache.longest_hit(point.stop).min(point.resume),
+            None => self.cache.longest_hit(tracked.len()),
+        }
+    }
+
+    fn keeps_waiting(&mut self, tracked: &mut Tracked) -> bool {
+        let (attempt, now) = (&mut tracked.attempt, self.clock.now());
+        let waits = now.saturating_duration_since(*attempt.pending_since.get_or_insert(now))
+            < self.settings.lookup_timeout;
+        if !waits && !std::mem::replace(&mut attempt.lookup_timed_out, true) {
+            self.stats.lookups_timed_out += 1;
+            tracing::warn!(
+                request = tracked.view.name(),
+                "a connector did not answer a lookup in time"
+            );
+        }
+        waits
+    }
+}
+
+/// Output stays right when a transfer silently fails, so the reason is kept for the count.
+fn note_remote_prefill(tracked: &mut Tracked, prefilled: bool, reasons: Vec<Error>) {
+    let earlier_failure =
+        tracked.remote_prefill_miss.take().filter(|_| !tracked.failed_sources.is_empty());
+    tracked.remote_prefill_miss =
+        match tracked.view.params().flag(TransferParams::DO_REMOTE_PREFILL) {
+            Err(malformed) => Some(malformed),
+            Ok(asked) if !asked || prefilled => None,
+            Ok(_) => earlier_failure
+                .or(reasons.into_iter().next())
+                .or_else(|| Some(error!(Unavailable, "no connector in the stack offered it"))),
+        };
+}

@@ -1,0 +1,166 @@
+use kvrelay_core::config::Json;
+use kvrelay_core::connector::{Connector, Context, Hub};
+use kvrelay_core::registry::{Registry, Role};
+use kvrelay_core::{CacheSpec, Clock, Error, Result, error};
+use serde::Deserialize;
+
+use crate::MultiConnector;
+use crate::settings::{FailurePolicy, Settings};
+
+const MAX_DEPTH: usize = 8;
+const MAX_CONNECTORS: usize = 64;
+const EXTRA: &str = "kv_connector_extra_config";
+
+/// The keys of vLLM's `--kv-transfer-config` that mean something here.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct TransferConfig {
+    kv_connector: String,
+    #[serde(default)]
+    kv_role: Role,
+    #[serde(default)]
+    kv_connector_extra_config: Json,
+    kv_load_failure_policy: Option<FailurePolicy>,
+    engine_id: Option<String>,
+    name: Option<String>,
+}
+
+impl TransferConfig {
+    fn read(json: &Json) -> Result<Self> {
+        let mut config: Self = json.read()?;
+        let mut extra = config.kv_connector_extra_config.at(json.path_of(EXTRA));
+        // vLLM refuses keys that it does not know anywhere else.
+        config.name = config.name.or(extra.take("name")?);
+        config.kv_connector_extra_config = extra;
+        Ok(config)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct MultiConfig {
+    connectors: Vec<Json>,
+}
+
+/// A checked tree of connectors with the drivers' settings. It has started nothing yet.
+///
+/// Build the same stack for the [`Scheduler`](crate::Scheduler) and for every [`Worker`](crate::Worker).
+#[derive(Clone, Debug)]
+pub struct Stack {
+    pub(crate) root: Box<dyn Connector>,
+    pub(crate) settings: Settings,
+    name: String,
+    engine_id: String,
+}
+
+impl Stack {
+    /// A stack of one connector, which may be a [`MultiConnector`], with default settings.
+    pub fn new(connector: impl Connector + 'static) -> Self {
+        Self {
+            name: connector.name().to_owned(),
+            root: Box::new(connector),
+            settings: Settings::default(),
+            engine_id: String::new(),
+        }
+    }
+
+    /// Reads the JSON of vLLM's `--kv-transfer-config`, with every connector that is linked.
+    pub fn from_json(json: &str, cache: &CacheSpec) -> Result<Self> {
+        Self::from_config(&Json::parse(json)?, &Registry::linked()?, cache)
+    }
+
+    /// Reads that JSON with the connectors of `registry`. An error gives the path of its cause.
+    pub fn from_config(json: &Json, registry: &Registry, cache: &CacheSpec) -> Result<Self> {
+        let mut config = TransferConfig::read(json)?;
+        let settings = Settings::take_from(
+            &mut config.kv_connector_extra_config,
+            config.kv_load_failure_policy.unwrap_or_default(),
+        )?;
+        let engine_id = config.engine_id.take().unwrap_or_default();
+        let (name, root) = Parser { registry, cache, policy: settings.failure_policy, built: 0 }
+            .build(json, config, 1)?;
+        Ok(Self { root, settings, name, engine_id })
+    }
+
+    pub(crate) fn context(&self, cache: &CacheSpec, clock: Clock, hub: &Hub) -> Context {
+        Context::new(self.engine_id.clone(), cache.clone(), clock, hub, &self.name)
+    }
+}
+
+struct Parser<'a> {
+    registry: &'a Registry,
+    cache: &'a CacheSpec,
+    policy: FailurePolicy,
+    built: usize,
+}
+
+impl Parser<'_> {
+    fn build(
+        &mut self,
+        json: &Json,
+        config: TransferConfig,
+        depth: usize,
+    ) -> Result<(String, Box<dyn Connector>)> {
+        self.built += 1;
+        self.check_place(&config, depth).map_err(|(key, error)| json.locate(key, error))?;
+        let extra = &config.kv_connector_extra_config;
+        let connector = if config.kv_connector == Registry::MULTI_CONNECTOR {
+            Box::new(self.build_multi(extra, depth)?)
+        } else {
+            let registration = self
+                .registry
+                .find(&config.kv_connector)
+                .map_err(|error| json.locate("kv_connector", error))?;
+            registration.build(extra, config.kv_role, self.cache)?
+        };
+        Ok((config.name.unwrap_or(config.kv_connector), connector))
+    }
+
+    fn check_place(
+        &self,
+        config: &TransferConfig,
+        depth: usize,
+    ) -> Result<(), (&'static str, Error)> {
+        let outermost_only = || {
+            error!(Config, "it holds for the whole stack, so it belongs on the outermost connector")
+        };
+        Err(match config {
+            _ if depth > MAX_DEPTH => (
+                "",
+                error!(Config, "connectors are nested {depth} deep, and the most is {MAX_DEPTH}"),
+            ),
+            _ if self.built > MAX_CONNECTORS => {
+                ("", error!(Config, "the stack has more than {MAX_CONNECTORS} connectors"))
+            }
+            TransferConfig { name: Some(name), .. } if name.is_empty() => {
+                ("name", error!(Config, "it is empty"))
+            }
+            TransferConfig { engine_id: Some(_), .. } => ("engine_id", outermost_only()),
+            TransferConfig { kv_load_failure_policy: Some(policy), .. }
+                if *policy != self.policy =>
+            {
+                ("kv_load_failure_policy", outermost_only())
+            }
+            _ => return Ok(()),
+        })
+    }
+
+    fn build_multi(&mut self, extra: &Json, depth: usize) -> Result<MultiConnector> {
+        let MultiConfig { connectors } = extra.read()?;
+        if connectors.is_empty() {
+            return Err(extra.locate(
+                "connectors",
+                error!(Config, "the list is empty, and needs at least one connector"),
+            ));
+        }
+        connectors.into_iter().enumerate().try_fold(
+            MultiConnector::default(),
+            |multi, (index, child)| {
+                let child = child.at(extra.path_of(&format!("connectors[{index}]")));
+                let (name, connector) =
+                    self.build(&child, TransferConfig::read(&child)?, depth + 1)?;
+                Ok(multi.with_named(name, connector))
+            },
+        )
+    }
+}

@@ -1,0 +1,125 @@
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::runtime::LazyRuntime;
+use super::{Hub, Link, Runtime};
+use crate::{CacheSpec, Clock, RankId, Result, SourceId};
+
+#[derive(Debug)]
+struct Engine {
+    id: String,
+    cache: CacheSpec,
+    clock: Clock,
+    runtime: LazyRuntime,
+}
+
+/// What either half of a connector is built with.
+#[derive(Debug)]
+pub struct Context {
+    engine: Arc<Engine>,
+    name: String,
+    link: Link,
+}
+
+impl Context {
+    #[doc(hidden)]
+    pub fn new(engine_id: String, cache: CacheSpec, clock: Clock, hub: &Hub, name: &str) -> Self {
+        let engine =
+            Arc::new(Engine { id: engine_id, cache, clock, runtime: LazyRuntime::default() });
+        let (name, link) = hub.add(name, None);
+        Self { engine, name, link }
+    }
+
+    /// The config's `engine_id`, which is empty if it gives none.
+    pub fn engine_id(&self) -> &str {
+        &self.engine.id
+    }
+
+    /// The engine's cache.
+    pub fn cache(&self) -> &CacheSpec {
+        &self.engine.cache
+    }
+
+    /// This connector's name, which is unique in its stack.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// This connector's place in the stack. Its children's are the next ones.
+    pub fn source(&self) -> SourceId {
+        self.link.source
+    }
+
+    /// The driver's tokio runtime, which starts when it is first asked for.
+    pub fn runtime(&self) -> Result<Runtime> {
+        self.engine.runtime.get()
+    }
+
+    /// The clock to take deadlines from.
+    pub fn clock(&self) -> Clock {
+        self.engine.clock.clone()
+    }
+
+    fn child(&self, name: &str) -> Self {
+        let (name, link) = self.link.hub.add(name, Some(self.source()));
+        Self { engine: self.engine.clone(), name, link }
+    }
+}
+
+/// What a scheduler half is built with.
+#[derive(Debug)]
+pub struct SchedulerContext(Context);
+
+impl SchedulerContext {
+    #[doc(hidden)]
+    pub fn new(context: Context) -> Self {
+        Self(context)
+    }
+
+    /// This connector's line to the driver.
+    pub fn link(&self) -> Link {
+        self.0.link.clone()
+    }
+
+    /// For a composite: the context of its next child. Build that child before asking for another.
+    pub fn child(&self, name: &str) -> Self {
+        Self(self.0.child(name))
+    }
+}
+
+/// What a worker half is built with.
+#[derive(Debug)]
+pub struct WorkerContext(Context, RankId);
+
+impl WorkerContext {
+    #[doc(hidden)]
+    pub fn new(context: Context, rank: RankId) -> Self {
+        Self(context, rank)
+    }
+
+    /// The rank that it runs on.
+    pub fn rank(&self) -> RankId {
+        self.1
+    }
+
+    /// For a composite: the context of its next child, in the same order as on the scheduler.
+    pub fn child(&self, name: &str) -> Self {
+        Self(self.0.child(name), self.1)
+    }
+}
+
+impl Deref for SchedulerContext {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        &self.0
+    }
+}
+
+impl Deref for WorkerContext {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        &self.0
+    }
+}

@@ -1,0 +1,191 @@
+//! What a connector tells its driver between calls, from any thread.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::{Save, Task};
+use crate::{Coverage, Error, Payload, SourceId};
+
+/// Whether a connector can serve.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Status {
+    /// It can.
+    Healthy,
+    /// It waits for something that may yet come, such as a peer.
+    NotReady(Error),
+    /// It cannot.
+    Unhealthy(Error),
+}
+
+/// What is known of one connector of a stack.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SourceStatus {
+    /// Its name. A repeated name gets `#2`, `#3` and so on.
+    pub name: String,
+    /// The composite that holds it.
+    pub parent: Option<SourceId>,
+    /// Whether it can serve.
+    pub status: Status,
+    /// The address at which peers reach it.
+    pub endpoint: Option<String>,
+    /// What it and the driver have counted for it.
+    pub counters: BTreeMap<String, u64>,
+}
+
+/// What waits for the driver's next step.
+#[derive(Debug, Default)]
+pub struct Mail {
+    /// For the worker halves.
+    pub messages: Vec<(SourceId, Payload)>,
+    /// Leases that have ended.
+    pub ended_leases: Vec<u64>,
+}
+
+#[derive(Default)]
+struct HubState {
+    sources: Vec<SourceStatus>,
+    mail: Mail,
+    leases_made: u64,
+    waker: Option<Arc<dyn Fn() + Send + Sync>>,
+}
+
+/// The driver's end of all its connectors' [`Link`]s.
+#[derive(Clone, Default)]
+pub struct Hub(Arc<Mutex<HubState>>);
+
+impl Hub {
+    /// Calls `waker` whenever there is news.
+    pub fn set_waker(&self, waker: impl Fn() + Send + Sync + 'static) {
+        self.0.lock().waker = Some(Arc::new(waker));
+    }
+
+    /// Takes the mail.
+    pub fn take_mail(&self) -> Mail {
+        std::mem::take(&mut self.0.lock().mail)
+    }
+
+    /// Whether there is any.
+    pub fn has_mail(&self) -> bool {
+        let mail = &self.0.lock().mail;
+        !mail.messages.is_empty() || !mail.ended_leases.is_empty()
+    }
+
+    /// Every connector, in order of their ids.
+    pub fn sources(&self) -> Vec<SourceStatus> {
+        self.0.lock().sources.clone()
+    }
+
+    /// The link of one connector.
+    pub fn link(&self, source: SourceId) -> Link {
+        Link { hub: self.clone(), source }
+    }
+
+    /// Wakes the engine.
+    pub fn wake(&self) {
+        let waker = self.0.lock().waker.clone();
+        if let Some(wake) = waker {
+            wake();
+        }
+    }
+
+    pub(super) fn add(&self, name: &str, parent: Option<SourceId>) -> (String, Link) {
+        let sources = &mut self.0.lock().sources;
+        let (mut unique, mut number) = (name.to_owned(), 1);
+        while sources.iter().any(|source| source.name == unique) {
+            number += 1;
+            unique = format!("{name}#{number}");
+        }
+        sources.push(SourceStatus {
+            name: unique.clone(),
+            parent,
+            status: Status::Healthy,
+            endpoint: None,
+            counters: BTreeMap::new(),
+        });
+        (unique, self.link(SourceId::new(sources.len() as u32 - 1)))
+    }
+}
+
+impl fmt::Debug for Hub {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Hub").finish_non_exhaustive()
+    }
+}
+
+/// A scheduler half's line to the driver. It works from any thread and bypasses every wrapper.
+#[derive(Clone, Debug)]
+pub struct Link {
+    pub(super) hub: Hub,
+    pub(super) source: SourceId,
+}
+
+impl Link {
+    /// Sends a message to this connector's half on every rank, with the next step.
+    pub fn tell_workers(&self, message: Payload) {
+        self.hub.0.lock().mail.messages.push((self.source, message));
+        self.wake();
+    }
+
+    /// Adds to one of this connector's counters.
+    pub fn count(&self, counter: &str, amount: u64) {
+        self.update(|source| match source.counters.get_mut(counter) {
+            Some(total) => *total = total.saturating_add(amount),
+            None => drop(source.counters.insert(counter.to_owned(), amount)),
+        });
+    }
+
+    /// Says whether this connector can serve. A panic is never forgiven.
+    pub fn set_status(&self, status: Status) {
+        self.update(|source| match &source.status {
+            Status::Unhealthy(error) if error.kind() == crate::ErrorKind::Panicked => {}
+            _ => source.status = status,
+        });
+        self.wake();
+    }
+
+    /// Says where peers reach this connector.
+    pub fn set_endpoint(&self, address: impl Into<String>) {
+        self.update(|source| source.endpoint = Some(address.into()));
+    }
+
+    /// Wakes an idle engine, as when a pending lookup has its answer.
+    pub fn wake(&self) {
+        self.hub.wake();
+    }
+
+    /// A save that keeps `coverage` readable for a peer. No budget holds it back. Its jobs are
+    /// asked to stop when the [`Lease`] is dropped, or after `longest_life`.
+    pub fn lease(&self, coverage: Coverage, task: Task, longest_life: Duration) -> (Save, Lease) {
+        let mut state = self.hub.0.lock();
+        state.leases_made += 1;
+        let mut save = Save::new(coverage, task);
+        save.lease = Some((state.leases_made, longest_life));
+        (save, Lease { hub: self.hub.clone(), id: state.leases_made })
+    }
+
+    fn update(&self, change: impl FnOnce(&mut SourceStatus)) {
+        self.hub.0.lock().sources.get_mut(self.source.index()).map(change);
+    }
+}
+
+/// Keeps the jobs of a [`Link::lease`] running.
+#[derive(Debug)]
+#[must_use = "dropping it ends the lease"]
+pub struct Lease {
+    hub: Hub,
+    id: u64,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.hub.0.lock().mail.ended_leases.push(self.id);
+        self.hub.wake();
+    }
+}

@@ -1,0 +1,100 @@
+//! What a connector implements.
+//!
+//! A [`Connector`] is a checked configuration. It builds one [`SchedulerConnector`], which says
+//! what it has, and a [`WorkerConnector`] for each rank, which moves bytes. The drivers do the
+//! rest: the hit rule, pins, joining the ranks, deadlines and counting.
+//!
+//! No lifecycle method has a default body, so a wrapper cannot forget one. A backend that handles
+//! only one full-attention group may implement the simpler [`SingleGroupConnector`] instead.
+
+mod context;
+mod link;
+mod lookup;
+mod request;
+mod runtime;
+mod single_group;
+mod task;
+
+use std::fmt::Debug;
+
+pub use context::{Context, SchedulerContext, WorkerContext};
+use dyn_clone::DynClone;
+#[doc(hidden)]
+pub use link::{Hub, Mail};
+pub use link::{Lease, Link, SourceStatus, Status};
+pub use lookup::{Load, Lookup, Offer};
+pub use request::{Finish, Intent, Progress, RequestView};
+pub use runtime::{Background, Runtime};
+pub use single_group::{Prefix, SingleGroup, SingleGroupConnector, SingleGroupScheduler};
+pub use task::{JobResult, Outcome, Parting, Save, Task};
+
+use crate::geometry::CacheLayout;
+use crate::job::{LoadJob, SaveJob};
+use crate::memory::Pools;
+use crate::{CacheIdentity, Payload, Result, SourceId};
+
+/// A checked configuration that builds the two halves. Clones share no cached data.
+pub trait Connector: DynClone + Debug + Send + Sync {
+    /// Its name in reports and errors, unless the config gives it another.
+    fn name(&self) -> &str;
+
+    /// Builds the half that lives beside the engine's scheduler.
+    fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>>;
+
+    /// Builds the half that lives on one rank.
+    fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>>;
+}
+
+dyn_clone::clone_trait_object!(Connector);
+
+/// The half that decides. Every call is on the engine's scheduler thread and must return at once.
+///
+/// For each request it sees `add_request`, then any number of attempts (`lookup`s, perhaps
+/// `start_load`, `computed`s), then `request_finished`. Each [`Task`] that it returns comes back
+/// exactly once through `job_ended`, perhaps after its request has finished.
+pub trait SchedulerConnector: Send {
+    /// Learns the engine's layout, and what each rank's [`WorkerConnector::attach`] returned.
+    /// It comes before any request, and again whenever the memory has moved.
+    fn attach(&mut self, layout: &CacheLayout, ranks: &[Payload]) -> Result<()>;
+
+    /// A request has arrived. It may never be scheduled.
+    fn add_request(&mut self, request: &RequestView) -> Intent;
+
+    /// Says what it could load. It may be asked often, and no load need follow.
+    fn lookup(&mut self, request: &RequestView) -> Lookup;
+
+    /// Starts to load some of an offer. The task becomes a [`LoadJob`] on every rank. After
+    /// an error, as after a failed job, another connector's offer takes over.
+    fn start_load(&mut self, request: &RequestView, load: &Load<'_>) -> Result<Task>;
+
+    /// More of the request is final. Each save becomes a [`SaveJob`] on every rank.
+    fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save>;
+
+    /// The request has ended, in whatever state. This comes once, for all groups together.
+    fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting;
+
+    /// A task has ended on every rank, or will never run.
+    fn job_ended(&mut self, outcome: Outcome);
+
+    /// The weights have changed: nothing cached so far may be offered again. Jobs that are still
+    /// running are asked to stop, and still end through `job_ended`.
+    fn reset(&mut self, identity: &CacheIdentity);
+}
+
+/// The half that moves bytes. Every call is on the engine's worker thread, so long copies belong
+/// on another. Dropping it must end its threads, and with them its jobs.
+pub trait WorkerConnector: Send {
+    /// Learns this rank's memory, and returns what the scheduler half should know of this rank.
+    /// It comes before any job, and again, with no job running, whenever the memory has moved.
+    fn attach(&mut self, pools: &Pools) -> Result<Payload>;
+
+    /// Takes on a load.
+    fn load(&mut self, job: LoadJob);
+
+    /// Takes on a save or a lease.
+    fn save(&mut self, job: SaveJob);
+
+    /// Receives what [`Link::tell_workers`] sent from the connector `source`. Messages keep their
+    /// order, and come before the jobs of the same step.
+    fn message(&mut self, source: SourceId, message: &Payload);
+}

@@ -1,0 +1,160 @@
+use std::ops::Range;
+
+use crate::key::KeyChain;
+use crate::{CacheIdentity, Coverage, Key, Prompt, RequestId, TransferParams};
+
+/// A request, as connectors see it.
+#[derive(Debug)]
+pub struct RequestView {
+    id: RequestId,
+    name: String,
+    attempt: u32,
+    prompt_len: u32,
+    chain: KeyChain,
+    params: TransferParams,
+}
+
+impl RequestView {
+    /// The driver's id for it.
+    pub fn id(&self) -> RequestId {
+        self.id
+    }
+
+    /// The engine's name for it, which another request may have too.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// How often it has started over, after a preemption or a failed load.
+    pub fn attempt(&self) -> u32 {
+        self.attempt
+    }
+
+    /// The tokens of its prompt.
+    pub fn prompt_len(&self) -> u32 {
+        self.prompt_len
+    }
+
+    /// Its tokens so far: the prompt, then what was generated.
+    pub fn tokens(&self) -> &[u32] {
+        self.chain.tokens()
+    }
+
+    /// The key of its first `position` tokens, unless it is too short for that.
+    pub fn key(&self, position: u32) -> Option<Key> {
+        self.chain.key(position)
+    }
+
+    /// Its `kv_transfer_params`.
+    pub fn params(&self) -> &TransferParams {
+        &self.params
+    }
+}
+
+#[doc(hidden)]
+impl RequestView {
+    pub fn new(
+        id: RequestId,
+        name: String,
+        identity: &CacheIdentity,
+        prompt: Prompt,
+        params: TransferParams,
+    ) -> Self {
+        Self {
+            id,
+            name,
+            attempt: 0,
+            prompt_len: prompt.tokens().len() as u32,
+            chain: KeyChain::new(identity, prompt),
+            params,
+        }
+    }
+
+    pub fn next_attempt(&mut self) {
+        self.attempt = self.attempt.wrapping_add(1);
+    }
+
+    pub fn rekey(&mut self, identity: &CacheIdentity) {
+        self.chain.rekey(identity);
+    }
+
+    pub fn extend(&mut self, tokens: &[u32]) {
+        self.chain.extend(tokens);
+    }
+
+    pub fn truncate(&mut self, len: u32) {
+        self.chain.truncate(len);
+        self.prompt_len = self.prompt_len.min(len);
+    }
+}
+
+/// What a connector means to do with a new request. The default is nothing special.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Intent {
+    #[doc(hidden)]
+    pub hand_off: bool,
+}
+
+impl Intent {
+    /// It will lease the request's KV to a decoder. The driver then tells the engine where to
+    /// stop, and holds what the decoder will need until [`Finish::handoff`].
+    pub fn hand_off() -> Self {
+        Self { hand_off: true }
+    }
+
+    /// For a composite: adds a child's intent.
+    pub fn add_child(&mut self, child: Self) {
+        self.hand_off |= child.hand_off;
+    }
+}
+
+/// What a step makes final.
+#[derive(Debug)]
+pub struct Progress<'a> {
+    tokens: Range<u32>,
+    available: &'a Coverage,
+}
+
+impl<'a> Progress<'a> {
+    #[doc(hidden)]
+    pub fn new(tokens: Range<u32>, available: &'a Coverage) -> Self {
+        Self { tokens, available }
+    }
+
+    /// The tokens that the step computes. The first step of an attempt starts after its hit.
+    pub fn tokens(&self) -> Range<u32> {
+        self.tokens.clone()
+    }
+
+    /// What can be saved now, however it came into the cache. A window moves on, and a state
+    /// snapshot is there for this call only.
+    pub fn available(&self) -> &'a Coverage {
+        self.available
+    }
+}
+
+/// How a request ended.
+#[derive(Debug)]
+pub struct Finish<'a> {
+    available: &'a Coverage,
+    handoff: Option<u32>,
+}
+
+impl<'a> Finish<'a> {
+    #[doc(hidden)]
+    pub fn new(available: &'a Coverage, handoff: Option<u32>) -> Self {
+        Self { available, handoff }
+    }
+
+    /// What can still be saved, in every group. It is empty for a request that never ran.
+    pub fn available(&self) -> &'a Coverage {
+        self.available
+    }
+
+    /// After how many tokens a decoder can resume, if the request was to be handed off and has
+    /// got that far. All that [`CacheSpec::needs`](crate::CacheSpec::needs) there is available.
+    pub fn handoff(&self) -> Option<u32> {
+        self.handoff
+    }
+}

@@ -1,0 +1,61 @@
+use std::sync::OnceLock;
+
+use tokio::runtime::{Builder, Handle};
+use tokio::task::AbortHandle;
+
+use crate::{Result, error};
+
+const IO_THREADS: usize = 2;
+
+/// The tokio runtime that a driver keeps for its connectors. It ends with the driver.
+#[derive(Clone, Debug)]
+pub struct Runtime(Handle);
+
+impl Runtime {
+    /// Runs `future` to its end.
+    pub fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) {
+        self.0.spawn(future);
+    }
+
+    /// Runs `future` until it ends or the guard is dropped.
+    pub fn background(&self, future: impl Future<Output = ()> + Send + 'static) -> Background {
+        Background(self.0.spawn(future).abort_handle())
+    }
+}
+
+/// A task that is cancelled when this is dropped.
+#[derive(Debug)]
+#[must_use = "dropping it cancels the task"]
+pub struct Background(AbortHandle);
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct LazyRuntime(OnceLock<Result<tokio::runtime::Runtime>>);
+
+impl LazyRuntime {
+    pub(super) fn get(&self) -> Result<Runtime> {
+        let runtime = self.0.get_or_init(|| {
+            let runtime = Builder::new_multi_thread()
+                .worker_threads(IO_THREADS)
+                .thread_name("kvrelay-io")
+                .enable_all()
+                .build();
+            runtime.map_err(|cause| error!(Unavailable, "cannot start the I/O threads: {cause}"))
+        });
+        runtime.as_ref().map(|runtime| Runtime(runtime.handle().clone())).map_err(Clone::clone)
+    }
+}
+
+impl Drop for LazyRuntime {
+    fn drop(&mut self) {
+        // A plain drop would block, and would panic inside the engine's own runtime.
+        if let Some(Ok(runtime)) = self.0.take() {
+            runtime.shutdown_background();
+        }
+    }
+}

@@ -1,0 +1,180 @@
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Dim, Part, RankLayout, Stepping};
+use crate::{CacheIdentity, CacheSpec, Error, Group, Result, TokenRanges, ensure, error};
+
+const MAX_RANKS: usize = 1024;
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Unchecked {
+    identity: CacheIdentity,
+    ranks: Vec<RankLayout>,
+}
+
+/// The checked description of a whole engine's cache: its identity and every rank.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Unchecked", into = "Unchecked")]
+pub struct CacheLayout {
+    spec: CacheSpec,
+    ranks: Vec<RankLayout>,
+}
+
+impl CacheLayout {
+    /// Checks that the ranks agree on the groups and parts, and together hold every shard.
+    pub fn new(identity: CacheIdentity, ranks: Vec<RankLayout>) -> Result<Self> {
+        ensure!(
+            (1..=MAX_RANKS).contains(&ranks.len()),
+            Config,
+            "the engine has {} ranks, outside 1 to {MAX_RANKS}",
+            ranks.len()
+        );
+        let spec = CacheSpec::new(identity, ranks[0].groups())?;
+        let mut parts = BTreeMap::new();
+        for (index, rank) in ranks.iter().enumerate() {
+            ensure!(
+                rank.groups() == spec.group_list(),
+                Config,
+                "the groups are {:?} on rank 0 and {:?} on rank {index}",
+                spec.group_list(),
+                rank.groups()
+            );
+            let this_rank = format!("rank {index}");
+            for (layer, group, part) in rank.parts() {
+                let (first_group, first, held) = parts
+                    .entry((&layer.name, &part.name))
+                    .or_insert((layer.group, part, TokenRanges::default()));
+                let sides = ["an earlier rank", &this_rank];
+                same("the group", *first_group, layer.group, sides)
+                    .and_then(|()| check_same_content((group, first), (group, part), sides))
+                    .map_err(|error| {
+                        error.context(format_args!("layer `{}`, part `{}`", layer.name, part.name))
+                    })?;
+                held.insert(part.shards.clone());
+            }
+        }
+        ensure!(!parts.is_empty(), Config, "the cache has 0 layers, and needs at least 1");
+        for ((layer, name), (_, part, held)) in parts {
+            ensure!(
+                held.contains(&(0..part.total_shards)),
+                Config,
+                "layer `{layer}`, part `{name}`: the ranks hold shards {:?}, and the model has {}",
+                held.iter().collect::<Vec<_>>(),
+                part.total_shards
+            );
+        }
+        Ok(Self { spec, ranks })
+    }
+
+    /// The identity and the groups.
+    pub fn spec(&self) -> &CacheSpec {
+        &self.spec
+    }
+
+    /// The ranks, in order of their ids.
+    pub fn ranks(&self) -> &[RankLayout] {
+        &self.ranks
+    }
+
+    /// The same memory under another identity.
+    #[must_use]
+    pub fn with_identity(&self, identity: CacheIdentity) -> Self {
+        Self { spec: self.spec.with_identity(identity), ranks: self.ranks.clone() }
+    }
+
+    /// Checks that `other` caches the same model in the same type, with the same layers and parts.
+    pub(crate) fn check_same_model(&self, other: &Self, sides: [&str; 2]) -> Result<()> {
+        let (ours, theirs) = (self.spec.identity(), other.spec.identity());
+        same("the model", format!("`{}`", ours.model), format!("`{}`", theirs.model), sides)?;
+        same("the dtype", ours.dtype, theirs.dtype, sides)?;
+        same(
+            "the weights version",
+            format!("`{}`", ours.weights_version),
+            format!("`{}`", theirs.weights_version),
+            sides,
+        )?;
+        same("the drafter", format!("`{}`", ours.drafter), format!("`{}`", theirs.drafter), sides)?;
+        same("the drafter's lookahead", ours.lookahead, theirs.lookahead, sides)?;
+        same("the drafter's holdback", ours.holdback, theirs.holdback, sides)?;
+
+        let (ours, theirs) = (self.part_names(), other.part_names());
+        for (has, lacks, [here, there]) in
+            [(&ours, &theirs, sides), (&theirs, &ours, [sides[1], sides[0]])]
+        {
+            if let Some((layer, part)) = has.iter().find(|name| lacks.binary_search(name).is_err())
+            {
+                return Err(error!(
+                    Incompatible,
+                    "layer `{layer}`, part `{part}` is present on {here} and absent on {there}"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn part_names(&self) -> Vec<(&str, &str)> {
+        let parts = self.ranks.iter().flat_map(RankLayout::parts);
+        let mut names: Vec<_> =
+            parts.map(|(layer, _, part)| (layer.name.as_str(), part.name.as_str())).collect();
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+}
+
+impl TryFrom<Unchecked> for CacheLayout {
+    type Error = Error;
+
+    fn try_from(unchecked: Unchecked) -> Result<Self> {
+        Self::new(unchecked.identity, unchecked.ranks)
+    }
+}
+
+impl From<CacheLayout> for Unchecked {
+    fn from(layout: CacheLayout) -> Self {
+        Self { identity: layout.spec.identity().clone(), ranks: layout.ranks }
+    }
+}
+
+fn same<T: PartialEq + Display>(field: &str, first: T, second: T, sides: [&str; 2]) -> Result<()> {
+    ensure!(
+        first == second,
+        Incompatible,
+        "{field} is {first} on {} and {second} on {}",
+        sides[0],
+        sides[1]
+    );
+    Ok(())
+}
+
+/// Checks that two parts hold the same values, however each lays them out.
+pub(crate) fn check_same_content(
+    (a_group, a): (&Group, &Part),
+    (b_group, b): (&Group, &Part),
+    sides: [&str; 2],
+) -> Result<()> {
+    same("the retention", a_group.retention(), b_group.retention(), sides)?;
+    if a.packing != b.packing {
+        let describe = |part: &Part| {
+            part.packing.as_ref().map_or("described".to_owned(), |name| format!("opaque `{name}`"))
+        };
+        same("the page packing", describe(a), describe(b), sides)?;
+    }
+    same("the dtype", a.dtype, b.dtype, sides)?;
+    same("the number of heads (shards)", a.total_shards, b.total_shards, sides)?;
+    same("the opaque page's block size", a_group.granule(), b_group.granule(), sides)?;
+    let size = if a.packing.is_some() {
+        "the opaque page's size"
+    } else {
+        "the head size (channels in a shard)"
+    };
+    same(size, Dim::count(&a.channel), Dim::count(&b.channel), sides)?;
+    if let (Stepping::Tokens(first), Stepping::Tokens(second)) =
+        (a.stepping(a_group), b.stepping(b_group))
+    {
+        same("tokens_per_state", first, second, sides)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,266 @@
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cache::span;
+use crate::{Dtype, Group, RegionId, Result, ensure, error};
+
+const MAX_SPLITS: usize = 4;
+
+/// An axis of a part within one logical block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Axis {
+    /// The states of a block, one for each token unless several share one.
+    Token,
+    /// What tensor parallelism splits, such as heads.
+    Shard,
+    /// The elements of one shard of one state.
+    Channel,
+}
+
+/// `extent` steps of `stride` bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Dim {
+    pub(crate) extent: u64,
+    pub(crate) stride: u64,
+}
+
+impl Dim {
+    /// How many indices a split axis has. It saturates, which the bounds check then refuses.
+    pub(crate) fn count(dims: &[Self]) -> u64 {
+        dims.iter().fold(1, |count, dim| count.saturating_mul(dim.extent))
+    }
+
+    /// The byte offset of `index` on a split axis.
+    pub(crate) fn offset(dims: &[Self], mut index: u64) -> u64 {
+        let mut offset = 0;
+        for dim in dims.iter().rev() {
+            offset += index % dim.extent * dim.stride;
+            index /= dim.extent;
+        }
+        offset
+    }
+
+    /// The same axis with the fewest splits.
+    pub(crate) fn simplify(dims: &[Self]) -> Vec<Self> {
+        let mut simple: Vec<Self> = Vec::new();
+        for dim in dims.iter().filter(|dim| dim.extent > 1) {
+            match simple.last_mut() {
+                Some(outer) if outer.stride == dim.extent * dim.stride => {
+                    *outer = Self { extent: outer.extent * dim.extent, stride: dim.stride };
+                }
+                _ => simple.push(*dim),
+            }
+        }
+        simple
+    }
+}
+
+/// How a range of tokens maps to a part's states.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Stepping {
+    /// A state for each so many tokens. It belongs to the last of them.
+    Tokens(u32),
+    /// An opaque page of so many tokens, which moves whole if any of them is wanted.
+    Pages(u32),
+    /// One state to a block.
+    Recurrent,
+}
+
+impl Stepping {
+    pub(crate) fn states(self, tokens: &Range<u32>) -> Range<u32> {
+        match self {
+            Self::Tokens(each) => tokens.start / each..tokens.end / each,
+            Self::Pages(each) => span(tokens, each),
+            Self::Recurrent => 0..u32::from(!tokens.is_empty()),
+        }
+    }
+}
+
+/// One tensor of a layer on one rank, such as K, V or a temporal state, as a strided view.
+///
+/// Element `(block, token, shard, channel)` lies at `offset + block × block_stride`, plus the
+/// offset of each index on its axis.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Part {
+    pub(crate) name: String,
+    pub(crate) dtype: Dtype,
+    pub(crate) region: RegionId,
+    pub(crate) offset: u64,
+    pub(crate) block_stride: u64,
+    pub(crate) shards: Range<u32>,
+    pub(crate) total_shards: u32,
+    pub(crate) tokens_per_state: u32,
+    pub(crate) packing: Option<String>,
+    pub(crate) token: Vec<Dim>,
+    pub(crate) shard: Vec<Dim>,
+    pub(crate) channel: Vec<Dim>,
+}
+
+impl Part {
+    /// A part whose logical block 0 starts `offset` bytes into `region`.
+    pub fn new(
+        name: impl Into<String>,
+        dtype: Dtype,
+        region: RegionId,
+        offset: u64,
+        block_stride: u64,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            dtype,
+            region,
+            offset,
+            block_stride,
+            shards: 0..1,
+            total_shards: 1,
+            tokens_per_state: 1,
+            packing: None,
+            token: Vec::new(),
+            shard: Vec::new(),
+            channel: Vec::new(),
+        }
+    }
+
+    /// Gives `axis` `extent` steps of `stride` bytes. A second call splits it, most significant
+    /// index first: kernel blocks are a split of the token axis.
+    #[must_use]
+    pub fn axis(mut self, axis: Axis, extent: u64, stride: u64) -> Self {
+        self.dims_mut(axis).push(Dim { extent, stride });
+        self
+    }
+
+    /// Says which of the model's `total` shards this rank holds. By default it has the only one.
+    #[must_use]
+    pub fn shards(mut self, held: Range<u32>, total: u32) -> Self {
+        (self.shards, self.total_shards) = (held, total);
+        self
+    }
+
+    /// Compresses `tokens` tokens into each state (default 1).
+    #[must_use]
+    pub fn tokens_per_state(mut self, tokens: u32) -> Self {
+        self.tokens_per_state = tokens;
+        self
+    }
+
+    /// Declares the inside of a page unknown. The token axis then counts kernel blocks, the
+    /// channel axis spans a page, and there is no shard axis. Pages move whole, and only to a
+    /// part with the same `packing`, size and shards.
+    #[must_use]
+    pub fn opaque(mut self, packing: impl Into<String>) -> Self {
+        self.packing = Some(packing.into());
+        self
+    }
+
+    pub(crate) fn dims_mut(&mut self, axis: Axis) -> &mut Vec<Dim> {
+        match axis {
+            Axis::Token => &mut self.token,
+            Axis::Shard => &mut self.shard,
+            Axis::Channel => &mut self.channel,
+        }
+    }
+
+    pub(crate) fn dims(&self) -> impl Iterator<Item = Dim> {
+        self.token.iter().chain(&self.shard).chain(&self.channel).copied()
+    }
+
+    pub(crate) fn stepping(&self, group: &Group) -> Stepping {
+        match &self.packing {
+            _ if group.is_recurrent() => Stepping::Recurrent,
+            Some(_) => Stepping::Pages(group.kernel_block_size()),
+            None => Stepping::Tokens(self.tokens_per_state),
+        }
+    }
+
+    pub(crate) fn state_bytes(&self) -> u64 {
+        Dim::count(&self.shard) * Dim::count(&self.channel) * self.dtype.bytes()
+    }
+
+    /// After this check, no arithmetic on the part's offsets can overflow.
+    pub(crate) fn check(&self, group: &Group, regions: &[u64]) -> Result<()> {
+        let splits = self.token.len().max(self.shard.len()).max(self.channel.len());
+        ensure!(
+            splits <= MAX_SPLITS,
+            Config,
+            "an axis has {splits} splits, and the most is {MAX_SPLITS}"
+        );
+        ensure!(
+            self.dims().all(|dim| dim.extent > 0),
+            Config,
+            "an axis has extent 0, and needs at least 1"
+        );
+        self.check_shards(group)?;
+        self.check_states(group)?;
+
+        let region = self.region;
+        let size = *regions.get(region.index()).ok_or_else(|| {
+            error!(Config, "it is in region {region}, and the rank has {} regions", regions.len())
+        })?;
+        let blocks = Dim { extent: group.num_blocks().into(), stride: self.block_stride };
+        let reach = |end: u128, dim: Dim| {
+            end.saturating_add(u128::from(dim.extent - 1) * u128::from(dim.stride))
+        };
+        let end = self
+            .dims()
+            .chain([blocks])
+            .fold(u128::from(self.offset) + u128::from(self.dtype.bytes()), reach);
+        ensure!(
+            end <= size.into(),
+            Config,
+            "it ends at byte {end}, and region {region} has {size} bytes"
+        );
+        let stride = self.dims().chain([blocks]).map(|dim| dim.stride).max().unwrap_or(0);
+        ensure!(
+            stride <= super::rank::MAX_REGION_BYTES,
+            Config,
+            "it has a stride of {stride}, and region {region} has {size} bytes"
+        );
+        Ok(())
+    }
+
+    fn check_shards(&self, group: &Group) -> Result<()> {
+        let (shards, total) = (&self.shards, self.total_shards);
+        ensure!(
+            !shards.is_empty() && shards.end <= total,
+            Config,
+            "it holds shards {shards:?}, and the model has {total}"
+        );
+        let described = Dim::count(&self.shard);
+        let held = if self.packing.is_some() { 1 } else { shards.len() as u64 };
+        ensure!(
+            described == held,
+            Config,
+            "its shard axis has extent {described}, and must have {held}"
+        );
+        ensure!(
+            self.packing.is_none() || group.allows_opaque(),
+            Config,
+            "it is opaque, and its group does not allow opaque pages"
+        );
+        Ok(())
+    }
+
+    fn check_states(&self, group: &Group) -> Result<()> {
+        let expected = match self.stepping(group) {
+            Stepping::Recurrent => 1,
+            Stepping::Tokens(each) | Stepping::Pages(each) => {
+                let kernel = group.kernel_block_size();
+                ensure!(
+                    kernel.is_multiple_of(each),
+                    Config,
+                    "tokens_per_state {each} does not divide the block_size {kernel}"
+                );
+                group.block_size() / each
+            }
+        };
+        let described = Dim::count(&self.token);
+        ensure!(
+            described == u64::from(expected),
+            Config,
+            "its token axis has extent {described}, and a block holds {expected}"
+        );
+        Ok(())
+    }
+}

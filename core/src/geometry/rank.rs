@@ -1,0 +1,218 @@
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::overlap::{Footprint, OverlapSearch};
+use super::{Part, Stepping};
+use crate::cache::check_groups;
+use crate::{CacheSpec, Error, Group, GroupId, RegionId, Result, ensure, error};
+
+const MAX_PARTS: usize = 4096;
+pub(super) const MAX_REGION_BYTES: u64 = 1 << 48;
+
+/// The parts of one layer on one rank. Layers pair across engines by name.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layer {
+    pub(crate) name: String,
+    pub(crate) group: GroupId,
+    pub(crate) parts: Vec<Part>,
+}
+
+impl Layer {
+    /// The layer `name`, whose blocks are those of `group`.
+    pub fn new(name: impl Into<String>, group: GroupId, parts: impl Into<Vec<Part>>) -> Self {
+        Self { name: name.into(), group, parts: parts.into() }
+    }
+}
+
+/// A [`RankLayout`] that has not been checked yet.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RankLayoutBuilder {
+    groups: Vec<Group>,
+    regions: Vec<u64>,
+    layers: Vec<Layer>,
+}
+
+impl RankLayoutBuilder {
+    /// Adds an allocation of `bytes`.
+    pub fn region(&mut self, bytes: u64) -> RegionId {
+        self.regions.push(bytes);
+        RegionId::new(self.regions.len() as u32 - 1)
+    }
+
+    /// Adds a layer that this rank holds.
+    pub fn layer(&mut self, layer: Layer) -> &mut Self {
+        self.layers.push(layer);
+        self
+    }
+
+    /// Checks that every part stays inside its region and shares no byte with another, except
+    /// that groups of one pool may overlay each other block for block.
+    pub fn build(self) -> Result<RankLayout> {
+        check_groups(&self.groups)?;
+        if let Some(size) = self.regions.iter().find(|size| !(1..=MAX_REGION_BYTES).contains(size))
+        {
+            return Err(error!(
+                Config,
+                "a region has {size} bytes, outside 1 to {MAX_REGION_BYTES}"
+            ));
+        }
+        self.check_names()?;
+        self.check_parts()?;
+
+        let mut state_bytes = vec![Vec::<(Stepping, u64)>::new(); self.groups.len()];
+        for layer in &self.layers {
+            let sums = &mut state_bytes[layer.group.index()];
+            for part in &layer.parts {
+                let stepping = part.stepping(&self.groups[layer.group.index()]);
+                match sums.iter_mut().find(|(each, _)| *each == stepping) {
+                    Some((_, bytes)) => *bytes += part.state_bytes(),
+                    None => sums.push((stepping, part.state_bytes())),
+                }
+            }
+        }
+        Ok(RankLayout(Arc::new(Checked { description: self, state_bytes })))
+    }
+
+    fn check_names(&self) -> Result<()> {
+        let parts: usize = self.layers.iter().map(|layer| layer.parts.len()).sum();
+        ensure!(
+            parts <= MAX_PARTS,
+            Config,
+            "the rank has {parts} parts, and the most is {MAX_PARTS}"
+        );
+        let mut layers = HashSet::new();
+        for Layer { name, group, parts } in &self.layers {
+            ensure!(layers.insert(name), Config, "layer `{name}` is described twice");
+            ensure!(
+                group.index() < self.groups.len(),
+                Config,
+                "layer `{name}` is in group {group}, and the cache has {} groups",
+                self.groups.len()
+            );
+            let distinct = parts.iter().map(|part| &part.name).collect::<HashSet<_>>().len();
+            ensure!(
+                distinct > 0 && distinct == parts.len(),
+                Config,
+                "layer `{name}` has {} parts with {distinct} names",
+                parts.len()
+            );
+        }
+        Ok(())
+    }
+
+    fn check_parts(&self) -> Result<()> {
+        let mut search = OverlapSearch::new();
+        let mut checked: Vec<(&Layer, &Part, Footprint)> = Vec::new();
+        for layer in &self.layers {
+            let group = &self.groups[layer.group.index()];
+            for part in &layer.parts {
+                let place = |error: Error| {
+                    error.context(format_args!("layer `{}`, part `{}`", layer.name, part.name))
+                };
+                part.check(group, &self.regions).map_err(place)?;
+                let footprint = Footprint::new(part, group).map_err(place)?;
+                for (other_layer, other, other_footprint) in
+                    checked.iter().filter(|(_, other, _)| other.region == part.region)
+                {
+                    let other_group = &self.groups[other_layer.group.index()];
+                    let overlaid =
+                        other_layer.group != layer.group && other_group.pool() == group.pool();
+                    if overlaid && group.num_blocks() == 1 && other_group.num_blocks() == 1 {
+                        continue;
+                    }
+                    if let Some(byte) =
+                        search.shared_byte(&footprint, other_footprint, overlaid).map_err(place)?
+                    {
+                        return Err(place(error!(
+                            Config,
+                            "it overlaps layer `{}`, part `{}` at byte {byte} of region {}",
+                            other_layer.name,
+                            other.name,
+                            part.region
+                        )));
+                    }
+                }
+                checked.push((layer, part, footprint));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+struct Checked {
+    description: RankLayoutBuilder,
+    /// For each group, the bytes of one state summed over the parts that step alike.
+    state_bytes: Vec<Vec<(Stepping, u64)>>,
+}
+
+/// The checked description of one rank's cache memory. Clones are cheap, and deserialising
+/// checks it again.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "RankLayoutBuilder", into = "RankLayoutBuilder")]
+pub struct RankLayout(Arc<Checked>);
+
+impl RankLayout {
+    /// Starts the description of one rank of `cache`.
+    pub fn builder(cache: &CacheSpec) -> RankLayoutBuilder {
+        RankLayoutBuilder {
+            groups: cache.group_list().to_vec(),
+            regions: Vec::new(),
+            layers: Vec::new(),
+        }
+    }
+
+    /// The size of each region.
+    pub fn regions(&self) -> &[u64] {
+        &self.0.description.regions
+    }
+
+    /// The cache's groups, also those of which this rank has no layer.
+    pub fn groups(&self) -> &[Group] {
+        &self.0.description.groups
+    }
+
+    /// The bytes that this rank holds for `tokens` of `group`, without padding.
+    pub fn bytes(&self, group: GroupId, tokens: &Range<u32>) -> u64 {
+        let sums = self.0.state_bytes.get(group.index()).into_iter().flatten();
+        sums.fold(0, |total, (stepping, bytes)| {
+            total.saturating_add(bytes.saturating_mul(stepping.states(tokens).len() as u64))
+        })
+    }
+
+    pub(crate) fn group(&self, id: GroupId) -> Result<&Group> {
+        self.groups().get(id.index()).ok_or_else(|| {
+            error!(Misuse, "there is no group {id}: the cache has {}", self.groups().len())
+        })
+    }
+
+    /// Every part, with its layer and its group.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = (&Layer, &Group, &Part)> {
+        self.0.description.layers.iter().flat_map(|layer| {
+            let group = &self.groups()[layer.group.index()];
+            layer.parts.iter().map(move |part| (layer, group, part))
+        })
+    }
+
+    /// Equality, at no cost for clones.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || self == other
+    }
+}
+
+impl TryFrom<RankLayoutBuilder> for RankLayout {
+    type Error = Error;
+
+    fn try_from(description: RankLayoutBuilder) -> Result<Self> {
+        description.build()
+    }
+}
+
+impl From<RankLayout> for RankLayoutBuilder {
+    fn from(layout: RankLayout) -> Self {
+        layout.0.description.clone()
+    }
+}

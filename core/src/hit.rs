@@ -1,0 +1,254 @@
+//! The one hit rule: what a request needs to resume after `t` tokens, and so what is worth saving.
+
+use std::ops::Range;
+
+use crate::{CacheSpec, Coverage, Group, Retention, TokenRanges};
+
+impl Group {
+    /// The tokens that this group must have for a request to resume after `t` tokens.
+    pub fn needs(&self, t: u32) -> Range<u32> {
+        match self.reach() {
+            None => 0..t,
+            Some(0) => t..t,
+            Some(reach) => t.saturating_sub(reach) / self.granule() * self.granule()..t,
+        }
+    }
+
+    /// What a tier that stores chunks of `chunk` tokens keeps under the key at `point`, which is
+    /// a chunk's end or a state snapshot: the part of [`needs`](Self::needs) in the last chunk.
+    /// Together with what it keeps for the earlier chunks, that is a hit at `point`.
+    pub fn kept_at(&self, point: u32, chunk: u32) -> Range<u32> {
+        let chunk = chunk.max(1);
+        self.needs(point).start.max(point.saturating_sub(1) / chunk * chunk)..point
+    }
+
+    /// How many tokens before the resume point it needs, unless it needs all.
+    fn reach(&self) -> Option<u32> {
+        match self.retention() {
+            Retention::Full => None,
+            Retention::Window(window) => Some(window.saturating_sub(1)),
+            Retention::Recurrent => Some(1),
+        }
+    }
+
+    /// The resume points that `held` serves.
+    fn resume_points(&self, held: &TokenRanges) -> TokenRanges {
+        let points = held.iter().filter_map(|range| {
+            let first = match (range.start, self.reach()) {
+                (0, _) => 0,
+                (start, reach) => start.saturating_add(reach?),
+            };
+            Some(first..range.end.saturating_add(1))
+        });
+        let free = if self.reach() == Some(0) { 0..u32::MAX } else { 0..1 };
+        points.chain([free]).collect()
+    }
+}
+
+/// Where a prefiller stops, and where its decoder resumes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HandoffPoint {
+    /// The prefiller computes this many prompt tokens.
+    pub stop: u32,
+    /// The decoder resumes after this many.
+    pub resume: u32,
+}
+
+impl CacheSpec {
+    /// What every group must have for a request to resume after `t` tokens.
+    pub fn needs(&self, t: u32) -> Coverage {
+        self.groups().map(|(id, group)| (id, group.needs(t))).collect()
+    }
+
+    /// The longest hit on `tokens` tokens: the engine computes the last itself, and more with a drafter.
+    pub fn longest_hit(&self, tokens: u32) -> u32 {
+        let identity = self.identity();
+        tokens.saturating_sub(identity.holdback.saturating_add(1).max(identity.lookahead))
+    }
+
+    /// How a prompt is handed off, unless it is too short for that. A recurrent state cannot be
+    /// rewound, so a prefiller that has one stops where the decoder resumes.
+    pub fn handoff_point(&self, prompt_tokens: u32) -> Option<HandoffPoint> {
+        let resume = self.longest_hit(prompt_tokens);
+        let stop = if self.groups().any(|(_, group)| group.is_recurrent()) {
+            resume
+        } else {
+            prompt_tokens
+        };
+        (resume > 0).then_some(HandoffPoint { stop, resume })
+    }
+}
+
+/// The largest multiple of `step`, up to `limit`, at which `local` and `offers` together have all
+/// that every group needs.
+pub fn resume_point(
+    cache: &CacheSpec,
+    local: &Coverage,
+    offers: &[&Coverage],
+    limit: u32,
+    step: u32,
+) -> u32 {
+    let step = step.max(1);
+    let mut limit = limit;
+    loop {
+        let local = usable_local(cache, local, limit);
+        let mut points: TokenRanges = [0..limit.saturating_add(1)].into_iter().collect();
+        for (id, group) in cache.groups() {
+            let held =
+                offers.iter().copied().chain([&local]).flat_map(|source| source.group(id).iter());
+            let held = held.map(|range| page_start(group, range.start)..range.end).collect();
+            points = points.intersection(&group.resume_points(&held));
+        }
+        let aligned =
+            |range: Range<u32>| Some((range.end - 1) / step * step).filter(|t| *t >= range.start);
+        let best = points.iter().rev().find_map(aligned).unwrap_or(0);
+        // A shorter hit may cut a local block that it counted on, so it is checked in its turn.
+        if best == limit {
+            return best;
+        }
+        limit = best;
+    }
+}
+
+/// The part of `local` that a request resuming after `t` tokens can share: whole blocks below `t`.
+/// It will write to the block that `t` cuts, so that one must be its own.
+pub fn usable_local(cache: &CacheSpec, local: &Coverage, t: u32) -> Coverage {
+    let shared = cache.groups().flat_map(|(id, group)| {
+        let size = if group.is_recurrent() { 1 } else { group.block_size() };
+        local
+            .group(id)
+            .within(0..t)
+            .map(move |range| (id, range.start.next_multiple_of(size)..range.end / size * size))
+    });
+    shared.collect()
+}
+
+/// Gives each piece of `missing` to the first of `offers` that has it. `None` if some is left over.
+pub fn assign(
+    cache: &CacheSpec,
+    missing: &Coverage,
+    offers: &[&Coverage],
+) -> Option<Vec<Coverage>> {
+    let mut left = missing.clone();
+    let mut shares = Vec::with_capacity(offers.len());
+    for offer in offers {
+        let mut share = Coverage::new();
+        for (id, wanted) in left.iter() {
+            let group = cache.group(id)?;
+            for range in offer.group(id).within(wanted.clone()) {
+                let end = if range.end == wanted.end {
+                    range.end
+                } else {
+                    range.end / group.granule() * group.granule()
+                };
+                share.insert(id, page_start(group, range.start)..end);
+            }
+        }
+        left.subtract(&share);
+        shares.push(share);
+    }
+    left.is_empty().then_some(shares)
+}
+
+/// The first token from `token` on at which a source can take over.
+fn page_start(group: &Group, token: u32) -> u32 {
+    token.checked_next_multiple_of(group.granule()).unwrap_or(u32::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use pretty_assertions::assert_eq;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{CacheIdentity, Dtype, GroupId};
+
+    fn cache(rules: &[Retention]) -> CacheSpec {
+        let groups: Vec<_> = rules.iter().map(|rule| Group::new(*rule, 4, 100)).collect();
+        CacheSpec::new(CacheIdentity::new("m", Dtype::Bf16), groups).unwrap()
+    }
+
+    fn coverage(ranges: &[(u32, Range<u32>)]) -> Coverage {
+        ranges.iter().map(|(group, tokens)| (GroupId::new(*group), tokens.clone())).collect()
+    }
+
+    #[test]
+    fn the_minimum_over_groups_is_not_the_hit() {
+        let cache = cache(&[Retention::Full, Retention::Recurrent]);
+        let offer = coverage(&[(0, 0..20), (1, 7..8), (1, 31..32)]);
+        assert_eq!(resume_point(&cache, &Coverage::new(), &[&offer], 99, 1), 8);
+    }
+
+    #[test]
+    fn a_prefiller_with_state_stops_where_the_decoder_resumes() {
+        let (dense, hybrid) = (cache(&[Retention::Full]), cache(&[Retention::Recurrent]));
+        assert_eq!(dense.handoff_point(38), Some(HandoffPoint { stop: 38, resume: 37 }));
+        assert_eq!(hybrid.handoff_point(38), Some(HandoffPoint { stop: 37, resume: 37 }));
+        assert_eq!(hybrid.handoff_point(1), None);
+        let drafted = hybrid.with_identity(hybrid.identity().clone().drafter("mtp", 1, 2));
+        assert_eq!(drafted.handoff_point(38), Some(HandoffPoint { stop: 35, resume: 35 }));
+    }
+
+    #[test]
+    fn sources_share_opaque_pages_only_whole() {
+        let group = Group::new(Retention::Full, 8, 100).with_opaque_pages();
+        let cache = CacheSpec::new(CacheIdentity::new("m", Dtype::Bf16), [group]).unwrap();
+        let (head, all, tail) =
+            (coverage(&[(0, 0..12)]), coverage(&[(0, 0..21)]), coverage(&[(0, 12..21)]));
+        assert_eq!(
+            assign(&cache, &all, &[&head, &all]),
+            Some(vec![coverage(&[(0, 0..8)]), coverage(&[(0, 8..21)])])
+        );
+        assert_eq!(resume_point(&cache, &Coverage::new(), &[&head, &tail], 99, 1), 12);
+    }
+
+    fn any_coverage() -> impl Strategy<Value = Coverage> {
+        prop::collection::vec((0..3u32, 0..40u32, 1..30u32), 0..10).prop_map(|ranges| {
+            let range = |(group, start, len): (u32, u32, u32)| {
+                (GroupId::new(group), start.saturating_sub(8)..start + len)
+            };
+            ranges.into_iter().map(range).collect()
+        })
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases(1024))]
+        #[test]
+        fn the_hit_is_the_longest_that_a_token_by_token_search_finds(
+            (local, first, second) in (any_coverage(), any_coverage(), any_coverage()),
+            (window, limit, step) in (1..12u32, 0..60u32, 1..5u32),
+        ) {
+            let cache = cache(&[Retention::Full, Retention::Window(window), Retention::Recurrent]);
+            let has = |group: u32, token: u32, t: u32| {
+                let id = GroupId::new(group);
+                let block = if group == 2 { token..token + 1 } else { token / 4 * 4..token / 4 * 4 + 4 };
+                (block.end <= t && local.group(id).contains(&block))
+                    || [&first, &second].iter().any(|offer| offer.group(id).contains(&(token..token + 1)))
+            };
+            let valid = |&t: &u32| {
+                t % step == 0
+                    && (0..t).all(|token| has(0, token, t))
+                    && ((t + 1).saturating_sub(window)..t).all(|token| has(1, token, t))
+                    && (t == 0 || has(2, t - 1, t))
+            };
+            let t = resume_point(&cache, &local, &[&first, &second], limit, step);
+            prop_assert_eq!(Some(t), (0..=limit).rev().find(valid));
+
+            let mut missing = cache.needs(t);
+            missing.subtract(&usable_local(&cache, &local, t));
+            let shares = assign(&cache, &missing, &[&first, &second]).unwrap();
+            prop_assert!(first.covers(&shares[0]) && second.covers(&shares[1]));
+            prop_assert!(shares[1].iter().all(|(id, tokens)| first.group(id).within(tokens).next().is_none()));
+            prop_assert_eq!(shares.iter().flat_map(Coverage::iter).collect::<Coverage>(), missing);
+        }
+
+        #[test]
+        fn what_is_kept_is_a_hit(window in 1..40u32, chunk in 1..20u32, point in 1..100u32) {
+            let cache = cache(&[Retention::Full, Retention::Window(window), Retention::Recurrent]);
+            let points = (1..=point).filter(|at| at % chunk == 0 || *at == point);
+            let kept: Coverage = points.flat_map(|at| cache.groups().map(move |(id, group)| (id, group.kept_at(at, chunk)))).collect();
+            prop_assert_eq!(resume_point(&cache, &Coverage::new(), &[&kept], point, 1), point);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+#![allow(unsafe_code)]
+
+use std::ops::{Deref, Range};
+
+use super::{InFlight, Job, JobOrder};
+use crate::memory::{Direction, End};
+use crate::plan::{Blocks, Moves, Packing, RemoteBlocks, Route, Run, merge_runs};
+use crate::{Result, ensure};
+
+/// The right to write some pieces on one rank, and the duty to fill them.
+///
+/// A job that reports success without having written every byte fails all the same.
+#[derive(Debug)]
+#[must_use = "dropping a job fails it"]
+pub struct LoadJob(Job);
+
+impl LoadJob {
+    #[doc(hidden)]
+    pub fn new(order: JobOrder) -> Option<Self> {
+        Job::new(order, true).map(Self)
+    }
+
+    /// The driver's own job: zeroes the pieces. Opaque pages moved whole, and are left alone.
+    #[doc(hidden)]
+    pub fn zero(order: JobOrder) {
+        let Some(job) = Job::new(order, false) else { return };
+        let memory = job.memory();
+        let result = job.pieces().iter().try_for_each(|piece| {
+            let cache = End::Cache(job.blocks(memory.layout(), piece.group(), &piece.tokens())?);
+            let copies = memory.copies(
+                &memory.footprint(piece.group()).without_opaque(),
+                &piece.tokens(),
+                cache,
+                cache,
+            )?;
+            // SAFETY: the copies are bounds-checked, and lie in pieces that only this job may touch.
+            unsafe { memory.device().zero(&copies) }
+        });
+        job.finish(result);
+    }
+
+    /// Copies `tokens` into the cache from `buffer`, which a [`SaveJob::read`](super::SaveJob::read)
+    /// of `stored` has filled.
+    pub fn write(
+        &mut self,
+        packing: &Packing,
+        tokens: Range<u32>,
+        buffer: &[u8],
+        stored: Range<u32>,
+    ) -> Result<()> {
+        ensure!(
+            stored.start <= tokens.start && tokens.end <= stored.end,
+            Misuse,
+            "the buffer holds tokens {stored:?}, not {tokens:?}"
+        );
+        let cache = self.0.blocks(&packing.layout, packing.group, &tokens)?;
+        self.unpack(&packing.unpack, &tokens, (buffer, packing.blocks(&stored)), cache)
+    }
+
+    /// Copies `tokens` into the cache from `buffer`, which [`Route::staging_runs`] have filled.
+    pub fn write_staged(&mut self, route: &Route, tokens: Range<u32>, buffer: &[u8]) -> Result<()> {
+        let cache = self.0.blocks(&route.layout, route.group, &tokens)?;
+        self.unpack(&route.unpack, &tokens, (buffer, route.staged_blocks(&tokens)), cache)
+    }
+
+    /// Gives out the addresses at which a device is to write `tokens` from a peer's `remote`
+    /// blocks. The job does not end while the guard lives.
+    pub fn start_transfer(
+        &mut self,
+        route: &Route,
+        tokens: Range<u32>,
+        remote: &[RemoteBlocks],
+    ) -> Result<InFlight> {
+        let cache = self.0.blocks(&route.layout, route.group, &tokens)?;
+        let mut runs = Vec::new();
+        let mut outcome = Ok(());
+        route.direct.bind(&tokens, route.remote_blocks(&tokens, remote)?, cache, |copy| match self
+            .0
+            .memory()
+            .address(copy.dst_region, copy.dst, copy.nest.spans().1)
+        {
+            Ok(address) => {
+                copy.nest.for_each_run(copy.src, address as u64, &mut |offset, local| {
+                    runs.push((
+                        copy.dst_region,
+                        Run { region: copy.src_region, offset, len: copy.nest.run, local },
+                    ));
+                })
+            }
+            Err(error) => outcome = Err(error),
+        });
+        outcome.map(|()| InFlight::new(self.0.shared.clone(), merge_runs(runs)))
+    }
+
+    /// Ends the job on this rank.
+    pub fn finish(self, result: Result<()>) {
+        self.0.finish(result);
+    }
+
+    fn unpack(
+        &self,
+        moves: &Moves,
+        tokens: &Range<u32>,
+        (buffer, blocks): (&[u8], Blocks<'_>),
+        cache: Blocks<'_>,
+    ) -> Result<()> {
+        let memory = self.0.memory();
+        let source = End::Buffer { blocks, address: buffer.as_ptr() as usize, len: buffer.len() };
+        let copies = memory.copies(moves, tokens, source, End::Cache(cache))?;
+        // SAFETY: the copies are bounds-checked. They read a borrowed buffer, and write pieces that
+        // only this job may touch, which our callers borrow exclusively.
+        unsafe { memory.device().copy(Direction::ToCache, &copies) }?;
+        self.0.shared.count(copies.iter().map(|copy| copy.nest.bytes()).sum());
+        Ok(())
+    }
+}
+
+impl Deref for LoadJob {
+    type Target = Job;
+
+    fn deref(&self) -> &Job {
+        &self.0
+    }
+}

@@ -1,0 +1,23 @@
+//! Jobs: the only right that a connector has to touch the cache.
+//!
+//! A worker half is handed a [`LoadJob`], which may write its [`Piece`]s, or a [`SaveJob`], which
+//! may read them. Their blocks stay pinned until the job has ended on every rank. A job offers
+//! copies and never references, because pieces interleave within a block. `finish` consumes it,
+//! and dropping it reports a failure, so every job ends exactly once.
+//!
+//! Copies block until the device is done. Run them on a thread of the connector's own.
+
+mod in_flight;
+mod load;
+mod piece;
+mod save;
+mod state;
+
+pub use in_flight::InFlight;
+pub use load::LoadJob;
+pub use piece::Piece;
+pub(crate) use piece::check_span;
+pub use save::SaveJob;
+pub use state::Job;
+#[doc(hidden)]
+pub use state::{JobEnd, JobOrder, StopSwitch};

@@ -1,0 +1,267 @@
+//! Keys: a BLAKE3 chain over a request's tokens that is the same in every process.
+
+use std::cell::RefCell;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::CacheIdentity;
+
+// The version of the key format is part of these two strings.
+const ROOT_CONTEXT: &str = "kvrelay key v1 root";
+const MEDIA_CONTEXT: &str = "kvrelay key v1 media";
+/// Tokens in one link of the chain: one BLAKE3 chunk.
+const LINK_TOKENS: usize = 256;
+
+/// Names the KV of one prefix under one cache identity. Connectors treat it as opaque.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Key(#[serde(with = "serde_bytes")] [u8; 32]);
+
+impl Key {
+    /// Its bytes.
+    pub fn as_bytes(&self) -> &[u8; 32] {
+        &self.0
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Key({self})")
+    }
+}
+
+impl CacheIdentity {
+    /// A digest that is equal for two identities exactly when their keys are.
+    pub fn fingerprint(&self) -> Key {
+        root(self, &Prompt::default())
+    }
+}
+
+/// A request's tokens, with all else about the request that changes its KV.
+#[derive(Clone, Debug, Default)]
+pub struct Prompt {
+    tokens: Vec<u32>,
+    salt: Option<String>,
+    adapter: Option<String>,
+    /// Sorted by first token.
+    media: Vec<(u32, Vec<u8>)>,
+}
+
+impl Prompt {
+    /// A prompt of plain tokens.
+    pub fn new(tokens: impl Into<Vec<u32>>) -> Self {
+        Self { tokens: tokens.into(), ..Self::default() }
+    }
+
+    /// Shares cache only with requests that have the same salt.
+    #[must_use]
+    pub fn salt(mut self, salt: impl Into<String>) -> Self {
+        self.salt = Some(salt.into());
+        self
+    }
+
+    /// The adapter that it runs with. Give a version or a digest: a name can be reloaded.
+    #[must_use]
+    pub fn adapter(mut self, version: impl Into<String>) -> Self {
+        self.adapter = Some(version.into());
+        self
+    }
+
+    /// An image, a sound or embeddings that start at `first_token`, by a digest of all the content.
+    #[must_use]
+    pub fn media(mut self, first_token: u32, digest: impl Into<Vec<u8>>) -> Self {
+        let at = self.media.partition_point(|(start, _)| *start <= first_token);
+        self.media.insert(at, (first_token, digest.into()));
+        self
+    }
+
+    /// Its tokens.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+}
+
+/// Each field is tagged and measured, so no two lists of fields give the same bytes.
+fn root(identity: &CacheIdentity, prompt: &Prompt) -> Key {
+    let mut hasher = blake3::Hasher::new_derive_key(ROOT_CONTEXT);
+    let (dtype, lookahead) = (identity.dtype.to_string(), identity.lookahead.to_string());
+    let fields = [
+        Some(&identity.model),
+        Some(&identity.weights_version),
+        Some(&dtype),
+        Some(&identity.drafter),
+        Some(&lookahead),
+        prompt.adapter.as_ref(),
+        prompt.salt.as_ref(),
+    ];
+    for (tag, field) in (0u8..).zip(fields) {
+        if let Some(text) = field {
+            hasher
+                .update(&[tag])
+                .update(&(text.len() as u64).to_le_bytes())
+                .update(text.as_bytes());
+        }
+    }
+    Key(hasher.finalize().into())
+}
+
+/// A prompt with the links of its chain, which are hashed when first asked for.
+#[derive(Debug)]
+pub(crate) struct KeyChain {
+    prompt: Prompt,
+    lookahead: u32,
+    /// The key after each multiple of `LINK_TOKENS`, from 0.
+    links: RefCell<Vec<Key>>,
+}
+
+impl KeyChain {
+    pub(crate) fn new(identity: &CacheIdentity, prompt: Prompt) -> Self {
+        Self {
+            links: RefCell::new(vec![root(identity, &prompt)]),
+            lookahead: identity.lookahead,
+            prompt,
+        }
+    }
+
+    pub(crate) fn tokens(&self) -> &[u32] {
+        &self.prompt.tokens
+    }
+
+    pub(crate) fn rekey(&mut self, identity: &CacheIdentity) {
+        *self = Self::new(identity, std::mem::take(&mut self.prompt));
+    }
+
+    pub(crate) fn extend(&mut self, tokens: &[u32]) {
+        self.prompt.tokens.extend_from_slice(tokens);
+    }
+
+    pub(crate) fn truncate(&mut self, len: u32) {
+        self.prompt.tokens.truncate(len as usize);
+        self.prompt.media.retain(|(start, _)| *start < len);
+        self.links.get_mut().truncate(len as usize / LINK_TOKENS + 1);
+    }
+
+    pub(crate) fn key(&self, position: u32) -> Option<Key> {
+        let end = position as usize + self.lookahead as usize;
+        if end > self.prompt.tokens.len() {
+            return None;
+        }
+        let whole = end / LINK_TOKENS;
+        let mut links = self.links.borrow_mut();
+        for link in links.len() - 1..whole {
+            let next = self.link(links[link], link * LINK_TOKENS, (link + 1) * LINK_TOKENS);
+            links.push(next);
+        }
+        let start = whole * LINK_TOKENS;
+        Some(if start == end { links[whole] } else { self.link(links[whole], start, end) })
+    }
+
+    fn link(&self, parent: Key, start: usize, end: usize) -> Key {
+        let mut bytes = [0; LINK_TOKENS * 4];
+        for (slot, token) in bytes.chunks_exact_mut(4).zip(&self.prompt.tokens[start..end]) {
+            slot.copy_from_slice(&token.to_le_bytes());
+        }
+        let mut hash = blake3::keyed_hash(&parent.0, &bytes[..(end - start) * 4]);
+        let media = &self.prompt.media;
+        let before = |token: usize| media.partition_point(|(first, _)| (*first as usize) < token);
+        for (first, digest) in &media[before(start)..before(end)] {
+            hash = blake3::Hasher::new_derive_key(MEDIA_CONTEXT)
+                .update(hash.as_bytes())
+                .update(&first.to_le_bytes())
+                .update(digest)
+                .finalize();
+        }
+        Key(hash.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use pretty_assertions::assert_eq;
+
+    use super::*;
+    use crate::Dtype;
+
+    fn identity() -> CacheIdentity {
+        CacheIdentity::new("model", Dtype::Bf16)
+    }
+
+    fn prompt() -> Prompt {
+        Prompt::new((0..600).collect::<Vec<_>>())
+    }
+
+    fn key(identity: CacheIdentity, prompt: Prompt, position: u32) -> Key {
+        KeyChain::new(&identity, prompt).key(position).unwrap()
+    }
+
+    #[test]
+    fn golden_vectors() {
+        let full = identity().weights_version("v2").drafter("mtp", 1, 0);
+        let keys = [
+            key(identity(), prompt(), 0),
+            key(identity(), prompt(), 37),
+            key(identity(), prompt(), 512),
+            key(full, prompt().salt("tenant").adapter("lora@3").media(300, *b"image"), 599),
+        ];
+        assert_eq!(
+            keys.map(|key| key.to_string()),
+            [
+                "13ed0dba81e4f8b0b6205d27804877f5801275910006c393f0d5acfce65e69d1",
+                "edd39e09920ea302ded185fbc3ebea1beb364448762aec557158c56ad829f8e0",
+                "90158c3adc58c784e9f402d7be4935dc6065aa974ce770b55a113caae4c121d5",
+                "3115eeb8da8b8758b43905fc44cf88ac50ef338105c215b467357e53f00790b7"
+            ]
+        );
+    }
+
+    #[test]
+    fn whatever_changes_the_kv_changes_the_key() {
+        let keys = [
+            key(identity(), prompt(), 300),
+            key(identity(), prompt(), 301),
+            key(identity(), Prompt::new((1..600).collect::<Vec<_>>()), 300),
+            key(CacheIdentity::new("other", Dtype::Bf16), prompt(), 300),
+            key(CacheIdentity::new("model", Dtype::Fp8), prompt(), 300),
+            key(identity().weights_version("x"), prompt(), 300),
+            key(identity().drafter("x", 0, 0), prompt(), 300),
+            key(identity(), prompt().salt("x"), 300),
+            key(identity(), prompt().salt(""), 300),
+            key(identity(), prompt().adapter("x"), 300),
+            key(identity(), prompt().media(5, *b"x"), 300),
+            key(identity(), prompt().media(6, *b"x"), 300),
+            key(identity(), prompt().media(5, *b"y"), 300),
+        ];
+        assert_eq!(keys.iter().collect::<HashSet<_>>().len(), keys.len());
+    }
+
+    #[test]
+    fn a_key_ignores_what_follows_its_lookahead() {
+        assert_eq!(
+            key(identity(), prompt().media(300, *b"x"), 300),
+            key(identity(), prompt(), 300)
+        );
+        let drafted = identity().drafter("mtp", 1, 0);
+        let (one, other) = (Prompt::new([1, 2, 3]), Prompt::new([1, 2, 4]));
+        assert_eq!(key(drafted.clone(), one.clone(), 1), key(drafted.clone(), other.clone(), 1));
+        assert_ne!(key(drafted.clone(), one.clone(), 2), key(drafted.clone(), other, 2));
+        assert_eq!(KeyChain::new(&drafted, one).key(3), None);
+    }
+
+    #[test]
+    fn a_rewound_chain_forgets_the_old_tokens() {
+        let mut chain = KeyChain::new(&identity(), prompt());
+        chain.key(600);
+        chain.truncate(500);
+        chain.extend(&[7; 100]);
+        let fresh = Prompt::new((0..500).chain([7; 100]).collect::<Vec<_>>());
+        assert_eq!(chain.key(600), Some(key(identity(), fresh, 600)));
+    }
+}

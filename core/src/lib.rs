@@ -1,0 +1,54 @@
+//! The contract between an LLM inference engine and the connectors that move its KV cache.
+//!
+//! Plugin authors depend on this crate. Engine authors depend on `kvrelay`, which re-exports it.
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Describe a cache | [`CacheSpec`], then [`geometry`] and [`memory`] |
+//! | Write a connector | [`connector`], then [`job`] |
+//! | Make it known by name | [`registry`] |
+//! | See what counts as a hit | [`hit`] |
+//! | See how two layouts pair | [`plan`] |
+//!
+//! Items hidden from these pages serve the drivers in `kvrelay`, and are not public API.
+
+mod cache;
+mod clock;
+pub mod config;
+pub mod connector;
+mod coverage;
+mod error;
+pub mod geometry;
+pub mod hit;
+mod ids;
+pub mod job;
+mod key;
+pub mod memory;
+mod params;
+mod payload;
+pub mod plan;
+pub mod registry;
+
+pub use cache::{CacheIdentity, CacheSpec, Dtype, Group, MAX_TOKENS, Retention, SingleGroupProof};
+pub use clock::{Clock, ManualClock};
+pub use coverage::{Coverage, TokenRanges};
+pub use error::{Error, ErrorKind, Result};
+pub use ids::{
+    BlockId, GroupId, KernelBlockId, RankId, RegionId, RemoteBlockId, RequestId, SourceId,
+};
+#[doc(hidden)]
+pub use inventory as __inventory;
+pub use key::{Key, Prompt};
+pub use params::TransferParams;
+pub use payload::Payload;
+
+#[cfg(test)]
+fn seeded_cases(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(36547),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}

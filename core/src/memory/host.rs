@@ -1,0 +1,56 @@
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use super::{Device, DeviceKind, Direction, StridedCopy};
+use crate::Result;
+
+/// The host's own memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Host;
+
+/// Copies runs of `RUN` bytes, or of the copy's own length if `RUN` is 0. A constant length
+/// becomes a single move where a variable one is a call.
+///
+/// # Safety
+/// As for [`Device::copy`].
+unsafe fn copy_runs<const RUN: usize>(copy: &StridedCopy) {
+    let len = if RUN == 0 { copy.nest.run as usize } else { RUN };
+    copy.nest.for_each_run(copy.src as u64, copy.dst as u64, &mut |src, dst| {
+        // SAFETY: the caller vouches for every run, and a cache never overlaps a buffer.
+        unsafe { ptr::copy_nonoverlapping(src as *const u8, dst as *mut u8, len) };
+    });
+}
+
+impl Device for Host {
+    fn kind(&self) -> DeviceKind {
+        DeviceKind::Host
+    }
+
+    unsafe fn copy(&self, _: Direction, copies: &[StridedCopy]) -> Result<()> {
+        for copy in copies {
+            let copy_runs = match copy.nest.run {
+                1 => copy_runs::<1>,
+                2 => copy_runs::<2>,
+                4 => copy_runs::<4>,
+                8 => copy_runs::<8>,
+                16 => copy_runs::<16>,
+                32 => copy_runs::<32>,
+                _ => copy_runs::<0>,
+            };
+            // SAFETY: our caller's promise is the one that it needs.
+            unsafe { copy_runs(copy) };
+        }
+        Ok(())
+    }
+
+    unsafe fn zero(&self, copies: &[StridedCopy]) -> Result<()> {
+        for copy in copies {
+            copy.nest.for_each_run(0, copy.dst as u64, &mut |_, dst| {
+                // SAFETY: the caller vouches for every destination.
+                unsafe { ptr::write_bytes(dst as *mut u8, 0, copy.nest.run as usize) };
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,178 @@
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Device, DeviceKind, StridedCopy};
+use crate::geometry::RankLayout;
+use crate::plan::{Blocks, Moves};
+use crate::{GroupId, RegionId, Result, ensure, error};
+
+/// One rank's cache memory, as the engine registers it.
+#[derive(Clone, Debug)]
+pub struct RankMemory(Arc<Registered>);
+
+#[derive(Debug)]
+struct Registered {
+    layout: RankLayout,
+    device: Box<dyn Device>,
+    bases: Vec<usize>,
+    /// For each group, the moves that list its bytes.
+    footprints: Vec<Moves>,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+/// One end of a copy.
+#[derive(Clone, Copy)]
+pub(crate) enum End<'a> {
+    Cache(Blocks<'a>),
+    Buffer { blocks: Blocks<'a>, address: usize, len: usize },
+}
+
+impl RankMemory {
+    /// Registers the regions of `layout`, which start at `bases` on `device`. `owner` is dropped
+    /// when nothing can touch them any more, and is leaked if a transfer may never stop.
+    ///
+    /// # Safety
+    /// - Each base is an allocation of its region's size, valid for as long as `owner` lives.
+    /// - The engine does not reuse a pinned block until it is told of the unpin.
+    /// - It neither reads nor writes the tokens that a load fills until that load's verdict.
+    /// - It does not write to what it has declared final, and ends a step only when the device
+    ///   has finished that step's work, the drafter's included.
+    pub unsafe fn new(
+        layout: RankLayout,
+        device: impl Device + 'static,
+        bases: &[*mut u8],
+        owner: impl Any + Send + Sync,
+    ) -> Result<Self> {
+        let sizes = layout.regions();
+        ensure!(
+            bases.len() == sizes.len(),
+            Config,
+            "{} addresses are given for {} regions",
+            bases.len(),
+            sizes.len()
+        );
+        let bases: Vec<_> = bases.iter().map(|base| *base as usize).collect();
+        let mut spans: Vec<_> = bases
+            .iter()
+            .zip(sizes)
+            .map(|(base, size)| (*base as u128, *base as u128 + u128::from(*size)))
+            .collect();
+        spans.sort_unstable();
+        ensure!(
+            spans.iter().all(|(start, end)| *start > 0 && *end <= usize::MAX as u128),
+            Config,
+            "a region's address is null, or its end overflows"
+        );
+        ensure!(
+            spans.windows(2).all(|pair| pair[0].1 <= pair[1].0),
+            Config,
+            "two regions overlap; describe one allocation as one region"
+        );
+
+        let groups = (0..layout.groups().len() as u32).map(GroupId::new);
+        let footprints =
+            groups.map(|group| Moves::identity(&layout, group)).collect::<Result<_>>()?;
+        Ok(Self(Arc::new(Registered {
+            layout,
+            device: Box::new(device),
+            bases,
+            footprints,
+            _owner: Box::new(owner),
+        })))
+    }
+
+    /// Its description.
+    pub fn layout(&self) -> &RankLayout {
+        &self.0.layout
+    }
+
+    /// What a connector may know of it.
+    pub fn pools(&self) -> Pools {
+        Pools(self.clone())
+    }
+
+    pub(crate) fn device(&self) -> &dyn Device {
+        &*self.0.device
+    }
+
+    pub(crate) fn footprint(&self, group: GroupId) -> &Moves {
+        &self.0.footprints[group.index()]
+    }
+
+    /// The address of `len` bytes at `offset`, if they lie in the region.
+    pub(crate) fn address(&self, region: RegionId, offset: u64, len: u64) -> Result<usize> {
+        let size = self.layout().regions().get(region.index()).copied().unwrap_or(0);
+        ensure!(
+            len > 0 && offset.checked_add(len).is_some_and(|end| end <= size),
+            Misuse,
+            "{len} bytes at {offset} leave region {region}, which has {size}"
+        );
+        Ok(self.0.bases[region.index()] + offset as usize)
+    }
+
+    /// Binds `moves` to addresses. The plan is checked already; the bounds are checked again here
+    /// so that memory safety does not rest on the planner.
+    pub(crate) fn copies(
+        &self,
+        moves: &Moves,
+        tokens: &Range<u32>,
+        src: End<'_>,
+        dst: End<'_>,
+    ) -> Result<Vec<StridedCopy>> {
+        let blocks = |end| match end {
+            End::Cache(blocks) | End::Buffer { blocks, .. } => blocks,
+        };
+        let address = |end, region, offset: u64, span: u64| match end {
+            End::Cache(_) => self.address(region, offset, span),
+            End::Buffer { address, len, .. } if offset + span <= len as u64 => {
+                Ok(address + offset as usize)
+            }
+            End::Buffer { len, .. } => Err(error!(
+                Misuse,
+                "the buffer has {len} bytes, and the copy needs {}",
+                offset + span
+            )),
+        };
+        let mut copies = Vec::new();
+        let mut outcome = Ok(());
+        moves.bind(tokens, blocks(src), blocks(dst), |copy| {
+            let (src_span, dst_span) = copy.nest.spans();
+            match (
+                address(src, copy.src_region, copy.src, src_span),
+                address(dst, copy.dst_region, copy.dst, dst_span),
+            ) {
+                (Ok(src), Ok(dst)) => {
+                    copies.push(StridedCopy { src, dst, nest: copy.nest.clone() })
+                }
+                (Err(error), _) | (_, Err(error)) => outcome = Err(error),
+            }
+        });
+        outcome.map(|()| copies)
+    }
+}
+
+/// A rank's whole pools, for a connector that registers them with a network or a driver.
+///
+/// It keeps the memory alive. It gives no right to touch it: only a job does.
+#[derive(Clone, Debug)]
+pub struct Pools(RankMemory);
+
+impl Pools {
+    /// Their description.
+    pub fn layout(&self) -> &RankLayout {
+        self.0.layout()
+    }
+
+    /// What kind of memory they are.
+    pub fn device(&self) -> DeviceKind {
+        self.0.device().kind()
+    }
+
+    /// The address and size of each region, in order.
+    pub fn regions(&self) -> impl Iterator<Item = (usize, u64)> {
+        self.0.0.bases.iter().copied().zip(self.layout().regions().iter().copied())
+    }
+}

@@ -1,0 +1,154 @@
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::{Map, Value};
+
+use crate::{Error, Result, error};
+
+/// A request's `kv_transfer_params`: the JSON object that a router passes from engine to engine.
+///
+/// It comes through an untrusted client, so making one never fails. Reading a malformed one does.
+/// A null is an absent key.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TransferParams(Result<Map<String, Value>>);
+
+impl TransferParams {
+    /// The key with which a router asks a prefiller to keep the KV for a decoder.
+    pub const DO_REMOTE_DECODE: &str = "do_remote_decode";
+    /// The key that tells a decoder that a prefiller keeps the KV.
+    pub const DO_REMOTE_PREFILL: &str = "do_remote_prefill";
+    /// The key of kvrelay's own field: a handle for each lease, separated by commas.
+    pub const HANDLES: &str = "kvrelay_handle";
+
+    /// What a router sends a prefiller.
+    pub fn for_prefill() -> Self {
+        Self::default().with_flag(Self::DO_REMOTE_DECODE, true)
+    }
+
+    /// Reads JSON text.
+    pub fn from_json(json: &str) -> Self {
+        serde_json::from_str(json).unwrap_or_else(|cause| {
+            Self(Err(error!(Protocol, "kv_transfer_params is not JSON: {cause}")))
+        })
+    }
+
+    /// Writes JSON text.
+    pub fn to_json(&self) -> String {
+        self.0.clone().map_or(Value::Null, Value::Object).to_string()
+    }
+
+    /// Whether it has no key.
+    pub fn is_empty(&self) -> bool {
+        self.0.as_ref().is_ok_and(Map::is_empty)
+    }
+
+    /// A boolean, which is false when absent.
+    pub fn flag(&self, key: &str) -> Result<bool> {
+        Ok(self.get(key, "true or false", Value::as_bool)?.unwrap_or(false))
+    }
+
+    /// A string.
+    pub fn text(&self, key: &str) -> Result<Option<&str>> {
+        self.get(key, "a string", Value::as_str)
+    }
+
+    /// Sets a boolean.
+    #[must_use]
+    pub fn with_flag(self, key: &str, value: bool) -> Self {
+        self.with(key, value.into())
+    }
+
+    /// Sets a string.
+    #[must_use]
+    pub fn with_text(self, key: &str, value: impl Into<String>) -> Self {
+        self.with(key, value.into().into())
+    }
+
+    /// Sets a number. Routers turn numbers into floats, so send a large one as text.
+    #[must_use]
+    pub fn with_number(self, key: &str, value: u32) -> Self {
+        self.with(key, value.into())
+    }
+
+    /// Adds another connector's keys. The first value of a key stands, but all handles are kept.
+    pub fn merge(&mut self, other: Self) {
+        let (Ok(ours), Ok(theirs)) = (&mut self.0, other.0) else { return };
+        for (key, value) in theirs {
+            match (ours.get_mut(&key), value) {
+                (Some(Value::String(handles)), Value::String(more)) if key == Self::HANDLES => {
+                    *handles = format!("{handles},{more}")
+                }
+                (Some(_), _) => {}
+                (None, value) => drop(ours.insert(key, value)),
+            }
+        }
+    }
+
+    fn with(self, key: &str, value: Value) -> Self {
+        let mut fields = self.0.unwrap_or_default();
+        fields.insert(key.to_owned(), value);
+        Self(Ok(fields))
+    }
+
+    fn get<'a, T>(
+        &'a self,
+        key: &str,
+        expected: &str,
+        read: fn(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let value =
+            self.0.as_ref().map_err(Error::clone)?.get(key).filter(|value| !value.is_null());
+        value
+            .map(|value| {
+                read(value)
+                    .ok_or_else(|| error!(Protocol, "kv_transfer_params.{key} must be {expected}"))
+            })
+            .transpose()
+    }
+}
+
+impl Default for TransferParams {
+    fn default() -> Self {
+        Self(Ok(Map::new()))
+    }
+}
+
+impl Serialize for TransferParams {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.as_ref().ok().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for TransferParams {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(match Value::deserialize(deserializer)? {
+            Value::Null => Self::default(),
+            Value::Object(fields) => Self(Ok(fields)),
+            _ => Self(Err(error!(Protocol, "kv_transfer_params must be an object"))),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn merging_keeps_the_first_value_and_every_handle() {
+        let mut params = TransferParams::from_json(r#"{"remote_port": 1, "kvrelay_handle": "a"}"#);
+        params.merge(TransferParams::from_json(
+            r#"{"remote_port": 2, "kvrelay_handle": "b", "extra": true}"#,
+        ));
+        assert_eq!(params.to_json(), r#"{"remote_port":1,"kvrelay_handle":"a,b","extra":true}"#);
+    }
+
+    #[test]
+    fn null_is_absent_and_a_wrong_type_is_named() {
+        let params = TransferParams::from_json(r#"{"a": null, "b": "yes"}"#);
+        assert_eq!(params.flag("a"), Ok(false));
+        assert_eq!(
+            params.flag("b").unwrap_err().to_string(),
+            "kv_transfer_params.b must be true or false"
+        );
+        assert!(TransferParams::from_json("[1]").flag("a").is_err());
+        assert!(TransferParams::from_json("{").flag("a").is_err());
+    }
+}

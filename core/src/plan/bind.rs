@@ -1,0 +1,158 @@
+//! Binds compiled moves to a range of tokens and the blocks that hold them.
+
+use std::ops::Range;
+
+use super::moves::{Move, Side};
+use super::{Loop, Moves, Nest};
+use crate::geometry::{Dim, Stepping};
+use crate::{BlockId, RegionId, RemoteBlockId};
+
+/// The blocks of one side, from place `first` of its block table on. Whoever makes one has
+/// checked that it spans the tokens and that its ids lie in the pool.
+#[derive(Clone, Copy)]
+pub(crate) enum Blocks<'a> {
+    Local {
+        first: u32,
+        ids: &'a [BlockId],
+    },
+    Remote {
+        first: u32,
+        ids: &'a [RemoteBlockId],
+    },
+    /// The pages of a buffer, end to end.
+    Packed {
+        first: u32,
+    },
+    /// No two neighbours, for estimates.
+    Scattered,
+}
+
+impl Blocks<'_> {
+    /// The block at `place` in the table, or the only one.
+    fn at(self, place: Option<u64>) -> u64 {
+        let index = |first: u32| place.map_or(0, |place| place - u64::from(first));
+        match self {
+            Self::Local { first, ids } => ids[index(first) as usize].get().into(),
+            Self::Remote { first, ids } => ids[index(first) as usize].get().into(),
+            Self::Packed { first } => index(first),
+            Self::Scattered => index(0) % 2 * 2,
+        }
+    }
+}
+
+/// A strided copy between two regions, by offset.
+pub(crate) struct Bound<'a> {
+    pub(crate) src_region: RegionId,
+    pub(crate) src: u64,
+    pub(crate) dst_region: RegionId,
+    pub(crate) dst: u64,
+    pub(crate) nest: &'a Nest,
+}
+
+/// States that are evenly spaced on both sides, repeated at an even distance.
+#[derive(Clone, Copy)]
+struct Batch {
+    src: u64,
+    dst: u64,
+    states: u64,
+    repeat: Loop,
+}
+
+impl Side {
+    /// The offset of `state`, and how many states follow it evenly, itself included.
+    fn locate(&self, state: Option<u64>, blocks: Blocks<'_>) -> (u64, u64) {
+        let per_block = Dim::count(&self.token);
+        let within = state.unwrap_or(0) % per_block;
+        let offset = blocks.at(state.map(|state| state / per_block)) * self.block_stride
+            + Dim::offset(&self.token, within);
+        (offset, self.token.last().map_or(1, |inner| inner.extent - within % inner.extent))
+    }
+
+    fn state_stride(&self) -> u64 {
+        self.token.last().map_or(0, |inner| inner.stride)
+    }
+}
+
+impl Move {
+    /// Adds the next states to `batch` if they continue it in neighbouring blocks.
+    fn extend(&self, batch: &mut Batch, next: &Batch) -> bool {
+        let Loop { count, src_stride, dst_stride } = batch.repeat;
+        let last = (batch.src + (count - 1) * src_stride, batch.dst + (count - 1) * dst_stride);
+        let (Some(src_step), Some(dst_step)) =
+            (next.src.checked_sub(last.0), next.dst.checked_sub(last.1))
+        else {
+            return false;
+        };
+        let continues = next.states == batch.states
+            && src_step <= self.shape.src.block_stride
+            && dst_step <= self.shape.dst.block_stride
+            && (count == 1 || (src_step, dst_step) == (src_stride, dst_stride));
+        if continues {
+            batch.repeat = Loop { count: count + 1, src_stride: src_step, dst_stride: dst_step };
+        }
+        continues
+    }
+
+    fn bind(
+        &self,
+        tokens: &Range<u32>,
+        src_blocks: Blocks<'_>,
+        dst_blocks: Blocks<'_>,
+        emit: &mut impl FnMut(Bound<'_>),
+    ) {
+        let shape = &self.shape;
+        // Most batches are one whole block, so the last nest usually serves again.
+        let mut last: Option<(u64, Loop, Nest)> = None;
+        let mut flush = |batch: Batch| {
+            last.take_if(|(states, repeat, _)| (*states, *repeat) != (batch.states, batch.repeat));
+            let (_, _, nest) = last.get_or_insert_with(|| {
+                let states = Loop {
+                    count: batch.states,
+                    src_stride: shape.src.state_stride(),
+                    dst_stride: shape.dst.state_stride(),
+                };
+                (batch.states, batch.repeat, shape.nest.repeated([states, batch.repeat]))
+            });
+            let (src, dst) = (self.src_offset + batch.src, self.dst_offset + batch.dst);
+            emit(Bound {
+                src_region: shape.src.region,
+                src,
+                dst_region: shape.dst.region,
+                dst,
+                nest,
+            });
+        };
+
+        let states = shape.stepping.states(tokens);
+        let (mut state, end) = (u64::from(states.start), u64::from(states.end));
+        let mut open: Option<Batch> = None;
+        while state < end {
+            let indexed = (shape.stepping != Stepping::Recurrent).then_some(state);
+            let ((src, src_room), (dst, dst_room)) =
+                (shape.src.locate(indexed, src_blocks), shape.dst.locate(indexed, dst_blocks));
+            let once = Loop { count: 1, src_stride: 0, dst_stride: 0 };
+            let next =
+                Batch { src, dst, states: src_room.min(dst_room).min(end - state), repeat: once };
+            state += next.states;
+            if !open.as_mut().is_some_and(|batch| self.extend(batch, &next))
+                && let Some(done) = open.replace(next)
+            {
+                flush(done);
+            }
+        }
+        open.into_iter().for_each(flush);
+    }
+}
+
+impl Moves {
+    /// Calls `emit` with the strided copies that move `tokens`.
+    pub(crate) fn bind(
+        &self,
+        tokens: &Range<u32>,
+        src: Blocks<'_>,
+        dst: Blocks<'_>,
+        mut emit: impl FnMut(Bound<'_>),
+    ) {
+        self.0.iter().for_each(|each| each.bind(tokens, src, dst, &mut emit));
+    }
+}

@@ -1,0 +1,20 @@
+//! The planner: from two descriptions to copies, or to a refusal that names the field.
+//!
+//! It intersects shard ranges and refines strides. It knows no model and no divisibility rule.
+//! A [`Packing`] moves a rank's tokens to and from a buffer, and a [`PeerPlan`] moves them from
+//! another engine. Neither grows with the pool; jobs bind them to block ids.
+
+mod bind;
+mod compact;
+mod moves;
+mod nest;
+mod packing;
+mod peer;
+
+pub(crate) use bind::Blocks;
+pub(crate) use moves::Moves;
+pub use nest::Loop;
+pub(crate) use nest::Nest;
+pub use packing::Packing;
+pub(crate) use peer::merge_runs;
+pub use peer::{Cost, PeerPlan, RemoteBlocks, Route, Run, Share};

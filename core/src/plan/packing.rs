@@ -1,0 +1,179 @@
+use std::collections::HashMap;
+use std::ops::Range;
+
+use num_integer::Integer;
+
+use super::compact::compact;
+use super::{Blocks, Moves};
+use crate::cache::span;
+use crate::geometry::{Dim, Part, RankLayout, Stepping, check_same_content};
+use crate::{Group, GroupId, RegionId, Result, ensure, error};
+
+/// Dense pages that hold some shards of some parts, in the order in which their source does.
+#[derive(Clone, Debug)]
+pub(super) struct Pages {
+    pub(super) group: Group,
+    pub(super) parts: Vec<Part>,
+    tokens: u32,
+    bytes: u64,
+}
+
+impl Pages {
+    /// Pages of `tokens` tokens, which must divide the group's kernel block and split no state.
+    pub(super) fn new<'a>(
+        group: &Group,
+        tokens: u32,
+        selection: impl IntoIterator<Item = (&'a Part, Range<u32>)>,
+    ) -> Self {
+        let innermost = |dims: &[Dim], extent: u64| {
+            vec![Dim { extent, stride: Dim::simplify(dims).last().map_or(0, |dim| dim.stride) }]
+        };
+        let mut parts = Vec::new();
+        for (source, shards) in selection {
+            let mut part = source.clone();
+            part.token =
+                innermost(&source.token, source.stepping(group).states(&(0..tokens)).len() as u64);
+            if source.packing.is_none() {
+                part.shard = innermost(&source.shard, shards.len() as u64);
+                part.offset +=
+                    Dim::offset(&source.shard, (shards.start - source.shards.start).into());
+            }
+            part.shards = shards;
+            parts.push(part);
+        }
+        let bytes = compact(&mut parts);
+        for part in &mut parts {
+            (part.region, part.block_stride) = (RegionId::new(0), bytes);
+        }
+        Self { group: *group, parts, tokens, bytes }
+    }
+
+    /// The pages that `tokens` touch, counted from the request's first token.
+    fn span(&self, tokens: &Range<u32>) -> Range<u32> {
+        if self.group.is_recurrent() {
+            Stepping::Recurrent.states(tokens)
+        } else {
+            span(tokens, self.tokens)
+        }
+    }
+
+    pub(super) fn buffer_bytes(&self, tokens: &Range<u32>) -> u64 {
+        self.bytes.saturating_mul(self.span(tokens).len() as u64)
+    }
+
+    pub(super) fn blocks(&self, stored: &Range<u32>) -> Blocks<'static> {
+        Blocks::Packed { first: self.span(stored).start }
+    }
+
+    /// `tokens` cut at page boundaries into ranges of at most `bytes`, or of one page.
+    pub(super) fn split(
+        &self,
+        tokens: Range<u32>,
+        bytes: u64,
+    ) -> impl Iterator<Item = Range<u32>> + use<> {
+        let pages =
+            (bytes / self.bytes.max(1)).clamp(1, (crate::MAX_TOKENS / self.tokens).into()) as u32;
+        let step = pages * self.tokens;
+        let starts = (tokens.start / self.tokens * self.tokens..tokens.end).step_by(step as usize);
+        starts.map(move |start| start.max(tokens.start)..start.saturating_add(step).min(tokens.end))
+    }
+}
+
+/// How one group of one rank is kept in a plain buffer, with the checked copies both ways.
+///
+/// A buffer is a row of dense pages in the cache's own order, so copies have long runs.
+#[derive(Clone, Debug)]
+pub struct Packing {
+    pages: Pages,
+    /// The layer of each of the pages' parts.
+    layers: Vec<String>,
+    pub(crate) layout: RankLayout,
+    pub(crate) group: GroupId,
+    pub(crate) pack: Moves,
+    pub(crate) unpack: Moves,
+}
+
+impl Packing {
+    /// A packing for `group` of `layout` that wastes nothing on ranges cut at multiples of `chunk`.
+    pub fn new(layout: &RankLayout, group: GroupId, chunk: u32) -> Result<Self> {
+        let rules = layout.group(group)?;
+        let granule = rules.granule();
+        ensure!(
+            chunk > 0 && chunk.is_multiple_of(granule),
+            Incompatible,
+            "a chunk of {chunk} tokens would split the cache's opaque pages of {granule}"
+        );
+        let held = || layout.parts().filter(|(layer, ..)| layer.group == group);
+        let tokens = held().fold(chunk.gcd(&rules.kernel_block_size()), |tokens, (_, _, part)| {
+            match part.stepping(rules) {
+                Stepping::Tokens(each) | Stepping::Pages(each) => tokens.lcm(&each),
+                Stepping::Recurrent => tokens,
+            }
+        });
+        let pages =
+            Pages::new(rules, tokens, held().map(|(_, _, part)| (part, part.shards.clone())));
+        Self::plan(pages, held().map(|(layer, ..)| layer.name.clone()).collect(), layout, group)
+    }
+
+    /// The same buffers for a layout that holds the same shards elsewhere, as after a pool has moved.
+    pub fn for_layout(&self, layout: &RankLayout) -> Result<Self> {
+        Self::plan(self.pages.clone(), self.layers.clone(), layout, self.group)
+    }
+
+    /// The size of a buffer for `tokens`.
+    pub fn buffer_bytes(&self, tokens: &Range<u32>) -> u64 {
+        self.pages.buffer_bytes(tokens)
+    }
+
+    pub(crate) fn blocks(&self, stored: &Range<u32>) -> Blocks<'static> {
+        self.pages.blocks(stored)
+    }
+
+    fn plan(
+        pages: Pages,
+        layers: Vec<String>,
+        layout: &RankLayout,
+        group: GroupId,
+    ) -> Result<Self> {
+        let rules = layout.group(group)?;
+        let held: HashMap<_, _> = layout
+            .parts()
+            .filter(|(layer, ..)| layer.group == group)
+            .map(|(layer, _, part)| ((&layer.name, &part.name), part))
+            .collect();
+        ensure!(
+            held.len() == pages.parts.len(),
+            Incompatible,
+            "group {group} has {} parts in the buffers and {} in the cache",
+            pages.parts.len(),
+            held.len()
+        );
+        let mut pairs = Vec::new();
+        for (layer, packed) in layers.iter().zip(&pages.parts) {
+            let part = held.get(&(layer, &packed.name)).filter(|part| part.shards == packed.shards);
+            let part = *part.ok_or_else(|| {
+                error!(
+                    Incompatible,
+                    "the cache lacks shards {:?} of layer `{layer}`, part `{}`",
+                    packed.shards,
+                    packed.name
+                )
+            })?;
+            check_same_content(
+                (&pages.group, packed),
+                (rules, part),
+                ["the buffers", "the cache"],
+            )?;
+            pairs.push((part, packed));
+        }
+        let pack = Moves::compile(
+            rules,
+            pairs.iter().map(|&(part, packed)| (part, packed, part.shards.clone())),
+        )?;
+        let unpack = Moves::compile(
+            rules,
+            pairs.iter().map(|&(part, packed)| (packed, part, part.shards.clone())),
+        )?;
+        Ok(Self { pages, layers, layout: layout.clone(), group, pack, unpack })
+    }
+}

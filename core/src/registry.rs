@@ -1,0 +1,144 @@
+//! Finds a connector by the name that a config gives it.
+//!
+//! A plugin implements [`FromConfig`] and calls [`register!`](crate::register). The linker drops a
+//! crate that no code names, so the host must say `use the_plugin as _;`, or else call
+//! [`Registry::register`] itself.
+
+use std::collections::BTreeMap;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Json, unknown_name};
+use crate::connector::{Connector, SingleGroup, SingleGroupConnector};
+use crate::{CacheSpec, Result, ensure, error};
+
+/// vLLM's `kv_role`: which side of a handoff a connector may take.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Role {
+    /// It hands KV to decoders.
+    #[serde(rename = "kv_producer")]
+    Producer,
+    /// It takes KV from prefillers.
+    #[serde(rename = "kv_consumer")]
+    Consumer,
+    /// It does both.
+    #[default]
+    #[serde(rename = "kv_both")]
+    Both,
+}
+
+/// A connector that is built from its `kv_connector_extra_config`.
+pub trait FromConfig: Sized + 'static {
+    /// Its keys. Give it `#[serde(deny_unknown_fields)]`, so that a typo is an error.
+    type Config: DeserializeOwned;
+
+    /// Checks the configuration. It starts nothing and allocates no cache.
+    fn from_config(config: Self::Config, role: Role) -> Result<Self>;
+}
+
+type Build = fn(&Json, Role, &CacheSpec) -> Result<Box<dyn Connector>>;
+
+/// A connector's name, which of the two traits it implements, and how to build it.
+#[derive(Clone, Copy, Debug)]
+pub struct Registration {
+    name: &'static str,
+    build: Build,
+}
+
+inventory::collect!(Registration);
+
+impl Registration {
+    /// A [`Connector`], which serves every model.
+    pub const fn new<C: Connector + FromConfig>(name: &'static str) -> Self {
+        Self { name, build: |config, role, _| Ok(Box::new(configure::<C>(config, role)?)) }
+    }
+
+    /// A [`SingleGroupConnector`]. Building it for a hybrid model is an error.
+    pub const fn single_group<C: SingleGroupConnector + FromConfig>(name: &'static str) -> Self {
+        Self {
+            name,
+            build: |config, role, cache| {
+                Ok(Box::new(SingleGroup::new(configure::<C>(config, role)?, cache.single_group()?)))
+            },
+        }
+    }
+
+    /// Builds the connector for `cache` from its extra config.
+    pub fn build(
+        &self,
+        config: &Json,
+        role: Role,
+        cache: &CacheSpec,
+    ) -> Result<Box<dyn Connector>> {
+        (self.build)(config, role, cache).map_err(|error| error.in_connector(self.name))
+    }
+}
+
+fn configure<C: FromConfig>(config: &Json, role: Role) -> Result<C> {
+    C::from_config(config.read()?, role).map_err(|error| config.locate("", error))
+}
+
+/// Adds a [`Registration`] to every [`Registry::linked`] of the program.
+#[macro_export]
+macro_rules! register {
+    ($registration:expr) => {
+        $crate::__inventory::submit! { $registration }
+    };
+}
+
+/// The connectors that a config may name. The default has none.
+#[derive(Clone, Debug, Default)]
+pub struct Registry {
+    entries: BTreeMap<&'static str, Registration>,
+    absent: BTreeMap<&'static str, &'static str>,
+}
+
+impl Registry {
+    /// The name of the composite, which the stack's own parser builds.
+    pub const MULTI_CONNECTOR: &str = "MultiConnector";
+
+    /// Every connector that is linked into the program. Two of one name are an error.
+    pub fn linked() -> Result<Self> {
+        let mut registry = Self::default();
+        for registration in inventory::iter::<Registration> {
+            registry.register(*registration)?;
+        }
+        Ok(registry)
+    }
+
+    /// Adds a connector. A name that is taken is an error.
+    pub fn register(&mut self, registration: Registration) -> Result<&mut Self> {
+        let name = registration.name;
+        ensure!(
+            !self.entries.contains_key(name) && name != Self::MULTI_CONNECTOR,
+            Config,
+            "two connectors are registered as `{name}`"
+        );
+        self.entries.insert(name, registration);
+        Ok(self)
+    }
+
+    /// Gives the error for a connector that this build leaves out some `advice` on how to get it.
+    pub fn explain_absence(&mut self, name: &'static str, advice: &'static str) -> &mut Self {
+        self.absent.insert(name, advice);
+        self
+    }
+
+    /// The names that a config may use, in order.
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        [Self::MULTI_CONNECTOR].into_iter().chain(self.entries.keys().copied())
+    }
+
+    /// The connector called `name`.
+    pub fn find(&self, name: &str) -> Result<&Registration> {
+        self.entries.get(name).ok_or_else(|| match self.absent.get(name) {
+            Some(advice) => error!(Config, "`{name}` is not in this build: {advice}"),
+            None => {
+                let unknown = unknown_name("connector", name, self.names().chain(self.absent.keys().copied()));
+                error!(Config, "{unknown}. A plugin is found only if the program names its crate, as in `use the_plugin as _;`")
+            }
+        })
+    }
+}
