@@ -34,6 +34,11 @@ pub trait FromConfig: Sized + 'static {
     /// Its keys. Give it `#[serde(deny_unknown_fields)]`, so that a typo is an error.
     type Config: DeserializeOwned;
 
+    /// Reads the keys. One that shares keys with others can [take](Json::take) its own out first.
+    fn read_config(json: &Json) -> Result<Self::Config> {
+        json.read()
+    }
+
     /// Checks the configuration. It starts nothing and allocates no cache.
     fn from_config(config: Self::Config, role: Role) -> Result<Self>;
 }
@@ -77,14 +82,18 @@ impl Registration {
 }
 
 fn configure<C: FromConfig>(config: &Json, role: Role) -> Result<C> {
-    C::from_config(config.read()?, role).map_err(|error| config.locate("", error))
+    C::from_config(C::read_config(config)?, role).map_err(|error| config.locate("", error))
 }
 
 /// Adds a [`Registration`] to every [`Registry::linked`] of the program.
 #[macro_export]
 macro_rules! register {
     ($registration:expr) => {
-        $crate::__inventory::submit! { $registration }
+        // `inventory` names targets that some compilers do not know.
+        #[allow(unexpected_cfgs)]
+        const _: () = {
+            $crate::__inventory::submit! { $registration }
+        };
     };
 }
 

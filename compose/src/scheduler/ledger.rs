@@ -168,8 +168,11 @@ impl Scheduler {
         };
         *state = if end.quarantined { OnRank::Quarantined } else { OnRank::Ended };
         job.bytes = job.bytes.saturating_add(end.bytes);
+        end.counters.iter().for_each(|(counter, amount)| self.hub.link(job.source).count(counter, *amount));
         if let Some(error) = end.error {
-            let error = error.context(format_args!("rank {rank}"));
+            // Only the driver calls work off. A connector that says so of its own has failed.
+            let kind = if error.kind() == ErrorKind::Stopped && !job.stopping { ErrorKind::Unavailable } else { error.kind() };
+            let error = Error::new(kind, format_args!("rank {rank}: {error}"));
             if error.kind() == ErrorKind::Panicked {
                 self.broken.insert(job.source);
                 self.hub.link(job.source).set_status(Status::Unhealthy(error.clone()));

@@ -1,1 +1,86 @@
-//! x
+//! `NixlConnector`: the prefill-to-decode handoff over NVIDIA's NIXL.
+//!
+//! NIXL is loaded at run time. Without it the connector fails to start, with an error that says
+//! how to install it. It never falls back to another transport.
+
+mod agent;
+mod channel;
+mod library;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use kvrelay_core::config::Json;
+use kvrelay_core::connector::{Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext};
+use kvrelay_core::memory::Pools;
+use kvrelay_core::registry::{FromConfig, Registration, Role};
+use kvrelay_core::{Result, ensure};
+use kvrelay_handoff::{HandoffConfig, HandoffConnector, Transport};
+use serde::Deserialize;
+
+const NAME: &str = "NixlConnector";
+
+kvrelay_core::register!(NixlConnector::REGISTRATION);
+
+/// The `kv_connector_extra_config` of a [`NixlConnector`]: a [`HandoffConfig`], and `backends`,
+/// `ucx_backend_params` and `library_path`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "Json")]
+pub struct NixlConfig {
+    handoff: HandoffConfig,
+    backends: Vec<String>,
+    ucx_backend_params: BTreeMap<String, String>,
+    library_path: Option<PathBuf>,
+}
+
+impl TryFrom<Json> for NixlConfig {
+    type Error = kvrelay_core::Error;
+
+    fn try_from(mut json: Json) -> Result<Self> {
+        Ok(Self {
+            backends: json.take("backends")?.unwrap_or_else(|| vec![agent::UCX.to_owned()]),
+            ucx_backend_params: json.take("ucx_backend_params")?.unwrap_or_default(),
+            library_path: json.take("library_path")?,
+            handoff: json.read()?,
+        })
+    }
+}
+
+/// Prefill-to-decode handoff in which the decoder reads the prefiller's memory through NIXL.
+#[derive(Clone, Debug)]
+pub struct NixlConnector(HandoffConnector);
+
+impl NixlConnector {
+    /// For [`Registry::register`](kvrelay_core::registry::Registry::register).
+    pub const REGISTRATION: Registration = Registration::new::<Self>(NAME);
+}
+
+impl FromConfig for NixlConnector {
+    type Config = NixlConfig;
+
+    fn read_config(json: &Json) -> Result<NixlConfig> {
+        json.clone().try_into()
+    }
+
+    fn from_config(config: NixlConfig, role: Role) -> Result<Self> {
+        ensure!(!config.backends.is_empty(), Config, "backends is empty, and needs at least one, such as UCX");
+        let handoff = config.handoff.clone();
+        let open = move |pools: &Pools| Ok(Box::new(agent::NixlTransport::open(&config, pools)?) as Box<dyn Transport>);
+        HandoffConnector::new(NAME, handoff, role, open).map(Self)
+    }
+}
+
+#[deny(clippy::missing_trait_methods)]
+impl Connector for NixlConnector {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
+        self.0.scheduler(context)
+    }
+
+    fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
+        self.0.worker(context)
+    }
+}

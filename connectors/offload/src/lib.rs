@@ -1,1 +1,98 @@
-//! x
+//! `OffloadingConnector`: keeps prompts' KV in host memory, under a budget of real bytes.
+//!
+//! Each rank keeps its own shard. The scheduler half has the index, and evicts the least recently
+//! used entry, a prefix's tail before its head.
+
+mod index;
+mod messages;
+mod scheduler;
+mod worker;
+
+use kvrelay_core::config::Bounded;
+use kvrelay_core::connector::{Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext};
+use kvrelay_core::registry::{FromConfig, Registration, Role};
+use kvrelay_core::geometry::RankLayout;
+use kvrelay_core::plan::Packing;
+use kvrelay_core::{GroupId, Result};
+use serde::Deserialize;
+
+const NAME: &str = "OffloadingConnector";
+
+kvrelay_core::register!(OffloadingConnector::REGISTRATION);
+
+type Bytes = Bounded<1, { 1 << 50 }>;
+type ChunkTokens = Bounded<1, { 1 << 20 }>;
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum EvictionPolicy {
+    #[default]
+    Lru,
+}
+
+/// The `kv_connector_extra_config` of an [`OffloadingConnector`].
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct OffloadConfig {
+    cpu_bytes_to_use: Bytes,
+    #[serde(default = "default_chunk")]
+    block_size: ChunkTokens,
+    #[serde(default, rename = "eviction_policy")]
+    _eviction_policy: EvictionPolicy,
+}
+
+fn default_chunk() -> ChunkTokens {
+    Bounded::of::<256>()
+}
+
+/// A host-memory tier.
+#[derive(Clone, Debug)]
+pub struct OffloadingConnector {
+    budget: u64,
+    chunk: u32,
+}
+
+impl OffloadingConnector {
+    /// For [`Registry::register`](kvrelay_core::registry::Registry::register).
+    pub const REGISTRATION: Registration = Registration::new::<Self>(NAME);
+
+    /// A tier of at most `bytes`, for all ranks together, with chunks of 256 tokens.
+    pub fn new(bytes: u64) -> Result<Self> {
+        let bytes = Bytes::new(bytes).map_err(|error| error.context("cpu_bytes_to_use"))?;
+        Ok(Self { budget: bytes.get(), chunk: default_chunk().get_u32() })
+    }
+
+    /// Keeps prompts in chunks of `tokens`. What is left after the last whole chunk is not kept.
+    pub fn with_chunks_of(self, tokens: u32) -> Result<Self> {
+        let tokens = ChunkTokens::new(tokens.into()).map_err(|error| error.context("block_size"))?;
+        Ok(Self { chunk: tokens.get_u32(), ..self })
+    }
+}
+
+impl FromConfig for OffloadingConnector {
+    type Config = OffloadConfig;
+
+    fn from_config(config: OffloadConfig, _: Role) -> Result<Self> {
+        Ok(Self { budget: config.cpu_bytes_to_use.get(), chunk: config.block_size.get_u32() })
+    }
+}
+
+impl Connector for OffloadingConnector {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
+        Ok(Box::new(scheduler::Offloader::new(self, context)))
+    }
+
+    fn worker(&self, _: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
+        Ok(Box::new(worker::Copier::start(self.chunk)?))
+    }
+}
+
+/// The packing of each group, made anew or, after the memory has moved, from the `earlier` ones.
+fn packings(layout: &RankLayout, chunk: u32, earlier: &[Packing]) -> Result<Vec<Packing>> {
+    let groups = (0..layout.groups().len() as u32).map(GroupId::new);
+    groups.map(|group| earlier.get(group.index()).map_or_else(|| Packing::new(layout, group, chunk), |packing| packing.for_layout(layout))).collect()
+}

@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -50,6 +51,8 @@ pub struct JobEnd {
     pub quarantined: bool,
     /// Bytes of cache that it wrote or read.
     pub bytes: u64,
+    /// What the connector counted.
+    pub counters: BTreeMap<String, u64>,
 }
 
 pub(super) struct Ending {
@@ -162,6 +165,13 @@ impl Job {
     /// Resolves when [`stop_requested`](Self::stop_requested) turns true.
     pub fn until_stop_requested(&self) -> impl Future<Output = ()> + Send + use<> {
         self.stop.clone().cancelled_owned()
+    }
+
+    /// Adds to one of the connector's counters, which the scheduler sums over the ranks.
+    pub fn count(&self, counter: &str, amount: u64) {
+        let counters = &mut self.shared.ending.lock().end.counters;
+        let total = counters.entry(counter.to_owned()).or_default();
+        *total = total.saturating_add(amount);
     }
 
     pub(super) fn finish(mut self, result: Result<()>) {

@@ -1,0 +1,123 @@
+//! One request's claim on a lease: made at once, renewed while it waits, and always released.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvrelay_core::connector::{Link, RequestView, Runtime};
+use kvrelay_core::{Error, Key, Result, error};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::pairing::{Pairing, Partner};
+use crate::handle::Handle;
+use crate::secret::Nonce;
+use crate::wire::EngineRequest;
+
+const RENEWALS_PER_LEASE: u32 = 3;
+const SHORTEST_RENEWAL: Duration = Duration::from_millis(1);
+
+/// What is known of a claim.
+#[derive(Clone)]
+pub(crate) enum Standing {
+    /// The peer is new, and is being checked.
+    Unchecked,
+    /// The handle is for another cache identity. The check will say which field differs.
+    Doomed,
+    Good,
+    Lost(Error),
+}
+
+/// Dropping it releases the claim.
+pub(crate) struct Claim {
+    pub(crate) handle: Handle,
+    standing: Arc<Mutex<Standing>>,
+    _release: oneshot::Sender<()>,
+}
+
+impl Claim {
+    pub(crate) fn start(handle: Handle, request: &RequestView, identity: Key, pairing: Arc<Pairing>, runtime: &Runtime, link: Link) -> Result<Self> {
+        let partner = pairing.partner(&handle.at);
+        let ours = request.key(handle.tokens) == Some(handle.prefix);
+        let standing = Arc::new(Mutex::new(match partner.learnt() {
+            Some(Err(refusal)) => Standing::Lost(refusal.clone()),
+            Some(Ok(())) if ours => Standing::Good,
+            None if ours => Standing::Unchecked,
+            None if handle.identity != identity => Standing::Doomed,
+            _ => Standing::Lost(another_prompt()),
+        }));
+        let (release, released) = oneshot::channel();
+        let task = ClaimTask {
+            lease: handle.at.lease,
+            // With another prompt there is nothing to claim, but the prefiller should still let go.
+            claim: ours.then(Nonce::random).transpose()?,
+            prefix: handle.prefix,
+            standing: standing.clone(),
+            partner,
+            pairing,
+            link,
+        };
+        runtime.spawn(tracing::Instrument::in_current_span(task.run(released)));
+        Ok(Self { handle, standing, _release: release })
+    }
+
+    pub(crate) fn standing(&self) -> Standing {
+        self.standing.lock().clone()
+    }
+}
+
+fn another_prompt() -> Error {
+    error!(Incompatible, "the handle was made for another prompt, salt or adapter")
+}
+
+struct ClaimTask {
+    lease: Nonce,
+    claim: Option<Nonce>,
+    prefix: Key,
+    standing: Arc<Mutex<Standing>>,
+    partner: Partner,
+    pairing: Arc<Pairing>,
+    link: Link,
+}
+
+impl ClaimTask {
+    async fn run(self, released: oneshot::Receiver<()>) {
+        if let Err(error) = self.hold(released).await {
+            if self.partner.learnt().is_none() {
+                self.pairing.forget(&self.partner);
+            }
+            self.set(Standing::Lost(error));
+        }
+        let release = EngineRequest::Release { lease: self.lease, claim: self.claim };
+        if let Err(error) = self.partner.client.call::<()>(&release).await {
+            tracing::debug!(%error, "a lease could not be released, and is left to expire");
+        }
+    }
+
+    /// No request is cancelled half-way, so a release never overtakes its claim.
+    async fn hold(&self, mut released: oneshot::Receiver<()>) -> Result<()> {
+        let Some(claim) = self.claim else {
+            if matches!(*self.standing.lock(), Standing::Doomed) {
+                self.pairing.check(&self.partner).await?;
+                return Err(another_prompt());
+            }
+            return Ok(());
+        };
+        let request = EngineRequest::Claim { lease: self.lease, claim, prefix: self.prefix };
+        let stands_for: Duration = self.partner.client.call(&request).await?;
+        self.pairing.check(&self.partner).await?;
+        self.set(Standing::Good);
+
+        let interval = (stands_for / RENEWALS_PER_LEASE).max(SHORTEST_RENEWAL);
+        while tokio::time::timeout(interval, &mut released).await.is_err() {
+            self.partner.client.call::<Duration>(&request).await?;
+        }
+        Ok(())
+    }
+
+    fn set(&self, standing: Standing) {
+        let before = std::mem::replace(&mut *self.standing.lock(), standing);
+        if matches!(before, Standing::Unchecked | Standing::Doomed) {
+            self.link.wake();
+        }
+    }
+}

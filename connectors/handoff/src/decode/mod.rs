@@ -1,0 +1,12 @@
+//! The decoder's side: pairing and claims on the scheduler, and reads on each rank.
+
+mod claim;
+mod pairing;
+mod peers;
+mod pull;
+mod staging;
+
+pub(crate) use claim::{Claim, Standing};
+pub(crate) use pairing::Pairing;
+pub(crate) use pull::{PullOrder, Puller};
+pub(crate) use staging::Staging;

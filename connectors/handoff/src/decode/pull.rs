@@ -1,0 +1,182 @@
+//! One rank's part of a load: open the lease on each rank that it reads, read, then confirm.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::try_join_all;
+use kvrelay_core::geometry::RankLayout;
+use kvrelay_core::job::{LoadJob, Piece};
+use kvrelay_core::plan::{PeerPlan, RemoteBlocks, Route, Run};
+use kvrelay_core::{Clock, RankId, Result, ensure, error};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
+use tracing::Instrument;
+
+use super::peers::Peers;
+use super::staging::{STAGE_BYTES, StagingPool};
+use crate::config::Settings;
+use crate::handle::LeaseRef;
+use crate::secret::Nonce;
+use crate::transport::{StopSignal, Target};
+use crate::wire::{Client, Description, RankRequest};
+use crate::{Channel, Landed, Read, RemoteRank, Transport};
+
+/// Reads in flight from one of a peer's ranks. A frozen peer ties up no more buffers than this.
+const READS_PER_RANK: usize = 4;
+
+/// The payload of a load.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct PullOrder {
+    pub(crate) from: LeaseRef,
+    /// The same on all of a decoder's ranks, and different between decoders.
+    pub(crate) spread: u16,
+}
+
+struct SourceRank {
+    remote: RemoteRank,
+    channel: OnceCell<Arc<dyn Channel>>,
+    turns: Arc<Semaphore>,
+}
+
+struct Source {
+    plan: PeerPlan,
+    ranks: Vec<SourceRank>,
+}
+
+pub(crate) struct Puller {
+    rank: RankId,
+    layout: RankLayout,
+    peers: Peers<Source>,
+    staging: StagingPool,
+    transport: Box<dyn Transport>,
+}
+
+impl Puller {
+    pub(crate) fn new(rank: RankId, layout: RankLayout, transport: Box<dyn Transport>, settings: Arc<Settings>, clock: Clock) -> Self {
+        Self { rank, layout, peers: Peers::new(settings, clock), staging: StagingPool::default(), transport }
+    }
+
+    pub(crate) async fn forget_idle_peers(self: Arc<Self>) {
+        self.peers.forget_idle().await;
+    }
+
+    /// Reads run as tasks of their own, so giving up here drops no guard. The job then ends when
+    /// the last of them has stopped.
+    pub(crate) async fn run(self: Arc<Self>, job: LoadJob) {
+        let stop = job.until_stop_requested().boxed().shared();
+        let job = Mutex::new(job);
+        let result = tokio::select! {
+            result = self.pull(&job, &stop) => result,
+            () = stop.clone() => Err(error!(Stopped, "the load was called off")),
+        };
+        job.into_inner().finish(result);
+    }
+
+    async fn pull(&self, job: &Mutex<LoadJob>, stop: &StopSignal) -> Result<()> {
+        let PullOrder { from, spread } = job.lock().payload().decode()?;
+        let pieces = job.lock().pieces().to_vec();
+        let peer = self.peers.get(&from.address, from.incarnation);
+        let source = self.peers.learn(&peer, |description| self.plan(description, spread)).await?;
+
+        let needed = |route: &&Route| pieces.iter().any(|piece| piece.group() == route.group());
+        let routes: Vec<_> = source.plan.routes().iter().filter(needed).collect();
+        let reads = routes.chunk_by(|a, b| a.source_rank() == b.source_rank()).map(|routes| {
+            let rank = &source.ranks[routes[0].source_rank().index()];
+            RankPull { puller: self, job, stop, lease: from.lease, rank }.run(routes, &pieces)
+        });
+        // A transport that has lost its peer needs a new channel, even if the peer lives.
+        try_join_all(reads).await.map(drop).inspect_err(|error| {
+            if error.is_retryable() {
+                self.peers.forget(&peer);
+            }
+        })
+    }
+
+    fn plan(&self, peer: Description, spread: u16) -> Result<Source> {
+        let layouts = peer.layout.ranks();
+        ensure!(peer.ranks.len() == layouts.len(), Protocol, "it serves {} ranks and describes {}", peer.ranks.len(), layouts.len());
+        let plan = PeerPlan::for_rank(&peer.layout, &self.layout, self.rank.index() + usize::from(spread))?;
+        let ranks = peer.ranks.into_iter().zip(layouts).map(|(rank, layout)| SourceRank {
+            remote: RemoteRank {
+                description: rank.transport,
+                regions: layout.regions().to_vec(),
+                client: Arc::new(Client::new(rank.address, self.peers.settings.clone())),
+            },
+            channel: OnceCell::new(),
+            turns: Arc::new(Semaphore::new(READS_PER_RANK)),
+        });
+        Ok(Source { plan, ranks: ranks.collect() })
+    }
+}
+
+/// What one job reads from one of the peer's ranks.
+struct RankPull<'a> {
+    puller: &'a Puller,
+    job: &'a Mutex<LoadJob>,
+    stop: &'a StopSignal,
+    lease: Nonce,
+    rank: &'a SourceRank,
+}
+
+impl RankPull<'_> {
+    async fn run(self, routes: &[&Route], pieces: &[Piece]) -> Result<()> {
+        let client = &self.rank.remote.client;
+        let remote: Vec<RemoteBlocks> = client.call(&RankRequest::Open { lease: self.lease }).await?;
+        for route in routes {
+            for piece in pieces.iter().filter(|piece| piece.group() == route.group()) {
+                self.read_piece(route, piece.tokens(), &remote).await.map_err(|error| client.locate(error))?;
+            }
+        }
+        client.call(&RankRequest::Confirm { lease: self.lease }).await
+    }
+
+    async fn read_piece(&self, route: &Route, tokens: Range<u32>, remote: &[RemoteBlocks]) -> Result<()> {
+        let cost = route.cost(&tokens);
+        if cost.staged {
+            let stages = route.stages(tokens, STAGE_BYTES).map(|tokens| self.read_staged(route, tokens, remote));
+            try_join_all(stages).await?;
+        } else if cost.bytes > 0 {
+            let (channel, turn) = self.take_turn().await?;
+            let in_flight = self.job.lock().start_transfer(route, tokens, remote)?;
+            self.read(channel, turn, Target::Cache(in_flight)).await?.0.result?;
+        }
+        Ok(())
+    }
+
+    async fn read_staged(&self, route: &Route, tokens: Range<u32>, remote: &[RemoteBlocks]) -> Result<()> {
+        let (channel, turn) = self.take_turn().await?;
+        let buffer = self.puller.staging.take(route.buffer_bytes(&tokens), &*self.puller.transport)?;
+        let mut runs = route.staging_runs(&tokens, remote)?;
+        runs.iter_mut().for_each(|run| run.local += buffer.memory.as_ptr() as u64);
+
+        let (Landed { result, buffer }, _turn) = self.read(channel, turn, Target::Buffer(buffer, runs)).await?;
+        result?;
+        let mut buffer = buffer.ok_or_else(|| error!(Misuse, "the transport answered with another read"))?;
+        self.job.lock().write_staged(route, tokens, buffer.memory.bytes_mut())?;
+        self.puller.staging.give_back(buffer);
+        Ok(())
+    }
+
+    async fn take_turn(&self) -> Result<(Arc<dyn Channel>, OwnedSemaphorePermit)> {
+        let connect = || async { self.puller.transport.connect(&self.rank.remote).await.map(Arc::from) };
+        let channel = self.rank.channel.get_or_try_init(connect).await?.clone();
+        let turn = self.rank.turns.clone().acquire_owned().await.map_err(|_| error!(Stopped, "the connector has shut down"))?;
+        Ok((channel, turn))
+    }
+
+    /// Starts the read before it returns, so that no await lies between a guard and its task.
+    fn read(&self, channel: Arc<dyn Channel>, turn: OwnedSemaphorePermit, target: Target) -> impl Future<Output = Result<(Landed, OwnedSemaphorePermit)>> + use<> {
+        let read = Read::new(self.lease, target, self.stop.clone());
+        self.count(read.runs());
+        let task = tokio::spawn(async move { (channel.read(read).await, turn) }.in_current_span());
+        task.map(|ended| ended.map_err(|cause| error!(Panicked, "the transport failed: {cause}")))
+    }
+
+    fn count(&self, runs: &[Run]) {
+        let job = self.job.lock();
+        job.count("bytes_pulled", runs.iter().map(|run| run.len).sum());
+        job.count("runs_pulled", runs.len() as u64);
+    }
+}

@@ -1,0 +1,41 @@
+//! Host buffers that a transport fills with long runs, to be reshaped into the cache.
+
+use std::any::Any;
+
+use kvrelay_core::Result;
+use kvrelay_core::memory::HostBuffer;
+use parking_lot::Mutex;
+
+use crate::Transport;
+
+/// The size of a buffer, unless one page is larger.
+pub(super) const STAGE_BYTES: u64 = 4 << 20;
+const MAX_IDLE: usize = 16;
+
+pub(crate) struct Staging {
+    // Declared first, so that it is deregistered before it is unmapped.
+    _registration: Box<dyn Any + Send + Sync>,
+    pub(crate) memory: HostBuffer,
+}
+
+/// Registering memory is slow, so buffers are used again.
+#[derive(Default)]
+pub(super) struct StagingPool(Mutex<Vec<Staging>>);
+
+impl StagingPool {
+    pub(super) fn take(&self, bytes: u64, transport: &dyn Transport) -> Result<Staging> {
+        // One that is too small makes way for one that is not.
+        if let Some(idle) = self.0.lock().pop().filter(|idle| idle.memory.size() >= bytes) {
+            return Ok(idle);
+        }
+        let memory = HostBuffer::new(bytes.max(STAGE_BYTES))?;
+        Ok(Staging { _registration: transport.register_buffer(memory.as_ptr() as usize, memory.size())?, memory })
+    }
+
+    pub(super) fn give_back(&self, buffer: Staging) {
+        let mut idle = self.0.lock();
+        if idle.len() < MAX_IDLE {
+            idle.push(buffer);
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! The handle: our one field in `kv_transfer_params`. It comes through an untrusted client.
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use kvrelay_core::{Key, Result, TransferParams, ensure, error};
+use serde::{Deserialize, Serialize};
+
+use crate::config::Settings;
+use crate::secret::{Nonce, Purpose, TAG_BYTES};
+use crate::wire::{Address, VERSION, is_loopback};
+
+/// For all the handles of a stack together.
+const MAX_FIELD_BYTES: usize = 64 << 10;
+
+/// Where a lease is kept.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct LeaseRef {
+    pub(crate) address: Address,
+    /// New whenever the prefiller starts, resets or moves its memory.
+    pub(crate) incarnation: Nonce,
+    pub(crate) lease: Nonce,
+}
+
+/// Names a lease and says what it covers. It never names blocks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Handle {
+    pub(crate) transport: String,
+    /// The name of the connector that made it, which tells twins apart.
+    pub(crate) connector: String,
+    pub(crate) at: LeaseRef,
+    /// The lease has what a request needs to resume after this many tokens.
+    pub(crate) tokens: u32,
+    pub(crate) prefix: Key,
+    pub(crate) identity: Key,
+}
+
+impl Handle {
+    /// `v<wire version>.<body and tag in base64>`
+    pub(crate) fn sign(&self, settings: &Settings) -> String {
+        let mut bytes = rmp_serde::to_vec(self).unwrap_or_default();
+        bytes.extend(settings.secrets.tags(Purpose::Handle, &bytes)[0]);
+        format!("v{VERSION}.{}", URL_SAFE_NO_PAD.encode(bytes))
+    }
+
+    /// The handle in `params` that is meant for the connector `name`.
+    pub(crate) fn find(params: &TransferParams, name: &str, settings: &Settings) -> Result<Self> {
+        let key = TransferParams::HANDLES;
+        let field = params.text(key)?.ok_or_else(|| {
+            error!(Incompatible, "kv_transfer_params has no {key}: the prefiller runs another connector, such as vLLM's own, or the router dropped the field")
+        })?;
+        ensure!(field.len() <= MAX_FIELD_BYTES, Protocol, "{key} has {} bytes, and the most is {MAX_FIELD_BYTES}", field.len());
+        let handles = field.split(',').map(|text| Self::verify(text, settings));
+        let best = handles.min_by_key(|handle| handle.as_ref().map_or(2, |handle| u8::from(handle.connector != name)));
+        best.unwrap_or_else(|| Err(error!(Protocol, "{key} is empty")))
+    }
+
+    /// Nothing is parsed before the tag is found good.
+    fn verify(text: &str, settings: &Settings) -> Result<Self> {
+        let malformed = || error!(Protocol, "{} is malformed", TransferParams::HANDLES);
+        let (version, encoded) = text.strip_prefix('v').and_then(|rest| rest.split_once('.')).ok_or_else(malformed)?;
+        let version: u32 = version.parse().map_err(|_| malformed())?;
+        ensure!(version == VERSION, Incompatible, "the wire version is {version} on the prefiller and {VERSION} on the decoder");
+        let bytes = URL_SAFE_NO_PAD.decode(encoded).map_err(|_| malformed())?;
+        let (body, tag) = bytes.split_last_chunk::<TAG_BYTES>().ok_or_else(malformed)?;
+        let signed = settings.secrets.signer(Purpose::Handle, body, tag).is_some();
+        ensure!(signed, Protocol, "the handle is damaged, forged, or signed with another shared secret");
+
+        let handle: Self = rmp_serde::from_slice(body).map_err(|_| malformed())?;
+        check_transport(&handle.transport, settings)?;
+        let reachable = settings.secrets.are_set() || is_loopback(&handle.at.address.host);
+        ensure!(reachable, Protocol, "the handle points beyond loopback, and no shared secret is set");
+        Ok(handle)
+    }
+}
+
+pub(crate) fn check_transport(peer: &str, settings: &Settings) -> Result<()> {
+    ensure!(peer == settings.transport, Incompatible, "the connector is {peer:.64} on the peer and {} here", settings.transport);
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use kvrelay_core::{CacheIdentity, Dtype};
+    use pretty_assertions::assert_eq;
+
+    use super::*;
+    use crate::config::tests::resolve;
+    use crate::secret::SECRET_VARIABLE;
+
+    fn handle(connector: &str, address: &str) -> Handle {
+        let key = CacheIdentity::new("m", Dtype::Bf16).fingerprint();
+        let at = LeaseRef { address: address.to_owned().try_into().unwrap(), incarnation: Nonce([1; 16]), lease: Nonce([2; 16]) };
+        Handle { transport: "TcpConnector".to_owned(), connector: connector.to_owned(), at, tokens: 37, prefix: key, identity: key }
+    }
+
+    fn find(field: &str, settings: &Settings) -> Result<Handle, String> {
+        Handle::find(&TransferParams::default().with_text(TransferParams::HANDLES, field), "second", settings).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_twin_finds_its_own_handle_or_else_the_first() {
+        let settings = resolve("{}", &[]).unwrap();
+        let (first, second) = (handle("first", "127.0.0.1:1"), handle("second", "127.0.0.1:2"));
+        assert_eq!(find(&format!("{},junk,{}", first.sign(&settings), second.sign(&settings)), &settings), Ok(second));
+        assert_eq!(find(&format!("junk,{}", first.sign(&settings)), &settings), Ok(first));
+    }
+
+    #[test]
+    fn no_changed_or_shortened_handle_is_accepted() {
+        let settings = resolve("{}", &[]).unwrap();
+        let text = handle("first", "127.0.0.1:1").sign(&settings);
+        for place in 0..text.len() {
+            let other = if &text[place..=place] == "A" { "B" } else { "A" };
+            assert!(find(&format!("{}{other}{}", &text[..place], &text[place + 1..]), &settings).is_err());
+            assert!(find(&text[..place], &settings).is_err());
+        }
+        let error = find(&text.replacen("v1.", "v7.", 1), &settings).unwrap_err();
+        assert_eq!(error, "the wire version is 7 on the prefiller and 1 on the decoder");
+    }
+
+    #[test]
+    fn a_client_cannot_choose_the_address() {
+        let (open, guarded) = (resolve("{}", &[]).unwrap(), resolve("{}", &[(SECRET_VARIABLE, "sixteen-or-more-bytes")]).unwrap());
+        let forged = handle("first", "elsewhere.example:80").sign(&open);
+        assert_eq!(find(&forged, &open).unwrap_err(), "the handle points beyond loopback, and no shared secret is set");
+        assert_eq!(find(&forged, &guarded).unwrap_err(), "the handle is damaged, forged, or signed with another shared secret");
+    }
+}

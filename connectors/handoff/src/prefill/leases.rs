@@ -1,0 +1,154 @@
+//! The lease state machine. It is handed the time and does no I/O.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use kvrelay_core::{Key, Result, ensure, error};
+
+use crate::secret::Nonce;
+
+const MAX_CLAIMS: usize = 4096;
+
+struct Lease<Hold> {
+    prefix: Key,
+    /// Until when each claim stands. Until the first is made, the grant stands in as `None`.
+    claims: HashMap<Option<Nonce>, Instant>,
+    ends_by: Instant,
+    _hold: Hold,
+}
+
+impl<Hold> Lease<Hold> {
+    fn stands(&self, now: Instant) -> bool {
+        now < self.ends_by && self.claims.values().any(|until| now < *until)
+    }
+}
+
+/// The leases of one prefiller. Each keeps a `Hold`, which is dropped when it ends.
+pub(super) struct Leases<Hold> {
+    duration: Duration,
+    longest: Duration,
+    leases: HashMap<Nonce, Lease<Hold>>,
+}
+
+impl<Hold> Leases<Hold> {
+    pub(super) fn new(duration: Duration, longest: Duration) -> Self {
+        Self { duration, longest, leases: HashMap::new() }
+    }
+
+    pub(super) fn grant(&mut self, lease: Nonce, prefix: Key, hold: Hold, now: Instant) {
+        let claims = HashMap::from([(None, now + self.duration)]);
+        self.leases.insert(lease, Lease { prefix, claims, ends_by: now + self.longest, _hold: hold });
+    }
+
+    /// Makes or renews a claim, and says for how long it stands.
+    pub(super) fn claim(&mut self, lease: Nonce, claim: Nonce, prefix: Key, now: Instant) -> Result<Duration> {
+        let lease = self.leases.get_mut(&lease).filter(|lease| lease.stands(now));
+        let lease = lease.ok_or_else(|| error!(Unavailable, "the lease has expired or was released"))?;
+        ensure!(lease.prefix == prefix, Protocol, "the lease is for another prompt");
+        ensure!(lease.claims.len() < MAX_CLAIMS || lease.claims.contains_key(&Some(claim)), Unavailable, "the lease has {MAX_CLAIMS} claims");
+        lease.claims.remove(&None);
+        lease.claims.insert(Some(claim), now + self.duration);
+        Ok(self.duration)
+    }
+
+    /// Ends one claim, or with `None` a lease that nobody has claimed. The last ends the lease.
+    pub(super) fn release(&mut self, id: Nonce, claim: Option<Nonce>, now: Instant) {
+        if let Some(lease) = self.leases.get_mut(&id)
+            && lease.claims.remove(&claim).is_some()
+            && !lease.stands(now)
+        {
+            self.leases.remove(&id);
+        }
+    }
+
+    /// Ends the leases whose time is up, and says how many.
+    pub(super) fn expire(&mut self, now: Instant) -> u64 {
+        let before = self.leases.len();
+        self.leases.retain(|_, lease| lease.stands(now));
+        (before - self.leases.len()) as u64
+    }
+
+    /// Ends a lease whatever its claims. Says whether it had outlived its time.
+    pub(super) fn revoke(&mut self, lease: Nonce, now: Instant) -> bool {
+        self.leases.remove(&lease).is_some_and(|lease| !lease.stands(now))
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.leases.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, Weak};
+
+    use kvrelay_core::{CacheIdentity, Dtype};
+
+    use super::*;
+
+    const LEASE: Nonce = Nonce([0; 16]);
+    const FIRST: Nonce = Nonce([1; 16]);
+    const SECOND: Nonce = Nonce([2; 16]);
+
+    fn key(model: &str) -> Key {
+        CacheIdentity::new(model, Dtype::Bf16).fingerprint()
+    }
+
+    /// A lease of 30 s that lives 100 s at most, its hold, and the time by seconds.
+    fn granted() -> (Leases<Arc<()>>, Weak<()>, impl Fn(u64) -> Instant) {
+        let (start, hold) = (Instant::now(), Arc::new(()));
+        let watch = Arc::downgrade(&hold);
+        let mut leases = Leases::new(Duration::from_secs(30), Duration::from_secs(100));
+        leases.grant(LEASE, key("p"), hold, start);
+        (leases, watch, move |seconds| start + Duration::from_secs(seconds))
+    }
+
+    #[test]
+    fn an_unclaimed_lease_expires_and_cannot_be_claimed_late() {
+        let (mut leases, hold, at) = granted();
+        assert_eq!(leases.expire(at(29)), 0);
+        assert!(leases.claim(LEASE, FIRST, key("p"), at(30)).is_err());
+        assert_eq!((leases.expire(at(30)), hold.strong_count()), (1, 0));
+    }
+
+    #[test]
+    fn renewal_extends_it_up_to_its_longest_life() {
+        let (mut leases, _, at) = granted();
+        for second in [20, 40, 60, 80, 99] {
+            assert_eq!(leases.claim(LEASE, FIRST, key("p"), at(second)), Ok(Duration::from_secs(30)));
+            assert_eq!(leases.expire(at(second)), 0);
+        }
+        assert_eq!(leases.expire(at(100)), 1);
+    }
+
+    #[test]
+    fn it_ends_with_its_last_claim_however_often_one_is_repeated() {
+        let (mut leases, hold, at) = granted();
+        for claim in [FIRST, FIRST, SECOND] {
+            leases.claim(LEASE, claim, key("p"), at(1)).unwrap();
+        }
+        leases.release(LEASE, Some(FIRST), at(2));
+        leases.release(LEASE, Some(FIRST), at(2));
+        assert_eq!(hold.strong_count(), 1);
+        leases.release(LEASE, Some(SECOND), at(2));
+        assert_eq!((hold.strong_count(), leases.expire(at(200))), (0, 0));
+    }
+
+    #[test]
+    fn a_rejection_ends_it_only_if_nobody_has_claimed_it() {
+        let (mut leases, hold, at) = granted();
+        leases.claim(LEASE, FIRST, key("p"), at(1)).unwrap();
+        leases.release(LEASE, None, at(2));
+        assert_eq!(hold.strong_count(), 1);
+
+        let (mut leases, hold, at) = granted();
+        leases.release(LEASE, None, at(2));
+        assert_eq!(hold.strong_count(), 0);
+    }
+
+    #[test]
+    fn another_prompt_cannot_claim_it() {
+        let (mut leases, _, at) = granted();
+        assert_eq!(leases.claim(LEASE, FIRST, key("other"), at(1)).unwrap_err().to_string(), "the lease is for another prompt");
+    }
+}

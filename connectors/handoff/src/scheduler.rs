@@ -1,0 +1,190 @@
+//! The scheduler half: grants leases as a prefiller, and claims them as a decoder.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use kvrelay_core::connector::{
+    Background, Finish, Intent, JobResult, Link, Load, Lookup, Offer, Outcome, Parting, Progress, RequestView, Runtime, Save, SchedulerConnector,
+    SchedulerContext, Status, Task,
+};
+use kvrelay_core::geometry::CacheLayout;
+use kvrelay_core::registry::Role;
+use kvrelay_core::{CacheIdentity, Clock, Key, Payload, RequestId, Result, TransferParams, error};
+
+use crate::config::Settings;
+use crate::decode::{Claim, Pairing, PullOrder, Standing};
+use crate::handle::{Handle, LeaseRef};
+use crate::prefill::Desk;
+use crate::secret::Nonce;
+use crate::wire::{Address, Description, Listener, RankDescription};
+
+/// What holds for one incarnation.
+struct Current {
+    identity: Key,
+    pairing: Arc<Pairing>,
+    _watch: Background,
+}
+
+pub(crate) struct HandoffScheduler {
+    settings: Arc<Settings>,
+    name: String,
+    engine_id: String,
+    address: Address,
+    spread: u16,
+    link: Link,
+    runtime: Runtime,
+    clock: Clock,
+    desk: Arc<Desk>,
+    /// Served from the first attach on, so that a peer never meets half an engine.
+    listener: Option<Listener>,
+    current: Option<Current>,
+    /// For each request that asked for a remote prefill: its claim, or why it has none.
+    claims: HashMap<RequestId, Result<Claim>>,
+    background: Vec<Background>,
+}
+
+impl HandoffScheduler {
+    pub(crate) fn start(settings: Arc<Settings>, context: &SchedulerContext) -> Result<Self> {
+        let listener = Listener::bind(&settings, settings.port)?;
+        let (link, runtime) = (context.link(), context.runtime()?);
+        link.set_endpoint(listener.address.clone());
+        let desk = Arc::new(Desk::new(&settings, context.clock(), link.clone()));
+        let [high, low, ..] = Nonce::random()?.0;
+        Ok(Self {
+            name: context.name().to_owned(),
+            engine_id: if context.engine_id().is_empty() { listener.address.to_string() } else { context.engine_id().to_owned() },
+            address: listener.address.clone(),
+            spread: u16::from_be_bytes([high, low]),
+            background: vec![runtime.background(desk.clone().expire_leases())],
+            clock: context.clock(),
+            listener: Some(listener),
+            current: None,
+            claims: HashMap::new(),
+            settings,
+            link,
+            runtime,
+            desk,
+        })
+    }
+
+    fn reincarnate(&mut self, layout: CacheLayout, ranks: Vec<RankDescription>) -> Result<()> {
+        self.current = None;
+        if !self.settings.peers.is_empty() {
+            self.link.set_status(Status::NotReady(error!(Unavailable, "the peers have not been checked yet")));
+        }
+        let (identity, transport) = (layout.spec().identity().fingerprint(), self.settings.transport.to_owned());
+        let pairing = Arc::new(Pairing::new(layout.clone(), self.settings.clone(), self.clock.clone()));
+        self.desk.publish(Description { incarnation: Nonce::random()?, transport, layout, ranks });
+        let watch = self.runtime.background(pairing.clone().watch(self.link.clone()));
+        self.current = Some(Current { identity, pairing, _watch: watch });
+        Ok(())
+    }
+
+    fn current(&self) -> Result<&Current> {
+        self.current.as_ref().ok_or_else(|| error!(Unavailable, "the engine is still starting"))
+    }
+
+    fn claim(&self, request: &RequestView) -> Result<Claim> {
+        let (handle, current) = (Handle::find(request.params(), &self.name, &self.settings)?, self.current()?);
+        Claim::start(handle, request, current.identity, current.pairing.clone(), &self.runtime, self.link.clone())
+    }
+
+    fn offer(&self, claim: &Claim) -> Result<Lookup> {
+        let offer = Offer::new(self.desk.description()?.layout.spec().needs(claim.handle.tokens)).of_remote_prefill();
+        match claim.standing() {
+            Standing::Good => Ok(offer.into()),
+            Standing::Unchecked => Ok(offer.provisional().into()),
+            Standing::Doomed => Ok(Lookup::pending()),
+            Standing::Lost(reason) => Err(reason),
+        }
+    }
+
+    fn grant(&self, request: &RequestView, tokens: u32) -> Result<Parting> {
+        let (description, lease) = (self.desk.description()?, Nonce::random()?);
+        let prefix = request.key(tokens).ok_or_else(|| error!(Misuse, "the request has no key at token {tokens}"))?;
+        let handle = Handle {
+            transport: self.settings.transport.to_owned(),
+            connector: self.name.clone(),
+            at: LeaseRef { address: self.address.clone(), incarnation: description.incarnation, lease },
+            tokens,
+            prefix,
+            identity: self.current()?.identity,
+        };
+        let params = TransferParams::default()
+            .with_flag(TransferParams::DO_REMOTE_PREFILL, true)
+            .with_flag(TransferParams::DO_REMOTE_DECODE, false)
+            .with_text("remote_engine_id", &self.engine_id)
+            .with_text("remote_request_id", request.name())
+            .with_text("remote_host", &self.address.host)
+            .with_number("remote_port", self.address.port.into())
+            .with_text(TransferParams::HANDLES, handle.sign(&self.settings));
+        let needs = description.layout.spec().needs(tokens);
+        let (save, hold) = self.link.lease(needs, Task::new(&lease).with_memo(lease), self.settings.longest_lease);
+        self.desk.grant(lease, prefix, hold);
+        Ok(Parting::default().with_save(save).with_params(params))
+    }
+}
+
+impl SchedulerConnector for HandoffScheduler {
+    fn attach(&mut self, layout: &CacheLayout, ranks: &[Payload]) -> Result<()> {
+        let ranks: Vec<Option<RankDescription>> = ranks.iter().map(Payload::decode).collect::<Result<_>>()?;
+        self.reincarnate(layout.clone(), ranks.into_iter().flatten().collect())?;
+        if let Some(listener) = self.listener.take() {
+            self.background.push(self.runtime.background(listener.serve(self.desk.clone())));
+        }
+        Ok(())
+    }
+
+    fn add_request(&mut self, request: &RequestView) -> Intent {
+        let asks = |key| request.params().flag(key) == Ok(true);
+        if asks(TransferParams::DO_REMOTE_PREFILL) && self.settings.role != Role::Producer {
+            self.claims.insert(request.id(), self.claim(request));
+        }
+        if asks(TransferParams::DO_REMOTE_DECODE) && self.settings.role != Role::Consumer { Intent::hand_off() } else { Intent::default() }
+    }
+
+    fn lookup(&mut self, request: &RequestView) -> Lookup {
+        let Some(claim) = self.claims.get(&request.id()) else { return Lookup::miss() };
+        // A rewind or a reset may have changed the prefix since the claim was made.
+        let outdated = |claim: &Claim| matches!(claim.standing(), Standing::Good | Standing::Unchecked) && request.key(claim.handle.tokens) != Some(claim.handle.prefix);
+        let answer = match claim {
+            Ok(claim) if outdated(claim) => Err(error!(Incompatible, "the prompt or the weights have changed since the prefill")),
+            Ok(claim) => self.offer(claim),
+            Err(reason) => Err(reason.clone()),
+        };
+        answer.unwrap_or_else(|reason| Lookup::miss_because(reason.in_connector(&self.name)))
+    }
+
+    fn start_load(&mut self, request: &RequestView, _: &Load<'_>) -> Result<Task> {
+        let claim = self.claims.get(&request.id()).and_then(|claim| claim.as_ref().ok());
+        let claim = claim.ok_or_else(|| error!(Misuse, "the request has no claim on a lease"))?;
+        Ok(Task::new(&PullOrder { from: claim.handle.at.clone(), spread: self.spread }))
+    }
+
+    fn computed(&mut self, request: &RequestView, _: &Progress<'_>) -> Vec<Save> {
+        self.claims.remove(&request.id());
+        Vec::new()
+    }
+
+    fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
+        self.claims.remove(&request.id());
+        let Some(tokens) = finish.handoff().filter(|_| self.settings.role != Role::Consumer) else { return Parting::default() };
+        self.grant(request, tokens).inspect_err(|error| tracing::warn!(%error, "no lease could be granted")).unwrap_or_default()
+    }
+
+    fn job_ended(&mut self, mut outcome: Outcome) {
+        match (outcome.take_memo(), outcome.result()) {
+            (Some(lease), _) => self.desk.forget(lease),
+            // The load failed elsewhere, and the next attempt can still use the lease.
+            (None, JobResult::Discarded) => {}
+            (None, _) => drop(self.claims.remove(&outcome.request())),
+        }
+    }
+
+    fn reset(&mut self, identity: &CacheIdentity) {
+        let renewed = self.desk.description().and_then(|old| self.reincarnate(old.layout.with_identity(identity.clone()), old.ranks.clone()));
+        if let Err(error) = renewed {
+            self.link.set_status(Status::Unhealthy(error));
+        }
+    }
+}

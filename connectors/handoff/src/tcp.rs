@@ -1,0 +1,103 @@
+//! Handoff over plain TCP: the prefiller's rank streams the runs that its lease covers.
+
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use kvrelay_core::connector::{Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext};
+use kvrelay_core::memory::{DeviceKind, Pools};
+use kvrelay_core::registry::{FromConfig, Registration, Role};
+use kvrelay_core::{Result, ensure, error};
+
+use crate::wire::{Client, RankRequest};
+use crate::{Channel, HandoffConfig, HandoffConnector, Landed, Read, RemoteRank, Transport};
+
+const NAME: &str = "TcpConnector";
+const RUNS_PER_REQUEST: usize = 32_768;
+
+kvrelay_core::register!(TcpConnector::REGISTRATION);
+
+/// Prefill-to-decode handoff over TCP. It needs no library, and pools in host memory.
+#[derive(Clone, Debug)]
+pub struct TcpConnector(HandoffConnector);
+
+impl TcpConnector {
+    /// For [`Registry::register`](kvrelay_core::registry::Registry::register).
+    pub const REGISTRATION: Registration = Registration::new::<Self>(NAME);
+}
+
+impl FromConfig for TcpConnector {
+    type Config = HandoffConfig;
+
+    fn from_config(config: HandoffConfig, role: Role) -> Result<Self> {
+        let open = |pools: &Pools| {
+            ensure!(pools.device() == DeviceKind::Host, Incompatible, "it needs pools in host memory, and these are {:?}", pools.device());
+            Ok(Box::new(Tcp) as Box<dyn Transport>)
+        };
+        HandoffConnector::new(NAME, config, role, open).map(Self)
+    }
+}
+
+#[deny(clippy::missing_trait_methods)]
+impl Connector for TcpConnector {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
+        self.0.scheduler(context)
+    }
+
+    fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
+        self.0.worker(context)
+    }
+}
+
+struct Tcp;
+
+#[async_trait]
+impl Transport for Tcp {
+    fn description(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn register_buffer(&self, _: usize, _: u64) -> Result<Box<dyn Any + Send + Sync>> {
+        Ok(Box::new(()))
+    }
+
+    async fn connect(&self, peer: &RemoteRank) -> Result<Box<dyn Channel>> {
+        Ok(Box::new(TcpChannel(peer.client.clone())))
+    }
+}
+
+struct TcpChannel(Arc<Client>);
+
+impl TcpChannel {
+    async fn receive(&self, read: &Read) -> Result<()> {
+        for runs in read.runs().chunks(RUNS_PER_REQUEST) {
+            let request = RankRequest::Read { lease: read.lease, runs: runs.iter().map(|run| (run.region, run.offset, run.len)).collect() };
+            let ((), mut exchange) = self.0.begin(&request).await?;
+            for run in runs {
+                // SAFETY: `read` gives the sole right to write this host memory, and outlives the slice.
+                let target = unsafe { std::slice::from_raw_parts_mut(run.local as *mut u8, run.len as usize) };
+                exchange.connection.read(target).await?;
+            }
+            exchange.give_back();
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Channel for TcpChannel {
+    async fn read(&self, read: Read) -> Landed {
+        let result = tokio::select! {
+            result = self.receive(&read) => result,
+            () = read.until_stop_requested() => Err(error!(Stopped, "the read was called off")),
+        };
+        // SAFETY: only `receive` wrote, and it has ended or been dropped.
+        unsafe { read.stopped(result) }
+    }
+}

@@ -1,0 +1,146 @@
+//! What a network implements: reading a list of runs from a peer's memory.
+
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::future::{BoxFuture, Shared};
+use kvrelay_core::Result;
+use kvrelay_core::job::InFlight;
+use kvrelay_core::plan::Run;
+
+use crate::decode::Staging;
+use crate::secret::Nonce;
+use crate::wire::Client;
+
+/// One rank's end of a network. Peers can read the rank's pools for as long as it lives.
+///
+/// It knows nothing of models, sharding or leases. Its calls run on the driver's tokio runtime.
+#[async_trait]
+pub trait Transport: Send + Sync {
+    /// What a peer needs to read this rank's pools. It must not grow with them.
+    fn description(&self) -> Vec<u8>;
+
+    /// Lets reads land in a host buffer, until the returned value is dropped.
+    fn register_buffer(&self, address: usize, bytes: u64) -> Result<Box<dyn Any + Send + Sync>>;
+
+    /// Connects to one rank of a peer.
+    async fn connect(&self, peer: &RemoteRank) -> Result<Box<dyn Channel>>;
+}
+
+/// A connection to one rank of a peer. It is dropped only when no read is in flight.
+#[async_trait]
+pub trait Channel: Send + Sync {
+    /// Performs `read`, and returns when nothing writes for it any more, whether it failed or not.
+    /// Several may be in flight at once.
+    async fn read(&self, read: Read) -> Landed;
+}
+
+/// One rank of a peer.
+pub struct RemoteRank {
+    pub(crate) description: Vec<u8>,
+    pub(crate) regions: Vec<u64>,
+    pub(crate) client: Arc<Client>,
+}
+
+impl RemoteRank {
+    /// What its [`Transport::description`] returned. It may be malformed.
+    pub fn description(&self) -> &[u8] {
+        &self.description
+    }
+
+    /// The size of each of its regions. Every run lies within one.
+    pub fn regions(&self) -> &[u64] {
+        &self.regions
+    }
+}
+
+impl fmt::Debug for RemoteRank {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RemoteRank").field("address", self.client.address()).finish_non_exhaustive()
+    }
+}
+
+pub(crate) type StopSignal = Shared<BoxFuture<'static, ()>>;
+
+pub(crate) enum Target {
+    Cache(InFlight),
+    Buffer(Staging, Vec<Run>),
+}
+
+/// Runs to read, with the right to write at their local addresses.
+///
+/// Only [`stopped`](Self::stopped) gives that right back. Dropping it quarantines the memory.
+#[must_use = "dropping a read quarantines its memory"]
+pub struct Read {
+    pub(crate) lease: Nonce,
+    target: Option<Target>,
+    stop: StopSignal,
+}
+
+impl Read {
+    pub(crate) fn new(lease: Nonce, target: Target, stop: StopSignal) -> Self {
+        Self { lease, target: Some(target), stop }
+    }
+
+    /// The runs. Each [`Run::local`] is an address in the pools or in a registered buffer.
+    pub fn runs(&self) -> &[Run] {
+        match &self.target {
+            Some(Target::Cache(in_flight)) => in_flight.runs(),
+            Some(Target::Buffer(_, runs)) => runs,
+            None => &[],
+        }
+    }
+
+    /// Resolves when its bytes are no longer wanted. A transport that can cancel should.
+    pub fn until_stop_requested(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.stop.clone()
+    }
+
+    /// Ends the read. `result` says whether every run has landed.
+    ///
+    /// # Safety
+    /// Nothing will write to the runs' addresses any more, on behalf of this read.
+    pub unsafe fn stopped(mut self, result: Result<()>) -> Landed {
+        let buffer = match self.target.take() {
+            Some(Target::Buffer(buffer, _)) => Some(buffer),
+            Some(Target::Cache(in_flight)) => {
+                // SAFETY: our caller has made the same promise.
+                unsafe { in_flight.stopped(result.clone()) };
+                None
+            }
+            None => None,
+        };
+        Landed { result, buffer }
+    }
+}
+
+impl Drop for Read {
+    fn drop(&mut self) {
+        if let Some(Target::Buffer(buffer, _)) = self.target.take() {
+            std::mem::forget(buffer);
+        }
+    }
+}
+
+impl fmt::Debug for Read {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Read").field("runs", &self.runs().len()).finish_non_exhaustive()
+    }
+}
+
+/// Proof that a [`Read`] has stopped.
+#[must_use]
+pub struct Landed {
+    pub(crate) result: Result<()>,
+    pub(crate) buffer: Option<Staging>,
+}
+
+impl fmt::Debug for Landed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Landed").field("result", &self.result).finish_non_exhaustive()
+    }
+}

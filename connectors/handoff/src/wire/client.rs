@@ -1,0 +1,95 @@
+use std::sync::Arc;
+
+use kvrelay_core::{Error, Result, ensure, error};
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::net::TcpStream;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::{Address, Connection, is_loopback};
+use crate::config::Settings;
+
+const MAX_CONNECTIONS: usize = 8;
+
+/// Asks one address, over a few connections that each carry one request at a time.
+pub(crate) struct Client {
+    address: Address,
+    settings: Arc<Settings>,
+    idle: Mutex<Vec<Connection>>,
+    turns: Semaphore,
+}
+
+/// A connection in the middle of an exchange. Unless it is given back, it is closed, so that a
+/// cancelled request leaves no reply for the next one.
+pub(crate) struct Exchange<'a> {
+    pub(crate) connection: Connection,
+    client: &'a Client,
+    _turn: SemaphorePermit<'a>,
+}
+
+impl Exchange<'_> {
+    pub(crate) fn give_back(self) {
+        self.client.idle.lock().push(self.connection);
+    }
+}
+
+impl Client {
+    pub(crate) fn new(address: Address, settings: Arc<Settings>) -> Self {
+        Self { address, settings, idle: Mutex::default(), turns: Semaphore::new(MAX_CONNECTIONS) }
+    }
+
+    pub(crate) fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Sends a request and returns its reply, within `peer_timeout_s`.
+    pub(crate) async fn call<Reply: DeserializeOwned>(&self, request: &(impl Serialize + Sync)) -> Result<Reply> {
+        let (reply, exchange) = self.begin(request).await?;
+        exchange.give_back();
+        Ok(reply)
+    }
+
+    /// The same for a reply that raw bytes follow.
+    pub(crate) async fn begin<Reply: DeserializeOwned>(&self, request: &(impl Serialize + Sync)) -> Result<(Reply, Exchange<'_>)> {
+        let limit = self.settings.peer_timeout;
+        let attempt = tokio::time::timeout(limit, self.exchange(request)).await;
+        let attempt = attempt.unwrap_or_else(|_| Err(error!(TimedOut, "no answer within peer_timeout_s, {limit:?}")));
+        attempt.map_err(|error| self.locate(error))
+    }
+
+    pub(crate) fn locate(&self, error: Error) -> Error {
+        error.context(format_args!("peer {}", self.address))
+    }
+
+    async fn exchange<Reply: DeserializeOwned>(&self, request: &(impl Serialize + Sync)) -> Result<(Reply, Exchange<'_>)> {
+        let turn = self.turns.acquire().await.map_err(|_| error!(Stopped, "the connector has shut down"))?;
+        loop {
+            let idle = self.idle.lock().pop();
+            let reused = idle.is_some();
+            let mut connection = match idle {
+                Some(connection) => connection,
+                None => self.dial().await?,
+            };
+            let reply: Result<Result<Reply>> = async { connection.send(request).await?; connection.receive().await }.await;
+            match reply {
+                Ok(Ok(reply)) => return Ok((reply, Exchange { connection, client: self, _turn: turn })),
+                Ok(Err(refusal)) => {
+                    self.idle.lock().push(connection);
+                    // A peer's word must not pass for a panic or a stop of our own.
+                    return Err(error!(Protocol, "{:.1000}", refusal.to_string()));
+                }
+                // The peer may have closed it while it was idle.
+                Err(error) if reused && error.is_retryable() => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    async fn dial(&self) -> Result<Connection> {
+        let Address { host, port } = &self.address;
+        ensure!(self.settings.secrets.are_set() || is_loopback(host), Incompatible, "it is beyond loopback, and no shared secret is set");
+        let stream = TcpStream::connect((host.as_str(), *port)).await.map_err(|cause| error!(Unavailable, "cannot connect: {cause}"))?;
+        Connection::as_client(stream, &self.settings.secrets).await
+    }
+}

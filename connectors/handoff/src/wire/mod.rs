@@ -1,0 +1,16 @@
+//! The wire protocol: an authenticated greeting, then requests and replies in frames.
+
+mod address;
+mod client;
+mod connection;
+mod messages;
+mod server;
+
+pub(crate) use address::{Address, is_loopback};
+pub(crate) use client::Client;
+pub(crate) use connection::Connection;
+pub(crate) use messages::{Description, EngineRequest, RankDescription, RankRequest};
+pub(crate) use server::{Listener, Service};
+
+/// The version of the protocol and of the handle. It is independent of any release's.
+pub(crate) const VERSION: u32 = 1;

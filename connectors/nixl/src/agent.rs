@@ -1,0 +1,152 @@
+//! One rank's NIXL agent, with its pools registered.
+
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use kvrelay_core::memory::{DeviceKind, Pools};
+use kvrelay_core::{Error, Result, ensure, error};
+use kvrelay_handoff::{Channel, RemoteRank, Transport};
+use nixl_sys::{Agent, AgentConfig, MemType, MemoryRegion, NixlDescriptor, NixlError, RegistrationHandle, ThreadSync};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::channel::NixlChannel;
+use crate::{NixlConfig, library};
+
+pub(crate) const UCX: &str = "UCX";
+/// The progress thread waits for events this long. With 0 it spins on a whole core.
+const PROGRESS_WAIT_US: u64 = 100_000;
+
+pub(crate) fn failed(operation: &str) -> impl FnOnce(NixlError) -> Error {
+    move |cause| error!(Unavailable, "NIXL could not {operation}: {cause}")
+}
+
+#[derive(Serialize, Deserialize)]
+struct Description {
+    #[serde(with = "serde_bytes")]
+    metadata: Vec<u8>,
+    /// The address of each region.
+    bases: Vec<u64>,
+}
+
+#[derive(Debug)]
+struct HostRegion {
+    address: usize,
+    bytes: usize,
+}
+
+impl MemoryRegion for HostRegion {
+    unsafe fn as_ptr(&self) -> *const u8 {
+        self.address as *const u8
+    }
+
+    fn size(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl NixlDescriptor for HostRegion {
+    fn mem_type(&self) -> MemType {
+        MemType::Dram
+    }
+
+    fn device_id(&self) -> u64 {
+        0
+    }
+}
+
+/// Fields drop in order: the pools are deregistered before they may be freed.
+pub(crate) struct Registered {
+    _registrations: Vec<RegistrationHandle>,
+    pub(crate) agent: Agent,
+    /// How many channels use each remote agent.
+    remotes: Mutex<HashMap<String, usize>>,
+    _pools: Pools,
+}
+
+impl Registered {
+    fn load_remote(&self, metadata: &[u8]) -> Result<String> {
+        let mut remotes = self.remotes.lock();
+        let name = self.agent.load_remote_md(metadata).map_err(failed("load the peer's metadata"))?;
+        *remotes.entry(name.clone()).or_default() += 1;
+        Ok(name)
+    }
+
+    /// Invalidating a peer hides its reads without stopping them, so it waits for the last channel.
+    pub(crate) fn release_remote(&self, name: &str) {
+        let mut remotes = self.remotes.lock();
+        let Some(users) = remotes.get_mut(name) else { return };
+        *users -= 1;
+        if *users == 0 {
+            remotes.remove(name);
+            if let Err(cause) = self.agent.invalidate_remote_md(name) {
+                tracing::debug!(%cause, "NIXL could not forget a peer");
+            }
+        }
+    }
+}
+
+pub(crate) struct NixlTransport {
+    registered: Arc<Registered>,
+    description: Vec<u8>,
+}
+
+impl NixlTransport {
+    pub(crate) fn open(config: &NixlConfig, pools: &Pools) -> Result<Self> {
+        ensure!(pools.device() == DeviceKind::Host, Incompatible, "it needs pools in host memory, and these are {:?}", pools.device());
+        library::load(config.library_path.as_deref())?;
+
+        // NIXL refuses a peer that comes back under its old name, so no name is used twice.
+        let name = format!("kvrelay-{:016x}{:016x}", RandomState::new().hash_one(0), RandomState::new().hash_one(1));
+        let settings = AgentConfig { thread_sync: ThreadSync::Strict, pthr_delay_us: PROGRESS_WAIT_US, ..AgentConfig::default() };
+        let agent = Agent::new_configured(&name, &settings).map_err(failed("create an agent"))?;
+        for backend in &config.backends {
+            create_backend(&agent, backend, config).map_err(|cause| error!(Config, "backends: NIXL could not start `{backend}`: {cause}"))?;
+        }
+
+        let registrations = pools.regions().map(|(address, bytes)| register(&agent, address, bytes)).collect::<Result<_>>()?;
+        let metadata = agent.get_local_md().map_err(failed("describe the agent"))?;
+        let description = Description { metadata, bases: pools.regions().map(|(address, _)| address as u64).collect() };
+        let description = rmp_serde::to_vec(&description).map_err(|cause| error!(Protocol, "the agent's description cannot be encoded: {cause}"))?;
+        Ok(Self { registered: Arc::new(Registered { _registrations: registrations, agent, remotes: Mutex::default(), _pools: pools.clone() }), description })
+    }
+}
+
+fn create_backend(agent: &Agent, backend: &str, config: &NixlConfig) -> Result<(), NixlError> {
+    let (_, mut params) = agent.get_plugin_params(backend)?;
+    for (key, value) in config.ucx_backend_params.iter().filter(|_| backend == UCX) {
+        params.set(key, value)?;
+    }
+    agent.create_backend(backend, &params).map(drop)
+}
+
+fn register(agent: &Agent, address: usize, bytes: u64) -> Result<RegistrationHandle> {
+    agent.register_memory(&HostRegion { address, bytes: bytes as usize }, None).map_err(failed("register memory"))
+}
+
+#[async_trait]
+impl Transport for NixlTransport {
+    fn description(&self) -> Vec<u8> {
+        self.description.clone()
+    }
+
+    fn register_buffer(&self, address: usize, bytes: u64) -> Result<Box<dyn Any + Send + Sync>> {
+        Ok(Box::new(register(&self.registered.agent, address, bytes)?))
+    }
+
+    async fn connect(&self, peer: &RemoteRank) -> Result<Box<dyn Channel>> {
+        let Description { metadata, bases } = rmp_serde::from_slice(peer.description()).map_err(|cause| error!(Protocol, "the peer's NIXL description is malformed: {cause}"))?;
+        let sizes = peer.regions();
+        ensure!(bases.len() == sizes.len(), Protocol, "the peer gives {} addresses for {} regions", bases.len(), sizes.len());
+        ensure!(bases.iter().zip(sizes).all(|(base, size)| base.checked_add(*size).is_some()), Protocol, "the end of one of the peer's regions overflows");
+
+        let registered = self.registered.clone();
+        let connect = move || Ok(Box::new(NixlChannel::new(registered.load_remote(&metadata)?, bases, registered)) as Box<dyn Channel>);
+        tokio::task::spawn_blocking(connect).await.map_err(|cause| error!(Protocol, "the peer's NIXL metadata is malformed: {cause}"))?
+    }
+}

@@ -1,0 +1,142 @@
+//! What the tier holds, how much that takes, and what goes next.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use hashlink::LinkedHashMap;
+use kvrelay_core::connector::Link;
+use kvrelay_core::{GroupId, Key, Payload};
+
+use crate::messages::{SlotCopy, SlotId};
+
+/// An entry is one group's tokens, under the key of the position where they end.
+pub(crate) type EntryKey = (Key, GroupId);
+
+struct Account {
+    used: AtomicU64,
+    link: Link,
+}
+
+/// Every clone of its `Arc` outside the index is a pin. Its memory is freed with the last.
+pub(crate) struct Entry {
+    pub(crate) key: EntryKey,
+    pub(crate) tokens: Range<u32>,
+    /// For an entry that ends inside a chunk: the key of that chunk's start.
+    anchor: Option<Key>,
+    slot: SlotId,
+    bytes: u64,
+    /// Every rank has saved it.
+    ready: AtomicBool,
+    account: Arc<Account>,
+}
+
+impl Entry {
+    pub(crate) fn group(&self) -> GroupId {
+        self.key.1
+    }
+
+    pub(crate) fn copy(&self, tokens: Range<u32>) -> SlotCopy {
+        SlotCopy { slot: self.slot, group: self.group(), tokens }
+    }
+
+    pub(crate) fn is_ready(&self) -> bool {
+        self.ready.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn mark_ready(&self) {
+        self.ready.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.account.used.fetch_sub(self.bytes, Ordering::Relaxed);
+        self.account.link.tell_workers(Payload::encode(&self.slot));
+    }
+}
+
+pub(crate) struct Index {
+    /// Least recently used first.
+    entries: LinkedHashMap<EntryKey, Arc<Entry>>,
+    /// For the start of a chunk, where the entries end that lie inside it.
+    tails: HashMap<Key, Vec<u32>>,
+    account: Arc<Account>,
+    budget: u64,
+    slots_made: u64,
+}
+
+impl Index {
+    pub(crate) fn new(budget: u64, link: Link) -> Self {
+        let account = Arc::new(Account { used: AtomicU64::new(0), link });
+        Self { entries: LinkedHashMap::new(), tails: HashMap::new(), account, budget, slots_made: 0 }
+    }
+
+    pub(crate) fn get(&self, key: EntryKey) -> Option<&Arc<Entry>> {
+        self.entries.get(&key)
+    }
+
+    /// The positions inside the chunk that starts at `anchor` at which some prompt has entries.
+    pub(crate) fn tails(&self, anchor: Key) -> Vec<u32> {
+        let mut positions = self.tails.get(&anchor).cloned().unwrap_or_default();
+        positions.sort_unstable();
+        positions.dedup();
+        positions
+    }
+
+    /// Makes room for a new entry, unless too much is pinned.
+    pub(crate) fn reserve(&mut self, key: EntryKey, tokens: Range<u32>, anchor: Option<Key>, bytes: u64) -> Option<Arc<Entry>> {
+        let mut short = self.account.used.load(Ordering::Relaxed).saturating_add(bytes).saturating_sub(self.budget);
+        let mut unpinned = self.entries.values().filter(|entry| Arc::strong_count(entry) == 1);
+        let mut victims = Vec::new();
+        while short > 0 {
+            let victim = unpinned.next()?;
+            short = short.saturating_sub(victim.bytes);
+            victims.push(victim.clone());
+        }
+        if !victims.is_empty() {
+            self.account.link.count("evictions", victims.len() as u64);
+        }
+        victims.into_iter().for_each(|victim| self.remove(&victim));
+
+        self.slots_made += 1;
+        self.account.used.fetch_add(bytes, Ordering::Relaxed);
+        if let Some(anchor) = anchor {
+            self.tails.entry(anchor).or_default().push(tokens.end);
+        }
+        let (slot, account) = (SlotId(self.slots_made), self.account.clone());
+        let entry = Arc::new(Entry { key, tokens, anchor, slot, bytes, ready: AtomicBool::new(false), account });
+        self.entries.insert(key, entry.clone());
+        Some(entry)
+    }
+
+    /// Marks a prefix's entries as just used, tail first, so that its head is the last to go.
+    pub(crate) fn touch(&mut self, prefix: impl DoubleEndedIterator<Item = EntryKey>) {
+        for key in prefix.rev() {
+            self.entries.to_back(&key);
+        }
+    }
+
+    /// Removes this very entry, and not one that has taken its key since.
+    pub(crate) fn remove(&mut self, entry: &Arc<Entry>) {
+        if !self.get(entry.key).is_some_and(|current| Arc::ptr_eq(current, entry)) {
+            return;
+        }
+        self.entries.remove(&entry.key);
+        if let Some(anchor) = entry.anchor
+            && let Some(positions) = self.tails.get_mut(&anchor)
+            && let Some(place) = positions.iter().position(|end| *end == entry.tokens.end)
+        {
+            positions.swap_remove(place);
+            if positions.is_empty() {
+                self.tails.remove(&anchor);
+            }
+        }
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.entries.clear();
+        self.tails.clear();
+    }
+}

@@ -1,0 +1,229 @@
+//! The scheduler half: which entries a request can use, and which it adds.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use kvrelay_core::connector::{
+    Finish, Intent, JobResult, Link, Load, Lookup, Offer, Outcome, Parting, Progress, RequestView, Save, SchedulerConnector, SchedulerContext, Task,
+};
+use kvrelay_core::geometry::CacheLayout;
+use kvrelay_core::memory::physical_memory;
+use kvrelay_core::plan::Packing;
+use kvrelay_core::{CacheIdentity, CacheSpec, Coverage, GroupId, Payload, RequestId, Result, ensure, error};
+
+use crate::index::{Entry, EntryKey, Index};
+use crate::{OffloadingConnector, packings};
+
+/// What an entry costs beside its buffers: in the index, and in each rank's table and allocator.
+const INDEX_OVERHEAD: u64 = 320;
+const RANK_OVERHEAD: u64 = 96;
+/// A save ends as a whole, so a smaller one frees its blocks sooner.
+const ENTRIES_PER_SAVE: usize = 32;
+const SAVES_PER_POOL: usize = 8;
+
+type Entries = Vec<Arc<Entry>>;
+
+/// The entries of a task.
+enum Memo {
+    Saving(Entries),
+    Loading(Entries),
+}
+
+/// How far one attempt's prompt has been kept.
+#[derive(Default)]
+struct Keeping {
+    attempt: u32,
+    chunks_done: u32,
+    /// Pinned while the prompt runs, so that its tail cannot evict its head.
+    pins: Entries,
+    /// The prompt's entries, head first.
+    prefix: Vec<EntryKey>,
+    /// The tier had no room, and a prefix with a hole is of no use.
+    out_of_room: bool,
+}
+
+pub(crate) struct Offloader {
+    cache: CacheSpec,
+    chunk: u32,
+    budget: u64,
+    link: Link,
+    /// By rank, then by group.
+    packings: Vec<Vec<Packing>>,
+    index: Index,
+    keeping: HashMap<RequestId, Keeping>,
+}
+
+impl Offloader {
+    pub(crate) fn new(connector: &OffloadingConnector, context: &SchedulerContext) -> Self {
+        Self {
+            cache: context.cache().clone(),
+            chunk: connector.chunk,
+            budget: connector.budget,
+            link: context.link(),
+            packings: Vec::new(),
+            index: Index::new(connector.budget, context.link()),
+            keeping: HashMap::new(),
+        }
+    }
+
+    fn entry_bytes(&self, group: GroupId, tokens: &Range<u32>) -> u64 {
+        let on_rank = |rank: &Vec<Packing>| rank[group.index()].buffer_bytes(tokens).saturating_add(RANK_OVERHEAD);
+        self.packings.iter().map(on_rank).fold(INDEX_OVERHEAD, u64::saturating_add)
+    }
+
+    /// Keeps the prompt's new chunks up to `computed`, and what its snapshots need.
+    fn keep(&mut self, request: &RequestView, computed: u32, available: &Coverage) -> Vec<Save> {
+        let mut keeping = self.keeping.remove(&request.id()).unwrap_or_default();
+        if keeping.attempt != request.attempt() {
+            self.release(&mut keeping);
+            keeping = Keeping { attempt: request.attempt(), ..Keeping::default() };
+        }
+        let prompt = request.prompt_len();
+        let chunks = computed.min(prompt) / self.chunk;
+        let mut points: Vec<_> = (keeping.chunks_done + 1..=chunks).map(|chunk| chunk * self.chunk).collect();
+        keeping.chunks_done = keeping.chunks_done.max(chunks);
+        for (id, _) in self.cache.groups().filter(|(_, group)| group.is_recurrent()) {
+            points.extend(available.group(id).within(0..prompt).flatten().map(|last_token| last_token + 1));
+        }
+        points.sort_unstable();
+        points.dedup();
+
+        let mut fresh = Vec::new();
+        for point in points {
+            self.keep_point(request, point, available, &mut keeping, &mut fresh);
+        }
+        if computed >= prompt {
+            self.release(&mut keeping);
+        }
+        self.keeping.insert(request.id(), keeping);
+        self.batch(fresh)
+    }
+
+    /// Unpins the prompt's entries as the most recently used.
+    fn release(&mut self, keeping: &mut Keeping) {
+        if !keeping.pins.is_empty() {
+            keeping.prefix.extend(keeping.pins.drain(..).map(|entry| entry.key));
+            self.index.touch(keeping.prefix.iter().copied());
+        }
+    }
+
+    fn keep_point(&mut self, request: &RequestView, point: u32, available: &Coverage, keeping: &mut Keeping, fresh: &mut Entries) {
+        let Some(key) = request.key(point) else { return };
+        let anchor = if point.is_multiple_of(self.chunk) { None } else { request.key(point / self.chunk * self.chunk) };
+        for (id, group) in self.cache.groups() {
+            let tokens = group.kept_at(point, self.chunk);
+            if let Some(entry) = self.index.get((key, id)) {
+                keeping.pins.push(entry.clone());
+            } else if !keeping.out_of_room && !tokens.is_empty() && available.group(id).contains(&tokens) {
+                let bytes = self.entry_bytes(id, &tokens);
+                let entry = self.index.reserve((key, id), tokens, anchor, bytes);
+                keeping.out_of_room = entry.is_none();
+                if keeping.out_of_room {
+                    self.link.count("prompts_cut_short", 1);
+                }
+                keeping.pins.extend(entry.clone());
+                fresh.extend(entry);
+            }
+        }
+    }
+
+    fn batch(&self, entries: Entries) -> Vec<Save> {
+        let mut batches: Vec<Entries> = Vec::new();
+        let mut blocks = 0;
+        for entry in entries {
+            let Some(group) = self.cache.group(entry.group()) else { continue };
+            let more = group.table_span(&entry.tokens).len();
+            blocks += more;
+            match batches.last_mut() {
+                Some(batch) if batch.len() < ENTRIES_PER_SAVE && blocks * SAVES_PER_POOL <= group.num_blocks() as usize => batch.push(entry),
+                _ => {
+                    blocks = more;
+                    batches.push(vec![entry]);
+                }
+            }
+        }
+        let save = |batch: Entries| {
+            let copies: Vec<_> = batch.iter().map(|entry| entry.copy(entry.tokens.clone())).collect();
+            Save::new(coverage(&batch), Task::new(&copies).with_memo(Memo::Saving(batch)))
+        };
+        batches.into_iter().map(save).collect()
+    }
+}
+
+fn coverage(entries: &[Arc<Entry>]) -> Coverage {
+    entries.iter().map(|entry| (entry.group(), entry.tokens.clone())).collect()
+}
+
+impl SchedulerConnector for Offloader {
+    fn attach(&mut self, layout: &CacheLayout, _: &[Payload]) -> Result<()> {
+        let earlier = |rank: usize| self.packings.get(rank).map_or(&[][..], Vec::as_slice);
+        self.packings = layout.ranks().iter().enumerate().map(|(rank, layout)| packings(layout, self.chunk, earlier(rank))).collect::<Result<_>>()?;
+        self.cache = layout.spec().clone();
+
+        let (budget, ranks) = (self.budget, layout.ranks().len() as u64);
+        let least = self.cache.groups().map(|(id, group)| self.entry_bytes(id, &group.kept_at(self.chunk, self.chunk))).fold(0, u64::saturating_add);
+        ensure!(budget >= least, Config, "cpu_bytes_to_use is {budget}, and one chunk of {} tokens takes {least}", self.chunk);
+        let machine = physical_memory().unwrap_or(u64::MAX);
+        ensure!(budget / ranks <= machine, Config, "cpu_bytes_to_use is {budget} for {ranks} ranks, and this machine has {machine} bytes");
+        Ok(())
+    }
+
+    fn add_request(&mut self, _: &RequestView) -> Intent {
+        Intent::default()
+    }
+
+    fn lookup(&mut self, request: &RequestView) -> Lookup {
+        let mut found = Entries::new();
+        for start in (0..request.tokens().len() as u32).step_by(self.chunk as usize) {
+            let Some(anchor) = request.key(start) else { break };
+            let points = self.index.tails(anchor).into_iter().chain([start + self.chunk]);
+            for key in points.filter_map(|point| request.key(point)) {
+                found.extend(self.cache.groups().filter_map(|(id, _)| self.index.get((key, id))).filter(|entry| entry.is_ready()).cloned());
+            }
+        }
+        if found.is_empty() { Lookup::miss() } else { Offer::new(coverage(&found)).keeping(found).into() }
+    }
+
+    fn start_load(&mut self, _: &RequestView, load: &Load<'_>) -> Result<Task> {
+        let offered = load.guard::<Entries>().ok_or_else(|| error!(Misuse, "the offer is another connector's"))?;
+        let (mut wanted, mut copies, mut used) = (load.coverage().clone(), Vec::new(), Entries::new());
+        // A snapshot's tail repeats the start of its chunk. From the end, whole chunks come first.
+        for entry in offered.iter().rev() {
+            let before = copies.len();
+            copies.extend(wanted.group(entry.group()).within(entry.tokens.clone()).map(|tokens| entry.copy(tokens)));
+            if copies.len() > before {
+                wanted.remove(entry.group(), entry.tokens.clone());
+                used.push(entry.clone());
+            }
+        }
+        copies.reverse();
+        self.index.touch(offered.iter().map(|entry| entry.key));
+        Ok(Task::new(&copies).with_memo(Memo::Loading(used)))
+    }
+
+    fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save> {
+        self.keep(request, progress.tokens().end, progress.available())
+    }
+
+    fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
+        let saves = self.keep(request, 0, finish.available());
+        if let Some(mut keeping) = self.keeping.remove(&request.id()) {
+            self.release(&mut keeping);
+        }
+        saves.into_iter().fold(Parting::default(), Parting::with_save)
+    }
+
+    fn job_ended(&mut self, mut outcome: Outcome) {
+        match (outcome.take_memo(), outcome.result()) {
+            (Some(Memo::Saving(entries)), JobResult::Done) => entries.iter().for_each(|entry| entry.mark_ready()),
+            (Some(Memo::Saving(entries)), _) | (Some(Memo::Loading(entries)), JobResult::Failed(_)) => entries.iter().for_each(|entry| self.index.remove(entry)),
+            _ => {}
+        }
+    }
+
+    fn reset(&mut self, _: &CacheIdentity) {
+        self.index.clear();
+        self.keeping.clear();
+    }
+}

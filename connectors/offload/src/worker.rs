@@ -1,0 +1,129 @@
+//! The worker half: one thread that owns this rank's buffers and does its copies in order.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::mpsc::{self, SendError, Sender};
+
+use kvrelay_core::connector::WorkerConnector;
+use kvrelay_core::job::{Job, LoadJob, SaveJob};
+use kvrelay_core::memory::Pools;
+use kvrelay_core::plan::Packing;
+use kvrelay_core::{GroupId, Payload, Result, SourceId, ensure, error};
+
+use crate::messages::{SlotCopy, SlotId};
+use crate::packings;
+
+enum Order {
+    Use(Vec<Packing>),
+    Load(LoadJob),
+    Save(SaveJob),
+    Free(SlotId),
+}
+
+pub(crate) struct Copier {
+    chunk: u32,
+    packings: Vec<Packing>,
+    orders: Sender<Order>,
+}
+
+impl Copier {
+    pub(crate) fn start(chunk: u32) -> Result<Self> {
+        let (orders, queue) = mpsc::channel();
+        let mut slots = Slots::default();
+        let thread = std::thread::Builder::new().name("kvrelay-offload".to_owned());
+        thread.spawn(move || queue.into_iter().for_each(|order| slots.run(order))).map_err(|cause| error!(Unavailable, "cannot start the copy thread: {cause}"))?;
+        Ok(Self { chunk, packings: Vec::new(), orders })
+    }
+
+    fn send(&self, order: Order) {
+        let lost = || Err(error!(Panicked, "the copy thread has ended"));
+        match self.orders.send(order) {
+            Err(SendError(Order::Load(job))) => job.finish(lost()),
+            Err(SendError(Order::Save(job))) => job.finish(lost()),
+            _ => {}
+        }
+    }
+}
+
+impl WorkerConnector for Copier {
+    fn attach(&mut self, pools: &Pools) -> Result<Payload> {
+        self.packings = packings(pools.layout(), self.chunk, &self.packings)?;
+        self.send(Order::Use(self.packings.clone()));
+        Ok(Payload::default())
+    }
+
+    fn load(&mut self, job: LoadJob) {
+        self.send(Order::Load(job));
+    }
+
+    fn save(&mut self, job: SaveJob) {
+        self.send(Order::Save(job));
+    }
+
+    fn message(&mut self, _: SourceId, message: &Payload) {
+        match message.decode() {
+            Ok(slot) => self.send(Order::Free(slot)),
+            Err(error) => tracing::error!(%error, "a slot could not be freed"),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Slots {
+    packings: Vec<Packing>,
+    buffers: HashMap<SlotId, (Range<u32>, Box<[u8]>)>,
+}
+
+impl Slots {
+    fn run(&mut self, order: Order) {
+        match order {
+            Order::Use(packings) => self.packings = packings,
+            Order::Free(slot) => drop(self.buffers.remove(&slot)),
+            Order::Load(mut job) => {
+                let result = job.span().clone().in_scope(|| self.load(&mut job));
+                job.finish(result);
+            }
+            Order::Save(job) => {
+                let result = job.span().in_scope(|| self.save(&job));
+                job.finish(result);
+            }
+        }
+    }
+
+    fn load(&self, job: &mut LoadJob) -> Result<()> {
+        for SlotCopy { slot, group, tokens } in job.payload().decode::<Vec<_>>()? {
+            check_wanted(job)?;
+            let (stored, buffer) = self.buffers.get(&slot).ok_or_else(|| error!(Unavailable, "this rank has no copy of tokens {tokens:?}"))?;
+            job.write(self.packing(group)?, tokens, buffer, stored.clone())?;
+        }
+        Ok(())
+    }
+
+    fn save(&mut self, job: &SaveJob) -> Result<()> {
+        for SlotCopy { slot, group, tokens } in job.payload().decode::<Vec<_>>()? {
+            check_wanted(job)?;
+            let packing = self.packing(group)?;
+            let mut buffer = allocate(packing.buffer_bytes(&tokens))?;
+            job.read(packing, tokens.clone(), &mut buffer)?;
+            self.buffers.insert(slot, (tokens, buffer));
+        }
+        Ok(())
+    }
+
+    fn packing(&self, group: GroupId) -> Result<&Packing> {
+        self.packings.get(group.index()).ok_or_else(|| error!(Protocol, "there is no group {group}"))
+    }
+}
+
+fn check_wanted(job: &Job) -> Result<()> {
+    ensure!(!job.stop_requested(), Stopped, "the job was called off");
+    Ok(())
+}
+
+/// `vec!` would abort the engine when memory runs out.
+fn allocate(bytes: u64) -> Result<Box<[u8]>> {
+    let (mut buffer, len) = (Vec::new(), usize::try_from(bytes).unwrap_or(usize::MAX));
+    buffer.try_reserve_exact(len).map_err(|cause| error!(Unavailable, "cannot allocate {bytes} bytes: {cause}"))?;
+    buffer.resize(len, 0);
+    Ok(buffer.into_boxed_slice())
+}
