@@ -1,1 +1,168 @@
-fn main() {}
+//! The `kvrelay` command.
+
+mod print;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand, value_parser};
+use indicatif::{ProgressBar, ProgressStyle};
+use kvrelay::registry::Registry;
+use kvrelay::{Result, error};
+use kvrelay_handoff as _;
+#[cfg(feature = "nixl")]
+use kvrelay_nixl as _;
+use kvrelay_offload as _;
+use kvrelay_testing::{Launcher, Scenario};
+use serde::Serialize;
+use tracing_subscriber::EnvFilter;
+
+const EXIT_FAULT_FOUND: u8 = 1;
+const EXIT_REFUSED: u8 = 2;
+
+/// Tries a KV cache deployment on this machine, with a reference engine that checks every byte.
+///
+/// Exit status: 0 when all is well; 1 when a request failed, a byte was wrong or a block leaked;
+/// 2 when the input or the pairing is refused. KVRELAY_LOG sets the log filter (default: warn).
+#[derive(Parser)]
+#[command(name = "kvrelay", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Starts a scenario's engines, serves its requests, and reports tokens by source.
+    Run(RunArgs),
+    /// Says whether two engines pair and shows the plan, without allocating a cache.
+    Check(CheckArgs),
+    /// One replica of a run.
+    #[command(hide = true)]
+    Replica,
+}
+
+#[derive(Args)]
+struct RunArgs {
+    /// The scenario file.
+    scenario: PathBuf,
+    /// A Mooncake trace that takes the place of the scenario's requests.
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Stops after this many requests.
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    limit: Option<u64>,
+    /// Prints the report as JSON.
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+struct CheckArgs {
+    /// The scenario file.
+    #[arg(required_unless_present = "model", conflicts_with_all = ["model", "prefill", "decode"])]
+    scenario: Option<PathBuf>,
+    /// A Hugging Face config.json, instead of a scenario.
+    #[arg(long, value_name = "FILE")]
+    model: Option<PathBuf>,
+    /// The prefill engine's keys, as in tp=4,block_size=32.
+    #[arg(long, value_name = "KEYS")]
+    prefill: Option<String>,
+    /// The decode engine's keys, as in tp=1,block_size=16.
+    #[arg(long, value_name = "KEYS")]
+    decode: Option<String>,
+    /// The prompt length to give figures for [default: the scenario's longest, or 2000].
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 24))]
+    tokens: Option<u32>,
+    /// Prints the plan as JSON.
+    #[arg(long)]
+    json: bool,
+}
+
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let filter = EnvFilter::try_from_env("KVRELAY_LOG").unwrap_or_else(|_| EnvFilter::new("warn"));
+    tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
+
+    let outcome = registry().and_then(|registry| match command {
+        Command::Run(args) => run(args, registry),
+        Command::Check(args) => check(args, &registry),
+        Command::Replica => kvrelay_testing::serve_replica(&registry).map(|()| ExitCode::SUCCESS),
+    });
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error}");
+        ExitCode::from(EXIT_REFUSED)
+    })
+}
+
+fn registry() -> Result<Registry> {
+    let mut registry = Registry::linked()?;
+    if cfg!(not(feature = "nixl")) {
+        registry.explain_absence(
+            "NixlConnector",
+            "run `scripts/setup` and `. scripts/env`, then build with `--features nixl`",
+        );
+    }
+    Ok(registry)
+}
+
+fn run(args: RunArgs, registry: Registry) -> Result<ExitCode> {
+    let scenario =
+        args.limit.into_iter().fold(Scenario::from_file(&args.scenario)?, Scenario::limit);
+    let scenario = args.trace.as_deref().into_iter().try_fold(scenario, Scenario::trace)?;
+    let program = std::env::current_exe().map_err(|cause| {
+        error!(Unavailable, "cannot find this program to start its replicas: {cause}")
+    })?;
+
+    let style =
+        ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} requests, {eta} left");
+    let bar = if args.json { ProgressBar::hidden() } else { ProgressBar::new(scenario.requests()) };
+    bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    let report = kvrelay_testing::run(
+        &scenario,
+        &Launcher::processes(registry, program, ["replica"]),
+        |ended| bar.set_position(ended),
+    );
+    bar.finish_and_clear();
+
+    let report = report.map_err(|error| error.context(args.scenario.display()))?;
+    show(&report, args.json, print::report)?;
+    report.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    report.errors.iter().for_each(|error| eprintln!("error: {error}"));
+    Ok(if report.is_ok() { ExitCode::SUCCESS } else { ExitCode::from(EXIT_FAULT_FOUND) })
+}
+
+fn check(args: CheckArgs, registry: &Registry) -> Result<ExitCode> {
+    let plan = match (&args.scenario, &args.model) {
+        (Some(path), _) => {
+            kvrelay_testing::check(&Scenario::from_file(path)?, registry, args.tokens)
+                .map_err(|error| error.context(path.display()))?
+        }
+        (None, Some(model)) => {
+            let scenario = Scenario::from_pair(
+                model,
+                &args.prefill.unwrap_or_default(),
+                &args.decode.unwrap_or_default(),
+            )?;
+            kvrelay_testing::check(&scenario, registry, args.tokens)?
+        }
+        (None, None) => return Err(error!(Config, "give a scenario, or --model")),
+    };
+    show(&plan, args.json, print::plan).map(|()| ExitCode::SUCCESS)
+}
+
+fn show<T: Serialize>(value: &T, json: bool, for_people: fn(&T) -> String) -> Result<()> {
+    let text = if json {
+        serde_json::to_string_pretty(value).map_err(std::io::Error::from)
+    } else {
+        Ok(for_people(value))
+    };
+    match text.and_then(|text| writeln!(std::io::stdout(), "{text}")) {
+        // A reader such as `head` has seen enough.
+        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(error!(Unavailable, "cannot write the result: {cause}"))
+        }
+        _ => Ok(()),
+    }
+}

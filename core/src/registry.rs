@@ -89,11 +89,7 @@ fn configure<C: FromConfig>(config: &Json, role: Role) -> Result<C> {
 #[macro_export]
 macro_rules! register {
     ($registration:expr) => {
-        // `inventory` names targets that some compilers do not know.
-        #[allow(unexpected_cfgs)]
-        const _: () = {
-            $crate::__inventory::submit! { $registration }
-        };
+        $crate::__inventory::submit! { $registration }
     };
 }
 

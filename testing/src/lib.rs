@@ -1,1 +1,33 @@
-//! x
+//! A reference engine that checks every byte that kvrelay's connectors move.
+//!
+//! It is a real paged engine without the arithmetic. In the place of KV it writes a function of
+//! the tokens so far, by indexing of its own that shares no code with the planner. A [`Scenario`]
+//! describes a deployment and its traffic; [`run`] serves it and returns a [`Report`].
+//!
+//! ```
+//! use kvrelay::registry::Registry;
+//! use kvrelay_offload as _;
+//! use kvrelay_testing::{Launcher, Scenario, run};
+//!
+//! let scenario = Scenario::from_json(r#"{
+//!     "model": {"name": "tiny", "layers": [{"kind": "attention", "kv_heads": 2, "head_dim": 8}]},
+//!     "decode": {"prefix_caching": false, "kv_transfer_config": {
+//!         "kv_connector": "OffloadingConnector",
+//!         "kv_connector_extra_config": {"cpu_bytes_to_use": 1e6}}},
+//!     "workload": {"requests": [{"prompt_tokens": 600, "text": 1, "count": 2}]}
+//! }"#)?;
+//! let report = run(&scenario, &Launcher::threads(Registry::linked()?), |_| {})?;
+//! assert_eq!(report.engines.decode.external_kv_transfer, 512);
+//! assert_eq!((report.bytes_verified, report.bytes_wrong), (512 * 64, 0));
+//! # Ok::<(), kvrelay::Error>(())
+//! ```
+
+mod check;
+mod engine;
+mod model;
+mod run;
+mod scenario;
+
+pub use check::{EngineSummary, PlanSummary, RankPlan, RankRead, ShardRead, check};
+pub use run::{Engines, Latency, Launcher, Report, RequestCounts, run, serve_replica};
+pub use scenario::Scenario;

@@ -168,10 +168,16 @@ impl Scheduler {
         };
         *state = if end.quarantined { OnRank::Quarantined } else { OnRank::Ended };
         job.bytes = job.bytes.saturating_add(end.bytes);
-        end.counters.iter().for_each(|(counter, amount)| self.hub.link(job.source).count(counter, *amount));
+        end.counters
+            .iter()
+            .for_each(|(counter, amount)| self.hub.link(job.source).count(counter, *amount));
         if let Some(error) = end.error {
             // Only the driver calls work off. A connector that says so of its own has failed.
-            let kind = if error.kind() == ErrorKind::Stopped && !job.stopping { ErrorKind::Unavailable } else { error.kind() };
+            let kind = if error.kind() == ErrorKind::Stopped && !job.stopping {
+                ErrorKind::Unavailable
+            } else {
+                error.kind()
+            };
             let error = Error::new(kind, format_args!("rank {rank}: {error}"));
             if error.kind() == ErrorKind::Panicked {
                 self.broken.insert(job.source);

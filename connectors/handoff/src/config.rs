@@ -45,17 +45,33 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    pub(crate) fn resolve(transport: &'static str, config: HandoffConfig, role: Role, environment: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
+    pub(crate) fn resolve(
+        transport: &'static str,
+        config: HandoffConfig,
+        role: Role,
+        environment: &dyn Fn(&str) -> Option<String>,
+    ) -> Result<Self> {
         let variable = |name: &str| environment(name).filter(|value| !value.is_empty());
-        let seconds = |value: Option<Seconds>, default| value.map_or(Duration::from_secs(default), Seconds::get);
+        let seconds = |value: Option<Seconds>, default| {
+            value.map_or(Duration::from_secs(default), Seconds::get)
+        };
         let lease = seconds(config.kv_lease_duration, 30);
-        let longest_lease = config.kv_lease_max_duration.map_or(lease.max(Duration::from_secs(600)), Seconds::get);
-        ensure!(longest_lease >= lease, Config, "kv_lease_max_duration is {longest_lease:?}, below kv_lease_duration, {lease:?}");
+        let longest_lease =
+            config.kv_lease_max_duration.map_or(lease.max(Duration::from_secs(600)), Seconds::get);
+        ensure!(
+            longest_lease >= lease,
+            Config,
+            "kv_lease_max_duration is {longest_lease:?}, below kv_lease_duration, {lease:?}"
+        );
 
         let host = variable(HOST_VARIABLE);
         let bind_host = config.bind_host.or(host.clone()).unwrap_or_else(|| "127.0.0.1".to_owned());
-        let is_wildcard = |host: &str| host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_unspecified());
-        let advertised_host = config.advertised_host.or(host.filter(|_| is_wildcard(&bind_host))).unwrap_or_else(|| bind_host.clone());
+        let is_wildcard =
+            |host: &str| host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_unspecified());
+        let advertised_host = config
+            .advertised_host
+            .or(host.filter(|_| is_wildcard(&bind_host)))
+            .unwrap_or_else(|| bind_host.clone());
         ensure!(
             !is_wildcard(&advertised_host) && !advertised_host.is_empty(),
             Config,
@@ -64,15 +80,26 @@ impl Settings {
 
         let base_port = match (config.port, variable(PORT_VARIABLE)) {
             (Some(port), _) => port.get(),
-            (None, Some(text)) => text.parse::<u16>().map_err(|_| error!(Config, "{PORT_VARIABLE} is `{text}`, which is not a port"))?.into(),
+            (None, Some(text)) => text
+                .parse::<u16>()
+                .map_err(|_| error!(Config, "{PORT_VARIABLE} is `{text}`, which is not a port"))?
+                .into(),
             (None, None) => 0,
         };
-        let port = if base_port == 0 { 0 } else { base_port + config.data_parallel_index.map_or(0, Bounded::get) };
-        let port = u16::try_from(port).map_err(|_| error!(Config, "port plus data_parallel_index is {port}, above 65535"))?;
+        let port = if base_port == 0 {
+            0
+        } else {
+            base_port + config.data_parallel_index.map_or(0, Bounded::get)
+        };
+        let port = u16::try_from(port)
+            .map_err(|_| error!(Config, "port plus data_parallel_index is {port}, above 65535"))?;
 
-        let secrets = Secrets::load(config.shared_secret_file.as_deref(), variable(SECRET_VARIABLE))?;
+        let secrets =
+            Secrets::load(config.shared_secret_file.as_deref(), variable(SECRET_VARIABLE))?;
         let hosts = [("bind_host", &bind_host), ("advertised_host", &advertised_host)];
-        for (key, host) in hosts.into_iter().chain(config.peers.iter().map(|peer| ("peers", &peer.host))) {
+        for (key, host) in
+            hosts.into_iter().chain(config.peers.iter().map(|peer| ("peers", &peer.host)))
+        {
             ensure!(
                 secrets.are_set() || is_loopback(host),
                 Config,
@@ -103,21 +130,34 @@ pub(crate) mod tests {
     use super::*;
 
     pub(crate) fn resolve(json: &str, variables: &[(&str, &str)]) -> Result<Settings> {
-        let environment = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| (*value).to_owned());
+        let environment = |name: &str| {
+            variables.iter().find(|(key, _)| *key == name).map(|(_, value)| (*value).to_owned())
+        };
         Settings::resolve("TcpConnector", Json::parse(json)?.read()?, Role::Both, &environment)
     }
 
     #[test]
     fn the_default_is_a_free_port_on_loopback() {
         let settings = resolve("{}", &[]).unwrap();
-        assert_eq!((&*settings.bind_host, &*settings.advertised_host, settings.port), ("127.0.0.1", "127.0.0.1", 0));
+        assert_eq!(
+            (&*settings.bind_host, &*settings.advertised_host, settings.port),
+            ("127.0.0.1", "127.0.0.1", 0)
+        );
     }
 
     #[test]
     fn vllm_s_variables_are_honoured() {
-        let variables = [(HOST_VARIABLE, "node.example"), (PORT_VARIABLE, "5600"), (SECRET_VARIABLE, "sixteen-or-more-bytes")];
-        let settings = resolve(r#"{"bind_host": "0.0.0.0", "data_parallel_index": 3}"#, &variables).unwrap();
-        assert_eq!((&*settings.bind_host, &*settings.advertised_host, settings.port), ("0.0.0.0", "node.example", 5603));
+        let variables = [
+            (HOST_VARIABLE, "node.example"),
+            (PORT_VARIABLE, "5600"),
+            (SECRET_VARIABLE, "sixteen-or-more-bytes"),
+        ];
+        let settings =
+            resolve(r#"{"bind_host": "0.0.0.0", "data_parallel_index": 3}"#, &variables).unwrap();
+        assert_eq!(
+            (&*settings.bind_host, &*settings.advertised_host, settings.port),
+            ("0.0.0.0", "node.example", 5603)
+        );
         assert!(!format!("{settings:?}").contains("sixteen"));
     }
 
@@ -125,7 +165,10 @@ pub(crate) mod tests {
     fn unusable_addresses_are_refused_by_key() {
         for (json, cause) in [
             (r#"{"bind_host": "0.0.0.0"}"#, "set advertised_host"),
-            (r#"{"advertised_host": "node.example"}"#, "advertised_host has `node.example`, and beyond loopback a shared secret is required"),
+            (
+                r#"{"advertised_host": "node.example"}"#,
+                "advertised_host has `node.example`, and beyond loopback a shared secret is required",
+            ),
             (r#"{"peers": ["node.example:5600"]}"#, "peers has `node.example`"),
             (r#"{"peers": ["localhost"]}"#, "peers[0]: `localhost` is not host:port"),
             (r#"{"port": 65535, "data_parallel_index": 1}"#, "65536, above 65535"),

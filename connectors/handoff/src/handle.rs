@@ -48,33 +48,58 @@ impl Handle {
         let field = params.text(key)?.ok_or_else(|| {
             error!(Incompatible, "kv_transfer_params has no {key}: the prefiller runs another connector, such as vLLM's own, or the router dropped the field")
         })?;
-        ensure!(field.len() <= MAX_FIELD_BYTES, Protocol, "{key} has {} bytes, and the most is {MAX_FIELD_BYTES}", field.len());
+        ensure!(
+            field.len() <= MAX_FIELD_BYTES,
+            Protocol,
+            "{key} has {} bytes, and the most is {MAX_FIELD_BYTES}",
+            field.len()
+        );
         let handles = field.split(',').map(|text| Self::verify(text, settings));
-        let best = handles.min_by_key(|handle| handle.as_ref().map_or(2, |handle| u8::from(handle.connector != name)));
+        let best = handles.min_by_key(|handle| {
+            handle.as_ref().map_or(2, |handle| u8::from(handle.connector != name))
+        });
         best.unwrap_or_else(|| Err(error!(Protocol, "{key} is empty")))
     }
 
     /// Nothing is parsed before the tag is found good.
     fn verify(text: &str, settings: &Settings) -> Result<Self> {
         let malformed = || error!(Protocol, "{} is malformed", TransferParams::HANDLES);
-        let (version, encoded) = text.strip_prefix('v').and_then(|rest| rest.split_once('.')).ok_or_else(malformed)?;
+        let (version, encoded) =
+            text.strip_prefix('v').and_then(|rest| rest.split_once('.')).ok_or_else(malformed)?;
         let version: u32 = version.parse().map_err(|_| malformed())?;
-        ensure!(version == VERSION, Incompatible, "the wire version is {version} on the prefiller and {VERSION} on the decoder");
+        ensure!(
+            version == VERSION,
+            Incompatible,
+            "the wire version is {version} on the prefiller and {VERSION} on the decoder"
+        );
         let bytes = URL_SAFE_NO_PAD.decode(encoded).map_err(|_| malformed())?;
         let (body, tag) = bytes.split_last_chunk::<TAG_BYTES>().ok_or_else(malformed)?;
         let signed = settings.secrets.signer(Purpose::Handle, body, tag).is_some();
-        ensure!(signed, Protocol, "the handle is damaged, forged, or signed with another shared secret");
+        ensure!(
+            signed,
+            Protocol,
+            "the handle is damaged, forged, or signed with another shared secret"
+        );
 
         let handle: Self = rmp_serde::from_slice(body).map_err(|_| malformed())?;
         check_transport(&handle.transport, settings)?;
         let reachable = settings.secrets.are_set() || is_loopback(&handle.at.address.host);
-        ensure!(reachable, Protocol, "the handle points beyond loopback, and no shared secret is set");
+        ensure!(
+            reachable,
+            Protocol,
+            "the handle points beyond loopback, and no shared secret is set"
+        );
         Ok(handle)
     }
 }
 
 pub(crate) fn check_transport(peer: &str, settings: &Settings) -> Result<()> {
-    ensure!(peer == settings.transport, Incompatible, "the connector is {peer:.64} on the peer and {} here", settings.transport);
+    ensure!(
+        peer == settings.transport,
+        Incompatible,
+        "the connector is {peer:.64} on the peer and {} here",
+        settings.transport
+    );
     Ok(())
 }
 
@@ -89,19 +114,38 @@ mod tests {
 
     fn handle(connector: &str, address: &str) -> Handle {
         let key = CacheIdentity::new("m", Dtype::Bf16).fingerprint();
-        let at = LeaseRef { address: address.to_owned().try_into().unwrap(), incarnation: Nonce([1; 16]), lease: Nonce([2; 16]) };
-        Handle { transport: "TcpConnector".to_owned(), connector: connector.to_owned(), at, tokens: 37, prefix: key, identity: key }
+        let at = LeaseRef {
+            address: address.to_owned().try_into().unwrap(),
+            incarnation: Nonce([1; 16]),
+            lease: Nonce([2; 16]),
+        };
+        Handle {
+            transport: "TcpConnector".to_owned(),
+            connector: connector.to_owned(),
+            at,
+            tokens: 37,
+            prefix: key,
+            identity: key,
+        }
     }
 
     fn find(field: &str, settings: &Settings) -> Result<Handle, String> {
-        Handle::find(&TransferParams::default().with_text(TransferParams::HANDLES, field), "second", settings).map_err(|error| error.to_string())
+        Handle::find(
+            &TransferParams::default().with_text(TransferParams::HANDLES, field),
+            "second",
+            settings,
+        )
+        .map_err(|error| error.to_string())
     }
 
     #[test]
     fn a_twin_finds_its_own_handle_or_else_the_first() {
         let settings = resolve("{}", &[]).unwrap();
         let (first, second) = (handle("first", "127.0.0.1:1"), handle("second", "127.0.0.1:2"));
-        assert_eq!(find(&format!("{},junk,{}", first.sign(&settings), second.sign(&settings)), &settings), Ok(second));
+        assert_eq!(
+            find(&format!("{},junk,{}", first.sign(&settings), second.sign(&settings)), &settings),
+            Ok(second)
+        );
         assert_eq!(find(&format!("junk,{}", first.sign(&settings)), &settings), Ok(first));
     }
 
@@ -111,7 +155,10 @@ mod tests {
         let text = handle("first", "127.0.0.1:1").sign(&settings);
         for place in 0..text.len() {
             let other = if &text[place..=place] == "A" { "B" } else { "A" };
-            assert!(find(&format!("{}{other}{}", &text[..place], &text[place + 1..]), &settings).is_err());
+            assert!(
+                find(&format!("{}{other}{}", &text[..place], &text[place + 1..]), &settings)
+                    .is_err()
+            );
             assert!(find(&text[..place], &settings).is_err());
         }
         let error = find(&text.replacen("v1.", "v7.", 1), &settings).unwrap_err();
@@ -120,9 +167,18 @@ mod tests {
 
     #[test]
     fn a_client_cannot_choose_the_address() {
-        let (open, guarded) = (resolve("{}", &[]).unwrap(), resolve("{}", &[(SECRET_VARIABLE, "sixteen-or-more-bytes")]).unwrap());
+        let (open, guarded) = (
+            resolve("{}", &[]).unwrap(),
+            resolve("{}", &[(SECRET_VARIABLE, "sixteen-or-more-bytes")]).unwrap(),
+        );
         let forged = handle("first", "elsewhere.example:80").sign(&open);
-        assert_eq!(find(&forged, &open).unwrap_err(), "the handle points beyond loopback, and no shared secret is set");
-        assert_eq!(find(&forged, &guarded).unwrap_err(), "the handle is damaged, forged, or signed with another shared secret");
+        assert_eq!(
+            find(&forged, &open).unwrap_err(),
+            "the handle points beyond loopback, and no shared secret is set"
+        );
+        assert_eq!(
+            find(&forged, &guarded).unwrap_err(),
+            "the handle is damaged, forged, or signed with another shared secret"
+        );
     }
 }

@@ -24,7 +24,9 @@ use std::sync::Arc;
 pub use config::HandoffConfig;
 use config::Settings;
 use kvrelay_core::Result;
-use kvrelay_core::connector::{Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext};
+use kvrelay_core::connector::{
+    Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
+};
 use kvrelay_core::memory::Pools;
 use kvrelay_core::registry::Role;
 pub use tcp::TcpConnector;
@@ -48,7 +50,8 @@ impl HandoffConnector {
         role: Role,
         open: impl Fn(&Pools) -> Result<Box<dyn Transport>> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let settings = Settings::resolve(name, config, role, &|variable| std::env::var(variable).ok())?;
+        let settings =
+            Settings::resolve(name, config, role, &|variable| std::env::var(variable).ok())?;
         Ok(Self { settings: Arc::new(settings), open: Arc::new(open) })
     }
 }

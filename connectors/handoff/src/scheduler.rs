@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use kvrelay_core::connector::{
-    Background, Finish, Intent, JobResult, Link, Load, Lookup, Offer, Outcome, Parting, Progress, RequestView, Runtime, Save, SchedulerConnector,
-    SchedulerContext, Status, Task,
+    Background, Finish, Intent, JobResult, Link, Load, Lookup, Offer, Outcome, Parting, Progress,
+    RequestView, Runtime, Save, SchedulerConnector, SchedulerContext, Status, Task,
 };
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::registry::Role;
@@ -52,7 +52,11 @@ impl HandoffScheduler {
         let [high, low, ..] = Nonce::random()?.0;
         Ok(Self {
             name: context.name().to_owned(),
-            engine_id: if context.engine_id().is_empty() { listener.address.to_string() } else { context.engine_id().to_owned() },
+            engine_id: if context.engine_id().is_empty() {
+                listener.address.to_string()
+            } else {
+                context.engine_id().to_owned()
+            },
             address: listener.address.clone(),
             spread: u16::from_be_bytes([high, low]),
             background: vec![runtime.background(desk.clone().expire_leases())],
@@ -70,10 +74,15 @@ impl HandoffScheduler {
     fn reincarnate(&mut self, layout: CacheLayout, ranks: Vec<RankDescription>) -> Result<()> {
         self.current = None;
         if !self.settings.peers.is_empty() {
-            self.link.set_status(Status::NotReady(error!(Unavailable, "the peers have not been checked yet")));
+            self.link.set_status(Status::NotReady(error!(
+                Unavailable,
+                "the peers have not been checked yet"
+            )));
         }
-        let (identity, transport) = (layout.spec().identity().fingerprint(), self.settings.transport.to_owned());
-        let pairing = Arc::new(Pairing::new(layout.clone(), self.settings.clone(), self.clock.clone()));
+        let (identity, transport) =
+            (layout.spec().identity().fingerprint(), self.settings.transport.to_owned());
+        let pairing =
+            Arc::new(Pairing::new(layout.clone(), self.settings.clone(), self.clock.clone()));
         self.desk.publish(Description { incarnation: Nonce::random()?, transport, layout, ranks });
         let watch = self.runtime.background(pairing.clone().watch(self.link.clone()));
         self.current = Some(Current { identity, pairing, _watch: watch });
@@ -85,12 +94,21 @@ impl HandoffScheduler {
     }
 
     fn claim(&self, request: &RequestView) -> Result<Claim> {
-        let (handle, current) = (Handle::find(request.params(), &self.name, &self.settings)?, self.current()?);
-        Claim::start(handle, request, current.identity, current.pairing.clone(), &self.runtime, self.link.clone())
+        let (handle, current) =
+            (Handle::find(request.params(), &self.name, &self.settings)?, self.current()?);
+        Claim::start(
+            handle,
+            request,
+            current.identity,
+            current.pairing.clone(),
+            &self.runtime,
+            self.link.clone(),
+        )
     }
 
     fn offer(&self, claim: &Claim) -> Result<Lookup> {
-        let offer = Offer::new(self.desk.description()?.layout.spec().needs(claim.handle.tokens)).of_remote_prefill();
+        let offer = Offer::new(self.desk.description()?.layout.spec().needs(claim.handle.tokens))
+            .of_remote_prefill();
         match claim.standing() {
             Standing::Good => Ok(offer.into()),
             Standing::Unchecked => Ok(offer.provisional().into()),
@@ -101,11 +119,17 @@ impl HandoffScheduler {
 
     fn grant(&self, request: &RequestView, tokens: u32) -> Result<Parting> {
         let (description, lease) = (self.desk.description()?, Nonce::random()?);
-        let prefix = request.key(tokens).ok_or_else(|| error!(Misuse, "the request has no key at token {tokens}"))?;
+        let prefix = request
+            .key(tokens)
+            .ok_or_else(|| error!(Misuse, "the request has no key at token {tokens}"))?;
         let handle = Handle {
             transport: self.settings.transport.to_owned(),
             connector: self.name.clone(),
-            at: LeaseRef { address: self.address.clone(), incarnation: description.incarnation, lease },
+            at: LeaseRef {
+                address: self.address.clone(),
+                incarnation: description.incarnation,
+                lease,
+            },
             tokens,
             prefix,
             identity: self.current()?.identity,
@@ -119,7 +143,8 @@ impl HandoffScheduler {
             .with_number("remote_port", self.address.port.into())
             .with_text(TransferParams::HANDLES, handle.sign(&self.settings));
         let needs = description.layout.spec().needs(tokens);
-        let (save, hold) = self.link.lease(needs, Task::new(&lease).with_memo(lease), self.settings.longest_lease);
+        let (save, hold) =
+            self.link.lease(needs, Task::new(&lease).with_memo(lease), self.settings.longest_lease);
         self.desk.grant(lease, prefix, hold);
         Ok(Parting::default().with_save(save).with_params(params))
     }
@@ -127,7 +152,8 @@ impl HandoffScheduler {
 
 impl SchedulerConnector for HandoffScheduler {
     fn attach(&mut self, layout: &CacheLayout, ranks: &[Payload]) -> Result<()> {
-        let ranks: Vec<Option<RankDescription>> = ranks.iter().map(Payload::decode).collect::<Result<_>>()?;
+        let ranks: Vec<Option<RankDescription>> =
+            ranks.iter().map(Payload::decode).collect::<Result<_>>()?;
         self.reincarnate(layout.clone(), ranks.into_iter().flatten().collect())?;
         if let Some(listener) = self.listener.take() {
             self.background.push(self.runtime.background(listener.serve(self.desk.clone())));
@@ -140,15 +166,25 @@ impl SchedulerConnector for HandoffScheduler {
         if asks(TransferParams::DO_REMOTE_PREFILL) && self.settings.role != Role::Producer {
             self.claims.insert(request.id(), self.claim(request));
         }
-        if asks(TransferParams::DO_REMOTE_DECODE) && self.settings.role != Role::Consumer { Intent::hand_off() } else { Intent::default() }
+        if asks(TransferParams::DO_REMOTE_DECODE) && self.settings.role != Role::Consumer {
+            Intent::hand_off()
+        } else {
+            Intent::default()
+        }
     }
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
         let Some(claim) = self.claims.get(&request.id()) else { return Lookup::miss() };
         // A rewind or a reset may have changed the prefix since the claim was made.
-        let outdated = |claim: &Claim| matches!(claim.standing(), Standing::Good | Standing::Unchecked) && request.key(claim.handle.tokens) != Some(claim.handle.prefix);
+        let outdated = |claim: &Claim| {
+            matches!(claim.standing(), Standing::Good | Standing::Unchecked)
+                && request.key(claim.handle.tokens) != Some(claim.handle.prefix)
+        };
         let answer = match claim {
-            Ok(claim) if outdated(claim) => Err(error!(Incompatible, "the prompt or the weights have changed since the prefill")),
+            Ok(claim) if outdated(claim) => Err(error!(
+                Incompatible,
+                "the prompt or the weights have changed since the prefill"
+            )),
             Ok(claim) => self.offer(claim),
             Err(reason) => Err(reason.clone()),
         };
@@ -168,8 +204,12 @@ impl SchedulerConnector for HandoffScheduler {
 
     fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
         self.claims.remove(&request.id());
-        let Some(tokens) = finish.handoff().filter(|_| self.settings.role != Role::Consumer) else { return Parting::default() };
-        self.grant(request, tokens).inspect_err(|error| tracing::warn!(%error, "no lease could be granted")).unwrap_or_default()
+        let Some(tokens) = finish.handoff().filter(|_| self.settings.role != Role::Consumer) else {
+            return Parting::default();
+        };
+        self.grant(request, tokens)
+            .inspect_err(|error| tracing::warn!(%error, "no lease could be granted"))
+            .unwrap_or_default()
     }
 
     fn job_ended(&mut self, mut outcome: Outcome) {
@@ -182,7 +222,9 @@ impl SchedulerConnector for HandoffScheduler {
     }
 
     fn reset(&mut self, identity: &CacheIdentity) {
-        let renewed = self.desk.description().and_then(|old| self.reincarnate(old.layout.with_identity(identity.clone()), old.ranks.clone()));
+        let renewed = self.desk.description().and_then(|old| {
+            self.reincarnate(old.layout.with_identity(identity.clone()), old.ranks.clone())
+        });
         if let Err(error) = renewed {
             self.link.set_status(Status::Unhealthy(error));
         }

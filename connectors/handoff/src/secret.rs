@@ -30,15 +30,26 @@ impl Secrets {
     pub(crate) fn load(file: Option<&Path>, variable: Option<String>) -> Result<Self> {
         let (text, origin) = match (file, variable) {
             (Some(path), _) => {
-                let text = std::fs::read_to_string(path).map_err(|cause| error!(Config, "shared_secret_file: cannot read {}: {cause}", path.display()))?;
+                let text = std::fs::read_to_string(path).map_err(|cause| {
+                    error!(Config, "shared_secret_file: cannot read {}: {cause}", path.display())
+                })?;
                 (text, "shared_secret_file")
             }
             (None, Some(text)) => (text, SECRET_VARIABLE),
             (None, None) => return Ok(Self { keys: [derive(""); 2], set: false }),
         };
         let secrets: Vec<_> = text.trim_start_matches('\u{feff}').split_whitespace().collect();
-        ensure!((1..=2).contains(&secrets.len()), Config, "{origin} has {} secrets, and must have one, or two during a rotation", secrets.len());
-        ensure!(secrets.iter().all(|secret| secret.len() >= MIN_SECRET_BYTES), Config, "{origin} has a secret of under {MIN_SECRET_BYTES} bytes");
+        ensure!(
+            (1..=2).contains(&secrets.len()),
+            Config,
+            "{origin} has {} secrets, and must have one, or two during a rotation",
+            secrets.len()
+        );
+        ensure!(
+            secrets.iter().all(|secret| secret.len() >= MIN_SECRET_BYTES),
+            Config,
+            "{origin} has a secret of under {MIN_SECRET_BYTES} bytes"
+        );
         Ok(Self { keys: [derive(secrets[0]), derive(secrets[secrets.len() - 1])], set: true })
     }
 
@@ -48,7 +59,13 @@ impl Secrets {
 
     /// The tag of `message` under each secret, the signing one first.
     pub(crate) fn tags(&self, purpose: Purpose, message: &[u8]) -> [[u8; TAG_BYTES]; 2] {
-        self.keys.map(|key| blake3::Hasher::new_keyed(&key).update(&[purpose as u8]).update(message).finalize().into())
+        self.keys.map(|key| {
+            blake3::Hasher::new_keyed(&key)
+                .update(&[purpose as u8])
+                .update(message)
+                .finalize()
+                .into()
+        })
     }
 
     /// Which secret made `tag`. The comparison takes constant time.
@@ -74,7 +91,8 @@ pub(crate) struct Nonce(#[serde(with = "serde_bytes")] pub(crate) [u8; 16]);
 impl Nonce {
     pub(crate) fn random() -> Result<Self> {
         let mut bytes = [0; 16];
-        getrandom::fill(&mut bytes).map_err(|cause| error!(Unavailable, "the system gives no random bytes: {cause}"))?;
+        getrandom::fill(&mut bytes)
+            .map_err(|cause| error!(Unavailable, "the system gives no random bytes: {cause}"))?;
         Ok(Self(bytes))
     }
 }
@@ -96,9 +114,17 @@ mod tests {
     #[test]
     fn each_stage_of_a_rotation_accepts_its_neighbours() {
         let (old, new) = ("the-old-shared-secret", "the-new-shared-secret");
-        let stages = [old.to_owned(), format!("{old}\n{new}"), format!("{new}\n{old}"), new.to_owned()].map(|text| secrets(&text));
-        let accepts = |reader: &Secrets, writer: &Secrets| reader.signer(Purpose::Handle, b"m", &writer.tags(Purpose::Handle, b"m")[0]).is_some();
-        assert!(stages.windows(2).all(|pair| accepts(&pair[0], &pair[1]) && accepts(&pair[1], &pair[0])));
+        let stages =
+            [old.to_owned(), format!("{old}\n{new}"), format!("{new}\n{old}"), new.to_owned()]
+                .map(|text| secrets(&text));
+        let accepts = |reader: &Secrets, writer: &Secrets| {
+            reader.signer(Purpose::Handle, b"m", &writer.tags(Purpose::Handle, b"m")[0]).is_some()
+        };
+        assert!(
+            stages
+                .windows(2)
+                .all(|pair| accepts(&pair[0], &pair[1]) && accepts(&pair[1], &pair[0]))
+        );
         assert!(!accepts(&stages[3], &stages[0]));
     }
 
@@ -106,7 +132,10 @@ mod tests {
     fn a_file_may_have_a_byte_order_mark_and_crlf() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, "\u{feff}the-old-shared-secret\r\n\r\n").unwrap();
-        assert_eq!(Secrets::load(Some(file.path()), None).unwrap().keys, secrets("the-old-shared-secret").keys);
+        assert_eq!(
+            Secrets::load(Some(file.path()), None).unwrap().keys,
+            secrets("the-old-shared-secret").keys
+        );
     }
 
     #[test]

@@ -6,7 +6,9 @@ use std::any::Any;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use kvrelay_core::connector::{Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext};
+use kvrelay_core::connector::{
+    Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
+};
 use kvrelay_core::memory::{DeviceKind, Pools};
 use kvrelay_core::registry::{FromConfig, Registration, Role};
 use kvrelay_core::{Result, ensure, error};
@@ -33,7 +35,12 @@ impl FromConfig for TcpConnector {
 
     fn from_config(config: HandoffConfig, role: Role) -> Result<Self> {
         let open = |pools: &Pools| {
-            ensure!(pools.device() == DeviceKind::Host, Incompatible, "it needs pools in host memory, and these are {:?}", pools.device());
+            ensure!(
+                pools.device() == DeviceKind::Host,
+                Incompatible,
+                "it needs pools in host memory, and these are {:?}",
+                pools.device()
+            );
             Ok(Box::new(Tcp) as Box<dyn Transport>)
         };
         HandoffConnector::new(NAME, config, role, open).map(Self)
@@ -77,11 +84,16 @@ struct TcpChannel(Arc<Client>);
 impl TcpChannel {
     async fn receive(&self, read: &Read) -> Result<()> {
         for runs in read.runs().chunks(RUNS_PER_REQUEST) {
-            let request = RankRequest::Read { lease: read.lease, runs: runs.iter().map(|run| (run.region, run.offset, run.len)).collect() };
+            let request = RankRequest::Read {
+                lease: read.lease,
+                runs: runs.iter().map(|run| (run.region, run.offset, run.len)).collect(),
+            };
             let ((), mut exchange) = self.0.begin(&request).await?;
             for run in runs {
                 // SAFETY: `read` gives the sole right to write this host memory, and outlives the slice.
-                let target = unsafe { std::slice::from_raw_parts_mut(run.local as *mut u8, run.len as usize) };
+                let target = unsafe {
+                    std::slice::from_raw_parts_mut(run.local as *mut u8, run.len as usize)
+                };
                 exchange.connection.read(target).await?;
             }
             exchange.give_back();

@@ -27,7 +27,15 @@ pub(crate) struct HandoffWorker {
 impl HandoffWorker {
     pub(crate) fn new(connector: HandoffConnector, context: &WorkerContext) -> Result<Self> {
         let exports = Arc::new(Exports::new(connector.settings.peer_timeout));
-        Ok(Self { connector, rank: context.rank(), runtime: context.runtime()?, clock: context.clock(), exports, puller: None, background: Vec::new() })
+        Ok(Self {
+            connector,
+            rank: context.rank(),
+            runtime: context.runtime()?,
+            clock: context.clock(),
+            exports,
+            puller: None,
+            background: Vec::new(),
+        })
     }
 }
 
@@ -39,10 +47,19 @@ impl WorkerConnector for HandoffWorker {
         let mut description = None;
         if settings.role != Role::Consumer {
             let listener = Listener::bind(settings, 0)?;
-            description = Some(RankDescription { address: listener.address.clone(), transport: transport.description() });
+            description = Some(RankDescription {
+                address: listener.address.clone(),
+                transport: transport.description(),
+            });
             self.background.push(self.runtime.background(listener.serve(self.exports.clone())));
         }
-        let puller = Arc::new(Puller::new(self.rank, pools.layout().clone(), transport, settings.clone(), self.clock.clone()));
+        let puller = Arc::new(Puller::new(
+            self.rank,
+            pools.layout().clone(),
+            transport,
+            settings.clone(),
+            self.clock.clone(),
+        ));
         self.background.push(self.runtime.background(puller.clone().forget_idle_peers()));
         self.puller = Some(puller);
         Ok(Payload::encode(&description))

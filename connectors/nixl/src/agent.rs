@@ -11,7 +11,10 @@ use async_trait::async_trait;
 use kvrelay_core::memory::{DeviceKind, Pools};
 use kvrelay_core::{Error, Result, ensure, error};
 use kvrelay_handoff::{Channel, RemoteRank, Transport};
-use nixl_sys::{Agent, AgentConfig, MemType, MemoryRegion, NixlDescriptor, NixlError, RegistrationHandle, ThreadSync};
+use nixl_sys::{
+    Agent, AgentConfig, MemType, MemoryRegion, NixlDescriptor, NixlError, RegistrationHandle,
+    ThreadSync,
+};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -72,7 +75,8 @@ pub(crate) struct Registered {
 impl Registered {
     fn load_remote(&self, metadata: &[u8]) -> Result<String> {
         let mut remotes = self.remotes.lock();
-        let name = self.agent.load_remote_md(metadata).map_err(failed("load the peer's metadata"))?;
+        let name =
+            self.agent.load_remote_md(metadata).map_err(failed("load the peer's metadata"))?;
         *remotes.entry(name.clone()).or_default() += 1;
         Ok(name)
     }
@@ -98,22 +102,53 @@ pub(crate) struct NixlTransport {
 
 impl NixlTransport {
     pub(crate) fn open(config: &NixlConfig, pools: &Pools) -> Result<Self> {
-        ensure!(pools.device() == DeviceKind::Host, Incompatible, "it needs pools in host memory, and these are {:?}", pools.device());
+        ensure!(
+            pools.device() == DeviceKind::Host,
+            Incompatible,
+            "it needs pools in host memory, and these are {:?}",
+            pools.device()
+        );
         library::load(config.library_path.as_deref())?;
 
         // NIXL refuses a peer that comes back under its old name, so no name is used twice.
-        let name = format!("kvrelay-{:016x}{:016x}", RandomState::new().hash_one(0), RandomState::new().hash_one(1));
-        let settings = AgentConfig { thread_sync: ThreadSync::Strict, pthr_delay_us: PROGRESS_WAIT_US, ..AgentConfig::default() };
+        let name = format!(
+            "kvrelay-{:016x}{:016x}",
+            RandomState::new().hash_one(0),
+            RandomState::new().hash_one(1)
+        );
+        let settings = AgentConfig {
+            thread_sync: ThreadSync::Strict,
+            pthr_delay_us: PROGRESS_WAIT_US,
+            ..AgentConfig::default()
+        };
         let agent = Agent::new_configured(&name, &settings).map_err(failed("create an agent"))?;
         for backend in &config.backends {
-            create_backend(&agent, backend, config).map_err(|cause| error!(Config, "backends: NIXL could not start `{backend}`: {cause}"))?;
+            create_backend(&agent, backend, config).map_err(|cause| {
+                error!(Config, "backends: NIXL could not start `{backend}`: {cause}")
+            })?;
         }
 
-        let registrations = pools.regions().map(|(address, bytes)| register(&agent, address, bytes)).collect::<Result<_>>()?;
+        let registrations = pools
+            .regions()
+            .map(|(address, bytes)| register(&agent, address, bytes))
+            .collect::<Result<_>>()?;
         let metadata = agent.get_local_md().map_err(failed("describe the agent"))?;
-        let description = Description { metadata, bases: pools.regions().map(|(address, _)| address as u64).collect() };
-        let description = rmp_serde::to_vec(&description).map_err(|cause| error!(Protocol, "the agent's description cannot be encoded: {cause}"))?;
-        Ok(Self { registered: Arc::new(Registered { _registrations: registrations, agent, remotes: Mutex::default(), _pools: pools.clone() }), description })
+        let description = Description {
+            metadata,
+            bases: pools.regions().map(|(address, _)| address as u64).collect(),
+        };
+        let description = rmp_serde::to_vec(&description).map_err(|cause| {
+            error!(Protocol, "the agent's description cannot be encoded: {cause}")
+        })?;
+        Ok(Self {
+            registered: Arc::new(Registered {
+                _registrations: registrations,
+                agent,
+                remotes: Mutex::default(),
+                _pools: pools.clone(),
+            }),
+            description,
+        })
     }
 }
 
@@ -126,7 +161,9 @@ fn create_backend(agent: &Agent, backend: &str, config: &NixlConfig) -> Result<(
 }
 
 fn register(agent: &Agent, address: usize, bytes: u64) -> Result<RegistrationHandle> {
-    agent.register_memory(&HostRegion { address, bytes: bytes as usize }, None).map_err(failed("register memory"))
+    agent
+        .register_memory(&HostRegion { address, bytes: bytes as usize }, None)
+        .map_err(failed("register memory"))
 }
 
 #[async_trait]
@@ -140,13 +177,31 @@ impl Transport for NixlTransport {
     }
 
     async fn connect(&self, peer: &RemoteRank) -> Result<Box<dyn Channel>> {
-        let Description { metadata, bases } = rmp_serde::from_slice(peer.description()).map_err(|cause| error!(Protocol, "the peer's NIXL description is malformed: {cause}"))?;
+        let Description { metadata, bases } =
+            rmp_serde::from_slice(peer.description()).map_err(|cause| {
+                error!(Protocol, "the peer's NIXL description is malformed: {cause}")
+            })?;
         let sizes = peer.regions();
-        ensure!(bases.len() == sizes.len(), Protocol, "the peer gives {} addresses for {} regions", bases.len(), sizes.len());
-        ensure!(bases.iter().zip(sizes).all(|(base, size)| base.checked_add(*size).is_some()), Protocol, "the end of one of the peer's regions overflows");
+        ensure!(
+            bases.len() == sizes.len(),
+            Protocol,
+            "the peer gives {} addresses for {} regions",
+            bases.len(),
+            sizes.len()
+        );
+        ensure!(
+            bases.iter().zip(sizes).all(|(base, size)| base.checked_add(*size).is_some()),
+            Protocol,
+            "the end of one of the peer's regions overflows"
+        );
 
         let registered = self.registered.clone();
-        let connect = move || Ok(Box::new(NixlChannel::new(registered.load_remote(&metadata)?, bases, registered)) as Box<dyn Channel>);
-        tokio::task::spawn_blocking(connect).await.map_err(|cause| error!(Protocol, "the peer's NIXL metadata is malformed: {cause}"))?
+        let connect = move || {
+            Ok(Box::new(NixlChannel::new(registered.load_remote(&metadata)?, bases, registered))
+                as Box<dyn Channel>)
+        };
+        tokio::task::spawn_blocking(connect)
+            .await
+            .map_err(|cause| error!(Protocol, "the peer's NIXL metadata is malformed: {cause}"))?
     }
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use kvrelay_core::plan::Run;
 use kvrelay_core::Result;
+use kvrelay_core::plan::Run;
 use kvrelay_handoff::{Channel, Landed, Read};
 use nixl_sys::{MemType, XferDescList, XferOp};
 
@@ -38,14 +38,22 @@ impl Remote {
         let (mut local, mut remote) = (list()?, list()?);
         for run in runs {
             local.add_desc(run.local as usize, run.len as usize, 0);
-            remote.add_desc((self.bases[run.region.index()] + run.offset) as usize, run.len as usize, 0);
+            remote.add_desc(
+                (self.bases[run.region.index()] + run.offset) as usize,
+                run.len as usize,
+                0,
+            );
         }
         let agent = &self.local.agent;
-        let request = agent.create_xfer_req(XferOp::Read, &local, &remote, &self.name, None).map_err(failed("prepare a read"))?;
+        let request = agent
+            .create_xfer_req(XferOp::Read, &local, &remote, &self.name, None)
+            .map_err(failed("prepare a read"))?;
         let started = Instant::now();
-        let mut in_progress = agent.post_xfer_req(&request, None).map_err(failed("start a read"))?;
+        let mut in_progress =
+            agent.post_xfer_req(&request, None).map_err(failed("start a read"))?;
         while in_progress {
-            in_progress = !agent.get_xfer_status(&request).map_err(failed("finish a read"))?.is_success();
+            in_progress =
+                !agent.get_xfer_status(&request).map_err(failed("finish a read"))?.is_success();
             if in_progress {
                 // Pausing for a share of the time so far costs that share in latency at most.
                 std::thread::sleep((started.elapsed() / 16).min(LONGEST_POLL_PAUSE));

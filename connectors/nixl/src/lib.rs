@@ -11,7 +11,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use kvrelay_core::config::Json;
-use kvrelay_core::connector::{Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext};
+use kvrelay_core::connector::{
+    Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
+};
 use kvrelay_core::memory::Pools;
 use kvrelay_core::registry::{FromConfig, Registration, Role};
 use kvrelay_core::{Result, ensure};
@@ -63,9 +65,15 @@ impl FromConfig for NixlConnector {
     }
 
     fn from_config(config: NixlConfig, role: Role) -> Result<Self> {
-        ensure!(!config.backends.is_empty(), Config, "backends is empty, and needs at least one, such as UCX");
+        ensure!(
+            !config.backends.is_empty(),
+            Config,
+            "backends is empty, and needs at least one, such as UCX"
+        );
         let handoff = config.handoff.clone();
-        let open = move |pools: &Pools| Ok(Box::new(agent::NixlTransport::open(&config, pools)?) as Box<dyn Transport>);
+        let open = move |pools: &Pools| {
+            Ok(Box::new(agent::NixlTransport::open(&config, pools)?) as Box<dyn Transport>)
+        };
         HandoffConnector::new(NAME, handoff, role, open).map(Self)
     }
 }

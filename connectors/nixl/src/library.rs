@@ -29,8 +29,12 @@ pub(crate) fn load(configured: Option<&Path>) -> Result<()> {
     if *loaded {
         return Ok(());
     }
-    let named = configured.map(PathBuf::from).or_else(|| std::env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from));
-    let path = named.map_or(OsString::from(FILE_NAME), |path| if path.is_dir() { path.join(FILE_NAME) } else { path }.into());
+    let named = configured
+        .map(PathBuf::from)
+        .or_else(|| std::env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from));
+    let path = named.map_or(OsString::from(FILE_NAME), |path| {
+        if path.is_dir() { path.join(FILE_NAME) } else { path }.into()
+    });
     let library = open(&path).map_err(|cause| {
         error!(
             Config,
@@ -40,7 +44,12 @@ pub(crate) fn load(configured: Option<&Path>) -> Result<()> {
     })?;
     // `nixl-sys` finds it by its soname while it is loaded, and keeps pointers into it.
     std::mem::forget(library);
-    ensure!(!nixl_sys::is_stub(), Config, "{} is loaded, but not under the name {FILE_NAME}", path.display());
+    ensure!(
+        !nixl_sys::is_stub(),
+        Config,
+        "{} is loaded, but not under the name {FILE_NAME}",
+        path.display()
+    );
     *loaded = true;
     Ok(())
 }

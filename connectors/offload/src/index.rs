@@ -70,7 +70,13 @@ pub(crate) struct Index {
 impl Index {
     pub(crate) fn new(budget: u64, link: Link) -> Self {
         let account = Arc::new(Account { used: AtomicU64::new(0), link });
-        Self { entries: LinkedHashMap::new(), tails: HashMap::new(), account, budget, slots_made: 0 }
+        Self {
+            entries: LinkedHashMap::new(),
+            tails: HashMap::new(),
+            account,
+            budget,
+            slots_made: 0,
+        }
     }
 
     pub(crate) fn get(&self, key: EntryKey) -> Option<&Arc<Entry>> {
@@ -86,8 +92,19 @@ impl Index {
     }
 
     /// Makes room for a new entry, unless too much is pinned.
-    pub(crate) fn reserve(&mut self, key: EntryKey, tokens: Range<u32>, anchor: Option<Key>, bytes: u64) -> Option<Arc<Entry>> {
-        let mut short = self.account.used.load(Ordering::Relaxed).saturating_add(bytes).saturating_sub(self.budget);
+    pub(crate) fn reserve(
+        &mut self,
+        key: EntryKey,
+        tokens: Range<u32>,
+        anchor: Option<Key>,
+        bytes: u64,
+    ) -> Option<Arc<Entry>> {
+        let mut short = self
+            .account
+            .used
+            .load(Ordering::Relaxed)
+            .saturating_add(bytes)
+            .saturating_sub(self.budget);
         let mut unpinned = self.entries.values().filter(|entry| Arc::strong_count(entry) == 1);
         let mut victims = Vec::new();
         while short > 0 {
@@ -106,7 +123,15 @@ impl Index {
             self.tails.entry(anchor).or_default().push(tokens.end);
         }
         let (slot, account) = (SlotId(self.slots_made), self.account.clone());
-        let entry = Arc::new(Entry { key, tokens, anchor, slot, bytes, ready: AtomicBool::new(false), account });
+        let entry = Arc::new(Entry {
+            key,
+            tokens,
+            anchor,
+            slot,
+            bytes,
+            ready: AtomicBool::new(false),
+            account,
+        });
         self.entries.insert(key, entry.clone());
         Some(entry)
     }

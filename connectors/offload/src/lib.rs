@@ -9,10 +9,12 @@ mod scheduler;
 mod worker;
 
 use kvrelay_core::config::Bounded;
-use kvrelay_core::connector::{Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext};
-use kvrelay_core::registry::{FromConfig, Registration, Role};
+use kvrelay_core::connector::{
+    Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
+};
 use kvrelay_core::geometry::RankLayout;
 use kvrelay_core::plan::Packing;
+use kvrelay_core::registry::{FromConfig, Registration, Role};
 use kvrelay_core::{GroupId, Result};
 use serde::Deserialize;
 
@@ -64,7 +66,8 @@ impl OffloadingConnector {
 
     /// Keeps prompts in chunks of `tokens`. What is left after the last whole chunk is not kept.
     pub fn with_chunks_of(self, tokens: u32) -> Result<Self> {
-        let tokens = ChunkTokens::new(tokens.into()).map_err(|error| error.context("block_size"))?;
+        let tokens =
+            ChunkTokens::new(tokens.into()).map_err(|error| error.context("block_size"))?;
         Ok(Self { chunk: tokens.get_u32(), ..self })
     }
 }
@@ -94,5 +97,12 @@ impl Connector for OffloadingConnector {
 /// The packing of each group, made anew or, after the memory has moved, from the `earlier` ones.
 fn packings(layout: &RankLayout, chunk: u32, earlier: &[Packing]) -> Result<Vec<Packing>> {
     let groups = (0..layout.groups().len() as u32).map(GroupId::new);
-    groups.map(|group| earlier.get(group.index()).map_or_else(|| Packing::new(layout, group, chunk), |packing| packing.for_layout(layout))).collect()
+    groups
+        .map(|group| {
+            earlier.get(group.index()).map_or_else(
+                || Packing::new(layout, group, chunk),
+                |packing| packing.for_layout(layout),
+            )
+        })
+        .collect()
 }

@@ -5,12 +5,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use kvrelay_core::connector::{
-    Finish, Intent, JobResult, Link, Load, Lookup, Offer, Outcome, Parting, Progress, RequestView, Save, SchedulerConnector, SchedulerContext, Task,
+    Finish, Intent, JobResult, Link, Load, Lookup, Offer, Outcome, Parting, Progress, RequestView,
+    Save, SchedulerConnector, SchedulerContext, Task,
 };
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::memory::physical_memory;
 use kvrelay_core::plan::Packing;
-use kvrelay_core::{CacheIdentity, CacheSpec, Coverage, GroupId, Payload, RequestId, Result, ensure, error};
+use kvrelay_core::{
+    CacheIdentity, CacheSpec, Coverage, GroupId, Payload, RequestId, Result, ensure, error,
+};
 
 use crate::index::{Entry, EntryKey, Index};
 use crate::{OffloadingConnector, packings};
@@ -68,7 +71,9 @@ impl Offloader {
     }
 
     fn entry_bytes(&self, group: GroupId, tokens: &Range<u32>) -> u64 {
-        let on_rank = |rank: &Vec<Packing>| rank[group.index()].buffer_bytes(tokens).saturating_add(RANK_OVERHEAD);
+        let on_rank = |rank: &Vec<Packing>| {
+            rank[group.index()].buffer_bytes(tokens).saturating_add(RANK_OVERHEAD)
+        };
         self.packings.iter().map(on_rank).fold(INDEX_OVERHEAD, u64::saturating_add)
     }
 
@@ -81,10 +86,13 @@ impl Offloader {
         }
         let prompt = request.prompt_len();
         let chunks = computed.min(prompt) / self.chunk;
-        let mut points: Vec<_> = (keeping.chunks_done + 1..=chunks).map(|chunk| chunk * self.chunk).collect();
+        let mut points: Vec<_> =
+            (keeping.chunks_done + 1..=chunks).map(|chunk| chunk * self.chunk).collect();
         keeping.chunks_done = keeping.chunks_done.max(chunks);
         for (id, _) in self.cache.groups().filter(|(_, group)| group.is_recurrent()) {
-            points.extend(available.group(id).within(0..prompt).flatten().map(|last_token| last_token + 1));
+            points.extend(
+                available.group(id).within(0..prompt).flatten().map(|last_token| last_token + 1),
+            );
         }
         points.sort_unstable();
         points.dedup();
@@ -108,14 +116,28 @@ impl Offloader {
         }
     }
 
-    fn keep_point(&mut self, request: &RequestView, point: u32, available: &Coverage, keeping: &mut Keeping, fresh: &mut Entries) {
+    fn keep_point(
+        &mut self,
+        request: &RequestView,
+        point: u32,
+        available: &Coverage,
+        keeping: &mut Keeping,
+        fresh: &mut Entries,
+    ) {
         let Some(key) = request.key(point) else { return };
-        let anchor = if point.is_multiple_of(self.chunk) { None } else { request.key(point / self.chunk * self.chunk) };
+        let anchor = if point.is_multiple_of(self.chunk) {
+            None
+        } else {
+            request.key(point / self.chunk * self.chunk)
+        };
         for (id, group) in self.cache.groups() {
             let tokens = group.kept_at(point, self.chunk);
             if let Some(entry) = self.index.get((key, id)) {
                 keeping.pins.push(entry.clone());
-            } else if !keeping.out_of_room && !tokens.is_empty() && available.group(id).contains(&tokens) {
+            } else if !keeping.out_of_room
+                && !tokens.is_empty()
+                && available.group(id).contains(&tokens)
+            {
                 let bytes = self.entry_bytes(id, &tokens);
                 let entry = self.index.reserve((key, id), tokens, anchor, bytes);
                 keeping.out_of_room = entry.is_none();
@@ -136,7 +158,12 @@ impl Offloader {
             let more = group.table_span(&entry.tokens).len();
             blocks += more;
             match batches.last_mut() {
-                Some(batch) if batch.len() < ENTRIES_PER_SAVE && blocks * SAVES_PER_POOL <= group.num_blocks() as usize => batch.push(entry),
+                Some(batch)
+                    if batch.len() < ENTRIES_PER_SAVE
+                        && blocks * SAVES_PER_POOL <= group.num_blocks() as usize =>
+                {
+                    batch.push(entry)
+                }
                 _ => {
                     blocks = more;
                     batches.push(vec![entry]);
@@ -144,7 +171,8 @@ impl Offloader {
             }
         }
         let save = |batch: Entries| {
-            let copies: Vec<_> = batch.iter().map(|entry| entry.copy(entry.tokens.clone())).collect();
+            let copies: Vec<_> =
+                batch.iter().map(|entry| entry.copy(entry.tokens.clone())).collect();
             Save::new(coverage(&batch), Task::new(&copies).with_memo(Memo::Saving(batch)))
         };
         batches.into_iter().map(save).collect()
@@ -158,14 +186,32 @@ fn coverage(entries: &[Arc<Entry>]) -> Coverage {
 impl SchedulerConnector for Offloader {
     fn attach(&mut self, layout: &CacheLayout, _: &[Payload]) -> Result<()> {
         let earlier = |rank: usize| self.packings.get(rank).map_or(&[][..], Vec::as_slice);
-        self.packings = layout.ranks().iter().enumerate().map(|(rank, layout)| packings(layout, self.chunk, earlier(rank))).collect::<Result<_>>()?;
+        self.packings = layout
+            .ranks()
+            .iter()
+            .enumerate()
+            .map(|(rank, layout)| packings(layout, self.chunk, earlier(rank)))
+            .collect::<Result<_>>()?;
         self.cache = layout.spec().clone();
 
         let (budget, ranks) = (self.budget, layout.ranks().len() as u64);
-        let least = self.cache.groups().map(|(id, group)| self.entry_bytes(id, &group.kept_at(self.chunk, self.chunk))).fold(0, u64::saturating_add);
-        ensure!(budget >= least, Config, "cpu_bytes_to_use is {budget}, and one chunk of {} tokens takes {least}", self.chunk);
+        let least = self
+            .cache
+            .groups()
+            .map(|(id, group)| self.entry_bytes(id, &group.kept_at(self.chunk, self.chunk)))
+            .fold(0, u64::saturating_add);
+        ensure!(
+            budget >= least,
+            Config,
+            "cpu_bytes_to_use is {budget}, and one chunk of {} tokens takes {least}",
+            self.chunk
+        );
         let machine = physical_memory().unwrap_or(u64::MAX);
-        ensure!(budget / ranks <= machine, Config, "cpu_bytes_to_use is {budget} for {ranks} ranks, and this machine has {machine} bytes");
+        ensure!(
+            budget / ranks <= machine,
+            Config,
+            "cpu_bytes_to_use is {budget} for {ranks} ranks, and this machine has {machine} bytes"
+        );
         Ok(())
     }
 
@@ -179,19 +225,37 @@ impl SchedulerConnector for Offloader {
             let Some(anchor) = request.key(start) else { break };
             let points = self.index.tails(anchor).into_iter().chain([start + self.chunk]);
             for key in points.filter_map(|point| request.key(point)) {
-                found.extend(self.cache.groups().filter_map(|(id, _)| self.index.get((key, id))).filter(|entry| entry.is_ready()).cloned());
+                found.extend(
+                    self.cache
+                        .groups()
+                        .filter_map(|(id, _)| self.index.get((key, id)))
+                        .filter(|entry| entry.is_ready())
+                        .cloned(),
+                );
             }
         }
-        if found.is_empty() { Lookup::miss() } else { Offer::new(coverage(&found)).keeping(found).into() }
+        if found.is_empty() {
+            Lookup::miss()
+        } else {
+            Offer::new(coverage(&found)).keeping(found).into()
+        }
     }
 
     fn start_load(&mut self, _: &RequestView, load: &Load<'_>) -> Result<Task> {
-        let offered = load.guard::<Entries>().ok_or_else(|| error!(Misuse, "the offer is another connector's"))?;
-        let (mut wanted, mut copies, mut used) = (load.coverage().clone(), Vec::new(), Entries::new());
+        let offered = load
+            .guard::<Entries>()
+            .ok_or_else(|| error!(Misuse, "the offer is another connector's"))?;
+        let (mut wanted, mut copies, mut used) =
+            (load.coverage().clone(), Vec::new(), Entries::new());
         // A snapshot's tail repeats the start of its chunk. From the end, whole chunks come first.
         for entry in offered.iter().rev() {
             let before = copies.len();
-            copies.extend(wanted.group(entry.group()).within(entry.tokens.clone()).map(|tokens| entry.copy(tokens)));
+            copies.extend(
+                wanted
+                    .group(entry.group())
+                    .within(entry.tokens.clone())
+                    .map(|tokens| entry.copy(tokens)),
+            );
             if copies.len() > before {
                 wanted.remove(entry.group(), entry.tokens.clone());
                 used.push(entry.clone());
@@ -216,8 +280,13 @@ impl SchedulerConnector for Offloader {
 
     fn job_ended(&mut self, mut outcome: Outcome) {
         match (outcome.take_memo(), outcome.result()) {
-            (Some(Memo::Saving(entries)), JobResult::Done) => entries.iter().for_each(|entry| entry.mark_ready()),
-            (Some(Memo::Saving(entries)), _) | (Some(Memo::Loading(entries)), JobResult::Failed(_)) => entries.iter().for_each(|entry| self.index.remove(entry)),
+            (Some(Memo::Saving(entries)), JobResult::Done) => {
+                entries.iter().for_each(|entry| entry.mark_ready())
+            }
+            (Some(Memo::Saving(entries)), _)
+            | (Some(Memo::Loading(entries)), JobResult::Failed(_)) => {
+                entries.iter().for_each(|entry| self.index.remove(entry))
+            }
             _ => {}
         }
     }

@@ -31,7 +31,9 @@ impl Copier {
         let (orders, queue) = mpsc::channel();
         let mut slots = Slots::default();
         let thread = std::thread::Builder::new().name("kvrelay-offload".to_owned());
-        thread.spawn(move || queue.into_iter().for_each(|order| slots.run(order))).map_err(|cause| error!(Unavailable, "cannot start the copy thread: {cause}"))?;
+        thread
+            .spawn(move || queue.into_iter().for_each(|order| slots.run(order)))
+            .map_err(|cause| error!(Unavailable, "cannot start the copy thread: {cause}"))?;
         Ok(Self { chunk, packings: Vec::new(), orders })
     }
 
@@ -93,7 +95,10 @@ impl Slots {
     fn load(&self, job: &mut LoadJob) -> Result<()> {
         for SlotCopy { slot, group, tokens } in job.payload().decode::<Vec<_>>()? {
             check_wanted(job)?;
-            let (stored, buffer) = self.buffers.get(&slot).ok_or_else(|| error!(Unavailable, "this rank has no copy of tokens {tokens:?}"))?;
+            let (stored, buffer) = self
+                .buffers
+                .get(&slot)
+                .ok_or_else(|| error!(Unavailable, "this rank has no copy of tokens {tokens:?}"))?;
             job.write(self.packing(group)?, tokens, buffer, stored.clone())?;
         }
         Ok(())
@@ -111,7 +116,9 @@ impl Slots {
     }
 
     fn packing(&self, group: GroupId) -> Result<&Packing> {
-        self.packings.get(group.index()).ok_or_else(|| error!(Protocol, "there is no group {group}"))
+        self.packings
+            .get(group.index())
+            .ok_or_else(|| error!(Protocol, "there is no group {group}"))
     }
 }
 
@@ -123,7 +130,9 @@ fn check_wanted(job: &Job) -> Result<()> {
 /// `vec!` would abort the engine when memory runs out.
 fn allocate(bytes: u64) -> Result<Box<[u8]>> {
     let (mut buffer, len) = (Vec::new(), usize::try_from(bytes).unwrap_or(usize::MAX));
-    buffer.try_reserve_exact(len).map_err(|cause| error!(Unavailable, "cannot allocate {bytes} bytes: {cause}"))?;
+    buffer
+        .try_reserve_exact(len)
+        .map_err(|cause| error!(Unavailable, "cannot allocate {bytes} bytes: {cause}"))?;
     buffer.resize(len, 0);
     Ok(buffer.into_boxed_slice())
 }

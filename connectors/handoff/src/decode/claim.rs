@@ -35,7 +35,14 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
-    pub(crate) fn start(handle: Handle, request: &RequestView, identity: Key, pairing: Arc<Pairing>, runtime: &Runtime, link: Link) -> Result<Self> {
+    pub(crate) fn start(
+        handle: Handle,
+        request: &RequestView,
+        identity: Key,
+        pairing: Arc<Pairing>,
+        runtime: &Runtime,
+        link: Link,
+    ) -> Result<Self> {
         let partner = pairing.partner(&handle.at);
         let ours = request.key(handle.tokens) == Some(handle.prefix);
         let standing = Arc::new(Mutex::new(match partner.learnt() {

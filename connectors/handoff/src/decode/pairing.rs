@@ -40,7 +40,8 @@ impl Pairing {
     }
 
     pub(super) async fn check(&self, partner: &Partner) -> Result<()> {
-        let plan = |peer: Description| Ok(self.plan(&peer).map_err(|error| partner.client.locate(error)));
+        let plan =
+            |peer: Description| Ok(self.plan(&peer).map_err(|error| partner.client.locate(error)));
         self.peers.learn(partner, plan).await?.clone()
     }
 
@@ -48,7 +49,11 @@ impl Pairing {
         if self.peers.settings.role == Role::Producer {
             return PeerPlan::for_engine(&self.layout, &peer.layout).map(drop);
         }
-        ensure!(!peer.ranks.is_empty(), Incompatible, "kv_role is kv_consumer on the peer, and a prefiller is needed");
+        ensure!(
+            !peer.ranks.is_empty(),
+            Incompatible,
+            "kv_role is kv_consumer on the peer, and a prefiller is needed"
+        );
         PeerPlan::for_engine(&peer.layout, &self.layout).map(drop)
     }
 
@@ -76,8 +81,13 @@ impl Pairing {
                 Status::NotReady(_) => 1,
                 _ => 2,
             };
-            let worst = statuses.iter().flatten().max_by_key(severity).cloned().unwrap_or(Status::Healthy);
-            let interval = if matches!(worst, Status::NotReady(_)) { RETRY_INTERVAL } else { RECHECK_INTERVAL };
+            let worst =
+                statuses.iter().flatten().max_by_key(severity).cloned().unwrap_or(Status::Healthy);
+            let interval = if matches!(worst, Status::NotReady(_)) {
+                RETRY_INTERVAL
+            } else {
+                RECHECK_INTERVAL
+            };
             link.set_status(worst);
             tokio::time::sleep(interval).await;
         }
@@ -86,13 +96,20 @@ impl Pairing {
     /// A name may stand for several engines. One that cannot pair decides; else one that can.
     async fn check_named(&self, name: &Address) -> Result<()> {
         let resolved = tokio::net::lookup_host((name.host.as_str(), name.port)).await;
-        let resolved = resolved.map_err(|cause| error!(Unavailable, "peer {name}: cannot resolve it: {cause}"))?;
-        let addresses = resolved.map(|socket| Address { host: socket.ip().to_string(), port: socket.port() });
+        let resolved = resolved
+            .map_err(|cause| error!(Unavailable, "peer {name}: cannot resolve it: {cause}"))?;
+        let addresses =
+            resolved.map(|socket| Address { host: socket.ip().to_string(), port: socket.port() });
         let results = join_all(addresses.map(|address| async move {
-            let incarnation = Client::new(address.clone(), self.peers.settings.clone()).call(&EngineRequest::Ping).await?;
+            let incarnation = Client::new(address.clone(), self.peers.settings.clone())
+                .call(&EngineRequest::Ping)
+                .await?;
             self.check(&self.peers.get(&address, incarnation)).await
         }));
-        let decisive = results.await.into_iter().min_by_key(|result| result.as_ref().map_or_else(|error| 2 * u8::from(error.is_retryable()), |()| 1));
-        decisive.unwrap_or_else(|| Err(error!(Unavailable, "peer {name}: it resolves to no address")))
+        let decisive = results.await.into_iter().min_by_key(|result| {
+            result.as_ref().map_or_else(|error| 2 * u8::from(error.is_retryable()), |()| 1)
+        });
+        decisive
+            .unwrap_or_else(|| Err(error!(Unavailable, "peer {name}: it resolves to no address")))
     }
 }

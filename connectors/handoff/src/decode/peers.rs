@@ -41,7 +41,16 @@ impl<Learnt> Peers<Learnt> {
 
     pub(super) fn get(&self, address: &Address, incarnation: Nonce) -> Arc<Peer<Learnt>> {
         let now = self.clock.now();
-        let new = || (Arc::new(Peer { client: Client::new(address.clone(), self.settings.clone()), incarnation, learnt: OnceCell::new() }), now);
+        let new = || {
+            (
+                Arc::new(Peer {
+                    client: Client::new(address.clone(), self.settings.clone()),
+                    incarnation,
+                    learnt: OnceCell::new(),
+                }),
+                now,
+            )
+        };
         let mut table = self.table.lock();
         let (peer, last_used) = table.entry((address.clone(), incarnation)).or_insert_with(new);
         *last_used = now;
@@ -50,12 +59,22 @@ impl<Learnt> Peers<Learnt> {
 
     /// Asks the peer for its description, once, and keeps what `learn` makes of it. That also
     /// retires every other incarnation at its address.
-    pub(super) async fn learn<'a>(&self, peer: &'a Arc<Peer<Learnt>>, learn: impl FnOnce(Description) -> Result<Learnt>) -> Result<&'a Learnt> {
+    pub(super) async fn learn<'a>(
+        &self,
+        peer: &'a Arc<Peer<Learnt>>,
+        learn: impl FnOnce(Description) -> Result<Learnt>,
+    ) -> Result<&'a Learnt> {
         let first_time = || async {
             let description: Description = peer.client.call(&EngineRequest::Describe).await?;
-            self.table.lock().retain(|(address, incarnation), _| address != peer.client.address() || *incarnation == description.incarnation);
+            self.table.lock().retain(|(address, incarnation), _| {
+                address != peer.client.address() || *incarnation == description.incarnation
+            });
             let checked = || {
-                ensure!(description.incarnation == peer.incarnation, Unavailable, "it has restarted or was reset since it made the handle");
+                ensure!(
+                    description.incarnation == peer.incarnation,
+                    Unavailable,
+                    "it has restarted or was reset since it made the handle"
+                );
                 check_transport(&description.transport, &self.settings)?;
                 learn(description)
             };
@@ -74,7 +93,9 @@ impl<Learnt> Peers<Learnt> {
         loop {
             tokio::time::sleep(ttl / 4).await;
             let now = self.clock.now();
-            self.table.lock().retain(|_, (_, last_used)| now.saturating_duration_since(*last_used) < ttl);
+            self.table
+                .lock()
+                .retain(|_, (_, last_used)| now.saturating_duration_since(*last_used) < ttl);
         }
     }
 }

@@ -54,8 +54,20 @@ pub(crate) struct Puller {
 }
 
 impl Puller {
-    pub(crate) fn new(rank: RankId, layout: RankLayout, transport: Box<dyn Transport>, settings: Arc<Settings>, clock: Clock) -> Self {
-        Self { rank, layout, peers: Peers::new(settings, clock), staging: StagingPool::default(), transport }
+    pub(crate) fn new(
+        rank: RankId,
+        layout: RankLayout,
+        transport: Box<dyn Transport>,
+        settings: Arc<Settings>,
+        clock: Clock,
+    ) -> Self {
+        Self {
+            rank,
+            layout,
+            peers: Peers::new(settings, clock),
+            staging: StagingPool::default(),
+            transport,
+        }
     }
 
     pub(crate) async fn forget_idle_peers(self: Arc<Self>) {
@@ -96,8 +108,18 @@ impl Puller {
 
     fn plan(&self, peer: Description, spread: u16) -> Result<Source> {
         let layouts = peer.layout.ranks();
-        ensure!(peer.ranks.len() == layouts.len(), Protocol, "it serves {} ranks and describes {}", peer.ranks.len(), layouts.len());
-        let plan = PeerPlan::for_rank(&peer.layout, &self.layout, self.rank.index() + usize::from(spread))?;
+        ensure!(
+            peer.ranks.len() == layouts.len(),
+            Protocol,
+            "it serves {} ranks and describes {}",
+            peer.ranks.len(),
+            layouts.len()
+        );
+        let plan = PeerPlan::for_rank(
+            &peer.layout,
+            &self.layout,
+            self.rank.index() + usize::from(spread),
+        )?;
         let ranks = peer.ranks.into_iter().zip(layouts).map(|(rank, layout)| SourceRank {
             remote: RemoteRank {
                 description: rank.transport,
@@ -123,19 +145,29 @@ struct RankPull<'a> {
 impl RankPull<'_> {
     async fn run(self, routes: &[&Route], pieces: &[Piece]) -> Result<()> {
         let client = &self.rank.remote.client;
-        let remote: Vec<RemoteBlocks> = client.call(&RankRequest::Open { lease: self.lease }).await?;
+        let remote: Vec<RemoteBlocks> =
+            client.call(&RankRequest::Open { lease: self.lease }).await?;
         for route in routes {
             for piece in pieces.iter().filter(|piece| piece.group() == route.group()) {
-                self.read_piece(route, piece.tokens(), &remote).await.map_err(|error| client.locate(error))?;
+                self.read_piece(route, piece.tokens(), &remote)
+                    .await
+                    .map_err(|error| client.locate(error))?;
             }
         }
         client.call(&RankRequest::Confirm { lease: self.lease }).await
     }
 
-    async fn read_piece(&self, route: &Route, tokens: Range<u32>, remote: &[RemoteBlocks]) -> Result<()> {
+    async fn read_piece(
+        &self,
+        route: &Route,
+        tokens: Range<u32>,
+        remote: &[RemoteBlocks],
+    ) -> Result<()> {
         let cost = route.cost(&tokens);
         if cost.staged {
-            let stages = route.stages(tokens, STAGE_BYTES).map(|tokens| self.read_staged(route, tokens, remote));
+            let stages = route
+                .stages(tokens, STAGE_BYTES)
+                .map(|tokens| self.read_staged(route, tokens, remote));
             try_join_all(stages).await?;
         } else if cost.bytes > 0 {
             let (channel, turn) = self.take_turn().await?;
@@ -145,29 +177,49 @@ impl RankPull<'_> {
         Ok(())
     }
 
-    async fn read_staged(&self, route: &Route, tokens: Range<u32>, remote: &[RemoteBlocks]) -> Result<()> {
+    async fn read_staged(
+        &self,
+        route: &Route,
+        tokens: Range<u32>,
+        remote: &[RemoteBlocks],
+    ) -> Result<()> {
         let (channel, turn) = self.take_turn().await?;
-        let buffer = self.puller.staging.take(route.buffer_bytes(&tokens), &*self.puller.transport)?;
+        let buffer =
+            self.puller.staging.take(route.buffer_bytes(&tokens), &*self.puller.transport)?;
         let mut runs = route.staging_runs(&tokens, remote)?;
         runs.iter_mut().for_each(|run| run.local += buffer.memory.as_ptr() as u64);
 
-        let (Landed { result, buffer }, _turn) = self.read(channel, turn, Target::Buffer(buffer, runs)).await?;
+        let (Landed { result, buffer }, _turn) =
+            self.read(channel, turn, Target::Buffer(buffer, runs)).await?;
         result?;
-        let mut buffer = buffer.ok_or_else(|| error!(Misuse, "the transport answered with another read"))?;
+        let mut buffer =
+            buffer.ok_or_else(|| error!(Misuse, "the transport answered with another read"))?;
         self.job.lock().write_staged(route, tokens, buffer.memory.bytes_mut())?;
         self.puller.staging.give_back(buffer);
         Ok(())
     }
 
     async fn take_turn(&self) -> Result<(Arc<dyn Channel>, OwnedSemaphorePermit)> {
-        let connect = || async { self.puller.transport.connect(&self.rank.remote).await.map(Arc::from) };
+        let connect =
+            || async { self.puller.transport.connect(&self.rank.remote).await.map(Arc::from) };
         let channel = self.rank.channel.get_or_try_init(connect).await?.clone();
-        let turn = self.rank.turns.clone().acquire_owned().await.map_err(|_| error!(Stopped, "the connector has shut down"))?;
+        let turn = self
+            .rank
+            .turns
+            .clone()
+            .acquire_owned()
+            .await
+            .map_err(|_| error!(Stopped, "the connector has shut down"))?;
         Ok((channel, turn))
     }
 
     /// Starts the read before it returns, so that no await lies between a guard and its task.
-    fn read(&self, channel: Arc<dyn Channel>, turn: OwnedSemaphorePermit, target: Target) -> impl Future<Output = Result<(Landed, OwnedSemaphorePermit)>> + use<> {
+    fn read(
+        &self,
+        channel: Arc<dyn Channel>,
+        turn: OwnedSemaphorePermit,
+        target: Target,
+    ) -> impl Future<Output = Result<(Landed, OwnedSemaphorePermit)>> + use<> {
         let read = Read::new(self.lease, target, self.stop.clone());
         self.count(read.runs());
         let task = tokio::spawn(async move { (channel.read(read).await, turn) }.in_current_span());

@@ -29,7 +29,10 @@ impl StagingPool {
             return Ok(idle);
         }
         let memory = HostBuffer::new(bytes.max(STAGE_BYTES))?;
-        Ok(Staging { _registration: transport.register_buffer(memory.as_ptr() as usize, memory.size())?, memory })
+        Ok(Staging {
+            _registration: transport.register_buffer(memory.as_ptr() as usize, memory.size())?,
+            memory,
+        })
     }
 
     pub(super) fn give_back(&self, buffer: Staging) {

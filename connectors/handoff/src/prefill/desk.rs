@@ -27,7 +27,8 @@ impl Desk {
             description: Mutex::default(),
             clock,
             link,
-            expiry_interval: (settings.lease / 16).clamp(Duration::from_millis(5), Duration::from_millis(250)),
+            expiry_interval: (settings.lease / 16)
+                .clamp(Duration::from_millis(5), Duration::from_millis(250)),
         }
     }
 
@@ -38,7 +39,10 @@ impl Desk {
     }
 
     pub(crate) fn description(&self) -> Result<Arc<Description>> {
-        self.description.lock().clone().ok_or_else(|| error!(Unavailable, "the engine is still starting"))
+        self.description
+            .lock()
+            .clone()
+            .ok_or_else(|| error!(Unavailable, "the engine is still starting"))
     }
 
     pub(crate) fn grant(&self, id: Nonce, prefix: Key, hold: Lease) {
@@ -73,7 +77,11 @@ impl Service for Desk {
 
     async fn answer(&self, request: EngineRequest, connection: &mut Connection) -> Result<()> {
         match request {
-            EngineRequest::Ping => connection.send(&self.description().map(|description| description.incarnation)).await,
+            EngineRequest::Ping => {
+                connection
+                    .send(&self.description().map(|description| description.incarnation))
+                    .await
+            }
             EngineRequest::Describe => connection.send(&self.description()).await,
             EngineRequest::Claim { lease, claim, prefix } => {
                 let stands_for = self.leases.lock().claim(lease, claim, prefix, self.clock.now());

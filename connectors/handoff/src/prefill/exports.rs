@@ -46,11 +46,19 @@ fn lease_ended() -> Error {
 impl Exports {
     pub(crate) fn new(peer_timeout: Duration) -> Self {
         // The reader should hear why before its own wait runs out.
-        Self { table: Mutex::default(), arrivals: Notify::new(), patience: peer_timeout.mul_f32(0.9) }
+        Self {
+            table: Mutex::default(),
+            arrivals: Notify::new(),
+            patience: peer_timeout.mul_f32(0.9),
+        }
     }
 
     /// Serves `job` as `lease`. The future ends it when the driver asks.
-    pub(crate) fn add(self: &Arc<Self>, lease: Nonce, job: SaveJob) -> impl Future<Output = ()> + use<> {
+    pub(crate) fn add(
+        self: &Arc<Self>,
+        lease: Nonce,
+        job: SaveJob,
+    ) -> impl Future<Output = ()> + use<> {
         let (stop, exports) = (job.until_stop_requested(), Arc::downgrade(self));
         self.table.lock().standing.insert(lease, Arc::new(Export(Some(job))));
         self.arrivals.notify_waiters();
@@ -79,7 +87,13 @@ impl Exports {
 
     /// The handle can reach a decoder before the job reaches this rank.
     async fn open(&self, lease: Nonce) -> Result<Vec<RemoteBlocks>> {
-        let remote = |piece: &Piece| RemoteBlocks::new(piece.group(), piece.tokens(), piece.blocks().iter().map(|block| RemoteBlockId::new(block.get())).collect());
+        let remote = |piece: &Piece| {
+            RemoteBlocks::new(
+                piece.group(),
+                piece.tokens(),
+                piece.blocks().iter().map(|block| RemoteBlockId::new(block.get())).collect(),
+            )
+        };
         let arrival = async {
             loop {
                 let arrived = self.arrivals.notified();
@@ -91,11 +105,18 @@ impl Exports {
             }
         };
         let answer = tokio::time::timeout(self.patience, arrival).await;
-        answer.unwrap_or_else(|_| Err(error!(TimedOut, "the lease did not reach this rank within {:?}", self.patience)))
+        answer.unwrap_or_else(|_| {
+            Err(error!(TimedOut, "the lease did not reach this rank within {:?}", self.patience))
+        })
     }
 
     /// The job is held only while a buffer is filled, so a reader that stalls keeps no block.
-    async fn stream(&self, lease: Nonce, mut runs: VecDeque<(RegionId, u64, u64)>, connection: &mut Connection) -> Result<()> {
+    async fn stream(
+        &self,
+        lease: Nonce,
+        mut runs: VecDeque<(RegionId, u64, u64)>,
+        connection: &mut Connection,
+    ) -> Result<()> {
         let total = runs.iter().fold(0, |total: u64, run| total.saturating_add(run.2));
         let mut buffer = vec![0; total.min(SEND_BUFFER_BYTES) as usize];
         while !runs.is_empty() {
@@ -123,11 +144,17 @@ impl Service for Exports {
     async fn answer(&self, request: RankRequest, connection: &mut Connection) -> Result<()> {
         match request {
             RankRequest::Open { lease } => connection.send(&self.open(lease).await).await,
-            RankRequest::Confirm { lease } => connection.send(&self.with_job(lease, |_| Ok(()))).await,
+            RankRequest::Confirm { lease } => {
+                connection.send(&self.with_job(lease, |_| Ok(()))).await
+            }
             RankRequest::Read { lease, runs } => {
                 let stands = self.with_job(lease, |_| Ok(()));
                 connection.send(&stands).await?;
-                if stands.is_ok() { self.stream(lease, runs.into(), connection).await } else { Ok(()) }
+                if stands.is_ok() {
+                    self.stream(lease, runs.into(), connection).await
+                } else {
+                    Ok(())
+                }
             }
         }
     }

@@ -37,15 +37,27 @@ impl<Hold> Leases<Hold> {
 
     pub(super) fn grant(&mut self, lease: Nonce, prefix: Key, hold: Hold, now: Instant) {
         let claims = HashMap::from([(None, now + self.duration)]);
-        self.leases.insert(lease, Lease { prefix, claims, ends_by: now + self.longest, _hold: hold });
+        self.leases
+            .insert(lease, Lease { prefix, claims, ends_by: now + self.longest, _hold: hold });
     }
 
     /// Makes or renews a claim, and says for how long it stands.
-    pub(super) fn claim(&mut self, lease: Nonce, claim: Nonce, prefix: Key, now: Instant) -> Result<Duration> {
+    pub(super) fn claim(
+        &mut self,
+        lease: Nonce,
+        claim: Nonce,
+        prefix: Key,
+        now: Instant,
+    ) -> Result<Duration> {
         let lease = self.leases.get_mut(&lease).filter(|lease| lease.stands(now));
-        let lease = lease.ok_or_else(|| error!(Unavailable, "the lease has expired or was released"))?;
+        let lease =
+            lease.ok_or_else(|| error!(Unavailable, "the lease has expired or was released"))?;
         ensure!(lease.prefix == prefix, Protocol, "the lease is for another prompt");
-        ensure!(lease.claims.len() < MAX_CLAIMS || lease.claims.contains_key(&Some(claim)), Unavailable, "the lease has {MAX_CLAIMS} claims");
+        ensure!(
+            lease.claims.len() < MAX_CLAIMS || lease.claims.contains_key(&Some(claim)),
+            Unavailable,
+            "the lease has {MAX_CLAIMS} claims"
+        );
         lease.claims.remove(&None);
         lease.claims.insert(Some(claim), now + self.duration);
         Ok(self.duration)
@@ -115,7 +127,10 @@ mod tests {
     fn renewal_extends_it_up_to_its_longest_life() {
         let (mut leases, _, at) = granted();
         for second in [20, 40, 60, 80, 99] {
-            assert_eq!(leases.claim(LEASE, FIRST, key("p"), at(second)), Ok(Duration::from_secs(30)));
+            assert_eq!(
+                leases.claim(LEASE, FIRST, key("p"), at(second)),
+                Ok(Duration::from_secs(30))
+            );
             assert_eq!(leases.expire(at(second)), 0);
         }
         assert_eq!(leases.expire(at(100)), 1);
@@ -149,6 +164,9 @@ mod tests {
     #[test]
     fn another_prompt_cannot_claim_it() {
         let (mut leases, _, at) = granted();
-        assert_eq!(leases.claim(LEASE, FIRST, key("other"), at(1)).unwrap_err().to_string(), "the lease is for another prompt");
+        assert_eq!(
+            leases.claim(LEASE, FIRST, key("other"), at(1)).unwrap_err().to_string(),
+            "the lease is for another prompt"
+        );
     }
 }

@@ -21,8 +21,12 @@ impl TryFrom<String> for Address {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let parts = text.rsplit_once(':').and_then(|(host, port)| Some((host.trim_matches(['[', ']']), port.parse().ok()?)));
-        let (host, port) = parts.filter(|(host, port)| !host.is_empty() && *port != 0).ok_or_else(|| error!(Config, "`{text:.300}` is not host:port"))?;
+        let parts = text
+            .rsplit_once(':')
+            .and_then(|(host, port)| Some((host.trim_matches(['[', ']']), port.parse().ok()?)));
+        let (host, port) = parts
+            .filter(|(host, port)| !host.is_empty() && *port != 0)
+            .ok_or_else(|| error!(Config, "`{text:.300}` is not host:port"))?;
         Ok(Self { host: host.to_owned(), port })
     }
 }

@@ -44,17 +44,25 @@ impl Client {
     }
 
     /// Sends a request and returns its reply, within `peer_timeout_s`.
-    pub(crate) async fn call<Reply: DeserializeOwned>(&self, request: &(impl Serialize + Sync)) -> Result<Reply> {
+    pub(crate) async fn call<Reply: DeserializeOwned>(
+        &self,
+        request: &(impl Serialize + Sync),
+    ) -> Result<Reply> {
         let (reply, exchange) = self.begin(request).await?;
         exchange.give_back();
         Ok(reply)
     }
 
     /// The same for a reply that raw bytes follow.
-    pub(crate) async fn begin<Reply: DeserializeOwned>(&self, request: &(impl Serialize + Sync)) -> Result<(Reply, Exchange<'_>)> {
+    pub(crate) async fn begin<Reply: DeserializeOwned>(
+        &self,
+        request: &(impl Serialize + Sync),
+    ) -> Result<(Reply, Exchange<'_>)> {
         let limit = self.settings.peer_timeout;
         let attempt = tokio::time::timeout(limit, self.exchange(request)).await;
-        let attempt = attempt.unwrap_or_else(|_| Err(error!(TimedOut, "no answer within peer_timeout_s, {limit:?}")));
+        let attempt = attempt.unwrap_or_else(|_| {
+            Err(error!(TimedOut, "no answer within peer_timeout_s, {limit:?}"))
+        });
         attempt.map_err(|error| self.locate(error))
     }
 
@@ -62,8 +70,15 @@ impl Client {
         error.context(format_args!("peer {}", self.address))
     }
 
-    async fn exchange<Reply: DeserializeOwned>(&self, request: &(impl Serialize + Sync)) -> Result<(Reply, Exchange<'_>)> {
-        let turn = self.turns.acquire().await.map_err(|_| error!(Stopped, "the connector has shut down"))?;
+    async fn exchange<Reply: DeserializeOwned>(
+        &self,
+        request: &(impl Serialize + Sync),
+    ) -> Result<(Reply, Exchange<'_>)> {
+        let turn = self
+            .turns
+            .acquire()
+            .await
+            .map_err(|_| error!(Stopped, "the connector has shut down"))?;
         loop {
             let idle = self.idle.lock().pop();
             let reused = idle.is_some();
@@ -71,9 +86,15 @@ impl Client {
                 Some(connection) => connection,
                 None => self.dial().await?,
             };
-            let reply: Result<Result<Reply>> = async { connection.send(request).await?; connection.receive().await }.await;
+            let reply: Result<Result<Reply>> = async {
+                connection.send(request).await?;
+                connection.receive().await
+            }
+            .await;
             match reply {
-                Ok(Ok(reply)) => return Ok((reply, Exchange { connection, client: self, _turn: turn })),
+                Ok(Ok(reply)) => {
+                    return Ok((reply, Exchange { connection, client: self, _turn: turn }));
+                }
                 Ok(Err(refusal)) => {
                     self.idle.lock().push(connection);
                     // A peer's word must not pass for a panic or a stop of our own.
@@ -88,8 +109,14 @@ impl Client {
 
     async fn dial(&self) -> Result<Connection> {
         let Address { host, port } = &self.address;
-        ensure!(self.settings.secrets.are_set() || is_loopback(host), Incompatible, "it is beyond loopback, and no shared secret is set");
-        let stream = TcpStream::connect((host.as_str(), *port)).await.map_err(|cause| error!(Unavailable, "cannot connect: {cause}"))?;
+        ensure!(
+            self.settings.secrets.are_set() || is_loopback(host),
+            Incompatible,
+            "it is beyond loopback, and no shared secret is set"
+        );
+        let stream = TcpStream::connect((host.as_str(), *port))
+            .await
+            .map_err(|cause| error!(Unavailable, "cannot connect: {cause}"))?;
         Connection::as_client(stream, &self.settings.secrets).await
     }
 }

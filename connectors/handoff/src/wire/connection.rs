@@ -29,7 +29,11 @@ impl Connection {
         let challenge = [ours.0, theirs.0].concat();
         connection.write(secrets.tags(Purpose::Client, &challenge).as_flattened()).await?;
         let proof = connection.read_array::<TAG_BYTES>().await?;
-        ensure!(secrets.signer(Purpose::Server, &challenge, &proof).is_some(), Incompatible, "the peer has another shared secret");
+        ensure!(
+            secrets.signer(Purpose::Server, &challenge, &proof).is_some(),
+            Incompatible,
+            "the peer has another shared secret"
+        );
         Ok(connection)
     }
 
@@ -37,8 +41,16 @@ impl Connection {
         let (mut connection, ours, theirs) = Self::greet(stream).await?;
         let challenge = [theirs.0, ours.0].concat();
         let proofs = connection.read_array::<{ 2 * TAG_BYTES }>().await?;
-        let shared = proofs.chunks(TAG_BYTES).find_map(|proof| secrets.signer(Purpose::Client, &challenge, proof));
-        connection.write(&shared.map_or([0; TAG_BYTES], |secret| secrets.tags(Purpose::Server, &challenge)[secret])).await?;
+        let shared = proofs
+            .chunks(TAG_BYTES)
+            .find_map(|proof| secrets.signer(Purpose::Client, &challenge, proof));
+        connection
+            .write(
+                &shared.map_or([0; TAG_BYTES], |secret| {
+                    secrets.tags(Purpose::Server, &challenge)[secret]
+                }),
+            )
+            .await?;
         ensure!(shared.is_some(), Incompatible, "the peer has another shared secret");
         Ok(connection)
     }
@@ -50,16 +62,25 @@ impl Connection {
         let mut connection = Self(BufReader::with_capacity(READ_BUFFER_BYTES, stream));
         let ours = Nonce::random()?;
         connection.write(&[&MAGIC[..], &VERSION.to_be_bytes(), &ours.0].concat()).await?;
-        ensure!(connection.read_array().await? == MAGIC, Incompatible, "the peer does not speak kvrelay's handoff protocol");
+        ensure!(
+            connection.read_array().await? == MAGIC,
+            Incompatible,
+            "the peer does not speak kvrelay's handoff protocol"
+        );
         let version = u32::from_be_bytes(connection.read_array().await?);
-        ensure!(version == VERSION, Incompatible, "the wire version is {version} on the peer and {VERSION} here");
+        ensure!(
+            version == VERSION,
+            Incompatible,
+            "the wire version is {version} on the peer and {VERSION} here"
+        );
         let theirs = Nonce(connection.read_array().await?);
         Ok((connection, ours, theirs))
     }
 
     pub(crate) async fn send<T: Serialize>(&mut self, message: &T) -> Result<()> {
         let mut frame = vec![0; 4];
-        rmp_serde::encode::write(&mut frame, message).map_err(|cause| error!(Protocol, "a message cannot be encoded: {cause}"))?;
+        rmp_serde::encode::write(&mut frame, message)
+            .map_err(|cause| error!(Protocol, "a message cannot be encoded: {cause}"))?;
         let len = check_frame(frame.len() - 4)? as u32;
         frame[..4].copy_from_slice(&len.to_be_bytes());
         self.write(&frame).await
@@ -69,9 +90,15 @@ impl Connection {
         let len = check_frame(u32::from_be_bytes(self.read_array().await?) as usize)?;
         // The buffer grows with what arrives, not with what is announced.
         let mut frame = Vec::with_capacity(len.min(READ_BUFFER_BYTES));
-        let received = (&mut self.0).take(len as u64).read_to_end(&mut frame).await.map_err(broken)?;
-        ensure!(received == len, Unavailable, "the peer closed the connection after {received} of {len} bytes");
-        rmp_serde::from_slice(&frame).map_err(|cause| error!(Protocol, "the peer's message is malformed: {cause}"))
+        let received =
+            (&mut self.0).take(len as u64).read_to_end(&mut frame).await.map_err(broken)?;
+        ensure!(
+            received == len,
+            Unavailable,
+            "the peer closed the connection after {received} of {len} bytes"
+        );
+        rmp_serde::from_slice(&frame)
+            .map_err(|cause| error!(Protocol, "the peer's message is malformed: {cause}"))
     }
 
     pub(crate) async fn write(&mut self, bytes: &[u8]) -> Result<()> {
@@ -89,6 +116,10 @@ impl Connection {
 }
 
 fn check_frame(len: usize) -> Result<usize> {
-    ensure!(len <= MAX_FRAME_BYTES, Protocol, "a frame has {len} bytes, and the most is {MAX_FRAME_BYTES}");
+    ensure!(
+        len <= MAX_FRAME_BYTES,
+        Protocol,
+        "a frame has {len} bytes, and the most is {MAX_FRAME_BYTES}"
+    );
     Ok(len)
 }

@@ -17,7 +17,11 @@ pub(crate) trait Service: Send + Sync + 'static {
     type Request: DeserializeOwned + Send;
 
     /// Answers one request. An error closes the connection.
-    fn answer(&self, request: Self::Request, connection: &mut Connection) -> impl Future<Output = Result<()>> + Send;
+    fn answer(
+        &self,
+        request: Self::Request,
+        connection: &mut Connection,
+    ) -> impl Future<Output = Result<()>> + Send;
 }
 
 /// A port that is bound at once, so that a clash stops start-up, and is served later.
@@ -33,10 +37,15 @@ impl Listener {
         let bind = || {
             let socket = std::net::TcpListener::bind((host.as_str(), port))?;
             socket.set_nonblocking(true)?;
-            let address = Address { host: settings.advertised_host.clone(), port: socket.local_addr()?.port() };
+            let address = Address {
+                host: settings.advertised_host.clone(),
+                port: socket.local_addr()?.port(),
+            };
             Ok(Self { socket, settings: settings.clone(), address })
         };
-        bind().map_err(|cause: std::io::Error| error!(Config, "cannot listen on bind_host {host}, port {port}: {cause}"))
+        bind().map_err(|cause: std::io::Error| {
+            error!(Config, "cannot listen on bind_host {host}, port {port}: {cause}")
+        })
     }
 
     /// Serves until it is cancelled, which closes every connection too.
@@ -57,7 +66,9 @@ impl Listener {
                         tracing::debug!(%from, %error, "a connection has ended");
                     });
                 }
-                Ok((_, from)) => tracing::warn!(%from, "a connection is refused: {MAX_CONNECTIONS} are open"),
+                Ok((_, from)) => {
+                    tracing::warn!(%from, "a connection is refused: {MAX_CONNECTIONS} are open")
+                }
                 Err(cause) => {
                     tracing::warn!(%cause, "a connection could not be accepted");
                     tokio::time::sleep(ACCEPT_PAUSE).await;
@@ -67,13 +78,23 @@ impl Listener {
     }
 }
 
-async fn converse(stream: TcpStream, settings: &Settings, service: &impl Service) -> Result<std::convert::Infallible> {
-    let greeting = tokio::time::timeout(settings.peer_timeout, Connection::as_server(stream, &settings.secrets));
-    let mut connection = greeting.await.map_err(|_| error!(TimedOut, "the peer sent no greeting"))??;
+async fn converse(
+    stream: TcpStream,
+    settings: &Settings,
+    service: &impl Service,
+) -> Result<std::convert::Infallible> {
+    let greeting = tokio::time::timeout(
+        settings.peer_timeout,
+        Connection::as_server(stream, &settings.secrets),
+    );
+    let mut connection =
+        greeting.await.map_err(|_| error!(TimedOut, "the peer sent no greeting"))??;
     loop {
         // A peer that has vanished never closes its end.
         let request = tokio::time::timeout(settings.peer_ttl, connection.receive());
-        let request = request.await.map_err(|_| error!(TimedOut, "the peer has been idle for engine_ttl"))??;
+        let request = request
+            .await
+            .map_err(|_| error!(TimedOut, "the peer has been idle for engine_ttl"))??;
         service.answer(request, &mut connection).await?;
     }
 }

@@ -1,0 +1,168 @@
+//! Reports and plans as people read them.
+
+use std::ops::Range;
+
+use indicatif::{HumanBytes, HumanCount};
+use kvrelay::Usage;
+use kvrelay_testing::{EngineSummary, PlanSummary, RankRead, Report};
+
+pub(crate) fn report(report: &Report) -> String {
+    let engines = &report.engines;
+    let engines: Vec<_> = engines
+        .prefill
+        .iter()
+        .map(|usage| ("prefill", usage))
+        .chain([("decode", &engines.decode)])
+        .collect();
+    let mut connectors: Vec<_> =
+        engines.iter().flat_map(|(_, usage)| usage.by_connector.keys()).collect();
+    connectors.sort();
+    connectors.dedup();
+
+    let width = connectors.iter().map(|name| name.chars().count() + 4).max().unwrap_or(0).max(24);
+    let row = |label: &str, cells: Vec<String>| {
+        cells.iter().fold(format!("{label:width$}"), |line, cell| format!("{line}{cell:>14}"))
+    };
+    let tokens = |label: &str, count: &dyn Fn(&Usage) -> u64| {
+        row(label, engines.iter().map(|(_, usage)| HumanCount(count(usage)).to_string()).collect())
+    };
+    let mut lines = vec![
+        row("", engines.iter().map(|(name, _)| (*name).to_owned()).collect()),
+        tokens("prompt tokens", &|usage| usage.prompt_tokens),
+        tokens("  local compute", &|usage| usage.local_compute),
+        tokens("  local cache hit", &|usage| usage.local_cache_hit),
+        tokens("  external KV transfer", &|usage| usage.external_kv_transfer),
+    ];
+    lines.extend(connectors.iter().map(|name| {
+        tokens(&format!("    {name}"), &|usage| usage.by_connector.get(*name).copied().unwrap_or(0))
+    }));
+    lines.push(String::new());
+
+    let counts = |counts: &[(u64, &str)]| {
+        counts
+            .iter()
+            .map(|(count, what)| format!("{} {what}", HumanCount(*count)))
+            .collect::<Vec<_>>()
+            .join(", ")
+    };
+    let requests = report.requests;
+    let facts = [
+        (
+            "requests",
+            Some(counts(&[
+                (requests.completed, "completed"),
+                (requests.aborted, "aborted"),
+                (requests.failed, "failed"),
+                (report.preemptions, "preemptions"),
+            ])),
+        ),
+        (
+            "bytes",
+            Some(counts(&[(report.bytes_verified, "verified"), (report.bytes_wrong, "wrong")])),
+        ),
+        (
+            "holds",
+            Some(counts(&[
+                (report.blocks_leaked, "blocks leaked"),
+                (report.leases_expired, "leases expired"),
+                (report.saves_dropped, "saves dropped"),
+            ])),
+        ),
+        (
+            "loads",
+            Some(counts(&[
+                (report.failed_loads, "failed"),
+                (report.loads_taken_over, "taken over"),
+                (report.lookups_timed_out, "lookups timed out"),
+            ])),
+        ),
+        (
+            "handoffs missed",
+            Some(counts(&[
+                (report.handoffs_missed, "by prefill"),
+                (report.remote_prefills_missed, "by decode"),
+            ]))
+            .filter(|_| engines.len() > 1),
+        ),
+        ("load bandwidth", report.load_gb_per_second.map(|speed| format!("{speed:.2} GB/s"))),
+        (
+            "time to first token",
+            report.ttft_ms.map(|ttft| format!("{:.1} ms median, {:.1} ms p99", ttft.p50, ttft.p99)),
+        ),
+        ("time", Some(format!("{:.2} s", report.seconds))),
+    ];
+    lines.extend(
+        facts.into_iter().filter_map(|(label, fact)| Some(format!("{label:width$}{}", fact?))),
+    );
+    lines.join("\n")
+}
+
+pub(crate) fn plan(plan: &PlanSummary) -> String {
+    let mut lines = vec![format!("model    {}: {}", plan.model, plan.decode.groups.join(", "))];
+    lines.extend(plan.prefill.iter().map(|prefill| format!("prefill  {}", engine(prefill))));
+    lines.push(format!("decode   {}\n", engine(&plan.decode)));
+    if plan.prefill.is_none() {
+        lines.push(
+            "The scenario is valid. It has no prefill engine, so there is nothing to pair."
+                .to_owned(),
+        );
+        return lines.join("\n");
+    }
+    lines.push(format!(
+        "The engines pair. A prompt of {} tokens moves {}.",
+        HumanCount(plan.prompt_tokens.into()),
+        cost(plan.bytes, plan.runs, plan.reshape)
+    ));
+    for rank in &plan.ranks {
+        lines.push(format!("\ndecode rank {}", rank.decode_rank));
+        lines.extend(rank.reads.iter().flat_map(read));
+    }
+    lines.join("\n")
+}
+
+fn engine(engine: &EngineSummary) -> String {
+    let EngineSummary { tp, pp, block_size, logical_block_size, kernel_blocks_per_logical, .. } =
+        engine;
+    let logical =
+        format!(", {kernel_blocks_per_logical} to a logical block of {logical_block_size}");
+    format!(
+        "tp {tp}, pp {pp}, blocks of {block_size} tokens{}",
+        if *kernel_blocks_per_logical > 1 { &logical } else { "" }
+    )
+}
+
+fn read(read: &RankRead) -> impl Iterator<Item = String> {
+    let shards = read.shards.iter().map(|shard| {
+        let layers: Vec<_> = shard.layers.iter().map(span).collect();
+        format!(
+            "    heads {} of {} in layers {}",
+            span(&shard.heads),
+            shard.parts.join(", "),
+            layers.join(", ")
+        )
+    });
+    [format!(
+        "  from prefill rank {}: {}",
+        read.prefill_rank,
+        cost(read.bytes, read.runs, read.reshape)
+    )]
+    .into_iter()
+    .chain(shards)
+}
+
+fn cost(bytes: u64, runs: u64, reshape: bool) -> String {
+    format!(
+        "{} in at most {} runs, {}",
+        HumanBytes(bytes),
+        HumanCount(runs),
+        if reshape { "reshaped on the decoder" } else { "with no reshaping" }
+    )
+}
+
+fn span(range: &Range<u32>) -> String {
+    if range.len() == 1 {
+        range.start.to_string()
+    } else {
+        format!("{}-{}", range.start, range.end - 1)
+    }
+}

@@ -1,0 +1,289 @@
+//! Says whether a scenario's engines pair, and how, without allocating a cache.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use kvrelay::geometry::CacheLayout;
+use kvrelay::plan::{PeerPlan, Route};
+use kvrelay::registry::Registry;
+use kvrelay::{CacheSpec, Result, TokenRanges, ensure};
+use serde::Serialize;
+
+use crate::engine::{Demand, Shape, build_stack};
+use crate::scenario::{EngineConfig, Scenario, Side};
+
+/// For a scenario that has no requests.
+const DEFAULT_PROMPT_TOKENS: u32 = 2000;
+const HANDOFF_CONNECTORS: [&str; 2] = ["NixlConnector", "TcpConnector"];
+
+pub(crate) struct CheckedEngine {
+    pub(crate) shape: Shape,
+    layout: CacheLayout,
+}
+
+impl CheckedEngine {
+    pub(crate) fn pool_bytes(&self) -> u64 {
+        self.layout.ranks().iter().flat_map(|rank| rank.regions()).sum()
+    }
+
+    fn summary(&self) -> EngineSummary {
+        let shape = &self.shape;
+        EngineSummary {
+            tp: shape.config.tp.get_u32(),
+            pp: shape.config.pp.get_u32(),
+            block_size: shape.kernel_block,
+            logical_block_size: shape.logical_block,
+            kernel_blocks_per_logical: shape.logical_block / shape.kernel_block,
+            groups: self
+                .layout
+                .spec()
+                .groups()
+                .map(|(_, group)| group.retention().to_string())
+                .collect(),
+            num_blocks: shape.num_blocks,
+            pool_bytes: self.pool_bytes(),
+        }
+    }
+}
+
+/// A scenario whose configs are valid and whose engines pair.
+pub(crate) struct Checked {
+    pub(crate) demand: Demand,
+    prompt_tokens: u32,
+    prefill: Option<CheckedEngine>,
+    decode: CheckedEngine,
+    plans: Vec<PeerPlan>,
+}
+
+impl Checked {
+    pub(crate) fn new(
+        scenario: &Scenario,
+        registry: &Registry,
+        prompt_tokens: Option<u32>,
+    ) -> Result<Self> {
+        let asked = prompt_tokens.map(|tokens| (tokens, tokens));
+        let (prompt_tokens, longest_request) = asked
+            .or(scenario.workload.longest())
+            .unwrap_or((DEFAULT_PROMPT_TOKENS, DEFAULT_PROMPT_TOKENS));
+        let demand = Demand {
+            longest_request,
+            concurrency: scenario.workload.concurrency.get().min(scenario.requests().max(1)),
+        };
+        let check = |side: Side, config: &EngineConfig| {
+            let shape =
+                Shape::new(&scenario.model, config, demand).map_err(|error| error.context(side))?;
+            let layout = shape.layout().map_err(|error| error.context(side))?;
+            build_stack(&shape, side, registry).map(|_| CheckedEngine { shape, layout })
+        };
+        let prefill =
+            scenario.prefill.as_ref().map(|config| check(Side::Prefill, config)).transpose()?;
+        let decode = check(Side::Decode, &scenario.decode)?;
+        let pair = |prefill: &CheckedEngine| {
+            check_connectors(&prefill.shape.config, &decode.shape.config)
+                .and_then(|()| PeerPlan::for_engine(&prefill.layout, &decode.layout))
+        };
+        let plans = prefill
+            .as_ref()
+            .map(pair)
+            .transpose()
+            .map_err(|error| error.context("the engines do not pair"))?
+            .unwrap_or_default();
+        Ok(Self { demand, prompt_tokens, prefill, decode, plans })
+    }
+
+    pub(crate) fn engines(&self) -> impl Iterator<Item = (Side, &CheckedEngine)> {
+        self.prefill
+            .iter()
+            .map(|engine| (Side::Prefill, engine))
+            .chain([(Side::Decode, &self.decode)])
+    }
+}
+
+/// If either engine has a handoff connector, both must have the same one, in the right roles.
+fn check_connectors(prefill: &EngineConfig, decode: &EngineConfig) -> Result<()> {
+    let handoffs = |engine: &EngineConfig| {
+        engine
+            .connectors()
+            .into_iter()
+            .filter(|(kind, _)| HANDOFF_CONNECTORS.contains(&kind.as_str()))
+            .collect::<Vec<_>>()
+    };
+    let (senders, receivers) = (handoffs(prefill), handoffs(decode));
+    let pairs = |(sender, role): &(String, String)| {
+        role != "kv_consumer"
+            && receivers.iter().any(|(receiver, role)| receiver == sender && role != "kv_producer")
+    };
+    let describe = |connectors: &[(String, String)]| match connectors {
+        [] => "none".to_owned(),
+        some => some
+            .iter()
+            .map(
+                |(kind, role)| {
+                    if role.is_empty() { kind.clone() } else { format!("{kind} ({role})") }
+                },
+            )
+            .collect::<Vec<_>>()
+            .join(", "),
+    };
+    ensure!(
+        senders.iter().any(pairs) || (senders.is_empty() && receivers.is_empty()),
+        Incompatible,
+        "the handoff's kv_connector and kv_role are {} on the prefiller and {} on the decoder",
+        describe(&senders),
+        describe(&receivers)
+    );
+    Ok(())
+}
+
+/// One engine's cache.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct EngineSummary {
+    /// Tensor-parallel ranks.
+    pub tp: u32,
+    /// Pipeline stages.
+    pub pp: u32,
+    /// Tokens in a kernel block.
+    pub block_size: u32,
+    /// Tokens in a logical block.
+    pub logical_block_size: u32,
+    /// The ratio of the two.
+    pub kernel_blocks_per_logical: u32,
+    /// Each cache group's rule.
+    pub groups: Vec<String>,
+    /// Logical blocks in the pool.
+    pub num_blocks: u32,
+    /// The pool's size on all ranks of one replica.
+    pub pool_bytes: u64,
+}
+
+/// The same heads of the same parts of some layers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ShardRead {
+    /// The layers, counting those that keep a cache from 0.
+    pub layers: Vec<Range<u32>>,
+    /// The parts' names.
+    pub parts: Vec<String>,
+    /// The heads or groups, as the whole model numbers them.
+    pub heads: Range<u32>,
+}
+
+/// What one decode rank reads from one prefill rank for one request.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct RankRead {
+    /// The prefill rank. Where several hold a copy, each decoder picks its own.
+    pub prefill_rank: u32,
+    /// What it reads there.
+    pub shards: Vec<ShardRead>,
+    /// The bytes that reach its cache.
+    pub bytes: u64,
+    /// The most runs that the transport is asked for, when no two blocks are neighbours.
+    pub runs: u64,
+    /// Whether some of it goes through a buffer to be reshaped.
+    pub reshape: bool,
+}
+
+/// What one decode rank reads.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct RankPlan {
+    /// The rank, counted by pipeline stage and then by tensor-parallel rank.
+    pub decode_rank: u32,
+    /// Its reads.
+    pub reads: Vec<RankRead>,
+}
+
+/// How a scenario's engines pair.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct PlanSummary {
+    /// The model's name.
+    pub model: String,
+    /// The prefiller's cache, if the scenario has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefill: Option<EngineSummary>,
+    /// The decoder's cache.
+    pub decode: EngineSummary,
+    /// The length of the prompt that the figures are for.
+    pub prompt_tokens: u32,
+    /// The bytes of one such handoff.
+    pub bytes: u64,
+    /// Its runs.
+    pub runs: u64,
+    /// Whether any rank reshapes.
+    pub reshape: bool,
+    /// The plan of each decode rank. It is empty without a prefiller.
+    pub ranks: Vec<RankPlan>,
+}
+
+/// Checks a scenario and plans its handoff, for a prompt of `prompt_tokens` or else its longest.
+/// The error of a pair that is refused names the field and both values.
+pub fn check(
+    scenario: &Scenario,
+    registry: &Registry,
+    prompt_tokens: Option<u32>,
+) -> Result<PlanSummary> {
+    let checked = Checked::new(scenario, registry, prompt_tokens)?;
+    let cache = checked.decode.layout.spec();
+    let resume = cache.longest_hit(checked.prompt_tokens);
+    let rank = |(decode_rank, plan): (u32, &PeerPlan)| {
+        let by_source = plan.routes().chunk_by(|a, b| a.source_rank() == b.source_rank());
+        RankPlan {
+            decode_rank,
+            reads: by_source.map(|routes| summarise(routes, cache, resume)).collect(),
+        }
+    };
+    let ranks: Vec<_> = (0..).zip(&checked.plans).map(rank).collect();
+    let reads = || ranks.iter().flat_map(|rank| &rank.reads);
+    Ok(PlanSummary {
+        model: scenario.model.name.clone(),
+        prefill: checked.prefill.as_ref().map(CheckedEngine::summary),
+        decode: checked.decode.summary(),
+        prompt_tokens: checked.prompt_tokens,
+        bytes: reads().map(|read| read.bytes).sum(),
+        runs: reads().map(|read| read.runs).sum(),
+        reshape: reads().any(|read| read.reshape),
+        ranks,
+    })
+}
+
+fn summarise(routes: &[Route], cache: &CacheSpec, resume: u32) -> RankRead {
+    let mut layers_of: BTreeMap<_, TokenRanges> = BTreeMap::new();
+    for share in routes.iter().flat_map(Route::shares) {
+        let index: u32 = share.layer.trim_start_matches("layers.").parse().unwrap_or(0);
+        layers_of
+            .entry((&share.part, share.shards.start, share.shards.end))
+            .or_default()
+            .insert(index..index + 1);
+    }
+    let mut shards: Vec<ShardRead> = Vec::new();
+    for ((part, first, end), layers) in layers_of {
+        let read = ShardRead {
+            layers: layers.iter().collect(),
+            parts: vec![part.clone()],
+            heads: first..end,
+        };
+        match shards
+            .iter_mut()
+            .find(|other| (&other.layers, &other.heads) == (&read.layers, &read.heads))
+        {
+            Some(alike) => alike.parts.push(part.clone()),
+            None => shards.push(read),
+        }
+    }
+    shards.sort_by_key(|read| read.layers[0].start);
+
+    let costs: Vec<_> = routes
+        .iter()
+        .filter_map(|route| Some(route.cost(&cache.group(route.group())?.needs(resume))))
+        .collect();
+    RankRead {
+        prefill_rank: routes[0].source_rank().get(),
+        shards,
+        bytes: costs.iter().map(|cost| cost.bytes).sum(),
+        runs: costs.iter().map(|cost| cost.runs).sum(),
+        reshape: costs.iter().any(|cost| cost.staged),
+    }
+}

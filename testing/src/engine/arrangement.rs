@@ -1,0 +1,244 @@
+//! Where one rank puts its layers in its one allocation, and how it tells kvrelay so.
+
+use std::collections::HashMap;
+
+use kvrelay::geometry::{
+    Attention, ConvOrder, Latent, Layer, PageOrder, Part, Placement, RankLayout, Recurrent,
+};
+use kvrelay::{CacheSpec, Group, GroupId, Result, ensure, error};
+
+use super::shape::{Content, LocalLayer, Shape};
+use crate::model::LayerKind;
+use crate::scenario::{ConvLayout, Layout};
+
+/// With the most blocks that a pool can have, offsets then still fit in 64 bits.
+const MAX_BLOCK_BYTES: u64 = 1 << 36;
+
+#[derive(Clone, Debug)]
+pub(super) struct Placed {
+    pub(super) layer: LocalLayer,
+    pub(super) offset: u64,
+    pub(super) block_stride: u64,
+    pub(super) kernel_stride: u64,
+    /// Only in the layouts that take heads out of the page.
+    pub(super) head_stride: Option<u64>,
+}
+
+/// Bytes that belong to block `b`: `len` of them at `offset + b × len`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Stripe {
+    pub(super) offset: u64,
+    pub(super) len: u64,
+}
+
+/// Groups overlay the same bytes wherever a block of one can stay within that block of another.
+#[derive(Debug, Default)]
+pub(super) struct Arrangement {
+    rank: u32,
+    pub(super) layers: Vec<Placed>,
+    pub(super) stripes: Vec<Stripe>,
+    pub(super) bytes: u64,
+}
+
+/// A layer's kernel page, and how many of those make a logical block.
+struct Page {
+    bytes: u64,
+    kernels: u64,
+    /// Its heads, if the layout stores each apart.
+    heads: Option<u64>,
+}
+
+impl Page {
+    fn of(shape: &Shape, layer: &LocalLayer) -> Self {
+        let heads = match (&layer.content, shape.config.layout) {
+            (Content::Attention { heads, .. }, Layout::Lhbnc | Layout::Bhlnc) => {
+                Some(heads.count())
+            }
+            _ => None,
+        };
+        let kernels =
+            if layer.content.is_state() { 1 } else { shape.logical_block / shape.kernel_block };
+        Self {
+            bytes: layer.content.page_bytes(shape.kernel_block.into()),
+            kernels: kernels.into(),
+            heads,
+        }
+    }
+
+    fn head_bytes(&self) -> u64 {
+        self.bytes / self.heads.unwrap_or(1)
+    }
+}
+
+impl Arrangement {
+    pub(super) fn new(shape: &Shape, rank: u32) -> Result<Self> {
+        let layers: Vec<_> =
+            shape.layers(rank)?.into_iter().map(|layer| (Page::of(shape, &layer), layer)).collect();
+        let block_bytes: u64 = layers.iter().map(|(page, _)| page.bytes * page.kernels).sum();
+        ensure!(
+            block_bytes <= MAX_BLOCK_BYTES,
+            Config,
+            "one block takes {block_bytes} bytes on a rank, and the most is {MAX_BLOCK_BYTES}"
+        );
+        let mut arrangement = Self { rank, ..Self::default() };
+        match shape.config.layout {
+            Layout::Blhnc | Layout::Blnhc | Layout::Bhlnc => {
+                arrangement.pack_layers_into_blocks(shape, &layers)
+            }
+            _ => arrangement.give_each_layer_a_slot(shape, &layers),
+        }
+        arrangement.layers.sort_by_key(|placed| placed.layer.index);
+        Ok(arrangement)
+    }
+
+    fn add_stripe(&mut self, shape: &Shape, len: u64) -> u64 {
+        let offset = self.bytes;
+        self.stripes.push(Stripe { offset, len });
+        self.bytes += len * u64::from(shape.num_blocks);
+        offset
+    }
+
+    /// The n-th layers of all groups share a slot as wide as the widest. Layers whose heads lie
+    /// apart share one only with layers of as many heads.
+    fn give_each_layer_a_slot(&mut self, shape: &Shape, layers: &[(Page, LocalLayer)]) {
+        let mut taken: HashMap<_, usize> = HashMap::new();
+        let mut slots: Vec<(_, Vec<&(Page, LocalLayer)>)> = Vec::new();
+        for entry @ (page, layer) in layers {
+            let number = taken.entry((layer.group, page.heads)).or_default();
+            let key = (page.heads, *number);
+            *number += 1;
+            match slots.iter_mut().find(|(slot, _)| *slot == key) {
+                Some((_, sharers)) => sharers.push(entry),
+                None => slots.push((key, vec![entry])),
+            }
+        }
+        for ((heads, _), sharers) in slots {
+            let width =
+                sharers.iter().map(|(page, _)| page.head_bytes() * page.kernels).max().unwrap_or(0);
+            let offset = self.bytes;
+            for _ in 0..heads.unwrap_or(1) {
+                self.add_stripe(shape, width);
+            }
+            let head_stride = heads.map(|_| width * u64::from(shape.num_blocks));
+            let place = |(page, layer): &(Page, LocalLayer)| Placed {
+                layer: layer.clone(),
+                offset,
+                block_stride: width,
+                kernel_stride: page.head_bytes(),
+                head_stride,
+            };
+            self.layers.extend(sharers.into_iter().map(place));
+        }
+    }
+
+    /// Each kernel block holds all of its group's layers. Where heads come before layers, the
+    /// layers with as many heads interleave.
+    fn pack_layers_into_blocks(&mut self, shape: &Shape, layers: &[(Page, LocalLayer)]) {
+        let of_group = |group: usize| layers.iter().filter(move |(_, layer)| layer.group == group);
+        let groups = 0..shape.rules.len();
+        let block_stride = groups
+            .clone()
+            .map(|group| of_group(group).map(|(page, _)| page.bytes * page.kernels).sum())
+            .max()
+            .unwrap_or(0);
+        self.add_stripe(shape, block_stride);
+        for group in groups {
+            let mut members: Vec<_> = of_group(group).collect();
+            members.sort_by_key(|(page, _)| page.heads);
+            let kernel_stride = members.iter().map(|(page, _)| page.bytes).sum();
+            let mut start = 0;
+            for cluster in members.chunk_by(|a, b| a.0.heads == b.0.heads) {
+                let row: u64 = cluster.iter().map(|(page, _)| page.head_bytes()).sum();
+                let mut offset = start;
+                for (page, layer) in cluster {
+                    self.layers.push(Placed {
+                        layer: layer.clone(),
+                        offset,
+                        block_stride,
+                        kernel_stride,
+                        head_stride: page.heads.map(|_| row),
+                    });
+                    offset += page.head_bytes();
+                    start += page.bytes;
+                }
+            }
+        }
+    }
+
+    pub(super) fn describe(&self, shape: &Shape, spec: &CacheSpec) -> Result<RankLayout> {
+        let mut layout = RankLayout::builder(spec);
+        let region = layout.region(self.bytes);
+        for Placed { layer, offset, block_stride, kernel_stride, head_stride } in &self.layers {
+            let place = Placement::new(region)
+                .offset(*offset)
+                .block_stride(*block_stride)
+                .kernel_block_stride(*kernel_stride);
+            let place = head_stride.map_or(place, |stride| place.head_stride(stride));
+            let id = GroupId::new(layer.group as u32);
+            let group = spec.group(id).ok_or_else(|| error!(Misuse, "there is no group {id}"))?;
+            let parts = self
+                .parts(shape, layer.index, group, place)
+                .map_err(|error| error.context(format_args!("layer {}", layer.index)))?;
+            layout.layer(Layer::new(format!("layers.{}", layer.index), id, parts));
+        }
+        layout.build()
+    }
+
+    fn parts(
+        &self,
+        shape: &Shape,
+        layer: usize,
+        group: &Group,
+        place: Placement,
+    ) -> Result<Vec<Part>> {
+        let (config, rank) = (&shape.config, shape.tp_rank(self.rank));
+        let recurrent = match shape.model.layers[layer] {
+            LayerKind::Attention(layer) => {
+                let order = page_order(config.layout);
+                let attention =
+                    Attention::new(layer.kv_heads.get_u32(), layer.head_dim.get_u32(), shape.dtype);
+                let attention = attention.tensor_parallel(rank, config.tp.get_u32())?.order(order);
+                let parts = attention.parts(group, place)?;
+                return Ok(if config.opaque_pages {
+                    attention.opaque_parts(&format!("{order:?}"), group, place)
+                } else {
+                    parts
+                });
+            }
+            LayerKind::Mla(layer) => {
+                return Latent::new(layer.state_bytes.get_u32())
+                    .tokens_per_state(layer.tokens_per_state.get_u32())
+                    .parts(group, place);
+            }
+            LayerKind::Mamba2(layer) => Recurrent::mamba2(
+                layer.heads.get_u32(),
+                layer.head_dim.get_u32(),
+                layer.state_size.get_u32(),
+                layer.groups.get_u32(),
+                layer.conv_kernel.get_u32(),
+            ),
+            LayerKind::Gdn(layer) => Recurrent::gated_delta_net(
+                layer.key_heads.get_u32(),
+                layer.value_heads.get_u32(),
+                layer.key_dim.get_u32(),
+                layer.value_dim.get_u32(),
+                layer.conv_kernel.get_u32(),
+            ),
+        };
+        let order = if config.conv_layout == ConvLayout::Sd {
+            ConvOrder::RowMajor
+        } else {
+            ConvOrder::ChannelMajor
+        };
+        Ok(recurrent.tensor_parallel(rank, config.tp.get_u32())?.order(order).parts(place))
+    }
+}
+
+fn page_order(layout: Layout) -> PageOrder {
+    match layout {
+        Layout::Lbhnc | Layout::Lhbnc | Layout::Blhnc | Layout::Bhlnc => PageOrder::HeadMajor,
+        Layout::Lbnhc | Layout::Blnhc => PageOrder::TokenMajor,
+        Layout::KTransposed => PageOrder::KTransposed,
+        Layout::KInterleaved => PageOrder::KInterleaved,
+    }
+}

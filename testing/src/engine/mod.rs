@@ -1,0 +1,234 @@
+//! The reference engine. It does no I/O: [`Engine`] makes batches and [`Rank`]s execute them.
+
+mod arrangement;
+mod indexing;
+mod memory;
+mod pool;
+mod rank;
+mod scheduling;
+mod sequence;
+mod shape;
+
+use std::collections::BTreeMap;
+
+use kvrelay::registry::Registry;
+use kvrelay::{
+    Ending, Health, Hello, LoadId, MultiConnector, Pins, Prompt, Request, Result, Scheduler, Stack,
+    Stats, TransferParams, Usage,
+};
+use pool::Pool;
+pub(crate) use rank::{Batch, Findings, Rank};
+use sequence::Sequence;
+use serde::{Deserialize, Serialize};
+pub(crate) use shape::{Demand, Shape};
+
+use crate::scenario::{PlannedRequest, Side};
+
+/// SplitMix64's step: a quick hash in which every bit affects every other.
+pub(crate) fn mix(value: u64) -> u64 {
+    let value = value.wrapping_add(0x9E37_79B9_7F4A_7C15);
+    let value = (value ^ (value >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    let value = (value ^ (value >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+    value ^ (value >> 31)
+}
+
+/// Builds an engine's stack. With no `kv_transfer_config` it has no connector.
+pub(crate) fn build_stack(shape: &Shape, side: Side, registry: &Registry) -> Result<Stack> {
+    match shape.config.kv_transfer_config.clone() {
+        config if config.is_null() => Ok(Stack::new(MultiConnector::default())),
+        config => Stack::from_config(
+            &config.at(format!("{side}.kv_transfer_config")),
+            registry,
+            &shape.spec()?,
+        ),
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Submission {
+    pub(crate) id: u64,
+    pub(crate) request: PlannedRequest,
+    pub(crate) params: TransferParams,
+    /// It is aborted after so many loads and steps, or else instead of completing.
+    pub(crate) abort_after: Option<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Fate {
+    Completed(Option<TransferParams>),
+    Aborted,
+    Failed(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Progress {
+    FirstToken,
+    Ended(Fate),
+}
+
+/// All that an engine has counted so far.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Tally {
+    /// The engine's own count, to hold against the driver's.
+    pub(crate) usage: Usage,
+    pub(crate) findings: Findings,
+    pub(crate) preemptions: u64,
+    pub(crate) blocks_in_use: u64,
+    pub(crate) stats: Stats,
+    pub(crate) health: Health,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    Waiting,
+    Loading(LoadId),
+    Running,
+}
+
+struct Active {
+    id: u64,
+    request: Request,
+    sequence: Sequence,
+    stage: Stage,
+    prompt_len: u32,
+    output_tokens: u32,
+    abort_after: Option<u32>,
+    /// The tokens of its hit that the engine's own cache gave, until it has been counted.
+    uncounted_local: Option<u32>,
+}
+
+pub(crate) struct Engine {
+    pub(crate) scheduler: Scheduler,
+    shape: Shape,
+    pool: Pool,
+    /// By arrival.
+    active: BTreeMap<u64, Active>,
+    arrivals: u64,
+    in_batch: Vec<u64>,
+    progress: Vec<(u64, Progress)>,
+    tally: Tally,
+}
+
+impl Engine {
+    pub(crate) fn new(shape: &Shape, stack: &Stack, hellos: Vec<Hello>) -> Result<Self> {
+        Ok(Self {
+            scheduler: Scheduler::builder(stack, &shape.spec()?).build(hellos)?,
+            shape: shape.clone(),
+            pool: Pool::new(shape.num_blocks),
+            active: BTreeMap::new(),
+            arrivals: 0,
+            in_batch: Vec::new(),
+            progress: Vec::new(),
+            tally: Tally::default(),
+        })
+    }
+
+    pub(crate) fn submit(&mut self, submission: Submission) -> Result<()> {
+        let Submission {
+            id,
+            request: PlannedRequest { text, output_tokens, salt, .. },
+            params,
+            abort_after,
+        } = submission;
+        let tokens = text.tokens();
+        let sequence = Sequence::new(&self.shape, salt.as_deref(), &tokens);
+        let prompt = salt.into_iter().fold(Prompt::new(tokens), Prompt::salt);
+        let request = self.scheduler.add_request(format!("request-{id}"), prompt, params)?;
+        self.arrivals += 1;
+        let active = Active {
+            id,
+            request,
+            sequence,
+            stage: Stage::Waiting,
+            prompt_len: text.len,
+            output_tokens,
+            abort_after,
+            uncounted_local: Some(0),
+        };
+        self.active.insert(self.arrivals, active);
+        Ok(())
+    }
+
+    /// Takes in what the ranks found in the last batch, and moves its requests on.
+    pub(crate) fn complete(&mut self, findings: Findings) -> Result<()> {
+        self.tally.findings.add(findings);
+        for key in std::mem::take(&mut self.in_batch) {
+            let Some(active) = self.active.get_mut(&key) else { continue };
+            active.sequence.settle(&mut self.pool, self.shape.config.prefix_caching);
+            if active.sequence.position < active.target() {
+                continue;
+            }
+            let generated = active.sequence.len() - active.prompt_len + 1;
+            if generated == 1 {
+                self.progress.push((active.id, Progress::FirstToken));
+            }
+            if generated < active.output_tokens && active.request.stop_at() == active.prompt_len {
+                self.scheduler.append_tokens(&active.request, &[active.sequence.sample()])?;
+            } else {
+                let fate = if active.abort_after.is_some() {
+                    Fate::Aborted
+                } else {
+                    Fate::Completed(None)
+                };
+                self.finish(key, fate);
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails every request, when nothing has moved for too long.
+    pub(crate) fn fail_all(&mut self, why: &str) {
+        let keys: Vec<_> = self.active.keys().copied().collect();
+        keys.into_iter().for_each(|key| self.finish(key, Fate::Failed(why.to_owned())));
+    }
+
+    pub(crate) fn take_progress(&mut self) -> Vec<(u64, Progress)> {
+        std::mem::take(&mut self.progress)
+    }
+
+    pub(crate) fn has_requests(&self) -> bool {
+        !self.active.is_empty()
+    }
+
+    pub(crate) fn tally(&self) -> Tally {
+        Tally {
+            blocks_in_use: self.pool.in_use() as u64,
+            stats: self.scheduler.stats(),
+            health: self.scheduler.health(),
+            ..self.tally.clone()
+        }
+    }
+
+    fn finish(&mut self, key: u64, fate: Fate) {
+        let Some(Active { id, request, mut sequence, stage, .. }) = self.active.remove(&key) else {
+            return;
+        };
+        let ending =
+            if matches!(fate, Fate::Completed(_)) { Ending::Completed } else { Ending::Aborted };
+        let states = if stage == Stage::Running { sequence.final_states() } else { Vec::new() };
+        let farewell = self.scheduler.request_finished(request, ending, &sequence, &states);
+        pin(&mut self.pool, farewell.pins);
+        sequence.release(&mut self.pool);
+        let fate = if ending == Ending::Completed {
+            Fate::Completed(farewell.kv_transfer_params)
+        } else {
+            fate
+        };
+        self.progress.push((id, Progress::Ended(fate)));
+    }
+}
+
+impl Active {
+    /// The position at which it next samples a token, or is handed off.
+    fn target(&self) -> u32 {
+        if self.request.stop_at() < self.prompt_len {
+            self.request.stop_at()
+        } else {
+            self.sequence.len()
+        }
+    }
+}
+
+fn pin(pool: &mut Pool, pins: Pins) {
+    pins.into_iter().for_each(|pin| pool.retain(pin.block));
+}

@@ -1,0 +1,112 @@
+//! The block pool: reference counts, and a prefix cache among the blocks that nobody holds.
+
+use std::collections::HashMap;
+
+use hashlink::LinkedHashSet;
+use kvrelay::BlockId;
+
+/// A group, and the hash of the tokens up to the block's end.
+pub(super) type CacheKey = (usize, u64);
+
+#[derive(Clone, Copy, Default)]
+struct Block {
+    references: u32,
+    cached_as: Option<CacheKey>,
+}
+
+pub(super) struct Pool {
+    size: usize,
+    /// The blocks that have ever been used.
+    blocks: Vec<Block>,
+    empty: Vec<BlockId>,
+    /// Cached and unreferenced, least recently used first.
+    evictable: LinkedHashSet<BlockId>,
+    cache: HashMap<CacheKey, BlockId>,
+    to_poison: Vec<u32>,
+}
+
+impl Pool {
+    pub(super) fn new(size: u32) -> Self {
+        Self {
+            size: size as usize,
+            blocks: Vec::new(),
+            empty: Vec::new(),
+            evictable: LinkedHashSet::new(),
+            cache: HashMap::new(),
+            to_poison: Vec::new(),
+        }
+    }
+
+    pub(super) fn in_use(&self) -> usize {
+        self.blocks.len() - self.empty.len() - self.evictable.len()
+    }
+
+    pub(super) fn free(&self) -> usize {
+        self.size - self.in_use()
+    }
+
+    /// A poisoned block. The caller has seen that one is [`free`](Self::free).
+    pub(super) fn allocate(&mut self) -> Option<BlockId> {
+        let id = match self.empty.pop() {
+            Some(id) => id,
+            None => {
+                let id =
+                    if self.blocks.len() < self.size { self.first_use() } else { self.evict()? };
+                self.to_poison.push(id.get());
+                id
+            }
+        };
+        self.blocks[id.index()].references = 1;
+        Some(id)
+    }
+
+    pub(super) fn retain(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id.index()];
+        if block.references == 0 {
+            assert!(
+                self.evictable.remove(&id),
+                "block {id} is pinned, but the engine has freed it"
+            );
+        }
+        block.references += 1;
+    }
+
+    pub(super) fn release(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id.index()];
+        assert!(block.references > 0, "block {id} is freed twice");
+        block.references -= 1;
+        match (block.references, block.cached_as) {
+            (0, Some(_)) => drop(self.evictable.insert(id)),
+            (0, None) => {
+                self.empty.push(id);
+                self.to_poison.push(id.get());
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn cache(&mut self, id: BlockId, key: CacheKey) {
+        if *self.cache.entry(key).or_insert(id) == id {
+            self.blocks[id.index()].cached_as = Some(key);
+        }
+    }
+
+    pub(super) fn cached(&self, key: CacheKey) -> Option<BlockId> {
+        self.cache.get(&key).copied()
+    }
+
+    pub(super) fn take_poison(&mut self) -> Vec<u32> {
+        std::mem::take(&mut self.to_poison)
+    }
+
+    fn first_use(&mut self) -> BlockId {
+        self.blocks.push(Block::default());
+        BlockId::new(self.blocks.len() as u32 - 1)
+    }
+
+    fn evict(&mut self) -> Option<BlockId> {
+        let id = self.evictable.pop_front()?;
+        self.cache.remove(&self.blocks[id.index()].cached_as.take()?);
+        Some(id)
+    }
+}

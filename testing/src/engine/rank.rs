@@ -1,0 +1,196 @@
+//! One rank: writes the stand-in for KV, poisons freed blocks, and checks what was loaded.
+
+use std::ops::Range;
+
+use kvrelay::{RankId, Result, Stack, Step, Worker};
+use serde::{Deserialize, Serialize};
+
+use super::arrangement::Arrangement;
+use super::indexing::{Row, for_each_row};
+use super::memory::PoolMemory;
+use super::mix;
+use super::shape::{Content, Shape};
+
+const POISON: u8 = 0xA5;
+
+/// Consecutive tokens of one group, each with the hash of the tokens up to and including it.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Span {
+    pub(super) group: usize,
+    pub(super) first_token: u32,
+    pub(super) hashes: Vec<u64>,
+    pub(super) blocks: Vec<u32>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Work {
+    Compute(Span),
+    VerifyLoaded(Span),
+    /// Blocks from the engine's own cache, which a stray write could have spoilt.
+    VerifyShared(Span),
+    /// Slots of a loaded block that the load had nothing for.
+    VerifyZero {
+        group: usize,
+        block: u32,
+        slots: Range<u32>,
+    },
+}
+
+/// One step, for every rank.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Batch {
+    pub(super) poison: Vec<u32>,
+    pub(super) step: Step,
+    pub(super) work: Vec<Work>,
+}
+
+/// What the checks have found.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Findings {
+    pub(crate) bytes_verified: u64,
+    pub(crate) bytes_wrong: u64,
+    pub(crate) first_wrong: Option<String>,
+}
+
+impl Findings {
+    pub(crate) fn add(&mut self, other: Self) {
+        self.bytes_verified += other.bytes_verified;
+        self.bytes_wrong += other.bytes_wrong;
+        self.first_wrong = self.first_wrong.take().or(other.first_wrong);
+    }
+}
+
+pub(crate) struct Rank {
+    pub(crate) worker: Worker,
+    id: u32,
+    shape: Shape,
+    arrangement: Arrangement,
+    memory: PoolMemory,
+}
+
+impl Rank {
+    pub(crate) fn new(shape: &Shape, stack: &Stack, id: u32) -> Result<Self> {
+        let (spec, arrangement) = (shape.spec()?, Arrangement::new(shape, id)?);
+        let (memory, registered) = PoolMemory::allocate(arrangement.describe(shape, &spec)?)?;
+        let worker = Worker::new(stack, &spec, RankId::new(id), registered)?;
+        Ok(Self { worker, id, shape: shape.clone(), arrangement, memory })
+    }
+
+    pub(crate) fn execute(&mut self, batch: Batch) -> Findings {
+        for stripe in &self.arrangement.stripes {
+            for block in &batch.poison {
+                self.memory
+                    .bytes_mut(stripe.offset + u64::from(*block) * stripe.len, stripe.len as usize)
+                    .fill(POISON);
+            }
+        }
+        let fence = self.worker.begin_step(batch.step);
+        let mut findings = Findings::default();
+        for work in &batch.work {
+            match work {
+                Work::Compute(span) => self.compute(span),
+                Work::VerifyLoaded(span) => findings.add(self.verify(span, "a loaded")),
+                Work::VerifyShared(span) => {
+                    findings.add(Findings { bytes_verified: 0, ..self.verify(span, "a cached") })
+                }
+                Work::VerifyZero { group, block, slots } => {
+                    findings.add(self.verify_zero(*group, *block, slots.clone()))
+                }
+            }
+        }
+        self.worker.end_step(fence);
+        findings
+    }
+
+    fn compute(&mut self, span: &Span) {
+        for_each_value(&self.shape, &self.arrangement, span, |_, row, value| {
+            for (index, piece) in (0..).zip(value.chunks(row.piece as usize)) {
+                self.memory
+                    .bytes_mut(row.start + index * row.step, piece.len())
+                    .copy_from_slice(piece);
+            }
+        });
+    }
+
+    fn verify(&self, span: &Span, what: &str) -> Findings {
+        let mut findings = Findings::default();
+        for_each_value(&self.shape, &self.arrangement, span, |(layer, token), row, value| {
+            let wrong = self.count_wrong(row, value);
+            findings.bytes_verified += row.len;
+            findings.bytes_wrong += wrong;
+            if wrong > 0 && findings.first_wrong.is_none() {
+                findings.first_wrong = Some(format!(
+                    "rank {}: {what} byte is wrong in layer {layer}, head {}, token {token}",
+                    self.id, row.head
+                ));
+            }
+        });
+        findings
+    }
+
+    fn verify_zero(&self, group: usize, block: u32, slots: Range<u32>) -> Findings {
+        let (mut bytes_wrong, mut zeros) = (0, Vec::new());
+        let opaque = |content: &Content| {
+            self.shape.config.opaque_pages && matches!(content, Content::Attention { .. })
+        };
+        for layer in self
+            .arrangement
+            .layers
+            .iter()
+            .filter(|placed| placed.layer.group == group && !opaque(&placed.layer.content))
+        {
+            for slot in slots.clone() {
+                for_each_row(&self.shape, layer, block, slot, |row| {
+                    zeros.resize(row.len as usize, 0);
+                    bytes_wrong += self.count_wrong(row, &zeros);
+                });
+            }
+        }
+        let first_wrong = (bytes_wrong > 0).then(|| {
+            format!(
+                "rank {}: slots {slots:?} of a loaded block of group {group} are not zero",
+                self.id
+            )
+        });
+        Findings { bytes_verified: 0, bytes_wrong, first_wrong }
+    }
+
+    fn count_wrong(&self, row: Row, expected: &[u8]) -> u64 {
+        let mut wrong = 0;
+        for (index, piece) in (0..).zip(expected.chunks(row.piece as usize)) {
+            let found = self.memory.bytes(row.start + index * row.step, piece.len());
+            if found != piece {
+                wrong +=
+                    found.iter().zip(piece).filter(|(found, expected)| found != expected).count()
+                        as u64;
+            }
+        }
+        wrong
+    }
+}
+
+/// Visits each row of `span` with its layer and token, and the bytes that it must hold: a function
+/// of the tokens so far, the layer, the tensor, the model's head and the channel.
+fn for_each_value(
+    shape: &Shape,
+    arrangement: &Arrangement,
+    span: &Span,
+    mut visit: impl FnMut((usize, u32), Row, &[u8]),
+) {
+    let mut words: Vec<[u8; 8]> = Vec::new();
+    let first_block = span.first_token / shape.logical_block;
+    for layer in arrangement.layers.iter().filter(|placed| placed.layer.group == span.group) {
+        let index = layer.layer.index;
+        for (token, hash) in (span.first_token..).zip(&span.hashes) {
+            let block = span.blocks[(token / shape.logical_block - first_block) as usize];
+            for_each_row(shape, layer, block, token % shape.logical_block, |row| {
+                let seed = mix(hash ^ ((index as u64) << 40 | row.tensor << 20 | row.head));
+                words.clear();
+                words.extend(
+                    (0..row.len.div_ceil(8)).map(|word| mix(seed.wrapping_add(word)).to_le_bytes()),
+                );
+                visit((index, token), row, &words.as_flattened()[..row.len as usize]);
+            });
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Makes one batch: first come, first served, with chunked prefill and preemption.
+
+use kvrelay::{Coverage, FailurePolicy, LoadResult, Result, Verdict, error};
+
+use super::{Active, Batch, Engine, Fate, Stage, pin};
+
+/// A batch that is being filled.
+struct Draft {
+    batch: Batch,
+    tokens_left: u32,
+}
+
+impl Engine {
+    /// The next batch, unless there is nothing to do. Every rank must execute it before
+    /// [`complete`](Self::complete) and any other call.
+    pub(crate) fn schedule(&mut self) -> Result<Option<Batch>> {
+        let due = self.keys(|active| active.abort_after == Some(0));
+        due.into_iter().for_each(|key| self.finish(key, Fate::Aborted));
+        self.take_finished()?;
+
+        let mut draft = Draft {
+            batch: Batch::default(),
+            tokens_left: self.shape.config.max_step_tokens.get_u32(),
+        };
+        let mut has_room = true;
+        for key in self.keys(|active| active.stage == Stage::Running) {
+            has_room &= self.run(key, &mut draft)?;
+        }
+        for key in self.keys(|active| active.stage == Stage::Waiting) {
+            if !has_room || draft.tokens_left == 0 {
+                break;
+            }
+            has_room = self.admit(key, &mut draft)?;
+        }
+
+        let batch = Batch {
+            step: self.scheduler.build_step(),
+            poison: self.pool.take_poison(),
+            ..draft.batch
+        };
+        Ok((!batch.step.is_empty() || !batch.poison.is_empty() || !batch.work.is_empty())
+            .then_some(batch))
+    }
+
+    fn keys(&self, wanted: impl Fn(&Active) -> bool) -> Vec<u64> {
+        self.active.iter().filter(|(_, active)| wanted(active)).map(|(key, _)| *key).collect()
+    }
+
+    fn take_finished(&mut self) -> Result<()> {
+        let finished = self.scheduler.get_finished();
+        finished.loads.into_iter().try_for_each(|verdict| self.apply(verdict))?;
+        finished.unpins.into_iter().for_each(|pin| self.pool.release(pin.block));
+        Ok(())
+    }
+
+    fn apply(&mut self, verdict: Verdict) -> Result<()> {
+        let Some((&key, active)) =
+            self.active.iter_mut().find(|(_, active)| active.stage == Stage::Loading(verdict.load))
+        else {
+            return Ok(());
+        };
+        match verdict.result {
+            LoadResult::Complete(tokens) if tokens == active.sequence.position => {
+                active.stage = Stage::Running
+            }
+            LoadResult::Failed(_, FailurePolicy::Recompute) => {
+                active.sequence.release(&mut self.pool);
+                active.stage = Stage::Waiting;
+            }
+            LoadResult::Failed(error, FailurePolicy::Fail) => {
+                self.finish(key, Fate::Failed(error.to_string()))
+            }
+            other => {
+                return Err(error!(
+                    Misuse,
+                    "a load of {} tokens ended as {other:?}", active.sequence.position
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives a running request its next step. Says whether the pool had room without preempting.
+    fn run(&mut self, key: u64, draft: &mut Draft) -> Result<bool> {
+        let mut had_room = true;
+        loop {
+            let Some(active) = self
+                .active
+                .get(&key)
+                .filter(|active| active.stage == Stage::Running && draft.tokens_left > 0)
+            else {
+                return Ok(had_room);
+            };
+            let end = active.target().min(active.sequence.position + draft.tokens_left);
+            if active.sequence.blocks_to_reach(end) <= self.pool.free() {
+                return self.step(key, end, draft).map(|()| had_room);
+            }
+            had_room = false;
+            if self.scheduler.frees_expected() {
+                return Ok(false);
+            }
+            self.preempt_youngest()?;
+        }
+    }
+
+    fn preempt_youngest(&mut self) -> Result<()> {
+        let running =
+            self.active.iter_mut().rev().find(|(key, active)| {
+                active.stage == Stage::Running && !self.in_batch.contains(key)
+            });
+        let Some((_, victim)) = running else { return Ok(()) };
+        self.scheduler.preempt(&victim.request)?;
+        victim.sequence.release(&mut self.pool);
+        victim.stage = Stage::Waiting;
+        self.tally.preemptions += 1;
+        Ok(())
+    }
+
+    fn step(&mut self, key: u64, end: u32, draft: &mut Draft) -> Result<()> {
+        let Some(active) = self.active.get_mut(&key) else { return Ok(()) };
+        let start = active.sequence.position;
+        if let Some(local) = active.uncounted_local.take() {
+            let usage = &mut self.tally.usage;
+            usage.prompt_tokens += u64::from(active.target());
+            usage.local_cache_hit += u64::from(local);
+            usage.external_kv_transfer += u64::from(start - local);
+            usage.local_compute += u64::from(active.target() - start);
+        }
+        let snapshots = active.sequence.advance(&mut self.pool, end, &mut draft.batch.work);
+        pin(
+            &mut self.pool,
+            self.scheduler.computed(&active.request, end, &active.sequence, &snapshots)?,
+        );
+        draft.tokens_left -= end - start;
+        active.abort_after = active.abort_after.map(|left| left.saturating_sub(1));
+        self.in_batch.push(key);
+        Ok(())
+    }
+
+    /// Starts a waiting request, or its load. Says whether the pool had room.
+    fn admit(&mut self, key: u64, draft: &mut Draft) -> Result<bool> {
+        let Some(active) = self.active.get_mut(&key) else { return Ok(true) };
+        let local = if self.shape.config.prefix_caching {
+            active.sequence.local_coverage(&self.pool)
+        } else {
+            Coverage::new()
+        };
+        let Some(hit) = self.scheduler.lookup(&active.request, &local)? else { return Ok(true) };
+        let step_end = active.target().min(hit.tokens() + draft.tokens_left);
+        if !active.sequence.admit(&self.shape, &mut self.pool, hit.tokens(), step_end) {
+            return Ok(false);
+        }
+        active.uncounted_local = active.uncounted_local.map(|_| hit.local_tokens());
+        let started = self.scheduler.start_load(&active.request, hit, &active.sequence)?;
+        pin(&mut self.pool, started.pins);
+        active.stage = started.load.map_or(Stage::Running, Stage::Loading);
+        match started.load {
+            Some(_) => active.abort_after = active.abort_after.map(|left| left.saturating_sub(1)),
+            None => self.step(key, step_end, draft)?,
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,56 @@
+//! What the router and a replica say to each other: JSON, a line at a time.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use kvrelay::{Error, Health, TransferParams};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::engine::{Demand, Fate, Submission, Tally};
+use crate::model::Model;
+use crate::scenario::{EngineConfig, Side};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Setup {
+    pub(super) side: Side,
+    pub(super) model: Model,
+    pub(super) engine: EngineConfig,
+    pub(super) demand: Demand,
+    pub(super) stall: Duration,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Command {
+    Start(Box<Setup>),
+    Submit(Submission),
+    /// The request was turned away before admission.
+    Reject(TransferParams),
+    /// Answer when no transfer is left, or when waiting longer is of no use.
+    Settle,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Event {
+    Ready(Health),
+    /// The replica could not start, or cannot go on.
+    Failed(Error),
+    FirstToken(u64),
+    /// With the tally so far, so that little is lost if the replica is killed.
+    Ended(u64, Fate, Box<Tally>),
+    Settled(Box<Tally>),
+}
+
+/// Says whether the other end is still there.
+pub(super) fn send(mut stream: &UnixStream, message: &impl Serialize) -> bool {
+    serde_json::to_vec(message).is_ok_and(|mut line| {
+        line.push(b'\n');
+        stream.write_all(&line).is_ok()
+    })
+}
+
+/// The messages, until the other end goes.
+pub(super) fn receive<T: DeserializeOwned>(stream: UnixStream) -> impl Iterator<Item = T> {
+    BufReader::new(stream).lines().map_while(|line| serde_json::from_str(&line.ok()?).ok())
+}

@@ -1,0 +1,261 @@
+//! One replica: an engine's step loop, its ranks, and its line to the router.
+
+use std::collections::VecDeque;
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use kvrelay::connector::Status;
+use kvrelay::registry::Registry;
+use kvrelay::{Hello, Result, error};
+
+use super::protocol::{Command, Event, Setup, receive, send};
+use super::ranks::{FromRank, RankThreads, decode};
+use crate::engine::{Engine, Findings, Progress, Shape, build_stack};
+
+/// How often an engine that waits looks at its deadlines and pending lookups.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+enum Input {
+    Command(Command),
+    Rank(Vec<u8>),
+    Wake,
+    RouterGone,
+}
+
+/// Serves as one replica of a [`run`](crate::run), in a process that a
+/// [`Launcher::processes`](crate::Launcher::processes) has started. Returns when the run ends.
+pub fn serve_replica(registry: &Registry) -> Result<()> {
+    // Even a frozen replica must not outlive its run.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
+    let stream = std::io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from);
+    let stream = stream.and_then(|stream| stream.peer_addr().map(|_| stream));
+    serve(
+        &stream.map_err(|cause| {
+            error!(Misuse, "a replica is started by a run, on a socket: {cause}")
+        })?,
+        registry,
+    );
+    Ok(())
+}
+
+pub(super) fn serve(router: &UnixStream, registry: &Registry) {
+    let served = catch_unwind(AssertUnwindSafe(|| Replica::start(router, registry)?.serve()));
+    if let Err(error) = served.unwrap_or_else(|_| Err(error!(Panicked, "the engine panicked"))) {
+        send(router, &Event::Failed(error));
+    }
+    let _ = router.shutdown(Shutdown::Both);
+}
+
+/// The one queue that an engine waits on.
+struct Inbox {
+    inputs: Receiver<Input>,
+    /// Commands that came while a batch was running.
+    commands: VecDeque<Command>,
+    router_gone: bool,
+}
+
+impl Inbox {
+    fn open(router: &UnixStream) -> Result<(Self, Sender<Input>)> {
+        let (sender, inputs) = mpsc::channel();
+        let relay = sender.clone();
+        let listen = |stream| {
+            let commands = receive(stream).map(Input::Command).chain([Input::RouterGone]);
+            std::thread::Builder::new()
+                .spawn(move || commands.for_each(|input| drop(relay.send(input))))
+        };
+        router
+            .try_clone()
+            .and_then(listen)
+            .map_err(|cause| error!(Unavailable, "cannot listen to the router: {cause}"))?;
+        Ok((Self { inputs, commands: VecDeque::new(), router_gone: false }, sender))
+    }
+
+    /// Waits for one input. Says whether one came, and what it was if it came from a rank.
+    fn next(&mut self, wait: Duration) -> Result<(bool, Option<FromRank>)> {
+        match self.inputs.recv_timeout(wait) {
+            Err(_) => return Ok((false, None)),
+            Ok(Input::Rank(bytes)) => {
+                return match decode(&bytes)? {
+                    FromRank::Failed(error) => Err(error),
+                    message => Ok((true, Some(message))),
+                };
+            }
+            Ok(Input::Command(command)) => self.commands.push_back(command),
+            Ok(Input::RouterGone) => self.router_gone = true,
+            Ok(Input::Wake) => {}
+        }
+        Ok((true, None))
+    }
+
+    fn setup(&mut self) -> Result<Setup> {
+        self.next(Duration::MAX)?;
+        match self.commands.pop_front() {
+            Some(Command::Start(setup)) => Ok(*setup),
+            _ => Err(error!(Protocol, "the router sent no setup")),
+        }
+    }
+
+    fn hellos(&mut self, ranks: usize) -> Result<Vec<Hello>> {
+        let mut hellos = Vec::new();
+        while hellos.len() < ranks {
+            if let (_, Some(FromRank::Hello(hello))) = self.next(Duration::MAX)? {
+                hellos.push(*hello);
+            }
+        }
+        Ok(hellos)
+    }
+}
+
+struct Replica<'a> {
+    router: &'a UnixStream,
+    inbox: Inbox,
+    engine: Engine,
+    ranks: RankThreads,
+    stall: Duration,
+    /// How long it has waited since anything moved. Time spent frozen does not count.
+    waited: Duration,
+    settles_owed: usize,
+}
+
+impl<'a> Replica<'a> {
+    fn start(router: &'a UnixStream, registry: &Registry) -> Result<Self> {
+        let (mut inbox, sender) = Inbox::open(router)?;
+        let setup = inbox.setup()?;
+        let shape = Shape::new(&setup.model, &setup.engine, setup.demand)?;
+        let stack = build_stack(&shape, setup.side, registry)?;
+        let from_ranks = sender.clone();
+        let ranks = RankThreads::start(&shape, &stack, move |bytes| {
+            drop(from_ranks.send(Input::Rank(bytes)))
+        })?;
+        let mut engine = Engine::new(&shape, &stack, inbox.hellos(ranks.len())?)?;
+        engine.scheduler.set_waker(move || drop(sender.send(Input::Wake)));
+        let mut replica = Self {
+            router,
+            inbox,
+            engine,
+            ranks,
+            stall: setup.stall,
+            waited: Duration::ZERO,
+            settles_owed: 0,
+        };
+        replica.become_healthy()?;
+        Ok(replica)
+    }
+
+    fn become_healthy(&mut self) -> Result<()> {
+        let started = Instant::now();
+        while !self.inbox.router_gone {
+            let health = self.engine.scheduler.health();
+            for connector in &health.connectors {
+                match &connector.status {
+                    Status::Healthy => {}
+                    Status::NotReady(_) if started.elapsed() < self.stall => {}
+                    Status::NotReady(error) | Status::Unhealthy(error) => {
+                        return Err(error.clone().in_connector(&connector.name));
+                    }
+                    other => return Err(error!(Unavailable, "{} is {other:?}", connector.name)),
+                }
+            }
+            if health.is_healthy() {
+                send(self.router, &Event::Ready(health));
+                break;
+            }
+            self.inbox.next(POLL_INTERVAL)?;
+        }
+        Ok(())
+    }
+
+    fn serve(mut self) -> Result<()> {
+        while !self.inbox.router_gone {
+            self.obey()?;
+            let busy = self.step()?;
+            self.tell_progress();
+            if busy {
+                self.waited = Duration::ZERO;
+            } else {
+                self.rest()?;
+            }
+            while self.listen(Duration::ZERO)?.0 {}
+        }
+        Ok(())
+    }
+
+    fn obey(&mut self) -> Result<()> {
+        while let Some(command) = self.inbox.commands.pop_front() {
+            match command {
+                Command::Submit(submission) => {
+                    self.waited = Duration::ZERO;
+                    self.engine.submit(submission)?;
+                }
+                Command::Reject(params) => self.engine.scheduler.reject(params),
+                Command::Settle => self.settles_owed += 1,
+                Command::Start(_) => {
+                    return Err(error!(Protocol, "the router sent a second setup"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs one batch on every rank, if there is one.
+    fn step(&mut self) -> Result<bool> {
+        let Some(batch) = self.engine.schedule()? else { return Ok(false) };
+        self.ranks.broadcast(&batch);
+        let (mut findings, mut executed) = (Findings::default(), 0);
+        while executed < self.ranks.len() {
+            if let (_, Some(found)) = self.listen(Duration::MAX)? {
+                findings.add(found);
+                executed += 1;
+            }
+        }
+        self.engine.complete(findings).map(|()| true)
+    }
+
+    fn listen(&mut self, wait: Duration) -> Result<(bool, Option<Findings>)> {
+        Ok(match self.inbox.next(wait)? {
+            (_, Some(FromRank::Executed(findings))) => (true, Some(findings)),
+            (_, Some(FromRank::Report(report))) => {
+                self.engine.scheduler.handle_report(report);
+                self.waited = Duration::ZERO;
+                (true, None)
+            }
+            (heard, _) => (heard, None),
+        })
+    }
+
+    fn tell_progress(&mut self) {
+        for (id, progress) in self.engine.take_progress() {
+            let event = match progress {
+                Progress::FirstToken => Event::FirstToken(id),
+                Progress::Ended(fate) => Event::Ended(id, fate, Box::new(self.engine.tally())),
+            };
+            send(self.router, &event);
+        }
+    }
+
+    /// With nothing to run: settles, gives up on what is stuck, or sleeps.
+    fn rest(&mut self) -> Result<()> {
+        let stalled = self.waited >= self.stall;
+        if stalled && self.engine.has_requests() {
+            self.engine.fail_all("nothing has moved for stall_seconds");
+            return Ok(());
+        }
+        let expecting =
+            !stalled && (self.engine.has_requests() || self.engine.scheduler.has_pending_work());
+        if expecting {
+            let started = Instant::now();
+            self.listen(POLL_INTERVAL)?;
+            self.waited += started.elapsed().min(2 * POLL_INTERVAL);
+            return Ok(());
+        }
+        for _ in 0..std::mem::take(&mut self.settles_owed) {
+            send(self.router, &Event::Settled(Box::new(self.engine.tally())));
+        }
+        self.listen(Duration::MAX).map(drop)
+    }
+}

@@ -1,0 +1,219 @@
+//! What a run found.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use kvrelay::connector::Status;
+use kvrelay::{Error, Usage};
+use serde::Serialize;
+
+use crate::engine::{Fate, Tally};
+use crate::scenario::Side;
+
+/// One replica, from its start to its end.
+pub(super) struct Life {
+    pub(super) side: Side,
+    number: usize,
+    pub(super) tally: Tally,
+    /// Its tally was taken with nothing left to do, so any block in use has leaked.
+    pub(super) settled: bool,
+    pub(super) failure: Option<Error>,
+}
+
+impl Life {
+    pub(super) fn new(side: Side, number: usize) -> Self {
+        Self { side, number, tally: Tally::default(), settled: false, failure: None }
+    }
+
+    fn faults(&self) -> impl Iterator<Item = String> {
+        let (ours, drivers) = (&self.tally.usage, &self.tally.stats.usage);
+        let mut expected = ours.clone();
+        expected.by_connector.clone_from(&drivers.by_connector);
+        let counts_agree = expected == *drivers
+            && drivers.by_connector.values().sum::<u64>() == ours.external_kv_transfer;
+        let miscount = (!counts_agree)
+            .then(|| format!("the engine counted {ours:?}, and the driver {drivers:?}"));
+        let failure = self.failure.as_ref().map(Error::to_string);
+        [failure, miscount, self.tally.findings.first_wrong.clone()]
+            .into_iter()
+            .flatten()
+            .map(|fault| self.locate(&fault))
+    }
+
+    fn warnings(&self) -> impl Iterator<Item = String> {
+        self.tally.health.connectors.iter().filter_map(|connector| match &connector.status {
+            Status::NotReady(error) | Status::Unhealthy(error) => {
+                Some(self.locate(&error.clone().in_connector(&connector.name).to_string()))
+            }
+            _ => None,
+        })
+    }
+
+    fn locate(&self, text: &str) -> String {
+        format!("{} replica {}: {text}", self.side, self.number)
+    }
+}
+
+/// What the router has seen.
+#[derive(Default)]
+pub(super) struct Traffic {
+    pub(super) requests: RequestCounts,
+    first_failure: Option<String>,
+    first_tokens: Vec<Duration>,
+}
+
+impl Traffic {
+    pub(super) fn record(&mut self, fate: &Fate, first_token: Option<Duration>) {
+        self.first_tokens.extend(first_token);
+        match fate {
+            Fate::Completed(_) => self.requests.completed += 1,
+            Fate::Aborted => self.requests.aborted += 1,
+            Fate::Failed(why) => {
+                self.requests.failed += 1;
+                self.first_failure.get_or_insert_with(|| format!("a request failed: {why}"));
+            }
+        }
+    }
+}
+
+/// How the requests ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct RequestCounts {
+    /// They ran to their end.
+    pub completed: u64,
+    /// The workload aborted them.
+    pub aborted: u64,
+    /// They ended in an error.
+    pub failed: u64,
+}
+
+impl RequestCounts {
+    pub(super) fn total(&self) -> u64 {
+        self.completed + self.aborted + self.failed
+    }
+}
+
+/// Prompt tokens by source, summed over each engine's replicas.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Engines {
+    /// The prefiller's, if the scenario has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefill: Option<Usage>,
+    /// The decoder's.
+    pub decode: Usage,
+}
+
+/// A latency, in milliseconds.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Latency {
+    /// The median.
+    pub p50: f64,
+    /// The 99th percentile.
+    pub p99: f64,
+}
+
+/// What a run found. Figures are summed over all replicas and ranks.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// How the requests ended.
+    pub requests: RequestCounts,
+    /// Where their prompts' KV came from.
+    pub engines: Engines,
+    /// Bytes that loads delivered, and that the engines compared with what they must be.
+    pub bytes_verified: u64,
+    /// Bytes that differed: loaded ones, those that a load must zero, and reused cached ones.
+    pub bytes_wrong: u64,
+    /// Blocks still in use when nothing was left to do.
+    pub blocks_leaked: u64,
+    /// Leases that no decoder released in time.
+    pub leases_expired: u64,
+    /// Loads that ended in failure.
+    pub failed_loads: u64,
+    /// Saves that never ran.
+    pub saves_dropped: u64,
+    /// Lookups that went ahead without a connector's answer.
+    pub lookups_timed_out: u64,
+    /// Failed jobs that another connector took over in place.
+    pub loads_taken_over: u64,
+    /// Requests that asked for a remote prefill and ran without one.
+    pub remote_prefills_missed: u64,
+    /// Requests that asked to be handed off and were not.
+    pub handoffs_missed: u64,
+    /// Requests that lost their blocks to others and started over.
+    pub preemptions: u64,
+    /// The connectors' own counters, by name.
+    pub counters: BTreeMap<String, u64>,
+    /// The time from the first request to the end of the last transfer.
+    pub seconds: f64,
+    /// The bytes of successful load jobs over the time that they took, in GB/s.
+    pub load_gb_per_second: Option<f64>,
+    /// The time from a request's start to its decoder's first token.
+    pub ttft_ms: Option<Latency>,
+    /// What went wrong, in words: the first wrong byte, a failed request, a replica that died.
+    pub errors: Vec<String>,
+    /// Connectors that were out of service at the end.
+    pub warnings: Vec<String>,
+}
+
+impl Report {
+    /// Whether no request failed, no byte was wrong, no block leaked and no replica broke.
+    pub fn is_ok(&self) -> bool {
+        self.requests.failed == 0
+            && self.bytes_wrong == 0
+            && self.blocks_leaked == 0
+            && self.errors.is_empty()
+    }
+
+    /// One of the [`counters`](Self::counters), or 0.
+    pub fn counter(&self, name: &str) -> u64 {
+        self.counters.get(name).copied().unwrap_or(0)
+    }
+
+    pub(super) fn new(mut traffic: Traffic, lives: &[Life], elapsed: Duration) -> Self {
+        let mut report =
+            Self { requests: traffic.requests, seconds: elapsed.as_secs_f64(), ..Self::default() };
+        lives.iter().for_each(|life| report.add(life));
+        report.errors.extend(traffic.first_failure);
+        report.leases_expired = report.counter("leases_expired");
+        let microseconds = report.counter("load_microseconds");
+        report.load_gb_per_second = (microseconds > 0)
+            .then(|| report.counter("bytes_loaded") as f64 / microseconds as f64 / 1e3);
+
+        let times = &mut traffic.first_tokens;
+        times.sort_unstable();
+        let percentile =
+            |percent: usize| times[(times.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1e3;
+        report.ttft_ms =
+            (!times.is_empty()).then(|| Latency { p50: percentile(50), p99: percentile(99) });
+        report
+    }
+
+    fn add(&mut self, life: &Life) {
+        let Tally { usage, findings, preemptions, blocks_in_use, stats, health } = &life.tally;
+        let mut usage = usage.clone();
+        usage.by_connector.clone_from(&stats.usage.by_connector);
+        *match life.side {
+            Side::Prefill => self.engines.prefill.get_or_insert_default(),
+            Side::Decode => &mut self.engines.decode,
+        } += &usage;
+        self.bytes_verified += findings.bytes_verified;
+        self.bytes_wrong += findings.bytes_wrong;
+        self.blocks_leaked += if life.settled { *blocks_in_use } else { 0 };
+        self.failed_loads += stats.failed_loads;
+        self.saves_dropped += stats.saves_dropped;
+        self.lookups_timed_out += stats.lookups_timed_out;
+        self.loads_taken_over += stats.loads_taken_over;
+        self.remote_prefills_missed += stats.remote_prefills_missed;
+        self.handoffs_missed += stats.handoffs_missed;
+        self.preemptions += preemptions;
+        for (name, amount) in health.connectors.iter().flat_map(|connector| &connector.counters) {
+            *self.counters.entry(name.clone()).or_default() += amount;
+        }
+        self.errors.extend(life.faults());
+        self.warnings.extend(life.warnings());
+    }
+}

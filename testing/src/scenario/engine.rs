@@ -1,0 +1,134 @@
+use kvrelay::config::{Bounded, Json};
+use kvrelay::{Result, error};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::Side;
+use crate::model::{KvDtype, Tokens, one};
+
+/// The order of the axes layer, block, head, state and content, or a backend's own packing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub(crate) enum Layout {
+    #[default]
+    Lbhnc,
+    Lbnhc,
+    Lhbnc,
+    Blhnc,
+    Blnhc,
+    Bhlnc,
+    #[serde(rename = "k_transposed")]
+    KTransposed,
+    #[serde(rename = "k_interleaved")]
+    KInterleaved,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub(crate) enum ConvLayout {
+    #[default]
+    Sd,
+    Ds,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "an engine")]
+pub(crate) struct EngineConfig {
+    pub(crate) replicas: Bounded<1, 64>,
+    pub(crate) tp: Bounded<1, 64>,
+    pub(crate) pp: Bounded<1, 16>,
+    pub(crate) block_size: Bounded<1, { 1 << 20 }>,
+    pub(crate) layout: Layout,
+    pub(crate) conv_layout: ConvLayout,
+    /// Describes attention pages as opaque, as an engine does that does not know their packing.
+    pub(crate) opaque_pages: bool,
+    pub(crate) kv_cache_dtype: Option<KvDtype>,
+    pub(crate) prefix_caching: bool,
+    pub(crate) num_blocks: Option<Bounded<1, { 1 << 26 }>>,
+    pub(crate) max_step_tokens: Tokens,
+    pub(crate) kv_transfer_config: Json,
+}
+
+impl Default for EngineConfig {
+    fn default() -> Self {
+        Self {
+            replicas: one(),
+            tp: one(),
+            pp: one(),
+            block_size: Bounded::of::<16>(),
+            layout: Layout::default(),
+            conv_layout: ConvLayout::default(),
+            opaque_pages: false,
+            kv_cache_dtype: None,
+            prefix_caching: true,
+            num_blocks: None,
+            max_step_tokens: Bounded::of::<8192>(),
+            kv_transfer_config: Json::default(),
+        }
+    }
+}
+
+impl EngineConfig {
+    /// Reads `key=value,key=value`.
+    pub(super) fn from_pairs(text: &str, side: Side) -> Result<Self> {
+        let mut fields = Map::new();
+        for pair in text.split(',').map(str::trim).filter(|pair| !pair.is_empty()) {
+            let (key, value) = pair
+                .split_once('=')
+                .ok_or_else(|| error!(Config, "{side}: `{pair}` is not key=value"))?;
+            let (key, value) = (key.trim(), value.trim());
+            if fields
+                .insert(
+                    key.to_owned(),
+                    serde_json::from_str(value).unwrap_or_else(|_| Value::from(value)),
+                )
+                .is_some()
+            {
+                return Err(error!(Config, "{side}: the key `{key}` is given twice"));
+            }
+        }
+        Json::parse(&Value::from(fields).to_string())?.at(side.to_string()).read()
+    }
+
+    /// Each connector's `kv_connector` and `kv_role`, depth first, as the stack numbers them.
+    pub(crate) fn connectors(&self) -> Vec<(String, String)> {
+        let mut found = Vec::new();
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        visit(&mut self.transfer_config(), &mut |config| {
+            found.push((text(&config["kv_connector"]), text(&config["kv_role"])))
+        });
+        found
+    }
+
+    /// Sets `key` in the extra config of each connector for which `value` gives one, by its place.
+    pub(crate) fn set_extra(
+        &mut self,
+        key: &str,
+        value: impl Fn(usize) -> Option<Value>,
+    ) -> Result<()> {
+        let (mut root, mut place) = (self.transfer_config(), 0);
+        visit(&mut root, &mut |config| {
+            let extra = &mut config["kv_connector_extra_config"];
+            if let Some(value) = value(place).filter(|_| extra.is_object() || extra.is_null()) {
+                extra[key] = value;
+            }
+            place += 1;
+        });
+        self.kv_transfer_config = Json::parse(&root.to_string())?;
+        Ok(())
+    }
+
+    fn transfer_config(&self) -> Value {
+        serde_json::to_value(&self.kv_transfer_config).unwrap_or_default()
+    }
+}
+
+fn visit(config: &mut Value, visitor: &mut impl FnMut(&mut Value)) {
+    if config.is_object() {
+        visitor(config);
+        let children = config
+            .pointer_mut("/kv_connector_extra_config/connectors")
+            .and_then(Value::as_array_mut);
+        children.into_iter().flatten().for_each(|child| visit(child, visitor));
+    }
+}

@@ -1,0 +1,163 @@
+//! A deployment and its traffic, as a scenario file gives them.
+
+mod engine;
+mod trace;
+mod workload;
+
+use std::path::Path;
+
+pub(crate) use engine::{ConvLayout, EngineConfig, Layout};
+use kvrelay::config::{Bounded, Json};
+use kvrelay::{Result, ensure, error};
+use serde::{Deserialize, Serialize};
+pub(crate) use workload::{Action, Fault, PlannedRequest, Text, Workload};
+
+use crate::model::Model;
+
+const MAX_FILE_BYTES: u64 = 64 << 20;
+
+/// One of a scenario's two engines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Side {
+    Prefill,
+    Decode,
+}
+
+impl std::fmt::Display for Side {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if *self == Self::Prefill { "prefill" } else { "decode" })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a scenario")]
+struct ScenarioFile {
+    model: Json,
+    prefill: Option<EngineConfig>,
+    decode: EngineConfig,
+    #[serde(default)]
+    workload: Workload,
+}
+
+/// A model, a decode engine, perhaps a prefill engine, and their traffic. `docs/scenarios.md`
+/// gives the format.
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    pub(crate) model: Model,
+    pub(crate) prefill: Option<EngineConfig>,
+    pub(crate) decode: EngineConfig,
+    pub(crate) workload: Workload,
+}
+
+impl Scenario {
+    /// Reads a scenario file.
+    pub fn from_file(path: &Path) -> Result<Self> {
+        let text = read_text(path)?;
+        Self::parse(&text, path.parent().unwrap_or(path))
+            .map_err(|error| error.context(path.display()))
+    }
+
+    /// Reads a scenario. A model's path is relative to the working directory.
+    pub fn from_json(json: &str) -> Result<Self> {
+        Self::parse(json, Path::new(""))
+    }
+
+    /// A scenario with no traffic, from a Hugging Face `config.json` and each engine's keys, as in
+    /// `tp=4,block_size=32`.
+    pub fn from_pair(model: &Path, prefill: &str, decode: &str) -> Result<Self> {
+        Ok(Self {
+            model: Model::from_config_file(model)?,
+            prefill: Some(EngineConfig::from_pairs(prefill, Side::Prefill)?),
+            decode: EngineConfig::from_pairs(decode, Side::Decode)?,
+            workload: Workload::default(),
+        })
+    }
+
+    /// Takes the requests from a Mooncake trace instead. Call [`limit`](Self::limit) first, and
+    /// only so many lines are read.
+    pub fn trace(mut self, path: &Path) -> Result<Self> {
+        self.workload.trace = Some(trace::read(path, self.workload.limit)?);
+        Ok(self)
+    }
+
+    /// Stops after so many requests.
+    #[must_use]
+    pub fn limit(mut self, requests: u64) -> Self {
+        self.workload.limit = Some(requests);
+        self
+    }
+
+    /// How many requests a run serves.
+    pub fn requests(&self) -> u64 {
+        self.workload.len()
+    }
+
+    pub(crate) fn engines(&self) -> impl Iterator<Item = (Side, &EngineConfig)> {
+        self.prefill
+            .iter()
+            .map(|engine| (Side::Prefill, engine))
+            .chain([(Side::Decode, &self.decode)])
+    }
+
+    fn parse(text: &str, folder: &Path) -> Result<Self> {
+        let ScenarioFile { model, prefill, decode, workload } = Json::parse(text)?.read()?;
+        let scenario =
+            Self { model: Model::read(&model.at("model"), folder)?, prefill, decode, workload };
+        let fraction = scenario.workload.abort_fraction;
+        ensure!(
+            (0.0..=1.0).contains(&fraction),
+            Config,
+            "workload.abort_fraction: {fraction} is outside 0 to 1"
+        );
+        for (index, fault) in scenario.workload.faults.iter().enumerate() {
+            scenario
+                .check_fault(fault)
+                .map_err(|error| error.context(format_args!("workload.faults[{index}]")))?;
+        }
+        Ok(scenario)
+    }
+
+    fn check_fault(&self, fault: &Fault) -> Result<()> {
+        let engine = self.engines().find(|(side, _)| *side == fault.engine);
+        let replicas = engine.map_or(0, |(_, engine)| Bounded::get(engine.replicas));
+        ensure!(
+            fault.replica < replicas,
+            Config,
+            "replica is {}, and {} has {replicas} replicas",
+            fault.replica,
+            fault.engine
+        );
+        ensure!(
+            (fault.action == Action::Freeze) == fault.seconds.is_some(),
+            Config,
+            "`seconds` goes with the action `freeze`, and with no other"
+        );
+        Ok(())
+    }
+}
+
+/// Reads a text file as editors save them: UTF-8, or UTF-16 with a byte order mark.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    use std::io::Read;
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    let len = read.map_err(|cause| error!(Config, "cannot read {}: {cause}", path.display()))?;
+    ensure!(
+        len as u64 <= MAX_FILE_BYTES,
+        Config,
+        "{} has more than {MAX_FILE_BYTES} bytes",
+        path.display()
+    );
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>())
+            .ok()
+    };
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    text.ok_or_else(|| error!(Config, "{} is not UTF-8 text", path.display()))
+}

@@ -1,0 +1,83 @@
+//! Mooncake traces: one JSON object a line.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
+
+use kvrelay::config::{Bounded, Json};
+use kvrelay::{Result, ensure, error};
+use serde::Deserialize;
+
+use super::{PlannedRequest, Text};
+use crate::model::Tokens;
+
+const TOKENS_PER_HASH: u32 = 512;
+const MAX_LINE_BYTES: u64 = 16 << 20;
+
+/// Other keys, such as `timestamp`, are ignored.
+#[derive(Deserialize)]
+#[serde(expecting = "an object with input_length, output_length and hash_ids")]
+struct Line {
+    input_length: Tokens,
+    output_length: Bounded<0, { 1 << 24 }>,
+    hash_ids: Vec<u64>,
+}
+
+pub(super) fn read(path: &Path, limit: Option<u64>) -> Result<Vec<PlannedRequest>> {
+    let unreadable = |cause| error!(Config, "cannot read {}: {cause}", path.display());
+    let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
+    let (mut requests, mut line) = (Vec::new(), Vec::new());
+    for number in 1u64.. {
+        line.clear();
+        if Some(requests.len() as u64) == limit
+            || file
+                .by_ref()
+                .take(MAX_LINE_BYTES)
+                .read_until(b'\n', &mut line)
+                .map_err(unreadable)?
+                == 0
+        {
+            break;
+        }
+        requests.extend(
+            parse(&line).map_err(|error| {
+                error.context(format_args!("{}, line {number}", path.display()))
+            })?,
+        );
+    }
+    ensure!(!requests.is_empty(), Config, "{} has no requests", path.display());
+    Ok(requests)
+}
+
+fn parse(line: &[u8]) -> Result<Option<PlannedRequest>> {
+    ensure!(
+        (line.len() as u64) < MAX_LINE_BYTES,
+        Config,
+        "it is longer than {MAX_LINE_BYTES} bytes"
+    );
+    let text = std::str::from_utf8(line).map_err(|_| error!(Config, "it is not UTF-8 text"))?;
+    let text = text.trim_start_matches('\u{feff}').trim();
+    if text.is_empty() {
+        return Ok(None);
+    }
+    // The parser's own line number would always be 1.
+    let json = Json::parse(text).map_err(|error| {
+        error!(Config, "{}", error.to_string().replace("at line 1 column", "at column"))
+    })?;
+    let Line { input_length, output_length, hash_ids } = json.read()?;
+    let (len, expected) =
+        (input_length.get_u32(), input_length.get_u32().div_ceil(TOKENS_PER_HASH));
+    ensure!(
+        hash_ids.len() == expected as usize,
+        Config,
+        "hash_ids has {} ids, and an input_length of {len} needs {expected}",
+        hash_ids.len()
+    );
+    let text = Text::of_trace(len, TOKENS_PER_HASH, &hash_ids);
+    Ok(Some(PlannedRequest {
+        text,
+        output_tokens: output_length.get_u32().max(1),
+        salt: None,
+        prefill: true,
+    }))
+}

@@ -1,0 +1,196 @@
+use std::time::Duration;
+
+use kvrelay::config::{Bounded, Seconds};
+use serde::{Deserialize, Serialize};
+
+use super::Side;
+use crate::engine::mix;
+use crate::model::{Tokens, one};
+
+const VOCABULARY: u64 = 1 << 17;
+
+/// A prompt as seeds, which is short enough to send anywhere.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Text {
+    pub(crate) len: u32,
+    /// Each seed gives this many tokens.
+    run: u32,
+    seeds: Vec<u64>,
+}
+
+/// Keeps the token streams of different origins apart.
+#[derive(Clone, Copy)]
+enum Origin {
+    Numbered = 1,
+    Unique,
+    Trace,
+}
+
+fn seed(origin: Origin, number: u64) -> u64 {
+    mix(mix(origin as u64) ^ number)
+}
+
+impl Text {
+    pub(super) fn of_trace(len: u32, run: u32, hash_ids: &[u64]) -> Self {
+        Self { len, run, seeds: hash_ids.iter().map(|id| seed(Origin::Trace, *id)).collect() }
+    }
+
+    pub(crate) fn tokens(&self) -> Vec<u32> {
+        let mut tokens = Vec::with_capacity(self.len as usize);
+        for seed in &self.seeds {
+            let count = self.run.min(self.len - tokens.len() as u32);
+            tokens.extend(
+                (0..count).map(|place| (mix(seed.wrapping_add(place.into())) % VOCABULARY) as u32),
+            );
+        }
+        tokens
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Route {
+    #[default]
+    Both,
+    Decode,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a request")]
+struct RequestSpec {
+    prompt_tokens: Tokens,
+    #[serde(default = "one")]
+    output_tokens: Tokens,
+    #[serde(default = "one")]
+    count: Bounded<1, 1_000_000_000>,
+    #[serde(default)]
+    route: Route,
+    cache_salt: Option<String>,
+    text: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Action {
+    Kill,
+    Restart,
+    Freeze,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a fault")]
+pub(crate) struct Fault {
+    pub(crate) after_requests: u64,
+    pub(crate) action: Action,
+    pub(crate) engine: Side,
+    #[serde(default)]
+    pub(crate) replica: u64,
+    pub(crate) seconds: Option<Seconds>,
+}
+
+/// One request of a run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct PlannedRequest {
+    pub(crate) text: Text,
+    pub(crate) output_tokens: u32,
+    pub(crate) salt: Option<String>,
+    pub(crate) prefill: bool,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a workload")]
+pub(crate) struct Workload {
+    pub(crate) concurrency: Bounded<1, 100_000>,
+    max_output_tokens: Option<Tokens>,
+    requests: Vec<RequestSpec>,
+    pub(crate) abort_fraction: f64,
+    pub(crate) seed: u64,
+    pub(crate) faults: Vec<Fault>,
+    stall_seconds: Option<Seconds>,
+    #[serde(skip)]
+    pub(super) trace: Option<Vec<PlannedRequest>>,
+    #[serde(skip)]
+    pub(super) limit: Option<u64>,
+}
+
+impl Default for Workload {
+    fn default() -> Self {
+        Self {
+            concurrency: one(),
+            max_output_tokens: None,
+            requests: Vec::new(),
+            abort_fraction: 0.0,
+            seed: 0,
+            faults: Vec::new(),
+            stall_seconds: None,
+            trace: None,
+            limit: None,
+        }
+    }
+}
+
+impl Workload {
+    pub(crate) fn len(&self) -> u64 {
+        let listed = || self.requests.iter().map(|request| request.count.get()).sum();
+        self.trace
+            .as_ref()
+            .map_or_else(listed, |trace| trace.len() as u64)
+            .min(self.limit.unwrap_or(u64::MAX))
+    }
+
+    /// How long an engine waits for something to move before it gives up. The default outlasts a
+    /// default lease and a default load's deadline.
+    pub(crate) fn stall(&self) -> Duration {
+        self.stall_seconds.map_or(Duration::from_secs(90), Seconds::get)
+    }
+
+    /// The longest prompt, and the longest request with its output.
+    pub(crate) fn longest(&self) -> Option<(u32, u32)> {
+        let sizes: Vec<_> = match &self.trace {
+            Some(trace) => {
+                trace.iter().map(|request| (request.text.len, request.output_tokens)).collect()
+            }
+            None => self
+                .requests
+                .iter()
+                .map(|request| (request.prompt_tokens.get_u32(), request.output_tokens.get_u32()))
+                .collect(),
+        };
+        sizes
+            .into_iter()
+            .map(|(prompt, output)| (prompt, prompt + self.cap(output)))
+            .reduce(|a, b| (a.0.max(b.0), a.1.max(b.1)))
+    }
+
+    pub(crate) fn requests(&self) -> impl Iterator<Item = PlannedRequest> {
+        let specs = self.requests.iter().filter(|_| self.trace.is_none());
+        let listed = specs
+            .flat_map(|spec| std::iter::repeat_n(spec, spec.count.get() as usize))
+            .zip(0..)
+            .map(|(spec, index)| {
+                let unique = || seed(Origin::Unique, mix(self.seed) ^ index);
+                let len = spec.prompt_tokens.get_u32();
+                PlannedRequest {
+                    text: Text {
+                        len,
+                        run: len,
+                        seeds: vec![
+                            spec.text.map_or_else(unique, |number| seed(Origin::Numbered, number)),
+                        ],
+                    },
+                    output_tokens: spec.output_tokens.get_u32(),
+                    salt: spec.cache_salt.clone(),
+                    prefill: spec.route == Route::Both,
+                }
+            });
+        let all = self.trace.iter().flatten().cloned().chain(listed).take(self.len() as usize);
+        all.map(|request| PlannedRequest {
+            output_tokens: self.cap(request.output_tokens),
+            ..request
+        })
+    }
+
+    fn cap(&self, output_tokens: u32) -> u32 {
+        self.max_output_tokens.map_or(output_tokens, |most| output_tokens.min(most.get_u32()))
+    }
+}
