@@ -1,6 +1,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::sync::Arc;
+use std::time::Instant;
 
 use kvrelay_core::connector::{Hub, WorkerConnector, WorkerContext};
 use kvrelay_core::job::{JobEnd, JobOrder, LoadJob, SaveJob, StopSwitch};
@@ -164,11 +165,11 @@ impl Worker {
     }
 
     fn reporter(&self, job: JobId) -> impl FnOnce(JobEnd) + Send + use<> {
-        let (jobs, hub) = (self.jobs.clone(), self.hub.clone());
+        let (jobs, hub, started) = (self.jobs.clone(), self.hub.clone(), Instant::now());
         move |end| {
             let mut jobs = jobs.lock();
             jobs.running.remove(&job);
-            jobs.ended.push((job, end));
+            jobs.ended.push((job, JobEnd { elapsed: started.elapsed(), ..end }));
             drop(jobs);
             hub.wake();
         }

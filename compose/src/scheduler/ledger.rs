@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kvrelay_core::connector::{JobResult, Outcome, SchedulerConnector, Status};
 use kvrelay_core::job::JobEnd;
@@ -51,7 +51,8 @@ pub(super) struct Entry {
     ranks: Vec<OnRank>,
     error: Option<Error>,
     bytes: u64,
-    started: Instant,
+    /// On its slowest rank.
+    elapsed: Duration,
     stopping: bool,
     /// What it keeps pinned after its load was given up.
     stranded: Option<PoolShare>,
@@ -136,7 +137,7 @@ impl Scheduler {
             ranks: vec![OnRank::Running; self.ledger.ranks],
             error: None,
             bytes: 0,
-            started: self.clock.now(),
+            elapsed: Duration::ZERO,
             stopping: false,
             stranded: None,
         };
@@ -168,6 +169,7 @@ impl Scheduler {
         };
         *state = if end.quarantined { OnRank::Quarantined } else { OnRank::Ended };
         job.bytes = job.bytes.saturating_add(end.bytes);
+        job.elapsed = job.elapsed.max(end.elapsed);
         end.counters
             .iter()
             .for_each(|(counter, amount)| self.hub.link(job.source).count(counter, *amount));
@@ -241,10 +243,7 @@ impl Scheduler {
         match job.purpose {
             Purpose::Load { .. } => {
                 link.count("bytes_loaded", job.bytes);
-                link.count(
-                    "load_microseconds",
-                    self.clock.now().saturating_duration_since(job.started).as_micros() as u64,
-                );
+                link.count("load_microseconds", job.elapsed.as_micros() as u64);
             }
             Purpose::Save { .. } => link.count("bytes_saved", job.bytes),
             Purpose::Zero { .. } | Purpose::Lease { .. } => {}

@@ -6,8 +6,7 @@ use std::time::Instant;
 use kvrelay_core::connector::{JobResult, Load, Offer, SchedulerConnector};
 use kvrelay_core::job::Piece;
 use kvrelay_core::{
-    CacheSpec, Coverage, Error, ErrorKind, Payload, RequestId, Result, SourceId, TransferParams,
-    ensure, error, hit,
+    CacheSpec, Coverage, Error, ErrorKind, Payload, RequestId, Result, SourceId, ensure, error, hit,
 };
 
 use super::blocks::{BlockFinder, coverage_of};
@@ -418,6 +417,7 @@ impl Scheduler {
     ) {
         let shares: Vec<_> =
             delivered.iter().map(|share| (self.name(share.source), &share.coverage)).collect();
+        tracked.remote_prefill.resumed();
         let attempt = &mut tracked.attempt;
         attempt.hit = Usage::of_hit(&self.cache, local_tokens..tokens, &shares);
         (attempt.phase, attempt.position) = (Phase::Running, tokens);
@@ -433,9 +433,7 @@ impl Scheduler {
 
 fn blame(tracked: &mut Tracked, source: SourceId, error: &Error) {
     tracked.failed_sources.push(source);
-    if tracked.view.params().flag(TransferParams::DO_REMOTE_PREFILL) == Ok(true) {
-        tracked.remote_prefill_miss.get_or_insert_with(|| error.clone());
-    }
+    tracked.remote_prefill.source_failed(source, error);
 }
 
 fn whole_blocks_delivered(cache: &CacheSpec, load: &ActiveLoad, resume_step: u32) -> u32 {

@@ -1,9 +1,7 @@
 //! From the connectors' offers to one hit.
 
 use kvrelay_core::connector::{Lookup, Offer, SchedulerConnector};
-use kvrelay_core::{
-    CacheSpec, Coverage, Error, RequestId, Result, SourceId, TransferParams, ensure, error, hit,
-};
+use kvrelay_core::{CacheSpec, Coverage, RequestId, Result, SourceId, ensure, hit};
 
 use super::holds::PoolShare;
 use super::request::{Phase, Tracked};
@@ -98,8 +96,12 @@ impl Scheduler {
             if undecided && this.keeps_waiting(tracked) {
                 return Ok(None);
             }
-            let prefilled = !can_grow || hit.offers.iter().any(|offer| offer.from_prefiller);
-            note_remote_prefill(tracked, prefilled, answer.reasons);
+            let offered_by = hit
+                .offers
+                .iter()
+                .filter(|offer| offer.from_prefiller)
+                .filter_map(|offer| offer.source);
+            tracked.remote_prefill.looked_up(offered_by.collect(), answer.reasons);
             Ok(Some(hit))
         })
     }
@@ -136,18 +138,4 @@ impl Scheduler {
         }
         waits
     }
-}
-
-/// Output stays right when a transfer silently fails, so the reason is kept for the count.
-fn note_remote_prefill(tracked: &mut Tracked, prefilled: bool, reasons: Vec<Error>) {
-    let earlier_failure =
-        tracked.remote_prefill_miss.take().filter(|_| !tracked.failed_sources.is_empty());
-    tracked.remote_prefill_miss =
-        match tracked.view.params().flag(TransferParams::DO_REMOTE_PREFILL) {
-            Err(malformed) => Some(malformed),
-            Ok(asked) if !asked || prefilled => None,
-            Ok(_) => earlier_failure
-                .or(reasons.into_iter().next())
-                .or_else(|| Some(error!(Unavailable, "no connector in the stack offered it"))),
-        };
 }

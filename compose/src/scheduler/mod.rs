@@ -7,6 +7,7 @@ mod holds;
 mod ledger;
 mod load;
 mod lookup;
+mod remote_prefill;
 mod request;
 mod save;
 mod stats;

@@ -7,11 +7,12 @@ use kvrelay_core::connector::{RequestView, Save, SchedulerConnector};
 use kvrelay_core::hit::HandoffPoint;
 use kvrelay_core::job::Piece;
 use kvrelay_core::{
-    Coverage, Error, MAX_TOKENS, Prompt, RequestId, Result, SourceId, TransferParams, ensure, error,
+    Coverage, MAX_TOKENS, Prompt, RequestId, Result, SourceId, TransferParams, ensure, error,
 };
 use parking_lot::Mutex;
 
 use super::holds::Hold;
+use super::remote_prefill::RemotePrefill;
 use super::{Ending, Scheduler, Usage};
 use crate::messages::{LoadId, StepId};
 
@@ -87,8 +88,7 @@ pub(super) struct Tracked {
     pub(super) attempt: Attempt,
     /// Connectors that have failed it, and are not asked to load for it again.
     pub(super) failed_sources: Vec<SourceId>,
-    /// Why the remote prefill that it asked for has not come, as far as is known.
-    pub(super) remote_prefill_miss: Option<Error>,
+    pub(super) remote_prefill: RemotePrefill,
     pub(super) usage: Option<Usage>,
 }
 
@@ -123,13 +123,14 @@ impl Scheduler {
             stop_at: handoff.map_or(view.prompt_len(), |point| point.stop),
             dropped: Some(self.dropped.clone()),
         };
+        let remote_prefill = RemotePrefill::asked_in(view.params());
         let tracked = Tracked {
             view,
             span,
             handoff,
             attempt: Attempt::default(),
             failed_sources: Vec::new(),
-            remote_prefill_miss: None,
+            remote_prefill,
             usage: None,
         };
         self.requests.insert(id, tracked);

@@ -151,7 +151,7 @@ impl Scheduler {
         self.stats.usage += &usage;
 
         let served = skipped >= self.cache.longest_hit(tracked.len()).into();
-        if let Some(reason) = tracked.remote_prefill_miss.take().filter(|_| !served) {
+        if let Some(reason) = tracked.remote_prefill.miss().filter(|_| !served) {
             self.stats.remote_prefills_missed += 1;
             tracing::warn!(request = tracked.view.name(), %reason, "a request asked for a remote prefill and got none");
         }

@@ -2,6 +2,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -51,6 +52,8 @@ pub struct JobEnd {
     pub quarantined: bool,
     /// Bytes of cache that it wrote or read.
     pub bytes: u64,
+    /// How long it ran.
+    pub elapsed: Duration,
     /// What the connector counted.
     pub counters: BTreeMap<String, u64>,
 }

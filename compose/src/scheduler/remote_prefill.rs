@@ -1,0 +1,56 @@
+//! Whether a request got the remote prefill that it asked for. Output stays right when a transfer
+//! silently fails, so only this count can show it.
+
+use kvrelay_core::{Error, SourceId, TransferParams, error};
+
+pub(super) enum RemotePrefill {
+    /// It asked for none, or has resumed with one on offer.
+    Settled,
+    Awaited {
+        /// The connectors whose offers of it stand.
+        offered_by: Vec<SourceId>,
+        /// The first reason given for its not coming.
+        reason: Option<Error>,
+    },
+}
+
+impl RemotePrefill {
+    pub(super) fn asked_in(params: &TransferParams) -> Self {
+        match params.flag(TransferParams::DO_REMOTE_PREFILL) {
+            Ok(false) => Self::Settled,
+            asked => Self::Awaited { offered_by: Vec::new(), reason: asked.err() },
+        }
+    }
+
+    pub(super) fn looked_up(&mut self, sources: Vec<SourceId>, reasons: Vec<Error>) {
+        if let Self::Awaited { offered_by, reason } = self {
+            *offered_by = sources;
+            *reason = reason.take().or(reasons.into_iter().next());
+        }
+    }
+
+    pub(super) fn source_failed(&mut self, source: SourceId, error: &Error) {
+        if let Self::Awaited { offered_by, reason } = self
+            && offered_by.contains(&source)
+        {
+            offered_by.retain(|other| *other != source);
+            reason.get_or_insert_with(|| error.clone());
+        }
+    }
+
+    pub(super) fn resumed(&mut self) {
+        if matches!(self, Self::Awaited { offered_by, .. } if !offered_by.is_empty()) {
+            *self = Self::Settled;
+        }
+    }
+
+    /// Why it has not come, if it is still awaited.
+    pub(super) fn miss(&self) -> Option<Error> {
+        let Self::Awaited { reason, .. } = self else { return None };
+        Some(
+            reason
+                .clone()
+                .unwrap_or_else(|| error!(Unavailable, "no connector in the stack offered it")),
+        )
+    }
+}
