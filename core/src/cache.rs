@@ -256,9 +256,18 @@ pub(crate) fn check_groups(groups: &[Group]) -> Result<()> {
         "the cache has {} groups, outside 1 to {MAX_GROUPS}",
         groups.len()
     );
-    groups.iter().enumerate().try_for_each(|(index, group)| {
-        group.check().map_err(|error| error.context(format_args!("group {index}")))
-    })
+    for (index, group) in groups.iter().enumerate() {
+        group.check().map_err(|error| error.context(format_args!("group {index}")))?;
+        let (pool, blocks) = (group.pool, group.num_blocks);
+        let first =
+            groups.iter().find(|other| other.pool == pool).map_or(blocks, Group::num_blocks);
+        ensure!(
+            blocks == first,
+            Config,
+            "num_blocks of pool {pool} is {blocks} in group {index} and {first} in an earlier one"
+        );
+    }
+    Ok(())
 }
 
 /// An engine's cache as its scheduler sees it: an identity and the cache groups.

@@ -1,10 +1,11 @@
 //! Holds: the one way in which blocks are protected.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ops::Deref;
 
 use kvrelay_core::job::Piece;
-use kvrelay_core::{CacheSpec, Coverage, SourceId};
+use kvrelay_core::{BlockId, CacheSpec, Coverage, Group, SourceId};
 
 use crate::messages::Pin;
 
@@ -41,13 +42,14 @@ impl PoolShare {
         Self((fraction * Self::WHOLE as f64) as u128)
     }
 
+    fn of_block(group: &Group) -> u128 {
+        Self::WHOLE / u128::from(group.num_blocks())
+    }
+
     pub(super) fn of(cache: &CacheSpec, coverage: &Coverage) -> Self {
         let share = |(id, tokens)| {
             let group = cache.group(id)?;
-            Some(
-                group.table_span(&tokens).len() as u128
-                    * (Self::WHOLE / u128::from(group.num_blocks())),
-            )
+            Some(group.table_span(&tokens).len() as u128 * Self::of_block(group))
         };
         Self(coverage.iter().filter_map(share).sum())
     }
@@ -65,12 +67,42 @@ pub(super) fn pins_of(pieces: &[Piece]) -> impl Iterator<Item = Pin> {
         .flat_map(|piece| piece.blocks().iter().map(|&block| Pin { group: piece.group(), block }))
 }
 
+/// The blocks that saves hold.
+#[derive(Debug, Default)]
+struct SavedBlocks {
+    /// How many saves hold each, by pool and block.
+    holders: HashMap<(u32, BlockId), u32>,
+    share: PoolShare,
+}
+
+impl SavedBlocks {
+    fn add(&mut self, cache: &CacheSpec, pin: Pin) {
+        let Some(group) = cache.group(pin.group) else { return };
+        let holders = self.holders.entry((group.pool(), pin.block)).or_default();
+        *holders += 1;
+        if *holders == 1 {
+            self.share.0 += PoolShare::of_block(group);
+        }
+    }
+
+    fn remove(&mut self, cache: &CacheSpec, pin: Pin) {
+        let Some(group) = cache.group(pin.group) else { return };
+        if let Entry::Occupied(mut holders) = self.holders.entry((group.pool(), pin.block)) {
+            *holders.get_mut() -= 1;
+            if *holders.get() == 0 {
+                holders.remove();
+                self.share.0 -= PoolShare::of_block(group);
+            }
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Holds {
     pins: Vec<Pin>,
     unpins: Vec<Pin>,
     pinned: u64,
-    for_saves: PoolShare,
+    for_saves: SavedBlocks,
     in_quarantine: HashMap<SourceId, PoolShare>,
 }
 
@@ -110,17 +142,24 @@ impl Holds {
         self.pinned
     }
 
-    /// Charges a save to `budget`, if it has room.
-    pub(super) fn charge_save(&mut self, share: PoolShare, budget: PoolShare) -> bool {
-        let fits = self.for_saves.0 + share.0 <= budget.0;
-        if fits {
-            self.for_saves.0 += share.0;
+    /// Takes a hold for a save, if `budget` has room. A block that several saves hold counts once.
+    pub(super) fn take_for_save(
+        &mut self,
+        cache: &CacheSpec,
+        pieces: &[Piece],
+        budget: PoolShare,
+    ) -> Option<Hold> {
+        pins_of(pieces).for_each(|pin| self.for_saves.add(cache, pin));
+        if self.for_saves.share > budget {
+            pins_of(pieces).for_each(|pin| self.for_saves.remove(cache, pin));
+            return None;
         }
-        fits
+        Some(self.take(pieces))
     }
 
-    pub(super) fn refund_save(&mut self, share: PoolShare) {
-        self.for_saves.0 -= share.0;
+    pub(super) fn release_save(&mut self, cache: &CacheSpec, hold: Hold) {
+        hold.0.iter().for_each(|pin| self.for_saves.remove(cache, *pin));
+        self.release(hold);
     }
 
     pub(super) fn quarantine(&mut self, source: SourceId, share: PoolShare) {

@@ -26,7 +26,6 @@ pub(super) enum Purpose {
     },
     Save {
         hold: Hold,
-        cost: PoolShare,
     },
     Lease {
         hold: Hold,
@@ -219,22 +218,18 @@ impl Scheduler {
             self.count_transfer(&job);
         }
         let Entry { source, request, memo, .. } = job;
-        let hold = match job.purpose {
+        match job.purpose {
             Purpose::Load { load, share } => {
                 return self.share_ended(load, id, Share { source, coverage: share, memo }, result);
             }
             Purpose::Zero { load } => return self.zeroing_ended(load, id, result),
-            Purpose::Save { hold, cost } => {
-                self.holds.refund_save(cost);
-                hold
-            }
+            Purpose::Save { hold } => self.holds.release_save(&self.cache, hold),
             Purpose::Lease { hold, lease, deadline } => {
                 self.ledger.leases.remove(&lease);
                 self.deadlines.remove(&(deadline, Deadline::Lease(id)));
-                hold
+                self.holds.release(hold);
             }
-        };
-        self.holds.release(hold);
+        }
         self.tell_outcome(source, request, result.map_or_else(failure, |()| JobResult::Done), memo);
     }
 

@@ -5,7 +5,7 @@ use kvrelay_core::job::Piece;
 use kvrelay_core::{Coverage, RequestId, Result, Retention, TransferParams, ensure, error};
 
 use super::blocks::{BlockFinder, coverage_of};
-use super::holds::PoolShare;
+use super::holds::{Hold, PoolShare};
 use super::ledger::Purpose;
 use super::request::{Phase, Tracked};
 use super::{BlockTables, Deadline, Pins, Request, Scheduler, Snapshot, Usage};
@@ -205,20 +205,20 @@ impl Scheduler {
             .chain(new.into_iter().map(|save| save.of_child(root)))
         {
             match self.admit(tracked, &save, readable) {
-                Ok(Some((pieces, cost))) => self.launch_save(tracked, save, pieces, cost),
+                Ok(Some((pieces, hold))) => self.launch_save(tracked, save, pieces, hold),
                 Ok(None) => tracked.attempt.waiting_saves.push(save),
                 Err(error) => self.drop_save(tracked.view.id(), save, &error.to_string()),
             }
         }
     }
 
-    /// The blocks of a save and what it was charged, or `None` if it must wait for the budget.
+    /// The blocks of a save with their hold, or `None` if it must wait for the budget.
     fn admit(
         &mut self,
         tracked: &Tracked,
         save: &Save,
         readable: &Readable<'_>,
-    ) -> Result<Option<(Vec<Piece>, PoolShare)>> {
+    ) -> Result<Option<(Vec<Piece>, Hold)>> {
         ensure!(self.accepts_jobs(), Stopped, "the engine starts no jobs now");
         ensure!(
             !save.source.is_some_and(|source| self.broken.contains(&source)),
@@ -230,29 +230,24 @@ impl Scheduler {
             Unavailable,
             "what it would read is not in the request's blocks"
         );
-        let cost = if save.lease.is_some() {
-            PoolShare::default()
-        } else {
-            PoolShare::of(&self.cache, &save.coverage)
+        let pieces = self.find_blocks(tracked, readable, &save.coverage)?;
+        let budget = PoolShare::fraction(self.settings.save_hold_fraction);
+        let hold = match save.lease {
+            Some(_) => Some(self.holds.take(&pieces)),
+            None => self.holds.take_for_save(&self.cache, &pieces, budget),
         };
-        if !self.holds.charge_save(cost, PoolShare::fraction(self.settings.save_hold_fraction)) {
-            return Ok(None);
-        }
-        let pieces = self
-            .find_blocks(tracked, readable, &save.coverage)
-            .inspect_err(|_| self.holds.refund_save(cost))?;
-        Ok(Some((pieces, cost)))
+        Ok(hold.map(|hold| (pieces, hold)))
     }
 
-    fn launch_save(&mut self, tracked: &Tracked, save: Save, pieces: Vec<Piece>, cost: PoolShare) {
-        let (id, hold) = (JobId(self.new_id()), self.holds.take(&pieces));
+    fn launch_save(&mut self, tracked: &Tracked, save: Save, pieces: Vec<Piece>, hold: Hold) {
+        let id = JobId(self.new_id());
         let purpose = match save.lease {
             Some((lease, life)) => Purpose::Lease {
                 hold,
                 lease,
                 deadline: self.set_deadline(life, Deadline::Lease(id)),
             },
-            None => Purpose::Save { hold, cost },
+            None => Purpose::Save { hold },
         };
         let spec = JobSpec {
             id,

@@ -215,9 +215,8 @@ impl Shape {
             _ => whole,
         };
         let least: u64 = self.rules.iter().map(at_once).sum();
-        // Half of the pool may be held for saves, and a snapshot's save holds some blocks twice.
-        let room = if self.rules.contains(&Retention::Recurrent) { 4 } else { 2 };
-        let ample = room * demand.concurrency * self.rules.len() as u64 * (whole + 2);
+        // Half of the pool may be held for saves.
+        let ample = 2 * demand.concurrency * self.rules.len() as u64 * (whole + 2);
         let num_blocks = self.config.num_blocks.map_or(ample, Bounded::get);
         ensure!(
             num_blocks >= least,
