@@ -285,24 +285,29 @@ fn choose<'a>(
     let first = holders.first().ok_or_else(|| {
         error!(Incompatible, "it is absent on {} and present on {}", SIDES[0], SIDES[1])
     })?;
+    let copies_of = |shard: u32| -> Vec<_> {
+        let usable = |holder: &&Holder<'_>| match (&holder.part.packing, &target.packing) {
+            (Some(_), Some(_)) => holder.part.shards == target.shards,
+            _ => holder.part.shards.contains(&shard),
+        };
+        holders.iter().filter(usable).collect()
+    };
+    // Another TP size also changes an opaque page's size, but the shards name the cause better.
+    ensure!(
+        target.packing.is_none() || !copies_of(target.shards.start).is_empty(),
+        Incompatible,
+        "an opaque page holds shards {:?} on {} and {:?} on {}",
+        first.part.shards,
+        SIDES[0],
+        target.shards,
+        SIDES[1]
+    );
     check_same_content((first.group, first.part), (group, target), SIDES)?;
     let mut chosen = Vec::new();
     let mut next = target.shards.start;
     while next < target.shards.end {
-        let usable = |holder: &&Holder<'_>| match target.packing {
-            Some(_) => holder.part.shards == target.shards,
-            None => holder.part.shards.contains(&next),
-        };
-        let copies: Vec<_> = holders.iter().filter(usable).collect();
-        ensure!(
-            !copies.is_empty(),
-            Incompatible,
-            "an opaque page holds shards {:?} on {} and {:?} on {}",
-            first.part.shards,
-            SIDES[0],
-            target.shards,
-            SIDES[1]
-        );
+        let copies = copies_of(next);
+        ensure!(!copies.is_empty(), Incompatible, "no rank of {} holds shard {next}", SIDES[0]);
         let source = *copies[spread % copies.len()];
         let end = source.part.shards.end.min(target.shards.end);
         chosen.push(Choice { source, target, shards: next..end });

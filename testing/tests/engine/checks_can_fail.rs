@@ -1,0 +1,107 @@
+//! Each kind of broken connector shows in the report.
+
+use kvrelay_testing::Report;
+use pretty_assertions::assert_eq;
+use serde_json::{Value, json};
+
+use crate::notebook::KEPT;
+use crate::{TOKEN_BYTES, by_connector, connector, dense, run, stack};
+
+/// Serves the same prompt of 100 tokens twice.
+fn twice(config: Value) -> Report {
+    run(json!({
+        "model": dense(),
+        "decode": {"prefix_caching": false, "kv_transfer_config": config},
+        "workload": {"requests": [{"prompt_tokens": 100, "text": 1, "count": 2}], "stall_seconds": 1},
+    }))
+}
+
+fn notebook(flaw: Option<&str>) -> Value {
+    connector("Notebook", json!({"flaw": flaw}))
+}
+
+#[test]
+fn a_sound_single_group_connector_serves_in_a_stack() {
+    let report = twice(stack([connector("TcpConnector", json!({})), notebook(None)]));
+    assert!(report.is_ok(), "{report:#?}");
+    assert_eq!(by_connector(&report), [("Notebook", KEPT.into())]);
+    assert_eq!(report.bytes_verified, u64::from(KEPT) * TOKEN_BYTES);
+}
+
+#[test]
+fn a_load_that_moves_nothing_fails_and_is_recomputed() {
+    let report = twice(notebook(Some("moves_nothing")));
+    assert_eq!((report.failed_loads, report.bytes_verified), (1, 0));
+    assert_eq!(
+        (report.engines.decode.external_kv_transfer, report.engines.decode.local_compute),
+        (0, 200)
+    );
+}
+
+#[test]
+fn a_network_that_moves_nothing_gives_wrong_bytes() {
+    let engine = json!({"kv_transfer_config": connector("IdleConnector", json!({}))});
+    let report = run(
+        json!({"model": dense(), "prefill": engine, "decode": engine, "workload": {"requests": [{"prompt_tokens": 38}]}}),
+    );
+    assert!(!report.is_ok());
+    assert_eq!(report.bytes_verified, 37 * TOKEN_BYTES);
+    // One byte in 256 equals the poison by chance.
+    assert!(report.bytes_wrong > report.bytes_verified * 98 / 100, "{report:#?}");
+}
+
+#[test]
+fn a_prefiller_that_hands_nothing_off_is_counted() {
+    let engine = json!({"kv_transfer_config": notebook(None)});
+    let report = run(
+        json!({"model": dense(), "prefill": engine, "decode": engine, "workload": {"requests": [{"prompt_tokens": 38}]}}),
+    );
+    assert_eq!(
+        (
+            report.handoffs_missed,
+            report.engines.decode.external_kv_transfer,
+            report.engines.decode.local_compute
+        ),
+        (1, 0, 38)
+    );
+}
+
+#[test]
+fn one_flipped_byte_is_found_and_located() {
+    let report = twice(notebook(Some("flips_a_byte")));
+    assert!(!report.is_ok());
+    assert_eq!(report.bytes_wrong, 1);
+    assert_eq!(
+        report.errors,
+        ["decode replica 0: rank 0: a loaded byte is wrong in layer 0, head 0, token 3"]
+    );
+}
+
+#[test]
+fn a_hold_that_is_kept_leaks_its_blocks() {
+    let report = twice(notebook(Some("keeps_a_hold")));
+    assert!(!report.is_ok());
+    assert_eq!((report.blocks_leaked, report.requests.completed), (u64::from(KEPT) / 16, 2));
+}
+
+#[test]
+fn a_failed_load_fails_its_request_under_that_policy() {
+    let mut config = notebook(Some("fails_loads"));
+    config["kv_load_failure_policy"] = "fail".into();
+    let report = twice(config);
+    assert!(!report.is_ok());
+    assert_eq!(
+        (report.requests.completed, report.requests.failed, report.blocks_leaked),
+        (1, 1, 0)
+    );
+    assert_eq!(report.errors, ["a request failed: Notebook: rank 0: the page is torn"]);
+}
+
+#[test]
+fn the_next_child_takes_a_failed_load_over_in_place() {
+    let report = twice(stack([notebook(Some("fails_loads")), notebook(None)]));
+    assert!(report.is_ok(), "{report:#?}");
+    assert_eq!((report.loads_taken_over, report.failed_loads), (1, 0));
+    assert_eq!(by_connector(&report), [("Notebook#2", KEPT.into())]);
+    assert_eq!(report.bytes_verified, u64::from(KEPT) * TOKEN_BYTES);
+}

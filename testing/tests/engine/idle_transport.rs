@@ -1,0 +1,67 @@
+//! A handoff whose network says that every read has landed, and moves nothing.
+
+#![allow(unsafe_code)]
+
+use std::any::Any;
+
+use async_trait::async_trait;
+use kvrelay::Result;
+use kvrelay::connector::{
+    Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
+};
+use kvrelay::registry::{FromConfig, Registration, Role};
+use kvrelay_handoff::{
+    Channel, HandoffConfig, HandoffConnector, Landed, Read, RemoteRank, Transport,
+};
+
+pub(crate) const REGISTRATION: Registration = Registration::new::<IdleConnector>("IdleConnector");
+
+#[derive(Clone, Debug)]
+struct IdleConnector(HandoffConnector);
+
+impl FromConfig for IdleConnector {
+    type Config = HandoffConfig;
+
+    fn from_config(config: HandoffConfig, role: Role) -> Result<Self> {
+        HandoffConnector::new("IdleConnector", config, role, |_| Ok(Box::new(Idle))).map(Self)
+    }
+}
+
+impl Connector for IdleConnector {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
+        self.0.scheduler(context)
+    }
+
+    fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
+        self.0.worker(context)
+    }
+}
+
+struct Idle;
+
+#[async_trait]
+impl Transport for Idle {
+    fn description(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn register_buffer(&self, _: usize, _: u64) -> Result<Box<dyn Any + Send + Sync>> {
+        Ok(Box::new(()))
+    }
+
+    async fn connect(&self, _: &RemoteRank) -> Result<Box<dyn Channel>> {
+        Ok(Box::new(Self))
+    }
+}
+
+#[async_trait]
+impl Channel for Idle {
+    async fn read(&self, read: Read) -> Landed {
+        // SAFETY: nothing was started, so nothing writes.
+        unsafe { read.stopped(Ok(())) }
+    }
+}

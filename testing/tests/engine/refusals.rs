@@ -1,0 +1,52 @@
+//! What is refused before any request is served.
+
+use pretty_assertions::assert_eq;
+use serde_json::{Value, json};
+
+use crate::{connector, dense, hybrid, stack, try_run};
+
+fn refusal(model: Value, prefill: Value, decode: Value) -> String {
+    let scenario = json!({"model": model, "prefill": prefill, "decode": decode, "workload": {"requests": [{"prompt_tokens": 100}]}});
+    try_run(scenario).unwrap_err().to_string()
+}
+
+#[test]
+fn a_single_group_connector_on_a_hybrid_model_is_named() {
+    let decode = json!({"kv_transfer_config": stack([connector("TcpConnector", json!({})), connector("Notebook", json!({}))])});
+    assert_eq!(
+        refusal(hybrid(), Value::Null, decode),
+        "Notebook: it handles one full-attention group only, and this model's cache has: full attention, a window of 40, recurrent state"
+    );
+}
+
+#[test]
+fn opaque_pages_pair_only_with_their_like() {
+    for (decode, cause) in [
+        (
+            json!({"opaque_pages": true, "block_size": 32}),
+            "the opaque page's block size is 16 on the prefiller and 32 on the decoder",
+        ),
+        (
+            json!({"opaque_pages": true, "layout": "k_transposed"}),
+            "the page packing is opaque `HeadMajor` on the prefiller and opaque `KTransposed` on the decoder",
+        ),
+        (
+            json!({"opaque_pages": true, "tp": 2}),
+            "an opaque page holds shards 0..2 on the prefiller and 0..1 on the decoder",
+        ),
+        (json!({}), "part `page` is present on the prefiller and absent on the decoder"),
+    ] {
+        let error = refusal(dense(), json!({"opaque_pages": true}), decode);
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_chunk_that_would_split_an_opaque_page_is_refused() {
+    let offload =
+        connector("OffloadingConnector", json!({"cpu_bytes_to_use": 1e6, "block_size": 24}));
+    assert_eq!(
+        refusal(dense(), Value::Null, json!({"opaque_pages": true, "kv_transfer_config": offload})),
+        "decode: OffloadingConnector: a chunk of 24 tokens would split the cache's opaque pages of 16"
+    );
+}
