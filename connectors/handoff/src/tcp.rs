@@ -83,6 +83,7 @@ struct TcpChannel(Arc<Client>);
 
 impl TcpChannel {
     async fn receive(&self, read: &Read) -> Result<()> {
+        let mut received = 0;
         for runs in read.runs().chunks(RUNS_PER_REQUEST) {
             let request = RankRequest::Read {
                 lease: read.lease,
@@ -94,7 +95,14 @@ impl TcpChannel {
                 let target = unsafe {
                     std::slice::from_raw_parts_mut(run.local as *mut u8, run.len as usize)
                 };
-                exchange.connection.read(target).await?;
+                let filled = exchange.connection.fill(target).await?;
+                received += filled;
+                ensure!(
+                    filled == target.len(),
+                    Unavailable,
+                    "the peer closed the connection after {received} of {} bytes",
+                    read.runs().iter().map(|run| run.len).sum::<u64>()
+                );
             }
             exchange.give_back();
         }

@@ -77,13 +77,14 @@ pub(crate) enum Target {
 #[must_use = "dropping a read quarantines its memory"]
 pub struct Read {
     pub(crate) lease: Nonce,
+    peer: Arc<Client>,
     target: Option<Target>,
     stop: StopSignal,
 }
 
 impl Read {
-    pub(crate) fn new(lease: Nonce, target: Target, stop: StopSignal) -> Self {
-        Self { lease, target: Some(target), stop }
+    pub(crate) fn new(lease: Nonce, peer: Arc<Client>, target: Target, stop: StopSignal) -> Self {
+        Self { lease, peer, target: Some(target), stop }
     }
 
     /// The runs. Each [`Run::local`] is an address in the pools or in a registered buffer.
@@ -108,8 +109,10 @@ impl Read {
         let buffer = match self.target.take() {
             Some(Target::Buffer(buffer, _)) => Some(buffer),
             Some(Target::Cache(in_flight)) => {
+                // The job reports the first error that it is given, which is this one.
+                let located = result.clone().map_err(|error| self.peer.locate(error));
                 // SAFETY: our caller has made the same promise.
-                unsafe { in_flight.stopped(result.clone()) };
+                unsafe { in_flight.stopped(located) };
                 None
             }
             None => None,

@@ -8,7 +8,7 @@ use kvrelay_core::connector::{Link, Status};
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::plan::PeerPlan;
 use kvrelay_core::registry::Role;
-use kvrelay_core::{Clock, Result, ensure, error};
+use kvrelay_core::{Clock, Result, error};
 
 use super::peers::{Peer, Peers};
 use crate::config::Settings;
@@ -49,11 +49,7 @@ impl Pairing {
         if self.peers.settings.role == Role::Producer {
             return PeerPlan::for_engine(&self.layout, &peer.layout).map(drop);
         }
-        ensure!(
-            !peer.ranks.is_empty(),
-            Incompatible,
-            "kv_role is kv_consumer on the peer, and a prefiller is needed"
-        );
+        peer.check_prefiller()?;
         PeerPlan::for_engine(&peer.layout, &self.layout).map(drop)
     }
 

@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use kvrelay_core::geometry::RankLayout;
 use kvrelay_core::job::{LoadJob, Piece};
 use kvrelay_core::plan::{PeerPlan, RemoteBlocks, Route, Run};
-use kvrelay_core::{Clock, RankId, Result, ensure, error};
+use kvrelay_core::{Clock, RankId, Result, error};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
@@ -107,14 +107,8 @@ impl Puller {
     }
 
     fn plan(&self, peer: Description, spread: u16) -> Result<Source> {
+        peer.check_prefiller()?;
         let layouts = peer.layout.ranks();
-        ensure!(
-            peer.ranks.len() == layouts.len(),
-            Protocol,
-            "it serves {} ranks and describes {}",
-            peer.ranks.len(),
-            layouts.len()
-        );
         let plan = PeerPlan::for_rank(
             &peer.layout,
             &self.layout,
@@ -220,7 +214,8 @@ impl RankPull<'_> {
         turn: OwnedSemaphorePermit,
         target: Target,
     ) -> impl Future<Output = Result<(Landed, OwnedSemaphorePermit)>> + use<> {
-        let read = Read::new(self.lease, target, self.stop.clone());
+        let read =
+            Read::new(self.lease, self.rank.remote.client.clone(), target, self.stop.clone());
         self.count(read.runs());
         let task = tokio::spawn(async move { (channel.read(read).await, turn) }.in_current_span());
         task.map(|ended| ended.map_err(|cause| error!(Panicked, "the transport failed: {cause}")))

@@ -48,22 +48,19 @@ impl Client {
         &self,
         request: &(impl Serialize + Sync),
     ) -> Result<Reply> {
-        let (reply, exchange) = self.begin(request).await?;
+        let (reply, exchange) = self.begin(request).await.map_err(|error| self.locate(error))?;
         exchange.give_back();
         Ok(reply)
     }
 
-    /// The same for a reply that raw bytes follow.
+    /// The same for a reply that raw bytes follow. Its caller names the peer in an error.
     pub(crate) async fn begin<Reply: DeserializeOwned>(
         &self,
         request: &(impl Serialize + Sync),
     ) -> Result<(Reply, Exchange<'_>)> {
         let limit = self.settings.peer_timeout;
         let attempt = tokio::time::timeout(limit, self.exchange(request)).await;
-        let attempt = attempt.unwrap_or_else(|_| {
-            Err(error!(TimedOut, "no answer within peer_timeout_s, {limit:?}"))
-        });
-        attempt.map_err(|error| self.locate(error))
+        attempt.map_err(|_| error!(TimedOut, "no answer within peer_timeout_s, {limit:?}"))?
     }
 
     pub(crate) fn locate(&self, error: Error) -> Error {

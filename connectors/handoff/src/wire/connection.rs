@@ -105,13 +105,21 @@ impl Connection {
         self.0.write_all(bytes).await.map_err(broken)
     }
 
-    pub(crate) async fn read(&mut self, bytes: &mut [u8]) -> Result<()> {
-        self.0.read_exact(bytes).await.map(drop).map_err(broken)
+    /// Fills `bytes` unless the peer closes the connection first, and says how many it has filled.
+    pub(crate) async fn fill(&mut self, bytes: &mut [u8]) -> Result<usize> {
+        let mut filled = 0;
+        while filled < bytes.len() {
+            match self.0.read(&mut bytes[filled..]).await.map_err(broken)? {
+                0 => break,
+                more => filled += more,
+            }
+        }
+        Ok(filled)
     }
 
     async fn read_array<const N: usize>(&mut self) -> Result<[u8; N]> {
         let mut bytes = [0; N];
-        self.read(&mut bytes).await.map(|()| bytes)
+        self.0.read_exact(&mut bytes).await.map(|_| bytes).map_err(broken)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Every request is idempotent, and is answered with a `Result` of the type that it names.
 
 use kvrelay_core::geometry::CacheLayout;
-use kvrelay_core::{Key, RegionId};
+use kvrelay_core::{Key, RegionId, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::Address;
@@ -46,4 +46,22 @@ pub(crate) struct Description {
     pub(crate) layout: CacheLayout,
     /// Empty for an engine that only decodes.
     pub(crate) ranks: Vec<RankDescription>,
+}
+
+impl Description {
+    /// Checks that every rank that it describes can be read from.
+    pub(crate) fn check_prefiller(&self) -> Result<()> {
+        let (served, described) = (self.ranks.len(), self.layout.ranks().len());
+        ensure!(
+            served > 0,
+            Incompatible,
+            "kv_role is kv_consumer on the peer, and a prefiller is needed"
+        );
+        ensure!(
+            served == described,
+            Protocol,
+            "it serves {served} ranks and describes {described}"
+        );
+        Ok(())
+    }
 }
