@@ -9,6 +9,8 @@
 
 mod config;
 mod decode;
+#[cfg(test)]
+mod fake_peer;
 mod handle;
 mod prefill;
 mod scheduler;

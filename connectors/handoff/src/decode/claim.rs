@@ -117,6 +117,7 @@ impl ClaimTask {
         let interval = (stands_for / RENEWALS_PER_LEASE).max(SHORTEST_RENEWAL);
         while tokio::time::timeout(interval, &mut released).await.is_err() {
             self.partner.client.call::<Duration>(&request).await?;
+            self.link.count("claims_renewed", 1);
         }
         Ok(())
     }

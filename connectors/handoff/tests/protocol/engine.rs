@@ -1,0 +1,261 @@
+//! The least engine that can hand off: one rank and one layer, on a clock that the test moves.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvrelay::connector::Status;
+use kvrelay::geometry::{Attention, Layer, PageOrder, Placement, RankLayout};
+use kvrelay::memory::{Host, HostBuffer, RankMemory};
+use kvrelay::{
+    BlockId, CacheIdentity, CacheSpec, Coverage, Dtype, Ending, Error, Group, GroupId, Hit,
+    LoadResult, ManualClock, Prompt, RankId, Request, Retention, Scheduler, Stack, TransferParams,
+    Verdict, Worker,
+};
+use serde_json::{Value, json};
+
+pub(crate) const GROUP: GroupId = GroupId::new(0);
+pub(crate) const BLOCK_TOKENS: u32 = 16;
+const HEADS: u32 = 2;
+const UNTOUCHED: u8 = 0xee;
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Not every change that a test waits for calls a waker: a counter does not.
+const RECHECK: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Model {
+    pub(crate) name: &'static str,
+    pub(crate) dtype: Dtype,
+    pub(crate) head_dim: u32,
+    pub(crate) retention: Retention,
+    pub(crate) blocks: u32,
+}
+
+pub(crate) const MODEL: Model = Model {
+    name: "tiny",
+    dtype: Dtype::Bf16,
+    head_dim: 8,
+    retention: Retention::Full,
+    blocks: 512,
+};
+
+impl Model {
+    pub(crate) fn describe(self) -> (CacheSpec, RankLayout) {
+        let group = Group::new(self.retention, BLOCK_TOKENS, self.blocks);
+        let cache = CacheSpec::new(CacheIdentity::new(self.name, self.dtype), [group]).unwrap();
+        let attention =
+            Attention::new(HEADS, self.head_dim, self.dtype).order(PageOrder::TokenMajor);
+        let mut layout = RankLayout::builder(&cache);
+        let region = layout.region(u64::from(self.blocks) * attention.page_bytes(&group));
+        let parts = attention.parts(&group, Placement::new(region)).unwrap();
+        layout.layer(Layer::new("layers.0", GROUP, parts));
+        (cache, layout.build().unwrap())
+    }
+
+    pub(crate) fn token_bytes(self) -> usize {
+        (2 * HEADS * self.head_dim) as usize * self.dtype.bytes() as usize
+    }
+}
+
+/// 40 tokens, so a decoder loads 39, which end inside a block. Each `text` gives other tokens.
+pub(crate) fn prompt(text: u32) -> Prompt {
+    Prompt::new(Vec::from_iter(text * 100..text * 100 + 40))
+}
+
+/// A prefiller and a decoder with the default settings.
+pub(crate) fn pair() -> (Engine, Engine) {
+    (Engine::tcp(json!({})), Engine::tcp(json!({})))
+}
+
+/// A request, with the blocks that it was given.
+pub(crate) struct Admitted {
+    pub(crate) request: Request,
+    tokens: Vec<u32>,
+    tables: Vec<Vec<BlockId>>,
+}
+
+pub(crate) struct Engine {
+    pub(crate) scheduler: Scheduler,
+    pub(crate) clock: ManualClock,
+    worker: Worker,
+    memory: Arc<HostBuffer>,
+    model: Model,
+    free_blocks: Vec<BlockId>,
+    verdicts: Vec<Verdict>,
+}
+
+impl Engine {
+    /// With a `TcpConnector` that has the keys in `extra`.
+    pub(crate) fn tcp(extra: Value) -> Self {
+        Self::of_model(MODEL, extra)
+    }
+
+    pub(crate) fn of_model(model: Model, extra: Value) -> Self {
+        let config = json!({
+            "kv_connector": "TcpConnector",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": extra,
+        });
+        Self::with_stack(
+            model,
+            &Stack::from_json(&config.to_string(), &model.describe().0).unwrap(),
+        )
+    }
+
+    pub(crate) fn with_stack(model: Model, stack: &Stack) -> Self {
+        let (cache, layout) = model.describe();
+        let mut memory = HostBuffer::new(layout.regions()[0]).unwrap();
+        memory.bytes_mut().fill(UNTOUCHED);
+        let memory = Arc::new(memory);
+        // SAFETY: `memory` owns the region. No block is used twice, and a request's blocks are
+        // touched only after its load's verdict and before they are declared final.
+        let registered =
+            unsafe { RankMemory::new(layout, Host, &[memory.as_ptr()], memory.clone()) };
+        let mut worker = Worker::new(stack, &cache, RankId::new(0), registered.unwrap()).unwrap();
+        let clock = ManualClock::default();
+        let builder = Scheduler::builder(stack, &cache).clock(clock.clone());
+        let mut scheduler = builder.build(vec![worker.hello()]).unwrap();
+        let test = std::thread::current();
+        let wake = move || test.unpark();
+        scheduler.set_waker(wake.clone());
+        worker.set_waker(wake);
+        // Every other block, in descending order, so that a stray write finds an untouched one.
+        let free_blocks = (1..model.blocks).step_by(2).map(BlockId::new).collect();
+        Self { scheduler, clock, worker, memory, model, free_blocks, verdicts: Vec::new() }
+    }
+
+    /// Steps until `check` gives something.
+    #[track_caller]
+    pub(crate) fn until<T>(&mut self, mut check: impl FnMut(&mut Self) -> Option<T>) -> T {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            self.step();
+            if let Some(found) = check(self) {
+                return found;
+            }
+            assert!(Instant::now() < deadline, "in vain: {:?}", self.scheduler.health());
+            std::thread::park_timeout(RECHECK);
+        }
+    }
+
+    pub(crate) fn step(&mut self) {
+        let fence = self.worker.begin_step(self.scheduler.build_step());
+        self.worker.end_step(fence);
+        if let Some(report) = self.worker.take_report() {
+            self.scheduler.handle_report(report);
+        }
+        self.verdicts.extend(self.scheduler.get_finished().loads);
+    }
+
+    #[track_caller]
+    pub(crate) fn until_unpinned(&mut self) {
+        self.until(|engine| (engine.scheduler.stats().pins == 0).then_some(()));
+    }
+
+    /// Why it is unhealthy, once it is. It must not report healthy on the way.
+    #[track_caller]
+    pub(crate) fn until_unhealthy(&mut self) -> Error {
+        self.until(|engine| match engine.status() {
+            Status::Unhealthy(error) => Some(error),
+            Status::NotReady(_) => None,
+            status => panic!("it reports {status:?}"),
+        })
+    }
+
+    pub(crate) fn status(&self) -> Status {
+        self.scheduler.health().connectors.remove(0).status
+    }
+
+    pub(crate) fn endpoint(&self) -> String {
+        self.scheduler.health().connectors.remove(0).endpoint.unwrap()
+    }
+
+    pub(crate) fn counter(&self, name: &str) -> u64 {
+        self.scheduler.health().total(name)
+    }
+
+    pub(crate) fn admit(&mut self, prompt: Prompt, params: &TransferParams) -> Admitted {
+        let tokens = prompt.tokens().to_vec();
+        let request = self.scheduler.add_request("request", prompt, params.clone()).unwrap();
+        let blocks = tokens.chunks(BLOCK_TOKENS as usize).map(|_| self.free_blocks.pop().unwrap());
+        Admitted { request, tables: vec![blocks.collect()], tokens }
+    }
+
+    /// With a peer that this engine has not met, the answer comes only once the claim stands.
+    pub(crate) fn lookup(&mut self, admitted: &Admitted, local: &Coverage) -> Hit {
+        self.until(|engine| engine.scheduler.lookup(&admitted.request, local).unwrap())
+    }
+
+    /// Says whether there is a verdict to wait for.
+    pub(crate) fn start_load(&mut self, admitted: &Admitted, hit: Hit) -> bool {
+        let started = self.scheduler.start_load(&admitted.request, hit, &admitted.tables);
+        started.unwrap().load.is_some()
+    }
+
+    pub(crate) fn verdict(&mut self) -> Result<u32, Error> {
+        match self.until(|engine| engine.verdicts.pop()).result {
+            LoadResult::Complete(tokens) | LoadResult::Short(tokens) => Ok(tokens),
+            LoadResult::Failed(error, _) => Err(error),
+        }
+    }
+
+    /// Loads what is on offer, and says how many tokens that was.
+    pub(crate) fn load(&mut self, admitted: &Admitted) -> Result<u32, Error> {
+        let hit = self.lookup(admitted, &Coverage::default());
+        if self.start_load(admitted, hit) { self.verdict() } else { Ok(0) }
+    }
+
+    /// Checks every byte of the tokens that were `loaded`, computes the rest, and finishes.
+    pub(crate) fn complete(&mut self, admitted: Admitted, loaded: u32) -> Option<TransferParams> {
+        let Admitted { request, tokens, tables } = admitted;
+        let size = self.model.token_bytes();
+        for (position, token) in (0..).zip(&tokens) {
+            let mut kv = vec![0; size];
+            blake3::Hasher::new().update(&token.to_le_bytes()).finalize_xof().fill(&mut kv);
+            let block = tables[0][(position / BLOCK_TOKENS) as usize].get();
+            let slot = (block * BLOCK_TOKENS + position % BLOCK_TOKENS) as usize;
+            // SAFETY: the slot lies in the pool, and no job has this request's blocks now.
+            let cached = unsafe {
+                std::slice::from_raw_parts_mut(self.memory.as_ptr().add(slot * size), size)
+            };
+            assert!(position >= loaded || *cached == *kv, "token {position} has wrong bytes");
+            cached.copy_from_slice(&kv);
+        }
+        let _pins = self.scheduler.computed(&request, tokens.len() as u32, &tables, &[]).unwrap();
+        let farewell = self.scheduler.request_finished(request, Ending::Completed, &tables, &[]);
+        self.step();
+        farewell.kv_transfer_params
+    }
+
+    /// Serves an admitted request to its end, and says how many tokens it loaded.
+    pub(crate) fn serve(&mut self, admitted: Admitted) -> u32 {
+        let loaded = self.load(&admitted).or_else(|_| self.load(&admitted)).unwrap();
+        self.complete(admitted, loaded);
+        self.assert_free_blocks_untouched();
+        loaded
+    }
+
+    pub(crate) fn decode(&mut self, prompt: Prompt, params: &TransferParams) -> u32 {
+        let admitted = self.admit(prompt, params);
+        self.serve(admitted)
+    }
+
+    pub(crate) fn prefill(&mut self, prompt: Prompt) -> TransferParams {
+        let admitted = self.admit(prompt, &TransferParams::for_prefill());
+        assert_eq!(self.load(&admitted), Ok(0));
+        self.complete(admitted, 0).unwrap()
+    }
+
+    fn assert_free_blocks_untouched(&self) {
+        let size = self.model.token_bytes() * BLOCK_TOKENS as usize;
+        let never_given = (0..self.model.blocks).step_by(2);
+        for block in never_given.chain(self.free_blocks.iter().map(|block| block.get())) {
+            // SAFETY: the block lies in the pool, and no job was ever given it.
+            let bytes = unsafe {
+                std::slice::from_raw_parts(self.memory.as_ptr().add(block as usize * size), size)
+            };
+            assert!(bytes.iter().all(|byte| *byte == UNTOUCHED), "block {block} was written");
+        }
+    }
+}
