@@ -1,0 +1,64 @@
+//! Replicas that are frozen, restarted and killed, and a run that is.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use pretty_assertions::assert_eq;
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde_json::json;
+
+use crate::harness::{Folder, TRANSPORTS, assert_figures, example, number, run, with};
+use crate::scenarios::kv_bytes;
+
+#[test]
+fn churn_fails_no_request_and_leaks_no_block() {
+    for transport in TRANSPORTS {
+        let report = run(&example("churn", transport)).sound_report();
+        let aborted = number(&report, "/requests/aborted");
+        assert_eq!(number(&report, "/requests/completed") + aborted, 1500);
+        assert!(aborted > 0);
+        assert!(number(&report, &format!("/engines/decode/by_connector/{transport}")) > 0);
+    }
+}
+
+#[test]
+fn handoffs_resume_after_a_restart_and_stop_after_a_kill() {
+    let workload = json!({
+        "requests": [{"prompt_tokens": 100, "count": 7}],
+        "faults": [
+            {"after_requests": 2, "action": "restart", "engine": "prefill"},
+            {"after_requests": 5, "action": "kill", "engine": "prefill"},
+        ],
+    });
+    for transport in TRANSPORTS {
+        let scenario = with(example("window-edges", transport), "/workload", workload.clone());
+        let report = run(&scenario).flawless_report();
+        let bytes = 5 * 99 * 2 * kv_bytes(4, 16);
+        assert_figures(&report, &[(transport, 5 * 99)], 5 + 2 * 100, bytes);
+    }
+}
+
+#[test]
+fn replicas_end_when_their_run_is_killed() {
+    let workload = json!({"requests": [{"prompt_tokens": 100, "count": 100_000}], "faults": [
+        {"after_requests": 1, "action": "restart", "engine": "decode"},
+    ]});
+    let folder = Folder::new(with(example("window-edges", "TcpConnector"), "/workload", workload));
+    let mut command = folder.command("run scenario.json --json");
+    command.env("KVRELAY_LOG", "kvrelay_handoff=debug").stderr(Stdio::piped());
+    let mut run = command.spawn().unwrap();
+
+    // Only replicas log on this filter, first when the restart breaks a connection. They share
+    // the pipe, so it ends when the last of them has.
+    let mut log = BufReader::new(run.stderr.take().unwrap()).lines();
+    let first_line = log.next();
+    run.kill().unwrap();
+    let (ended, end) = mpsc::channel();
+    std::thread::spawn(move || ended.send(log.count()));
+    let all_ended = end.recv_timeout(Duration::from_secs(60)).is_ok();
+    let _ = kill_process_group(Pid::from_child(&run), Signal::KILL);
+    assert_eq!(run.wait().unwrap().code(), None, "the run ended by itself: {first_line:?}");
+    assert!(all_ended, "a replica outlived its run");
+}
