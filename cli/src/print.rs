@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use indicatif::{HumanBytes, HumanCount};
+use indicatif::{DecimalBytes, HumanBytes, HumanCount};
 use kvrelay::Usage;
 use kvrelay_testing::{EngineSummary, PlanSummary, RankRead, Report};
 
@@ -84,7 +84,12 @@ pub(crate) fn report(report: &Report) -> String {
             ]))
             .filter(|_| engines.len() > 1),
         ),
-        ("load bandwidth", report.load_gb_per_second.map(|speed| format!("{speed:.2} GB/s"))),
+        (
+            "bandwidth of a load",
+            report
+                .load_gb_per_second
+                .map(|speed| format!("{}/s", DecimalBytes((speed * 1e9) as u64))),
+        ),
         (
             "time to first token",
             report.ttft_ms.map(|ttft| format!("{:.1} ms median, {:.1} ms p99", ttft.p50, ttft.p99)),

@@ -60,6 +60,16 @@ fn parse(line: &[u8]) -> Result<Option<PlannedRequest>> {
     if text.is_empty() {
         return Ok(None);
     }
+    ensure!(
+        !text.starts_with('['),
+        Config,
+        "it starts an array, and a trace has one object on each line"
+    );
+    ensure!(
+        !text.contains('\r'),
+        Config,
+        "it has a bare carriage return, and lines must end in LF or CRLF"
+    );
     // The parser's own line number would always be 1.
     let json = Json::parse(text).map_err(|error| {
         error!(Config, "{}", error.to_string().replace("at line 1 column", "at column"))

@@ -115,9 +115,19 @@ impl ClaimTask {
         self.set(Standing::Good);
 
         let interval = (stands_for / RENEWALS_PER_LEASE).max(SHORTEST_RENEWAL);
+        let mut missed = 0;
         while tokio::time::timeout(interval, &mut released).await.is_err() {
-            self.partner.client.call::<Duration>(&request).await?;
-            self.link.count("claims_renewed", 1);
+            match self.partner.client.call::<Duration>(&request).await {
+                Ok(_) => {
+                    missed = 0;
+                    self.link.count("claims_renewed", 1);
+                }
+                // The claim outlasts a renewal or two that get lost.
+                Err(error) if error.is_retryable() && missed + 1 < RENEWALS_PER_LEASE => {
+                    missed += 1
+                }
+                Err(error) => return Err(error),
+            }
         }
         Ok(())
     }

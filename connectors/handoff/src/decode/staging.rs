@@ -8,8 +8,9 @@ use parking_lot::Mutex;
 
 use crate::Transport;
 
-/// The size of a buffer, unless one page is larger.
+/// The most that is staged at once, unless one page is larger.
 pub(super) const STAGE_BYTES: u64 = 4 << 20;
+const SMALLEST_BUFFER_BYTES: u64 = 256 << 10;
 const MAX_IDLE: usize = 16;
 
 pub(crate) struct Staging {
@@ -28,7 +29,8 @@ impl StagingPool {
         if let Some(idle) = self.0.lock().pop().filter(|idle| idle.memory.size() >= bytes) {
             return Ok(idle);
         }
-        let memory = HostBuffer::new(bytes.max(STAGE_BYTES))?;
+        let rounded = if bytes < STAGE_BYTES { bytes.next_power_of_two() } else { bytes };
+        let memory = HostBuffer::new(rounded.max(SMALLEST_BUFFER_BYTES))?;
         Ok(Staging {
             _registration: transport.register_buffer(memory.as_ptr() as usize, memory.size())?,
             memory,
