@@ -1,0 +1,7 @@
+use kvrelay::plan::Route;
+
+fn unchecked() -> Route {
+    Route {}
+}
+
+fn main() {}
