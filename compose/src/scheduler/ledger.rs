@@ -173,13 +173,8 @@ impl Scheduler {
             .iter()
             .for_each(|(counter, amount)| self.hub.link(job.source).count(counter, *amount));
         if let Some(error) = end.error {
-            // Only the driver calls work off. A connector that says so of its own has failed.
-            let kind = if error.kind() == ErrorKind::Stopped && !job.stopping {
-                ErrorKind::Unavailable
-            } else {
-                error.kind()
-            };
-            let error = Error::new(kind, format_args!("rank {rank}: {error}"));
+            let error = Error::new(error.kind(), format_args!("rank {rank}: {error}"));
+            let error = if job.stopping { error } else { not_called_off(error) };
             if error.kind() == ErrorKind::Panicked {
                 self.broken.insert(job.source);
                 self.hub.link(job.source).set_status(Status::Unhealthy(error.clone()));
@@ -257,6 +252,14 @@ impl Scheduler {
             tracing::warn!(%request, connector = self.name(source), %error, "a job failed");
         }
         self.root.job_ended(Outcome::new(source, request, result, memo));
+    }
+}
+
+/// Only the driver calls work off. A connector that says so of its own has failed.
+pub(super) fn not_called_off(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::Stopped => Error::new(ErrorKind::Unavailable, error),
+        _ => error,
     }
 }
 

@@ -11,7 +11,7 @@ use kvrelay_core::{
 
 use super::blocks::{BlockFinder, coverage_of};
 use super::holds::{Hold, PoolShare, pins_of};
-use super::ledger::{Memo, Purpose, failure};
+use super::ledger::{Memo, Purpose, failure, not_called_off};
 use super::request::{Phase, Tracked};
 use super::{BlockTables, Deadline, Hit, Pins, Request, Scheduler, Usage};
 use crate::FailurePolicy;
@@ -164,6 +164,7 @@ impl Scheduler {
                         );
                     }
                     Err(error) => {
+                        let error = not_called_off(error);
                         self.hub.link(source).count("jobs_failed", 1);
                         tracing::warn!(request = load.name, %error, "a connector could not start a load");
                         blame(tracked, source, &error);
@@ -245,9 +246,12 @@ impl Scheduler {
             Ok(()) => load.delivered.push(share),
             Err(error) => {
                 self.tell_outcome(share.source, load.request, failure(error.clone()), share.memo);
-                if load.failure.is_none()
-                    && !self.take_over(&mut load, share.source, share.coverage, &error)
+                if error.kind() != ErrorKind::Stopped
+                    && let Some(tracked) = self.requests.get_mut(&load.request)
                 {
+                    blame(tracked, share.source, &error);
+                }
+                if load.failure.is_none() && !self.take_over(&mut load, share.coverage) {
                     self.fail(&mut load, error);
                 }
             }
@@ -256,15 +260,8 @@ impl Scheduler {
     }
 
     /// Every writer of the failed share has stopped, so another connector may write there.
-    fn take_over(
-        &mut self,
-        load: &mut ActiveLoad,
-        failed: SourceId,
-        share: Coverage,
-        error: &Error,
-    ) -> bool {
+    fn take_over(&mut self, load: &mut ActiveLoad, share: Coverage) -> bool {
         let taken = self.with_id(load.request, |this, tracked| {
-            blame(tracked, failed, error);
             let possible = this.accepts_jobs()
                 && hit::assign(&this.cache, &share, &this.standing(load, tracked)).is_some();
             if possible {
