@@ -20,6 +20,9 @@ pub(crate) struct Contained<Half: ?Sized> {
     half: Result<Box<Half>>,
 }
 
+/// What a worker half said of its rank, or the earlier panic that keeps it from saying.
+type Attached = Result<Payload>;
+
 fn catch<T>(name: &str, operation: &str, call: impl FnOnce() -> T) -> Result<T> {
     let _span = tracing::info_span!("connector", name, operation).entered();
     catch_unwind(AssertUnwindSafe(call)).map_err(|panic| {
@@ -48,11 +51,13 @@ impl<Half: ?Sized> Contained<Half> {
 
     fn call<T>(&mut self, operation: &str, call: impl FnOnce(&mut Half) -> T) -> Result<T> {
         let half = self.half.as_mut().map_err(|error| error.clone())?;
-        catch(&self.name, operation, || call(half)).inspect_err(|error| {
-            self.link.iter().for_each(|link| link.set_status(Status::Unhealthy(error.clone())));
-            // Its state may be half changed. Dropping it also ends its leases and jobs.
-            self.end(error.clone());
-        })
+        catch(&self.name, operation, || call(half)).inspect_err(|panic| self.retire(panic.clone()))
+    }
+
+    fn retire(&mut self, panic: Error) {
+        self.link.iter().for_each(|link| link.set_status(Status::Unhealthy(panic.clone())));
+        // Its state may be half changed. Dropping it also ends its leases and jobs.
+        self.end(panic);
     }
 
     fn try_call<T>(
@@ -90,12 +95,14 @@ impl Contained<dyn WorkerConnector> {
 #[deny(clippy::missing_trait_methods)]
 impl SchedulerConnector for Contained<dyn SchedulerConnector> {
     fn attach(&mut self, layout: &CacheLayout, ranks: &[Payload]) -> Result<()> {
+        let ranks: Vec<Attached> = ranks.iter().map(Payload::decode).collect::<Result<_>>()?;
         // One that has panicked stays out of service, and must not keep the others from attaching.
-        if self.half.is_err() {
-            Ok(())
-        } else {
-            self.try_call("attach", |half| half.attach(layout, ranks))
+        match ranks.into_iter().collect::<Result<Vec<_>>>() {
+            _ if self.half.is_err() => {}
+            Ok(ranks) => self.try_call("attach", |half| half.attach(layout, &ranks))?,
+            Err(panic) => self.retire(panic),
         }
+        Ok(())
     }
 
     fn add_request(&mut self, request: &RequestView) -> Intent {
@@ -128,11 +135,15 @@ impl SchedulerConnector for Contained<dyn SchedulerConnector> {
     }
 }
 
-// The scheduler learns of a panic on a rank from the jobs that fail with it.
+// The scheduler learns of a panic on a rank from the jobs that fail with it, or when memory moves.
 #[deny(clippy::missing_trait_methods)]
 impl WorkerConnector for Contained<dyn WorkerConnector> {
     fn attach(&mut self, pools: &Pools) -> Result<Payload> {
-        self.try_call("attach", |half| half.attach(pools))
+        let attached: Attached = match &self.half {
+            Ok(_) => Ok(self.try_call("attach", |half| half.attach(pools))?),
+            Err(panic) => Err(panic.clone()),
+        };
+        Ok(Payload::encode(&attached))
     }
 
     fn load(&mut self, job: LoadJob) {
