@@ -414,7 +414,8 @@ impl Scheduler {
     ) {
         let shares: Vec<_> =
             delivered.iter().map(|share| (self.name(share.source), &share.coverage)).collect();
-        tracked.remote_prefill.resumed();
+        let loaded_by = |source| delivered.iter().any(|share| share.source == source);
+        tracked.remote_prefill.resumed(tokens, loaded_by);
         let attempt = &mut tracked.attempt;
         attempt.hit = Usage::of_hit(&self.cache, local_tokens..tokens, &shares);
         (attempt.phase, attempt.position) = (Phase::Running, tokens);

@@ -96,11 +96,15 @@ impl Scheduler {
             if undecided && this.keeps_waiting(tracked) {
                 return Ok(None);
             }
+            let reach = |offer: &Offer| {
+                let end = offer.coverage.iter().map(|(_, tokens)| tokens.end).max().unwrap_or(0);
+                end.min(longest) / hit.step * hit.step
+            };
             let offered_by = hit
                 .offers
                 .iter()
                 .filter(|offer| offer.from_prefiller)
-                .filter_map(|offer| offer.source);
+                .filter_map(|offer| Some((offer.source?, reach(offer))));
             tracked.remote_prefill.looked_up(offered_by.collect(), answer.reasons);
             Ok(Some(hit))
         })

@@ -4,11 +4,11 @@
 use kvrelay_core::{Error, SourceId, TransferParams, error};
 
 pub(super) enum RemotePrefill {
-    /// It asked for none, or has resumed with one on offer.
+    /// It asked for none, or has resumed with it or with as much from elsewhere.
     Settled,
     Awaited {
-        /// The connectors whose offers of it stand.
-        offered_by: Vec<SourceId>,
+        /// The connectors whose offers of it stand, and how far each could take the request.
+        offered_by: Vec<(SourceId, u32)>,
         /// The first reason given for its not coming.
         reason: Option<Error>,
     },
@@ -22,7 +22,7 @@ impl RemotePrefill {
         }
     }
 
-    pub(super) fn looked_up(&mut self, sources: Vec<SourceId>, reasons: Vec<Error>) {
+    pub(super) fn looked_up(&mut self, sources: Vec<(SourceId, u32)>, reasons: Vec<Error>) {
         if let Self::Awaited { offered_by, reason } = self {
             *offered_by = sources;
             *reason = reason.take().or(reasons.into_iter().next());
@@ -31,16 +31,22 @@ impl RemotePrefill {
 
     pub(super) fn source_failed(&mut self, source: SourceId, error: &Error) {
         if let Self::Awaited { offered_by, reason } = self
-            && offered_by.contains(&source)
+            && offered_by.iter().any(|(other, _)| *other == source)
         {
-            offered_by.retain(|other| *other != source);
+            offered_by.retain(|(other, _)| *other != source);
             reason.get_or_insert_with(|| error.clone());
         }
     }
 
-    pub(super) fn resumed(&mut self) {
-        if matches!(self, Self::Awaited { offered_by, .. } if !offered_by.is_empty()) {
+    pub(super) fn resumed(&mut self, tokens: u32, loaded_by: impl Fn(SourceId) -> bool) {
+        let Self::Awaited { offered_by, reason } = self else { return };
+        if offered_by.iter().any(|(source, reach)| tokens >= *reach || loaded_by(*source)) {
             *self = Self::Settled;
+        } else if let Some((_, reach)) = offered_by.first() {
+            reason.get_or_insert(error!(
+                Incompatible,
+                "it was on offer for {reach} tokens, and the engine resumed after {tokens}"
+            ));
         }
     }
 
