@@ -103,7 +103,7 @@ impl Scheduler {
             let offered_by = hit
                 .offers
                 .iter()
-                .filter(|offer| offer.from_prefiller)
+                .filter(|offer| offer.from_prefiller && !offer.coverage.is_empty())
                 .filter_map(|offer| Some((offer.source?, reach(offer))));
             tracked.remote_prefill.looked_up(offered_by.collect(), answer.reasons);
             Ok(Some(hit))

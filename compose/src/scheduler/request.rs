@@ -243,7 +243,7 @@ impl Scheduler {
             if tracked.attempt.phase == Phase::Waiting {
                 tracked.view.next_attempt();
             }
-            // It will not be handed off, and an engine may refuse to reset while any block is pinned.
+            // It will not be handed off, and an engine may refuse to reset while a block is pinned.
             tracked.attempt.kept.clear();
             this.holds.release(std::mem::take(&mut tracked.attempt.kept_hold));
             let waiting = std::mem::take(&mut tracked.attempt.waiting_saves);
