@@ -1,0 +1,16 @@
+//! The two drivers, with scripted connectors whose jobs each test ends by hand.
+
+mod config;
+mod containment;
+mod forwarding;
+mod handoff;
+mod hits;
+mod lifecycle;
+mod load_failures;
+mod loads;
+mod observability;
+mod quarantine;
+mod rig;
+mod saves;
+mod script;
+mod single_group;
