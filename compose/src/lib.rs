@@ -10,6 +10,51 @@
 //!
 //! [`Scheduler`] documents the order of calls for a request. This crate knows no connector: link
 //! the crates of those that you want, such as `kvrelay-offload` and `kvrelay-handoff`.
+//!
+//! An engine of one rank that computes a prompt, then finds it in host memory:
+//!
+//! ```
+//! use kvrelay::geometry::{Attention, Layer, Placement, RankLayout};
+//! use kvrelay::memory::{Host, HostBuffer, RankMemory};
+//! use kvrelay::*;
+//! use kvrelay_offload as _;
+//!
+//! let group = Group::new(Retention::Full, 16, 100);
+//! let cache = CacheSpec::new(CacheIdentity::new("tiny", Dtype::Bf16), [group])?;
+//! let (attention, mut layout) = (Attention::new(2, 64, Dtype::Bf16), RankLayout::builder(&cache));
+//! let pool = HostBuffer::new(100 * attention.page_bytes(&group))?;
+//! let parts = attention.parts(&group, Placement::new(layout.region(pool.size())))?;
+//! layout.layer(Layer::new("layers.0", GroupId::new(0), parts));
+//! // SAFETY: `pool` is the one region, and no block is used twice.
+//! let memory = unsafe { RankMemory::new(layout.build()?, Host, &[pool.as_ptr()], pool) }?;
+//!
+//! let config = r#"{"kv_connector": "OffloadingConnector",
+//!                  "kv_connector_extra_config": {"cpu_bytes_to_use": 1e6}}"#;
+//! let stack = Stack::from_json(config, &cache)?;
+//! let mut worker = Worker::new(&stack, &cache, RankId::new(0), memory)?;
+//! let mut scheduler = Scheduler::builder(&stack, &cache).build(vec![worker.hello()])?;
+//! let step_until_idle = |scheduler: &mut Scheduler, worker: &mut Worker| {
+//!     while scheduler.has_pending_work() {
+//!         let fence = worker.begin_step(scheduler.build_step());
+//!         worker.end_step(fence); // after the forward pass
+//!         worker.take_report().into_iter().for_each(|report| scheduler.handle_report(report));
+//!         let _verdicts_and_unpins = scheduler.get_finished();
+//!     }
+//! };
+//!
+//! for (blocks, loaded) in [(0..19, 0), (19..38, 256)] {
+//!     let tables = vec![Vec::from_iter(blocks.map(BlockId::new))];
+//!     let request = scheduler.add_request("chat", Prompt::new([7; 300]), Default::default())?;
+//!     let hit = scheduler.lookup(&request, &Coverage::new())?.expect("this tier never waits");
+//!     let _pins = scheduler.start_load(&request, hit, &tables)?.pins;
+//!     step_until_idle(&mut scheduler, &mut worker);
+//!     let _pins = scheduler.computed(&request, 300, &tables, &[])?;
+//!     step_until_idle(&mut scheduler, &mut worker);
+//!     let farewell = scheduler.request_finished(request, Ending::Completed, &tables, &[]);
+//!     assert_eq!(farewell.usage.unwrap().external_kv_transfer, loaded);
+//! }
+//! # Ok::<(), Error>(())
+//! ```
 
 mod contained;
 mod messages;
