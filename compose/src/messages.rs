@@ -46,7 +46,7 @@ pub(crate) struct JobSpec {
     pub(crate) payload: Payload,
 }
 
-/// A load that did not deliver, for engines that must report it from their workers.
+/// A load that a request waits for in vain, for engines that must report it from their workers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct FailedLoad {

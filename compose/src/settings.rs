@@ -19,7 +19,8 @@ pub enum FailurePolicy {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
-    pub(crate) failure_policy: FailurePolicy,
+    /// With none, the engine decides.
+    pub(crate) failure_policy: Option<FailurePolicy>,
     pub(crate) lookup_timeout: Duration,
     pub(crate) load_timeout: Duration,
     pub(crate) save_hold_fraction: f64,
@@ -29,7 +30,7 @@ pub(crate) struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            failure_policy: FailurePolicy::default(),
+            failure_policy: None,
             lookup_timeout: Duration::from_secs(1),
             load_timeout: Duration::from_secs(60),
             save_hold_fraction: 0.5,
@@ -40,7 +41,10 @@ impl Default for Settings {
 
 impl Settings {
     /// Takes the drivers' keys out of the outermost connector's extra config.
-    pub(crate) fn take_from(extra: &mut Json, failure_policy: FailurePolicy) -> Result<Self> {
+    pub(crate) fn take_from(
+        extra: &mut Json,
+        failure_policy: Option<FailurePolicy>,
+    ) -> Result<Self> {
         let defaults = Self::default();
         Ok(Self {
             failure_policy,

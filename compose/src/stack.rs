@@ -74,7 +74,7 @@ impl Stack {
         let mut config = TransferConfig::read(json)?;
         let settings = Settings::take_from(
             &mut config.kv_connector_extra_config,
-            config.kv_load_failure_policy.unwrap_or_default(),
+            config.kv_load_failure_policy,
         )?;
         let engine_id = config.engine_id.take().unwrap_or_default();
         let (name, root) = Parser { registry, cache, policy: settings.failure_policy, built: 0 }
@@ -90,7 +90,7 @@ impl Stack {
 struct Parser<'a> {
     registry: &'a Registry,
     cache: &'a CacheSpec,
-    policy: FailurePolicy,
+    policy: Option<FailurePolicy>,
     built: usize,
 }
 
@@ -137,7 +137,7 @@ impl Parser<'_> {
             }
             TransferConfig { engine_id: Some(_), .. } => ("engine_id", outermost_only()),
             TransferConfig { kv_load_failure_policy: Some(policy), .. }
-                if *policy != self.policy =>
+                if Some(*policy) != self.policy =>
             {
                 ("kv_load_failure_policy", outermost_only())
             }

@@ -51,7 +51,7 @@ impl Pair {
         let mut layers = Layers {
             sides,
             element,
-            windows: [rng.u32(1..12), rng.u32(2..100)],
+            windows: [rng.u32(2..12), rng.u32(2..100)],
             boundaries: Vec::new(),
             recurrent: false,
         };
@@ -112,8 +112,9 @@ impl Layers {
                     .filter(|each| self.sides.iter().all(|side| side.block_size % each == 0))
                     .collect();
                 let each = pick(rng, &ratios);
+                let window = self.window(rng);
                 self.boundaries.push(each);
-                json!({"kind": "mla", "state_bytes": rng.u32(8..40), "tokens_per_state": each, "page_align": pick(rng, &[1, 7, 64]), "window": self.window(rng)})
+                json!({"kind": "mla", "state_bytes": rng.u32(8..40), "tokens_per_state": each, "page_align": pick(rng, &[1, 7, 64]), "window": window})
             }
             6 => json!({
                 "kind": "mamba2", "heads": self.heads(rng), "groups": self.heads(rng),
@@ -135,7 +136,9 @@ impl Layers {
     }
 
     fn window(&mut self, rng: &mut Rng) -> Option<u32> {
-        let window = rng.bool().then(|| pick(rng, &self.windows));
+        // A model made only of windows of one needs no cache, and would hit on every prompt.
+        let may_be_one = !self.boundaries.is_empty() && rng.u8(..16) == 0;
+        let window = rng.bool().then(|| if may_be_one { 1 } else { pick(rng, &self.windows) });
         self.boundaries.extend(window);
         window
     }

@@ -5,15 +5,16 @@ use kvrelay_core::connector::{Hub, SchedulerContext};
 use kvrelay_core::{CacheSpec, Clock, Result, ensure};
 
 use super::{Holds, Ledger, Scheduler, Stats};
-use crate::Stack;
 use crate::contained::Contained;
 use crate::messages::{Hello, Step, StepId};
+use crate::{FailurePolicy, Stack};
 
 /// What the engine can do.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Abilities {
     pub(super) resume_step: u32,
     pub(super) short_loads: bool,
+    pub(super) failure_policy: FailurePolicy,
 }
 
 /// Tells a [`Scheduler`] what its engine can do.
@@ -32,7 +33,11 @@ impl Scheduler {
         SchedulerBuilder {
             stack,
             cache,
-            abilities: Abilities { resume_step: 1, short_loads: false },
+            abilities: Abilities {
+                resume_step: 1,
+                short_loads: false,
+                failure_policy: FailurePolicy::Recompute,
+            },
             clock: Clock::default(),
         }
     }
@@ -49,6 +54,13 @@ impl SchedulerBuilder<'_> {
     /// there. Only a cache of one full-attention group can. By default such a load fails.
     pub fn accept_short_loads(mut self) -> Self {
         self.abilities.short_loads = true;
+        self
+    }
+
+    /// The policy for a stack whose config has no `kv_load_failure_policy`. The default is
+    /// [`FailurePolicy::Recompute`].
+    pub fn default_failure_policy(mut self, policy: FailurePolicy) -> Self {
+        self.abilities.failure_policy = policy;
         self
     }
 

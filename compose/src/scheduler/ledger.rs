@@ -1,10 +1,9 @@
 //! The jobs that are out, and the join of the ranks' reports: by job and rank, never by counting.
 
-use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use kvrelay_core::connector::{JobResult, Outcome, SchedulerConnector, Status};
+use kvrelay_core::connector::{JobResult, Keepsake, Outcome, SchedulerConnector, Status};
 use kvrelay_core::job::JobEnd;
 use kvrelay_core::{Coverage, Error, ErrorKind, RankId, RequestId, SourceId, error};
 
@@ -12,8 +11,6 @@ use super::holds::{Hold, PoolShare};
 use super::load::Share;
 use super::{Deadline, Scheduler};
 use crate::messages::{JobId, JobSpec, LoadId};
-
-pub(super) type Memo = Option<Box<dyn Any + Send>>;
 
 pub(super) enum Purpose {
     /// A connector's share of a load.
@@ -46,7 +43,7 @@ pub(super) struct Entry {
     pub(super) source: SourceId,
     request: RequestId,
     pub(super) purpose: Purpose,
-    memo: Memo,
+    memo: Keepsake,
     ranks: Vec<OnRank>,
     error: Option<Error>,
     bytes: u64,
@@ -75,9 +72,9 @@ impl Ledger {
         self.jobs.is_empty()
     }
 
-    /// Whether every rank is there to run a new job.
-    pub(super) fn is_whole(&self) -> bool {
-        self.gone.is_empty()
+    /// A rank that is not there to run a new job.
+    pub(super) fn missing_rank(&self) -> Option<RankId> {
+        self.gone.first().copied()
     }
 
     pub(super) fn has_live_jobs(&self) -> bool {
@@ -123,7 +120,7 @@ impl Scheduler {
         spec: JobSpec,
         request: RequestId,
         purpose: Purpose,
-        memo: Memo,
+        memo: Keepsake,
     ) {
         if let Purpose::Lease { lease, .. } = purpose {
             self.ledger.leases.insert(lease, spec.id);
@@ -245,7 +242,7 @@ impl Scheduler {
         source: SourceId,
         request: RequestId,
         result: JobResult,
-        memo: Memo,
+        memo: Keepsake,
     ) {
         if let JobResult::Failed(error) = &result {
             self.hub.link(source).count("jobs_failed", 1);

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use kvrelay_core::connector::{JobResult, Load, Offer, SchedulerConnector};
+use kvrelay_core::connector::{JobResult, Keepsake, Load, Offer, SchedulerConnector};
 use kvrelay_core::job::Piece;
 use kvrelay_core::{
     CacheSpec, Coverage, Error, ErrorKind, Payload, RequestId, Result, SourceId, ensure, error, hit,
@@ -11,7 +11,7 @@ use kvrelay_core::{
 
 use super::blocks::{BlockFinder, coverage_of};
 use super::holds::{Hold, PoolShare, pins_of};
-use super::ledger::{Memo, Purpose, failure, not_called_off};
+use super::ledger::{Purpose, failure, not_called_off};
 use super::request::{Phase, Tracked};
 use super::{BlockTables, Deadline, Hit, Pins, Request, Scheduler, Usage};
 use crate::FailurePolicy;
@@ -57,7 +57,7 @@ pub struct Verdict {
 pub(super) struct Share {
     pub(super) source: SourceId,
     pub(super) coverage: Coverage,
-    pub(super) memo: Memo,
+    pub(super) memo: Keepsake,
 }
 
 pub(super) struct ActiveLoad {
@@ -202,7 +202,14 @@ impl Scheduler {
             }
         }
         if !rest.is_empty() && !load.jobs.is_empty() {
-            self.launch_for(load, JobKind::Zero, self.root.source, rest, Payload::default(), None);
+            self.launch_for(
+                load,
+                JobKind::Zero,
+                self.root.source,
+                rest,
+                Payload::default(),
+                Keepsake::default(),
+            );
         }
     }
 
@@ -213,7 +220,7 @@ impl Scheduler {
         source: SourceId,
         share: Coverage,
         payload: Payload,
-        memo: Memo,
+        memo: Keepsake,
     ) {
         // Every share lies in the load's own blocks, so this finds them all.
         let pieces = BlockFinder { cache: &self.cache, known: [&load.pieces, &[]], tables: &() }
@@ -351,12 +358,21 @@ impl Scheduler {
             LoadResult::Complete(tokens) | LoadResult::Short(tokens) => Some(tokens),
             LoadResult::Failed(..) => None,
         };
-        self.announce_failure(load, resume.unwrap_or(0));
+        if let Some(error) =
+            load.failure.as_ref().filter(|error| error.kind() != ErrorKind::Stopped)
+        {
+            self.stats.failed_loads += 1;
+            tracing::warn!(request = load.name, %error, "a load failed");
+        }
 
         let awaited = self
             .requests
             .get(&load.request)
             .is_some_and(|tracked| tracked.attempt.phase == Phase::Loading(load.id));
+        // The blocks of a load that nobody awaits may be another request's by the next step.
+        if awaited && load.failure.is_some() {
+            self.announce_failure(load, resume.unwrap_or(0));
+        }
         match resume {
             Some(tokens) if awaited => drop(self.with_id(load.request, |this, tracked| {
                 this.resume_at(tracked, tokens, load.local_tokens, &load.delivered)
@@ -376,7 +392,7 @@ impl Scheduler {
         if error.kind() == ErrorKind::Stopped {
             return LoadResult::Failed(error, FailurePolicy::Recompute);
         }
-        let policy = self.settings.failure_policy;
+        let policy = self.settings.failure_policy.unwrap_or(self.abilities.failure_policy);
         let may_be_short = self.abilities.short_loads
             && load.jobs.is_empty()
             && policy == FailurePolicy::Recompute;
@@ -388,11 +404,6 @@ impl Scheduler {
 
     /// Some engines take failures only from their workers, so the next step tells every rank.
     fn announce_failure(&mut self, load: &ActiveLoad, good_tokens: u32) {
-        let Some(error) = &load.failure else { return };
-        if error.kind() != ErrorKind::Stopped {
-            self.stats.failed_loads += 1;
-            tracing::warn!(request = load.name, %error, "a load failed");
-        }
         let mut bad: Coverage = coverage_of(&load.pieces).collect();
         self.cache.groups().for_each(|(group, _)| bad.remove(group, 0..good_tokens));
         let pieces = BlockFinder { cache: &self.cache, known: [&load.pieces, &[]], tables: &() }

@@ -111,7 +111,7 @@ impl Scheduler {
     }
 
     pub(super) fn accepts_jobs(&self) -> bool {
-        self.draining.is_none() && self.ledger.is_whole()
+        self.draining.is_none() && self.ledger.missing_rank().is_none()
     }
 
     pub(super) fn may_load(&self, source: SourceId, tracked: &Tracked) -> bool {

@@ -217,7 +217,8 @@ impl Scheduler {
     }
 
     /// Starts no more jobs, and stops those that still run after `within`. The drain is over when
-    /// [`has_pending_work`](Self::has_pending_work) is false.
+    /// [`has_pending_work`](Self::has_pending_work) is false. A transfer that cannot be cancelled
+    /// keeps that true; the drivers may be dropped all the same, and its memory then stays alive.
     pub fn drain(&mut self, within: Duration) {
         self.resume();
         self.draining = Some(self.set_deadline(within, Deadline::Drain));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::{AddAssign, Range};
 
 use kvrelay_core::connector::{SourceStatus, Status};
-use kvrelay_core::{CacheSpec, Coverage};
+use kvrelay_core::{CacheSpec, Coverage, error};
 use serde::{Deserialize, Serialize};
 
 use super::Scheduler;
@@ -137,7 +137,11 @@ impl Scheduler {
 
     /// Each connector's status, endpoint and counters.
     pub fn health(&self) -> Health {
-        Health { connectors: self.hub.sources() }
+        let mut connectors = self.hub.sources();
+        if let (Some(rank), Some(root)) = (self.ledger.missing_rank(), connectors.first_mut()) {
+            root.status = Status::Unhealthy(error!(Unavailable, "rank {rank} is gone"));
+        }
+        Health { connectors }
     }
 
     pub(super) fn count_first_run(&mut self, tracked: &mut Tracked) {

@@ -10,7 +10,7 @@ use pretty_assertions::assert_eq;
 use crate::rig::*;
 
 fn with_policy(policy: FailurePolicy) -> Rig {
-    Setup { policy, ..Setup::default() }.start()
+    Setup { policy: Some(policy), ..Setup::default() }.start()
 }
 
 #[test]
@@ -166,8 +166,11 @@ fn a_short_load_keeps_its_whole_blocks() {
 
 #[test]
 fn a_load_is_short_only_if_the_engine_and_the_policy_allow_it() {
-    let failing =
-        Setup { policy: Fail, abilities: |engine| engine.accept_short_loads(), ..Setup::default() };
+    let failing = Setup {
+        policy: Some(Fail),
+        abilities: |engine| engine.accept_short_loads(),
+        ..Setup::default()
+    };
     for (setup, policy) in [(Setup::default(), Recompute), (failing, Fail)] {
         let (mut rig, _request) = half_delivered(setup);
         assert_eq!(failure(&rig.collect()), (Unavailable, policy));
@@ -230,4 +233,32 @@ fn the_late_end_of_an_old_attempt_leaves_the_new_one_alone() {
     let new = rig.collect();
     assert_eq!((verdict(&new), Some(new.loads[0].load)), (Complete(4), second));
     assert_eq!(rig.complete(request), [1, 0, 4, 0]);
+}
+
+#[test]
+fn the_engine_s_policy_holds_unless_the_config_has_one() {
+    for (policy, expected) in [(None, Fail), (Some(Recompute), Recompute)] {
+        let mut rig = Setup {
+            policy,
+            abilities: |engine| engine.default_failure_policy(Fail),
+            ..Setup::default()
+        }
+        .start();
+        rig.a.offer(0..4);
+        let _request = rig.loading(5);
+        rig.a.fail();
+        assert_eq!(failure(&rig.collect()), (Unavailable, expected));
+    }
+}
+
+#[test]
+fn workers_are_not_told_of_a_failure_that_nobody_awaits() {
+    let mut rig = Setup::default().start();
+    rig.a.offer(0..4);
+    let request = rig.loading(5);
+    rig.scheduler.preempt(&request).unwrap();
+    rig.a.fail();
+    assert_eq!(blocks(&rig.collect().unpins), [0]);
+    rig.step();
+    assert_eq!(rig.workers[0].failed_loads(), []);
 }

@@ -109,6 +109,8 @@ fn a_rank_that_is_gone_fails_its_jobs_and_none_start_until_it_is_back() {
 
     let newcomer = rig.add(5);
     assert_eq!(rig.hit(&newcomer).tokens(), 0);
+    assert!(!rig.scheduler.health().is_healthy());
     rig.attach(&cache(DENSE, POOL)).unwrap();
+    assert!(rig.scheduler.health().is_healthy());
     assert_eq!(rig.hit(&newcomer).tokens(), 4);
 }

@@ -124,14 +124,13 @@ pub(crate) struct Setup {
     pub(crate) groups: &'static [Retention],
     /// The drivers' own keys.
     pub(crate) settings: Value,
-    pub(crate) policy: FailurePolicy,
+    pub(crate) policy: Option<FailurePolicy>,
     pub(crate) abilities: fn(SchedulerBuilder<'_>) -> SchedulerBuilder<'_>,
 }
 
 impl Default for Setup {
     fn default() -> Self {
-        let policy = FailurePolicy::Recompute;
-        Self { groups: DENSE, settings: json!({}), policy, abilities: |builder| builder }
+        Self { groups: DENSE, settings: json!({}), policy: None, abilities: |builder| builder }
     }
 }
 

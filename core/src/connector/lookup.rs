@@ -1,5 +1,6 @@
 use std::any::Any;
 
+use super::Keepsake;
 use crate::{Coverage, Error, SourceId};
 
 /// What one connector could load for a request.
@@ -14,7 +15,7 @@ pub struct Offer {
     pub from_prefiller: bool,
     #[doc(hidden)]
     pub provisional: bool,
-    guard: Box<dyn Any + Send>,
+    guard: Keepsake,
 }
 
 impl Offer {
@@ -25,7 +26,7 @@ impl Offer {
             source: None,
             from_prefiller: false,
             provisional: false,
-            guard: Box::new(()),
+            guard: Keepsake::default(),
         }
     }
 
@@ -33,7 +34,7 @@ impl Offer {
     /// pins its entries with it, and finds them again in [`Load::guard`].
     #[must_use]
     pub fn keeping(self, guard: impl Any + Send) -> Self {
-        Self { guard: Box::new(guard), ..self }
+        Self { guard: Keepsake::new(guard), ..self }
     }
 
     /// Marks it as the remote prefill that the request asked for.
@@ -123,6 +124,6 @@ impl<'a> Load<'a> {
 
     /// What [`Offer::keeping`] was given, if it is a `T`.
     pub fn guard<T: Any>(&self) -> Option<&'a T> {
-        self.offer.guard.downcast_ref()
+        self.offer.guard.get()
     }
 }

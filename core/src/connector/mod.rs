@@ -8,6 +8,7 @@
 //! only one full-attention group may implement the simpler [`SingleGroupConnector`] instead.
 
 mod context;
+mod keepsake;
 mod link;
 mod lookup;
 mod request;
@@ -19,6 +20,8 @@ use std::fmt::Debug;
 
 pub use context::{Context, SchedulerContext, WorkerContext};
 use dyn_clone::DynClone;
+#[doc(hidden)]
+pub use keepsake::Keepsake;
 #[doc(hidden)]
 pub use link::{Hub, Mail};
 pub use link::{Lease, Link, SourceStatus, Status};

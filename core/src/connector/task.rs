@@ -3,6 +3,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::Keepsake;
 use crate::{Coverage, Error, Payload, RequestId, SourceId, TransferParams};
 
 /// Work that a scheduler half wants done on every rank. The default carries nothing.
@@ -12,19 +13,19 @@ pub struct Task {
     #[doc(hidden)]
     pub payload: Payload,
     #[doc(hidden)]
-    pub memo: Option<Box<dyn Any + Send>>,
+    pub memo: Keepsake,
 }
 
 impl Task {
     /// A task whose jobs carry `message` as their [payload](crate::job::Job::payload).
     pub fn new<T: Serialize + ?Sized>(message: &T) -> Self {
-        Self { payload: Payload::encode(message), memo: None }
+        Self { payload: Payload::encode(message), memo: Keepsake::default() }
     }
 
     /// Keeps `memo` on the scheduler until the task has ended, and gives it back in its [`Outcome`].
     #[must_use]
     pub fn with_memo(self, memo: impl Any + Send) -> Self {
-        Self { memo: Some(Box::new(memo)), ..self }
+        Self { memo: Keepsake::new(memo), ..self }
     }
 }
 
@@ -106,17 +107,12 @@ pub struct Outcome {
     source: SourceId,
     request: RequestId,
     result: JobResult,
-    memo: Option<Box<dyn Any + Send>>,
+    memo: Keepsake,
 }
 
 impl Outcome {
     #[doc(hidden)]
-    pub fn new(
-        source: SourceId,
-        request: RequestId,
-        result: JobResult,
-        memo: Option<Box<dyn Any + Send>>,
-    ) -> Self {
+    pub fn new(source: SourceId, request: RequestId, result: JobResult, memo: Keepsake) -> Self {
         Self { source, request, result, memo }
     }
 
@@ -137,6 +133,6 @@ impl Outcome {
 
     /// Takes what [`Task::with_memo`] was given, if it is a `T`.
     pub fn take_memo<T: Any>(&mut self) -> Option<T> {
-        self.memo.take_if(|memo| memo.is::<T>())?.downcast().ok().map(|memo| *memo)
+        self.memo.take()
     }
 }
