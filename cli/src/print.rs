@@ -116,7 +116,7 @@ pub(crate) fn plan(plan: &PlanSummary) -> String {
     lines.push(format!(
         "The engines pair. A prompt of {} tokens moves {}.",
         HumanCount(plan.prompt_tokens.into()),
-        cost(plan.bytes, plan.runs, plan.reshape)
+        cost(plan.bytes, plan.wire_bytes, plan.runs, plan.reshape)
     ));
     for rank in &plan.ranks {
         lines.push(format!("\ndecode rank {}", rank.decode_rank));
@@ -149,19 +149,18 @@ fn read(read: &RankRead) -> impl Iterator<Item = String> {
     [format!(
         "  from prefill rank {}: {}",
         read.prefill_rank,
-        cost(read.bytes, read.runs, read.reshape)
+        cost(read.bytes, read.wire_bytes, read.runs, read.reshape)
     )]
     .into_iter()
     .chain(shards)
 }
 
-fn cost(bytes: u64, runs: u64, reshape: bool) -> String {
-    format!(
-        "{} in at most {} runs, {}",
-        HumanBytes(bytes),
-        HumanCount(runs),
-        if reshape { "reshaped on the decoder" } else { "with no reshaping" }
-    )
+fn cost(bytes: u64, wire_bytes: u64, runs: u64, reshape: bool) -> String {
+    let reshaping = match reshape {
+        true => format!("read as {} and reshaped on the decoder", HumanBytes(wire_bytes)),
+        false => "with no reshaping".to_owned(),
+    };
+    format!("{} in at most {} runs, {reshaping}", HumanBytes(bytes), HumanCount(runs))
 }
 
 fn span(range: &Range<u32>) -> String {

@@ -10,12 +10,39 @@ use kvrelay_core::connector::{
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::job::{LoadJob, SaveJob};
 use kvrelay_core::memory::Pools;
-use kvrelay_core::{CacheIdentity, Error, Payload, Result, SourceId, error};
+use kvrelay_core::{CacheIdentity, Error, ErrorKind, Payload, Result, SourceId, error};
+
+/// A connector in its place in a stack.
+#[derive(Clone, Debug)]
+pub(crate) struct Member {
+    pub(crate) name: String,
+    /// Where its keys stand in the config, if it came from one.
+    pub(crate) path: String,
+    pub(crate) connector: Box<dyn Connector>,
+}
+
+impl Member {
+    pub(crate) fn new(connector: impl Connector + 'static) -> Self {
+        Self {
+            name: connector.name().to_owned(),
+            path: String::new(),
+            connector: Box::new(connector),
+        }
+    }
+}
+
+/// Some values turn out wrong only at start-up, and their errors need the path all the same.
+fn locate(error: Error, name: &str, path: &str) -> Error {
+    let has_path =
+        error.kind() == ErrorKind::Config && error.connector().is_none() && !path.is_empty();
+    if has_path { error.context(path) } else { error }.in_connector(name)
+}
 
 /// One half of a connector, or the error of the panic that ended it.
 pub(crate) struct Contained<Half: ?Sized> {
     pub(crate) source: SourceId,
     name: String,
+    path: String,
     link: Option<Link>,
     half: Result<Box<Half>>,
 }
@@ -40,13 +67,15 @@ fn catch<T>(name: &str, operation: &str, call: impl FnOnce() -> T) -> Result<T> 
 
 impl<Half: ?Sized> Contained<Half> {
     fn build(
+        member: &Member,
         context: &Context,
         link: Option<Link>,
         build: impl FnOnce() -> Result<Box<Half>>,
     ) -> Result<Self> {
         let name = context.name().to_owned();
-        let half = catch(&name, "start-up", build)?.map_err(|error| error.in_connector(&name))?;
-        Ok(Self { source: context.source(), name, link, half: Ok(half) })
+        let half =
+            catch(&name, "start-up", build)?.map_err(|error| locate(error, &name, &member.path))?;
+        Ok(Self { source: context.source(), name, path: member.path.clone(), link, half: Ok(half) })
     }
 
     fn call<T>(&mut self, operation: &str, call: impl FnOnce(&mut Half) -> T) -> Result<T> {
@@ -65,7 +94,7 @@ impl<Half: ?Sized> Contained<Half> {
         operation: &str,
         call: impl FnOnce(&mut Half) -> Result<T>,
     ) -> Result<T> {
-        self.call(operation, call)?.map_err(|error| error.in_connector(&self.name))
+        self.call(operation, call)?.map_err(|error| locate(error, &self.name, &self.path))
     }
 
     fn end(&mut self, why: Error) {
@@ -81,14 +110,14 @@ impl<Half: ?Sized> Drop for Contained<Half> {
 }
 
 impl Contained<dyn SchedulerConnector> {
-    pub(crate) fn scheduler(connector: &dyn Connector, context: &SchedulerContext) -> Result<Self> {
-        Self::build(context, Some(context.link()), || connector.scheduler(context))
+    pub(crate) fn scheduler(member: &Member, context: &SchedulerContext) -> Result<Self> {
+        Self::build(member, context, Some(context.link()), || member.connector.scheduler(context))
     }
 }
 
 impl Contained<dyn WorkerConnector> {
-    pub(crate) fn worker(connector: &dyn Connector, context: &WorkerContext) -> Result<Self> {
-        Self::build(context, None, || connector.worker(context))
+    pub(crate) fn worker(member: &Member, context: &WorkerContext) -> Result<Self> {
+        Self::build(member, context, None, || member.connector.worker(context))
     }
 }
 

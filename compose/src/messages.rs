@@ -28,7 +28,10 @@ pub(crate) struct StepId(pub(crate) u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum JobKind {
     Load,
-    Save,
+    Save {
+        /// Its request has finished.
+        sealed: bool,
+    },
     /// The driver's own, for the bytes of a load's blocks that no piece fills.
     Zero,
 }

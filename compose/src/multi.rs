@@ -8,7 +8,7 @@ use kvrelay_core::memory::Pools;
 use kvrelay_core::registry::Registry;
 use kvrelay_core::{CacheIdentity, Payload, Result, SourceId, ensure, error};
 
-use crate::contained::Contained;
+use crate::contained::{Contained, Member};
 
 /// Several connectors as one, in order of preference. It nests.
 ///
@@ -17,21 +17,24 @@ use crate::contained::Contained;
 /// serving.
 #[derive(Clone, Debug, Default)]
 pub struct MultiConnector {
-    children: Vec<(String, Box<dyn Connector>)>,
+    children: Vec<Member>,
 }
 
 impl MultiConnector {
     /// Adds a child after those that are preferred to it.
     #[must_use]
     pub fn with(self, child: impl Connector + 'static) -> Self {
-        let name = child.name().to_owned();
-        self.with_named(name, Box::new(child))
+        self.with_member(Member::new(child))
     }
 
     /// Adds a child under another name than its own.
     #[must_use]
-    pub fn with_named(mut self, name: impl Into<String>, child: Box<dyn Connector>) -> Self {
-        self.children.push((name.into(), child));
+    pub fn with_named(self, name: impl Into<String>, child: Box<dyn Connector>) -> Self {
+        self.with_member(Member { name: name.into(), path: String::new(), connector: child })
+    }
+
+    pub(crate) fn with_member(mut self, child: Member) -> Self {
+        self.children.push(child);
         self
     }
 }
@@ -45,15 +48,13 @@ impl Connector for MultiConnector {
         let halves = self
             .children
             .iter()
-            .map(|(name, child)| Contained::scheduler(&**child, &context.child(name)));
+            .map(|child| Contained::scheduler(child, &context.child(&child.name)));
         Ok(Box::new(Children(halves.collect::<Result<_>>()?)))
     }
 
     fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
-        let halves = self
-            .children
-            .iter()
-            .map(|(name, child)| Contained::worker(&**child, &context.child(name)));
+        let halves =
+            self.children.iter().map(|child| Contained::worker(child, &context.child(&child.name)));
         Ok(Box::new(Children(halves.collect::<Result<_>>()?)))
     }
 }

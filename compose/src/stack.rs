@@ -5,6 +5,7 @@ use kvrelay_core::{CacheSpec, Clock, Error, Result, error};
 use serde::Deserialize;
 
 use crate::MultiConnector;
+use crate::contained::Member;
 use crate::settings::{FailurePolicy, Settings};
 
 const MAX_DEPTH: usize = 8;
@@ -16,8 +17,7 @@ const EXTRA: &str = "kv_connector_extra_config";
 #[serde(deny_unknown_fields)]
 struct TransferConfig {
     kv_connector: String,
-    #[serde(default)]
-    kv_role: Role,
+    kv_role: Option<Role>,
     #[serde(default)]
     kv_connector_extra_config: Json,
     kv_load_failure_policy: Option<FailurePolicy>,
@@ -47,9 +47,8 @@ struct MultiConfig {
 /// Build the same stack for the [`Scheduler`](crate::Scheduler) and for every [`Worker`](crate::Worker).
 #[derive(Clone, Debug)]
 pub struct Stack {
-    pub(crate) root: Box<dyn Connector>,
+    pub(crate) root: Member,
     pub(crate) settings: Settings,
-    name: String,
     engine_id: String,
 }
 
@@ -57,8 +56,7 @@ impl Stack {
     /// A stack of one connector, which may be a [`MultiConnector`], with default settings.
     pub fn new(connector: impl Connector + 'static) -> Self {
         Self {
-            name: connector.name().to_owned(),
-            root: Box::new(connector),
+            root: Member::new(connector),
             settings: Settings::default(),
             engine_id: String::new(),
         }
@@ -77,13 +75,13 @@ impl Stack {
             config.kv_load_failure_policy,
         )?;
         let engine_id = config.engine_id.take().unwrap_or_default();
-        let (name, root) = Parser { registry, cache, policy: settings.failure_policy, built: 0 }
+        let root = Parser { registry, cache, policy: settings.failure_policy, built: 0 }
             .build(json, config, 1)?;
-        Ok(Self { root, settings, name, engine_id })
+        Ok(Self { root, settings, engine_id })
     }
 
     pub(crate) fn context(&self, cache: &CacheSpec, clock: Clock, hub: &Hub) -> Context {
-        Context::new(self.engine_id.clone(), cache.clone(), clock, hub, &self.name)
+        Context::new(self.engine_id.clone(), cache.clone(), clock, hub, &self.root.name)
     }
 }
 
@@ -95,25 +93,24 @@ struct Parser<'a> {
 }
 
 impl Parser<'_> {
-    fn build(
-        &mut self,
-        json: &Json,
-        config: TransferConfig,
-        depth: usize,
-    ) -> Result<(String, Box<dyn Connector>)> {
+    fn build(&mut self, json: &Json, config: TransferConfig, depth: usize) -> Result<Member> {
         self.built += 1;
         self.check_place(&config, depth).map_err(|(key, error)| json.locate(key, error))?;
         let extra = &config.kv_connector_extra_config;
         let connector = if config.kv_connector == Registry::MULTI_CONNECTOR {
-            Box::new(self.build_multi(extra, depth)?)
+            Box::new(self.build_multi(extra, config.kv_role, depth)?)
         } else {
             let registration = self
                 .registry
                 .find(&config.kv_connector)
                 .map_err(|error| json.locate("kv_connector", error))?;
-            registration.build(extra, config.kv_role, self.cache)?
+            registration.build(extra, config.kv_role.unwrap_or_default(), self.cache)?
         };
-        Ok((config.name.unwrap_or(config.kv_connector), connector))
+        Ok(Member {
+            path: extra.path_of(""),
+            name: config.name.unwrap_or(config.kv_connector),
+            connector,
+        })
     }
 
     fn check_place(
@@ -145,7 +142,12 @@ impl Parser<'_> {
         })
     }
 
-    fn build_multi(&mut self, extra: &Json, depth: usize) -> Result<MultiConnector> {
+    fn build_multi(
+        &mut self,
+        extra: &Json,
+        role: Option<Role>,
+        depth: usize,
+    ) -> Result<MultiConnector> {
         let MultiConfig { connectors } = extra.read()?;
         if connectors.is_empty() {
             return Err(extra.locate(
@@ -157,9 +159,13 @@ impl Parser<'_> {
             MultiConnector::default(),
             |multi, (index, child)| {
                 let child = child.at(extra.path_of(&format!("connectors[{index}]")));
-                let (name, connector) =
-                    self.build(&child, TransferConfig::read(&child)?, depth + 1)?;
-                Ok(multi.with_named(name, connector))
+                let config = TransferConfig::read(&child)?;
+                let member = self.build(
+                    &child,
+                    TransferConfig { kv_role: config.kv_role.or(role), ..config },
+                    depth + 1,
+                )?;
+                Ok(multi.with_member(member))
             },
         )
     }

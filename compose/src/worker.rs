@@ -48,7 +48,7 @@ impl Worker {
     pub fn new(stack: &Stack, cache: &CacheSpec, rank: RankId, memory: RankMemory) -> Result<Self> {
         let hub = Hub::default();
         let context = WorkerContext::new(stack.context(cache, Clock::default(), &hub), rank);
-        let mut root = Contained::worker(&*stack.root, &context)?;
+        let mut root = Contained::worker(&stack.root, &context)?;
         let payload = root.attach(&memory.pools())?;
         let connectors = hub.sources().into_iter().map(|source| source.name).collect();
         Ok(Self {
@@ -159,7 +159,9 @@ impl Worker {
         };
         match job.kind {
             JobKind::Load => LoadJob::new(order).into_iter().for_each(|job| self.root.load(job)),
-            JobKind::Save => SaveJob::new(order).into_iter().for_each(|job| self.root.save(job)),
+            JobKind::Save { sealed } => {
+                SaveJob::new(order, sealed).into_iter().for_each(|job| self.root.save(job))
+            }
             JobKind::Zero => LoadJob::zero(order),
         }
     }

@@ -10,6 +10,8 @@ use crate::{BlockId, GroupId, KernelBlockId, Result, ensure};
 /// The most tokens in a request, a block or a window. Sums of two then fit in 32 bits.
 pub const MAX_TOKENS: u32 = 1 << 30;
 const MAX_GROUPS: usize = 256;
+/// Plans walk a kernel page, whatever the size of the request.
+const MAX_KERNEL_TOKENS: u32 = 1 << 20;
 
 /// The type of a cached element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -22,8 +24,14 @@ pub enum Dtype {
     F16,
     /// IEEE single precision.
     F32,
-    /// 8-bit floating point.
+    /// 8-bit floating point in the usual format, E4M3.
     Fp8,
+    /// 8-bit floating point as E5M2.
+    #[serde(rename = "fp8_e5m2")]
+    Fp8E5m2,
+    /// 8-bit floating point as E4M3 with AMD's bias, FNUZ.
+    #[serde(rename = "fp8_fnuz")]
+    Fp8Fnuz,
     /// Bytes of a packed format.
     U8,
 }
@@ -32,7 +40,7 @@ impl Dtype {
     /// The size of one element.
     pub const fn bytes(self) -> u64 {
         match self {
-            Self::Fp8 | Self::U8 => 1,
+            Self::Fp8 | Self::Fp8E5m2 | Self::Fp8Fnuz | Self::U8 => 1,
             Self::Bf16 | Self::F16 => 2,
             Self::F32 => 4,
         }
@@ -47,6 +55,8 @@ impl fmt::Display for Dtype {
             Self::F16 => "f16",
             Self::F32 => "f32",
             Self::Fp8 => "fp8",
+            Self::Fp8E5m2 => "fp8_e5m2",
+            Self::Fp8Fnuz => "fp8_fnuz",
             Self::U8 => "u8",
         })
     }
@@ -232,6 +242,11 @@ impl Group {
             Config,
             "kernel_block_size {kernel_block_size} does not divide block_size {block_size}"
         );
+        ensure!(
+            self.is_recurrent() || kernel_block_size <= MAX_KERNEL_TOKENS,
+            Config,
+            "kernel_block_size is {kernel_block_size}, and the most is {MAX_KERNEL_TOKENS}"
+        );
         ensure!(self.num_blocks > 0, Config, "num_blocks is 0, and must be at least 1");
         if let Retention::Window(window) = self.retention {
             ensure!(
@@ -275,6 +290,7 @@ pub(crate) fn check_groups(groups: &[Group]) -> Result<()> {
 pub struct CacheSpec {
     identity: CacheIdentity,
     groups: Vec<Group>,
+    resume_step: u32,
 }
 
 impl CacheSpec {
@@ -282,7 +298,22 @@ impl CacheSpec {
     pub fn new(identity: CacheIdentity, groups: impl Into<Vec<Group>>) -> Result<Self> {
         let groups = groups.into();
         check_groups(&groups)?;
-        Ok(Self { identity, groups })
+        Ok(Self { identity, groups, resume_step: 1 })
+    }
+
+    /// The engine can resume only at multiples of `tokens`. By default it can after any token.
+    pub fn resuming_at_multiples_of(self, tokens: u32) -> Result<Self> {
+        ensure!(
+            (1..=MAX_TOKENS).contains(&tokens),
+            Config,
+            "the resume step is {tokens}, outside 1 to {MAX_TOKENS}"
+        );
+        Ok(Self { resume_step: tokens, ..self })
+    }
+
+    /// The engine resumes at multiples of this many tokens.
+    pub fn resume_step(&self) -> u32 {
+        self.resume_step
     }
 
     /// What the cached bytes mean.
@@ -293,7 +324,7 @@ impl CacheSpec {
     /// The same groups under another identity.
     #[must_use]
     pub fn with_identity(&self, identity: CacheIdentity) -> Self {
-        Self { identity, groups: self.groups.clone() }
+        Self { identity, ..self.clone() }
     }
 
     /// The groups with their ids.

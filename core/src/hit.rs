@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{CacheSpec, Coverage, Group, Retention, TokenRanges};
+use crate::{CacheSpec, Coverage, Group, GroupId, Result, Retention, TokenRanges, ensure};
 
 impl Group {
     /// The tokens that this group must have for a request to resume after `t` tokens.
@@ -18,8 +18,7 @@ impl Group {
     /// a chunk's end or a state snapshot: the part of [`needs`](Self::needs) in the last chunk.
     /// Together with what it keeps for the earlier chunks, that is a hit at `point`.
     pub fn kept_at(&self, point: u32, chunk: u32) -> Range<u32> {
-        let chunk = chunk.max(1);
-        self.needs(point).start.max(point.saturating_sub(1) / chunk * chunk)..point
+        self.needs(point).start.max(chunk_start(point, chunk))..point
     }
 
     /// How many tokens before the resume point it needs, unless it needs all.
@@ -67,10 +66,53 @@ impl CacheSpec {
         tokens.saturating_sub(identity.holdback.saturating_add(1).max(identity.lookahead))
     }
 
+    /// Handoffs come at multiples of this. Full attention serves every shorter hit as well, but a
+    /// window or a state serves only the one that it was kept for.
+    fn handoff_step(&self) -> u32 {
+        if self.groups().all(|(_, group)| group.retention() == Retention::Full) {
+            1
+        } else {
+            self.resume_step()
+        }
+    }
+
+    /// Checks that `decoder` can resume wherever this cache hands off.
+    pub(crate) fn check_hands_off_to(&self, decoder: &Self) -> Result<()> {
+        let (ours, theirs) = (self.handoff_step(), decoder.handoff_step());
+        ensure!(
+            ours.is_multiple_of(theirs),
+            Incompatible,
+            "the resume step is {ours} on the prefiller, which is no multiple of {theirs} on the decoder"
+        );
+        Ok(())
+    }
+
+    /// What a tier should save of one group at `point`: [`Group::kept_at`], if that is `available`.
+    /// A prompt that ends at `point` resumes before it, so a window is kept from further back.
+    pub fn worth_keeping(
+        &self,
+        id: GroupId,
+        point: u32,
+        chunk: u32,
+        available: &Coverage,
+    ) -> Option<Range<u32>> {
+        let group = self.group(id)?;
+        let least = group.kept_at(point, chunk);
+        let resume = self.longest_hit(point) / self.resume_step() * self.resume_step();
+        let start = if group.is_recurrent() {
+            least.start
+        } else {
+            group.needs(resume).start.max(chunk_start(point, chunk))
+        };
+        let kept = available.group(id).within(start..point).last()?;
+        (!least.is_empty() && kept.start <= least.start && kept.end == point)
+            .then(|| page_start(group, kept.start)..point)
+    }
+
     /// How a prompt is handed off, unless it is too short for that. A recurrent state cannot be
     /// rewound, so a prefiller that has one stops where the decoder resumes.
     pub fn handoff_point(&self, prompt_tokens: u32) -> Option<HandoffPoint> {
-        let resume = self.longest_hit(prompt_tokens);
+        let resume = self.longest_hit(prompt_tokens) / self.handoff_step() * self.handoff_step();
         let stop = if self.groups().any(|(_, group)| group.is_recurrent()) {
             resume
         } else {
@@ -80,16 +122,10 @@ impl CacheSpec {
     }
 }
 
-/// The largest multiple of `step`, up to `limit`, at which `local` and `offers` together have all
+/// The largest point up to `limit` at which the engine can resume, and at which `local` and `offers` together have all
 /// that every group needs.
-pub fn resume_point(
-    cache: &CacheSpec,
-    local: &Coverage,
-    offers: &[&Coverage],
-    limit: u32,
-    step: u32,
-) -> u32 {
-    let step = step.max(1);
+pub fn resume_point(cache: &CacheSpec, local: &Coverage, offers: &[&Coverage], limit: u32) -> u32 {
+    let step = cache.resume_step();
     let mut limit = limit;
     loop {
         let local = usable_local(cache, local, limit);
@@ -151,6 +187,11 @@ pub fn assign(
     left.is_empty().then_some(shares)
 }
 
+/// The start of the chunk that has the last of `point` tokens.
+fn chunk_start(point: u32, chunk: u32) -> u32 {
+    point.saturating_sub(1) / chunk.max(1) * chunk
+}
+
 /// The first token from `token` on at which a source can take over.
 fn page_start(group: &Group, token: u32) -> u32 {
     token.checked_next_multiple_of(group.granule()).unwrap_or(u32::MAX)
@@ -162,7 +203,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{CacheIdentity, Dtype, GroupId};
+    use crate::{CacheIdentity, Dtype};
 
     fn cache(rules: &[Retention]) -> CacheSpec {
         let groups: Vec<_> = rules.iter().map(|rule| Group::new(*rule, 4, 100)).collect();
@@ -177,7 +218,7 @@ mod tests {
     fn the_minimum_over_groups_is_not_the_hit() {
         let cache = cache(&[Retention::Full, Retention::Recurrent]);
         let offer = coverage(&[(0, 0..20), (1, 7..8), (1, 31..32)]);
-        assert_eq!(resume_point(&cache, &Coverage::new(), &[&offer], 99, 1), 8);
+        assert_eq!(resume_point(&cache, &Coverage::new(), &[&offer], 99), 8);
     }
 
     #[test]
@@ -191,6 +232,22 @@ mod tests {
     }
 
     #[test]
+    fn a_window_is_handed_off_where_the_decoder_can_resume() {
+        let stepping = |rule, step| cache(&[rule]).resuming_at_multiples_of(step).unwrap();
+        let window = |step| stepping(Retention::Window(128), step);
+        assert_eq!(window(16).handoff_point(1000), Some(HandoffPoint { stop: 1000, resume: 992 }));
+        assert_eq!(window(32).check_hands_off_to(&window(16)), Ok(()));
+        assert_eq!(
+            window(1).check_hands_off_to(&window(16)).unwrap_err().to_string(),
+            "the resume step is 1 on the prefiller, which is no multiple of 16 on the decoder"
+        );
+        assert_eq!(
+            stepping(Retention::Full, 1).check_hands_off_to(&stepping(Retention::Full, 16)),
+            Ok(())
+        );
+    }
+
+    #[test]
     fn sources_share_opaque_pages_only_whole() {
         let group = Group::new(Retention::Full, 8, 100).with_opaque_pages();
         let cache = CacheSpec::new(CacheIdentity::new("m", Dtype::Bf16), [group]).unwrap();
@@ -200,7 +257,7 @@ mod tests {
             assign(&cache, &all, &[&head, &all]),
             Some(vec![coverage(&[(0, 0..8)]), coverage(&[(0, 8..21)])])
         );
-        assert_eq!(resume_point(&cache, &Coverage::new(), &[&head, &tail], 99, 1), 12);
+        assert_eq!(resume_point(&cache, &Coverage::new(), &[&head, &tail], 99), 12);
     }
 
     fn any_coverage() -> impl Strategy<Value = Coverage> {
@@ -219,7 +276,7 @@ mod tests {
             (local, first, second) in (any_coverage(), any_coverage(), any_coverage()),
             (window, limit, step) in (1..12u32, 0..60u32, 1..5u32),
         ) {
-            let cache = cache(&[Retention::Full, Retention::Window(window), Retention::Recurrent]);
+            let cache = cache(&[Retention::Full, Retention::Window(window), Retention::Recurrent]).resuming_at_multiples_of(step).unwrap();
             let has = |group: u32, token: u32, t: u32| {
                 let id = GroupId::new(group);
                 let block = if group == 2 { token..token + 1 } else { token / 4 * 4..token / 4 * 4 + 4 };
@@ -232,7 +289,7 @@ mod tests {
                     && ((t + 1).saturating_sub(window)..t).all(|token| has(1, token, t))
                     && (t == 0 || has(2, t - 1, t))
             };
-            let t = resume_point(&cache, &local, &[&first, &second], limit, step);
+            let t = resume_point(&cache, &local, &[&first, &second], limit);
             prop_assert_eq!(Some(t), (0..=limit).rev().find(valid));
 
             let mut missing = cache.needs(t);
@@ -248,7 +305,7 @@ mod tests {
             let cache = cache(&[Retention::Full, Retention::Window(window), Retention::Recurrent]);
             let points = (1..=point).filter(|at| at % chunk == 0 || *at == point);
             let kept: Coverage = points.flat_map(|at| cache.groups().map(move |(id, group)| (id, group.kept_at(at, chunk)))).collect();
-            prop_assert_eq!(resume_point(&cache, &Coverage::new(), &[&kept], point, 1), point);
+            prop_assert_eq!(resume_point(&cache, &Coverage::new(), &[&kept], point), point);
         }
     }
 }

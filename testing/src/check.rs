@@ -4,20 +4,20 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use kvrelay::geometry::CacheLayout;
-use kvrelay::plan::{PeerPlan, Route};
+use kvrelay::plan::{Fabric, PeerPlan, Route};
 use kvrelay::registry::Registry;
 use kvrelay::{CacheSpec, Result, TokenRanges, ensure};
 use serde::Serialize;
 
 use crate::engine::{Demand, Shape, build_stack};
-use crate::scenario::{EngineConfig, Scenario, Side};
+use crate::scenario::{EngineConfig, Scenario, Side, TCP_CONNECTOR, is_handoff};
 
 /// For a scenario that has no requests.
 const DEFAULT_PROMPT_TOKENS: u32 = 2000;
-const HANDOFF_CONNECTORS: [&str; 2] = ["NixlConnector", "TcpConnector"];
 
 pub(crate) struct CheckedEngine {
     pub(crate) shape: Shape,
+    pub(crate) demand: Demand,
     layout: CacheLayout,
 }
 
@@ -48,7 +48,6 @@ impl CheckedEngine {
 
 /// A scenario whose configs are valid and whose engines pair.
 pub(crate) struct Checked {
-    pub(crate) demand: Demand,
     prompt_tokens: u32,
     prefill: Option<CheckedEngine>,
     decode: CheckedEngine,
@@ -61,26 +60,29 @@ impl Checked {
         registry: &Registry,
         prompt_tokens: Option<u32>,
     ) -> Result<Self> {
-        let asked = prompt_tokens.map(|tokens| (tokens, tokens));
-        let (prompt_tokens, longest_request) = asked
-            .or(scenario.workload.longest())
-            .unwrap_or((DEFAULT_PROMPT_TOKENS, DEFAULT_PROMPT_TOKENS));
-        let demand = Demand {
-            longest_request,
-            concurrency: scenario.workload.concurrency.get().min(scenario.requests().max(1)),
-        };
+        let workload = &scenario.workload;
+        let longest_prompt = workload.longest(Side::Decode).map(|(prompt, _)| prompt);
+        let prompt_tokens = prompt_tokens.or(longest_prompt).unwrap_or(DEFAULT_PROMPT_TOKENS);
         let check = |side: Side, config: &EngineConfig| {
+            let demand = Demand {
+                longest_request: workload.longest(side).map_or(
+                    if longest_prompt.is_some() { 1 } else { prompt_tokens },
+                    |(_, request)| request,
+                ),
+                concurrency: workload.concurrency.get().min(scenario.requests().max(1)),
+            };
             let shape =
                 Shape::new(&scenario.model, config, demand).map_err(|error| error.context(side))?;
             let layout = shape.layout().map_err(|error| error.context(side))?;
-            build_stack(&shape, side, registry).map(|_| CheckedEngine { shape, layout })
+            build_stack(&shape, side, registry).map(|_| CheckedEngine { shape, demand, layout })
         };
         let prefill =
             scenario.prefill.as_ref().map(|config| check(Side::Prefill, config)).transpose()?;
         let decode = check(Side::Decode, &scenario.decode)?;
         let pair = |prefill: &CheckedEngine| {
-            check_connectors(&prefill.shape.config, &decode.shape.config)
-                .and_then(|()| PeerPlan::for_engine(&prefill.layout, &decode.layout))
+            check_connectors(&prefill.shape.config, &decode.shape.config).and_then(|()| {
+                PeerPlan::for_engine(&prefill.layout, &decode.layout, fabric(&decode.shape.config))
+            })
         };
         let plans = prefill
             .as_ref()
@@ -88,7 +90,7 @@ impl Checked {
             .transpose()
             .map_err(|error| error.context("the engines do not pair"))?
             .unwrap_or_default();
-        Ok(Self { demand, prompt_tokens, prefill, decode, plans })
+        Ok(Self { prompt_tokens, prefill, decode, plans })
     }
 
     pub(crate) fn engines(&self) -> impl Iterator<Item = (Side, &CheckedEngine)> {
@@ -99,14 +101,18 @@ impl Checked {
     }
 }
 
+/// That of the decoder's first handoff connector, or else NIXL's.
+fn fabric(decode: &EngineConfig) -> Fabric {
+    match decode.connectors().iter().find(|(kind, _)| is_handoff(kind)) {
+        Some((kind, _)) if kind == TCP_CONNECTOR => Fabric::Stream,
+        _ => Fabric::Descriptors,
+    }
+}
+
 /// If either engine has a handoff connector, both must have the same one, in the right roles.
 fn check_connectors(prefill: &EngineConfig, decode: &EngineConfig) -> Result<()> {
     let handoffs = |engine: &EngineConfig| {
-        engine
-            .connectors()
-            .into_iter()
-            .filter(|(kind, _)| HANDOFF_CONNECTORS.contains(&kind.as_str()))
-            .collect::<Vec<_>>()
+        engine.connectors().into_iter().filter(|(kind, _)| is_handoff(kind)).collect::<Vec<_>>()
     };
     let (senders, receivers) = (handoffs(prefill), handoffs(decode));
     let pairs = |(sender, role): &(String, String)| {
@@ -179,6 +185,8 @@ pub struct RankRead {
     pub shards: Vec<ShardRead>,
     /// The bytes that reach its cache.
     pub bytes: u64,
+    /// The bytes that cross the network: more, if whole pages are read to be reshaped.
+    pub wire_bytes: u64,
     /// The most runs that the transport is asked for, when no two blocks are neighbours.
     pub runs: u64,
     /// Whether some of it goes through a buffer to be reshaped.
@@ -210,6 +218,8 @@ pub struct PlanSummary {
     pub prompt_tokens: u32,
     /// The bytes of one such handoff.
     pub bytes: u64,
+    /// The bytes that cross the network for it.
+    pub wire_bytes: u64,
     /// Its runs.
     pub runs: u64,
     /// Whether any rank reshapes.
@@ -243,6 +253,7 @@ pub fn check(
         decode: checked.decode.summary(),
         prompt_tokens: checked.prompt_tokens,
         bytes: reads().map(|read| read.bytes).sum(),
+        wire_bytes: reads().map(|read| read.wire_bytes).sum(),
         runs: reads().map(|read| read.runs).sum(),
         reshape: reads().any(|read| read.reshape),
         ranks,
@@ -283,6 +294,7 @@ fn summarise(routes: &[Route], cache: &CacheSpec, resume: u32) -> RankRead {
         prefill_rank: routes[0].source_rank().get(),
         shards,
         bytes: costs.iter().map(|cost| cost.bytes).sum(),
+        wire_bytes: costs.iter().map(|cost| cost.wire_bytes).sum(),
         runs: costs.iter().map(|cost| cost.runs).sum(),
         reshape: costs.iter().any(|cost| cost.staged),
     }

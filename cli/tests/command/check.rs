@@ -81,5 +81,5 @@ fn a_pool_far_larger_than_memory_is_checked_but_not_run() {
     assert_eq!(plan(&huge)["decode"]["pool_bytes"], blocks * 16 * 80 * kv_bytes(8, 128));
     Folder::new(huge)
         .kvrelay("run scenario.json --json")
-        .assert_refused(&["decode.num_blocks: 20000000 blocks", "this machine has"]);
+        .assert_refused(&["decode.num_blocks is 20000000", "this machine has"]);
 }

@@ -69,6 +69,7 @@ impl Pair {
                 "opaque_pages": opaque,
                 "prefix_caching": rng.u8(..4) > 0,
                 "max_step_tokens": step,
+                "audit": true,
             })
         };
         let [prefill, decode] = sides.map(&mut engine);
@@ -130,7 +131,9 @@ impl Layers {
     /// A number of heads that each side splits or replicates.
     fn heads(&self, rng: &mut Rng) -> u32 {
         let fits = |heads: &u32| {
-            self.sides.iter().all(|side| heads % side.tp == 0 || side.tp % heads == 0)
+            self.sides
+                .iter()
+                .all(|side| heads.is_multiple_of(side.tp) || side.tp.is_multiple_of(*heads))
         };
         pick(rng, &(1..=12).filter(fits).collect::<Vec<_>>())
     }

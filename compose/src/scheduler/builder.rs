@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use kvrelay_core::connector::{Hub, SchedulerContext};
-use kvrelay_core::{CacheSpec, Clock, Result, ensure};
+use kvrelay_core::{CacheSpec, Clock, Result};
 
 use super::{Holds, Ledger, Scheduler, Stats};
 use crate::contained::Contained;
@@ -12,7 +12,6 @@ use crate::{FailurePolicy, Stack};
 /// What the engine can do.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Abilities {
-    pub(super) resume_step: u32,
     pub(super) short_loads: bool,
     pub(super) failure_policy: FailurePolicy,
 }
@@ -33,23 +32,13 @@ impl Scheduler {
         SchedulerBuilder {
             stack,
             cache,
-            abilities: Abilities {
-                resume_step: 1,
-                short_loads: false,
-                failure_policy: FailurePolicy::Recompute,
-            },
+            abilities: Abilities { short_loads: false, failure_policy: FailurePolicy::Recompute },
             clock: Clock::default(),
         }
     }
 }
 
 impl SchedulerBuilder<'_> {
-    /// The engine can resume only at multiples of `tokens`. By default it can after any token.
-    pub fn resume_at_multiples_of(mut self, tokens: u32) -> Self {
-        self.abilities.resume_step = tokens;
-        self
-    }
-
     /// The engine can keep the whole blocks that a failing load did deliver, and compute on from
     /// there. Only a cache of one full-attention group can. By default such a load fails.
     pub fn accept_short_loads(mut self) -> Self {
@@ -73,11 +62,6 @@ impl SchedulerBuilder<'_> {
     /// Starts the scheduler halves, given the [hello](crate::Worker::hello) of every rank.
     pub fn build(self, hellos: Vec<Hello>) -> Result<Scheduler> {
         let Self { stack, cache, abilities, clock } = self;
-        ensure!(
-            abilities.resume_step > 0,
-            Config,
-            "the engine resumes at multiples of 0 tokens, and that must be at least 1"
-        );
         if abilities.short_loads {
             cache
                 .single_group()
@@ -86,7 +70,7 @@ impl SchedulerBuilder<'_> {
         let hub = Hub::default();
         let context = SchedulerContext::new(stack.context(cache, clock.clone(), &hub));
         let mut scheduler = Scheduler {
-            root: Contained::scheduler(&*stack.root, &context)?,
+            root: Contained::scheduler(&stack.root, &context)?,
             names: hub.sources().into_iter().map(|source| source.name).collect(),
             hub,
             cache: cache.clone(),

@@ -396,7 +396,7 @@ impl Scheduler {
         let may_be_short = self.abilities.short_loads
             && load.jobs.is_empty()
             && policy == FailurePolicy::Recompute;
-        match whole_blocks_delivered(&self.cache, load, self.abilities.resume_step) {
+        match whole_blocks_delivered(&self.cache, load) {
             tokens if may_be_short && tokens > load.local_tokens => LoadResult::Short(tokens),
             _ => LoadResult::Failed(error, policy),
         }
@@ -445,11 +445,11 @@ fn blame(tracked: &mut Tracked, source: SourceId, error: &Error) {
     tracked.remote_prefill.source_failed(source, error);
 }
 
-fn whole_blocks_delivered(cache: &CacheSpec, load: &ActiveLoad, resume_step: u32) -> u32 {
+fn whole_blocks_delivered(cache: &CacheSpec, load: &ActiveLoad) -> u32 {
     let delivered: Vec<_> = load.delivered.iter().map(|share| &share.coverage).collect();
-    let mut tokens = hit::resume_point(cache, &load.shared, &delivered, load.tokens, resume_step);
+    let mut tokens = hit::resume_point(cache, &load.shared, &delivered, load.tokens);
     while cache.groups().any(|(_, group)| !tokens.is_multiple_of(group.block_size())) {
-        tokens -= resume_step;
+        tokens -= cache.resume_step();
     }
     tokens
 }

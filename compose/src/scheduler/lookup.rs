@@ -14,7 +14,6 @@ pub struct Hit {
     pub(super) offers: Vec<Offer>,
     pub(super) local: Coverage,
     cache: CacheSpec,
-    step: u32,
     tokens: u32,
 }
 
@@ -26,7 +25,7 @@ impl Hit {
 
     /// The tokens that it could skip with the engine's own cache alone.
     pub fn local_tokens(&self) -> u32 {
-        hit::resume_point(&self.cache, &self.local, &[], self.tokens, self.step)
+        hit::resume_point(&self.cache, &self.local, &[], self.tokens)
     }
 
     /// Takes less than was offered: the longest valid hit of at most `tokens`. With windows or
@@ -53,8 +52,7 @@ impl Hit {
 
     fn shorten(&mut self, limit: u32) {
         let offers: Vec<_> = self.offers.iter().map(|offer| &offer.coverage).collect();
-        self.tokens =
-            hit::resume_point(&self.cache, &self.local, &offers, limit.min(self.tokens), self.step);
+        self.tokens = hit::resume_point(&self.cache, &self.local, &offers, limit.min(self.tokens));
     }
 }
 
@@ -85,12 +83,12 @@ impl Scheduler {
                 offers: answer.offers,
                 local: local.clone(),
                 cache: this.cache.clone(),
-                step: this.abilities.resume_step,
+
                 tokens: longest,
             };
             hit.shorten(longest);
 
-            let can_grow = longest - hit.tokens >= hit.step;
+            let can_grow = longest - hit.tokens >= this.cache.resume_step();
             let undecided =
                 (answer.pending && can_grow) || hit.offers.iter().any(|offer| offer.provisional);
             if undecided && this.keeps_waiting(tracked) {
@@ -98,7 +96,7 @@ impl Scheduler {
             }
             let reach = |offer: &Offer| {
                 let end = offer.coverage.iter().map(|(_, tokens)| tokens.end).max().unwrap_or(0);
-                end.min(longest) / hit.step * hit.step
+                end.min(longest) / this.cache.resume_step() * this.cache.resume_step()
             };
             let offered_by = hit
                 .offers

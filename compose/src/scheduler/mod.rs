@@ -125,7 +125,7 @@ impl Scheduler {
         }
         let (layouts, payloads): (Vec<_>, Vec<_>) =
             hellos.into_iter().map(|hello| (hello.layout, hello.payload)).unzip();
-        let layout = CacheLayout::new(self.cache.identity().clone(), layouts)?;
+        let layout = CacheLayout::new(&self.cache, layouts)?;
         let rules = |cache: &CacheSpec| {
             cache
                 .groups()

@@ -90,6 +90,7 @@ pub(super) struct Tracked {
     pub(super) failed_sources: Vec<SourceId>,
     pub(super) remote_prefill: RemotePrefill,
     pub(super) usage: Option<Usage>,
+    pub(super) finishing: bool,
 }
 
 impl Tracked {
@@ -132,6 +133,7 @@ impl Scheduler {
             failed_sources: Vec::new(),
             remote_prefill,
             usage: None,
+            finishing: false,
         };
         self.requests.insert(id, tracked);
         Ok(request)

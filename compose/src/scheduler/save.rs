@@ -103,6 +103,7 @@ impl Scheduler {
         blocks: Option<(&dyn BlockTables, &[Snapshot])>,
     ) -> Farewell {
         let Some(mut tracked) = self.requests.remove(&id) else { return Farewell::default() };
+        tracked.finishing = true;
         let _entered = tracked.span.clone().entered();
         let attempt = &tracked.attempt;
         let readable = match blocks.filter(|_| attempt.phase == Phase::Running && !attempt.stale) {
@@ -251,7 +252,7 @@ impl Scheduler {
         };
         let spec = JobSpec {
             id,
-            kind: JobKind::Save,
+            kind: JobKind::Save { sealed: tracked.finishing },
             source: save.source.unwrap_or(self.root.source),
             request: tracked.view.name().to_owned(),
             after: tracked.attempt.final_after,

@@ -3,7 +3,7 @@
 use kvrelay::connector::{SingleGroup, SingleGroupConnector};
 use kvrelay::geometry::{CacheLayout, RankLayout};
 use kvrelay::job::{LoadJob, SaveJob};
-use kvrelay::plan::{Packing, PeerPlan, RemoteBlocks};
+use kvrelay::plan::{Fabric, Packing, PeerPlan, RemoteBlocks};
 use kvrelay::*;
 
 fn stack(dense_only: impl SingleGroupConnector + 'static, cache: &CacheSpec) -> Result<Stack> {
@@ -24,7 +24,7 @@ fn finish(scheduler: &mut Scheduler, request: Request, group: &Group, block: Ker
 }
 
 fn pull(job: &mut LoadJob, peer: &CacheLayout, ours: &RankLayout, at: RemoteBlockId) -> Result<()> {
-    let plan = PeerPlan::for_rank(peer, ours, 0)?;
+    let plan = PeerPlan::for_rank(peer, ours, 0, Fabric::Descriptors)?;
     let remote = RemoteBlocks::new(GroupId::new(0), 0..4, vec![at]);
     let transfer = job.start_transfer(&plan.routes()[0], 0..4, &[remote])?;
     unsafe { transfer.stopped(Err(error!(Unavailable, "no device was started"))) };

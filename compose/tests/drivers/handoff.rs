@@ -136,12 +136,7 @@ fn a_remote_prefill_that_fails_is_a_miss() {
 
 #[test]
 fn a_remote_prefill_at_which_the_engine_cannot_resume_is_a_miss() {
-    let mut rig = Setup {
-        groups: RECURRENT,
-        abilities: |engine| engine.resume_at_multiples_of(4),
-        ..Setup::default()
-    }
-    .start();
+    let mut rig = Setup { groups: RECURRENT, resume_step: 4, ..Setup::default() }.start();
     rig.b.state().is_prefiller = true;
     rig.b.state().offer = cover([(0, 0..9), (1, 8..9)]);
     let request = decode(&mut rig);

@@ -62,8 +62,7 @@ fn a_recurrent_hit_lies_exactly_at_a_state_that_another_child_may_have() {
 
 #[test]
 fn an_engine_resumes_only_where_it_can() {
-    let mut rig =
-        Setup { abilities: |engine| engine.resume_at_multiples_of(4), ..Setup::default() }.start();
+    let mut rig = Setup { resume_step: 4, ..Setup::default() }.start();
     rig.a.offer(0..11);
     let request = rig.add(20);
     assert_eq!(rig.hit(&request).tokens(), 8);

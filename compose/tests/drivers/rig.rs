@@ -125,12 +125,19 @@ pub(crate) struct Setup {
     /// The drivers' own keys.
     pub(crate) settings: Value,
     pub(crate) policy: Option<FailurePolicy>,
+    pub(crate) resume_step: u32,
     pub(crate) abilities: fn(SchedulerBuilder<'_>) -> SchedulerBuilder<'_>,
 }
 
 impl Default for Setup {
     fn default() -> Self {
-        Self { groups: DENSE, settings: json!({}), policy: None, abilities: |builder| builder }
+        Self {
+            groups: DENSE,
+            settings: json!({}),
+            policy: None,
+            resume_step: 1,
+            abilities: |builder| builder,
+        }
     }
 }
 
@@ -138,6 +145,7 @@ impl Setup {
     /// `b` sits a level deeper than `a`, so that every test also crosses a nested composite.
     pub(crate) fn start(self) -> Rig {
         let (a, b, cache) = (Script::new(100), Script::new(200), cache(self.groups, POOL));
+        let cache = cache.resuming_at_multiples_of(self.resume_step).unwrap();
         let script = |name, mark| {
             let extra = json!({"name": name, "mark": mark});
             json!({"kv_connector": "Scripted", "kv_connector_extra_config": extra})

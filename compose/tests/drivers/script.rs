@@ -14,7 +14,7 @@ use kvrelay::connector::{
 use kvrelay::geometry::{CacheLayout, RankLayout};
 use kvrelay::job::{InFlight, LoadJob, SaveJob};
 use kvrelay::memory::Pools;
-use kvrelay::plan::{Packing, PeerPlan, RemoteBlocks};
+use kvrelay::plan::{Fabric, Packing, PeerPlan, RemoteBlocks};
 use kvrelay::registry::{FromConfig, Registration, Role};
 use kvrelay::{
     CacheIdentity, Coverage, Error, GroupId, Key, Payload, RemoteBlockId, Result, SourceId,
@@ -138,8 +138,12 @@ impl Script {
     /// Gives a device the first block of the oldest load on `rank`, and lets go of the job.
     pub(crate) fn start_transfer(&self, rank: usize) -> InFlight {
         let (mut job, state) = (self.take_load(rank), self.state());
-        let plan =
-            PeerPlan::for_rank(state.layout.as_ref().unwrap(), &state.rank_layouts[&rank], 0);
+        let plan = PeerPlan::for_rank(
+            state.layout.as_ref().unwrap(),
+            &state.rank_layouts[&rank],
+            0,
+            Fabric::Descriptors,
+        );
         let remote = RemoteBlocks::new(GroupId::new(0), 0..4, vec![RemoteBlockId::new(0)]);
         let transfer = job.start_transfer(&plan.unwrap().routes()[0], 0..4, &[remote]).unwrap();
         job.finish(Ok(()));

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use kvrelay_core::config::{Bounded, Seconds};
 use kvrelay_core::registry::Role;
-use kvrelay_core::{Result, ensure, error};
+use kvrelay_core::{RankId, Result, ensure, error};
 use serde::Deserialize;
 
 use crate::secret::{SECRET_VARIABLE, Secrets};
@@ -23,6 +23,7 @@ pub struct HandoffConfig {
     bind_host: Option<String>,
     advertised_host: Option<String>,
     port: Option<Bounded<0, 65535>>,
+    first_rank_port: Option<Bounded<1, 65535>>,
     data_parallel_index: Option<Bounded<0, 65535>>,
     peers: Vec<Address>,
     shared_secret_file: Option<PathBuf>,
@@ -40,11 +41,18 @@ pub(crate) struct Settings {
     pub(crate) advertised_host: String,
     /// 0 takes a free one.
     pub(crate) port: u16,
+    first_rank_port: Option<u64>,
     pub(crate) peers: Vec<Address>,
     pub(crate) secrets: Secrets,
 }
 
 impl Settings {
+    pub(crate) fn rank_port(&self, rank: RankId) -> Result<u16> {
+        let port = self.first_rank_port.map_or(0, |first| first + u64::from(rank.get()));
+        u16::try_from(port)
+            .map_err(|_| error!(Config, "first_rank_port plus rank {rank} is {port}, above 65535"))
+    }
+
     pub(crate) fn resolve(
         transport: &'static str,
         config: HandoffConfig,
@@ -116,6 +124,7 @@ impl Settings {
             bind_host,
             advertised_host,
             port,
+            first_rank_port: config.first_rank_port.map(Bounded::get),
             peers: config.peers,
             secrets,
         })

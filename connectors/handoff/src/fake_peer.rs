@@ -82,7 +82,7 @@ fn description(model: Model, address: Address) -> Description {
     Description {
         incarnation: INCARNATION,
         transport: "TcpConnector".to_owned(),
-        layout: CacheLayout::new(cache.identity().clone(), vec![layout]).unwrap(),
+        layout: CacheLayout::new(&cache, vec![layout]).unwrap(),
         ranks: vec![RankDescription { address, transport: Vec::new() }],
     }
 }
@@ -184,7 +184,7 @@ fn a_prefiller_sends_no_byte_beyond_the_lease() {
     const PAGE: u64 = 1024;
     let mut prefiller = Engine::tcp(json!({}));
     let settings = Arc::new(resolve("{}", &[]).unwrap());
-    let at = Handle::find(&prefiller.prefill(prompt(1)), "TcpConnector", &settings).unwrap().at;
+    let at = Handle::find(&prefiller.prefill(prompt(1)), "TcpConnector", &settings).0.unwrap().at;
     Runtime::new().unwrap().block_on(async {
         let desk = Client::new(at.address, settings.clone());
         let mut description: Description = desk.call(&EngineRequest::Describe).await.unwrap();
@@ -205,6 +205,40 @@ fn a_prefiller_sends_no_byte_beyond_the_lease() {
             let mut page = vec![0; len.min(PAGE) as usize];
             assert_eq!(exchange.connection.fill(&mut page).await, Ok(sent), "{len} at {offset}");
         }
+    });
+}
+
+#[test]
+fn a_rank_serves_no_lease_under_a_handle_that_was_remade_for_another_prompt() {
+    let (mut prefiller, mut decoder) = (Engine::tcp(json!({})), Engine::tcp(json!({})));
+    assert_eq!(decoder.decode(prompt(3), &prefiller.prefill(prompt(3))), 39);
+    let (settings, params) = (resolve("{}", &[]).unwrap(), prefiller.prefill(prompt(1)));
+    let other = RequestView::new(
+        RequestId::new(1),
+        String::new(),
+        MODEL.describe().0.identity(),
+        prompt(2),
+        params.clone(),
+    );
+    let handle = Handle {
+        prefix: other.key(39).unwrap(),
+        ..Handle::find(&params, "TcpConnector", &settings).0.unwrap()
+    };
+    assert_eq!(
+        decoder
+            .decode(prompt(2), &params.with_text(TransferParams::HANDLES, handle.sign(&settings))),
+        0
+    );
+
+    // The decoder may have heard of the refused claim in time. The rank refuses by itself.
+    let settings = Arc::new(settings);
+    Runtime::new().unwrap().block_on(async {
+        let desk = Client::new(handle.at.address, settings.clone());
+        let mut description: Description = desk.call(&EngineRequest::Describe).await.unwrap();
+        let rank = Client::new(description.ranks.remove(0).address, settings);
+        let open = RankRequest::Open { lease: handle.at.lease, prefix: handle.prefix };
+        let error = rank.call::<Vec<RemoteBlocks>>(&open).await.unwrap_err().to_string();
+        assert!(error.ends_with("the lease is for another prompt"), "{error}");
     });
 }
 

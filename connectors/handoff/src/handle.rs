@@ -11,6 +11,8 @@ use crate::wire::{Address, VERSION, is_loopback};
 
 /// For all the handles of a stack together.
 const MAX_FIELD_BYTES: usize = 64 << 10;
+/// As many as a stack can have connectors.
+const MAX_HANDLES: usize = 64;
 
 /// Where a lease is kept.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,8 +44,33 @@ impl Handle {
         format!("v{VERSION}.{}", URL_SAFE_NO_PAD.encode(bytes))
     }
 
-    /// The handle in `params` that is meant for the connector `name`.
-    pub(crate) fn find(params: &TransferParams, name: &str, settings: &Settings) -> Result<Self> {
+    /// The handle in `params` that is meant for the connector `name`, and the genuine others.
+    pub(crate) fn find(
+        params: &TransferParams,
+        name: &str,
+        settings: &Settings,
+    ) -> (Result<Self>, Vec<Self>) {
+        let mut handles: Vec<_> = match Self::field(params) {
+            Ok(field) => field
+                .split(',')
+                .take(MAX_HANDLES)
+                .map(|text| Self::verify(text, settings))
+                .collect(),
+            Err(error) => vec![Err(error)],
+        };
+        handles.sort_by_key(|handle| {
+            handle.as_ref().map_or((true, true, true), |handle| {
+                (false, handle.transport != settings.transport, handle.connector != name)
+            })
+        });
+        let usable = handles[0]
+            .clone()
+            .and_then(|best| check_transport(&best.transport, settings).map(|()| best));
+        let others = handles.into_iter().skip(usable.is_ok().into()).flatten().collect();
+        (usable, others)
+    }
+
+    fn field(params: &TransferParams) -> Result<&str> {
         let key = TransferParams::HANDLES;
         let field = params.text(key)?.ok_or_else(|| {
             error!(Incompatible, "kv_transfer_params has no {key}: the prefiller runs another connector, such as vLLM's own, or the router dropped the field")
@@ -54,11 +81,7 @@ impl Handle {
             "{key} has {} bytes, and the most is {MAX_FIELD_BYTES}",
             field.len()
         );
-        let handles = field.split(',').map(|text| Self::verify(text, settings));
-        let best = handles.min_by_key(|handle| {
-            handle.as_ref().map_or(2, |handle| u8::from(handle.connector != name))
-        });
-        best.unwrap_or_else(|| Err(error!(Protocol, "{key} is empty")))
+        Ok(field)
     }
 
     /// Nothing is parsed before the tag is found good.
@@ -82,7 +105,6 @@ impl Handle {
         );
 
         let handle: Self = rmp_serde::from_slice(body).map_err(|_| malformed())?;
-        check_transport(&handle.transport, settings)?;
         let reachable = settings.secrets.are_set() || is_loopback(&handle.at.address.host);
         ensure!(
             reachable,
@@ -135,6 +157,7 @@ mod tests {
             "second",
             settings,
         )
+        .0
         .map_err(|error| error.to_string())
     }
 

@@ -29,12 +29,11 @@ use kvrelay_core::Result;
 use kvrelay_core::connector::{
     Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
 };
-use kvrelay_core::memory::Pools;
 use kvrelay_core::registry::Role;
 pub use tcp::TcpConnector;
-pub use transport::{Channel, Landed, Read, RemoteRank, Transport};
+pub use transport::{Channel, Landed, Read, RemoteRank, Transport, TransportContext};
 
-type OpenTransport = dyn Fn(&Pools) -> Result<Box<dyn Transport>> + Send + Sync;
+type OpenTransport = dyn Fn(&TransportContext<'_>) -> Result<Box<dyn Transport>> + Send + Sync;
 
 /// The handoff protocol over a transport.
 #[derive(Clone)]
@@ -50,7 +49,7 @@ impl HandoffConnector {
         name: &'static str,
         config: HandoffConfig,
         role: Role,
-        open: impl Fn(&Pools) -> Result<Box<dyn Transport>> + Send + Sync + 'static,
+        open: impl Fn(&TransportContext<'_>) -> Result<Box<dyn Transport>> + Send + Sync + 'static,
     ) -> Result<Self> {
         let settings =
             Settings::resolve(name, config, role, &|variable| std::env::var(variable).ok())?;

@@ -12,7 +12,7 @@ use kvrelay_core::registry::Role;
 use kvrelay_core::{CacheIdentity, Clock, Key, Payload, RequestId, Result, TransferParams, error};
 
 use crate::config::Settings;
-use crate::decode::{Claim, Pairing, PullOrder, Standing};
+use crate::decode::{Claim, Pairing, PullOrder, Spares, Standing};
 use crate::handle::{Handle, LeaseRef};
 use crate::prefill::Desk;
 use crate::secret::Nonce;
@@ -39,7 +39,7 @@ pub(crate) struct HandoffScheduler {
     listener: Option<Listener>,
     current: Option<Current>,
     /// For each request that asked for a remote prefill: its claim, or why it has none.
-    claims: HashMap<RequestId, Result<Claim>>,
+    claims: HashMap<RequestId, (Result<Claim>, Spares)>,
     background: Vec<Background>,
 }
 
@@ -93,17 +93,20 @@ impl HandoffScheduler {
         self.current.as_ref().ok_or_else(|| error!(Unavailable, "the engine is still starting"))
     }
 
-    fn claim(&self, request: &RequestView) -> Result<Claim> {
-        let (handle, current) =
-            (Handle::find(request.params(), &self.name, &self.settings)?, self.current()?);
-        Claim::start(
-            handle,
-            request,
-            current.identity,
-            current.pairing.clone(),
-            &self.runtime,
-            self.link.clone(),
-        )
+    fn claim(&self, request: &RequestView) -> Option<(Result<Claim>, Spares)> {
+        let Current { identity, pairing, .. } = self.current.as_ref()?;
+        let (handle, others) = Handle::find(request.params(), &self.name, &self.settings);
+        let start = |handle| {
+            Claim::start(
+                handle,
+                request,
+                *identity,
+                pairing.clone(),
+                &self.runtime,
+                self.link.clone(),
+            )
+        };
+        Some((handle.and_then(start), Spares::new(&others, pairing, self.runtime.clone())))
     }
 
     fn offer(&self, claim: &Claim) -> Result<Lookup> {
@@ -143,8 +146,11 @@ impl HandoffScheduler {
             .with_number("remote_port", self.address.port.into())
             .with_text(TransferParams::HANDLES, handle.sign(&self.settings));
         let needs = description.layout.spec().needs(tokens);
-        let (save, hold) =
-            self.link.lease(needs, Task::new(&lease).with_memo(lease), self.settings.longest_lease);
+        let (save, hold) = self.link.lease(
+            needs,
+            Task::new(&(lease, prefix)).with_memo(lease),
+            self.settings.longest_lease,
+        );
         self.desk.grant(lease, prefix, hold);
         Ok(Parting::default().with_save(save).with_params(params))
     }
@@ -164,7 +170,7 @@ impl SchedulerConnector for HandoffScheduler {
     fn add_request(&mut self, request: &RequestView) -> Intent {
         let asks = |key| request.params().flag(key) == Ok(true);
         if asks(TransferParams::DO_REMOTE_PREFILL) && self.settings.role != Role::Producer {
-            self.claims.insert(request.id(), self.claim(request));
+            self.claims.extend(self.claim(request).map(|claim| (request.id(), claim)));
         }
         if asks(TransferParams::DO_REMOTE_DECODE) && self.settings.role != Role::Consumer {
             Intent::hand_off()
@@ -174,7 +180,7 @@ impl SchedulerConnector for HandoffScheduler {
     }
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
-        let Some(claim) = self.claims.get(&request.id()) else { return Lookup::miss() };
+        let Some((claim, _)) = self.claims.get(&request.id()) else { return Lookup::miss() };
         // A rewind or a reset may have changed the prefix since the claim was made.
         let outdated = |claim: &Claim| {
             matches!(claim.standing(), Standing::Good | Standing::Unchecked)
@@ -192,9 +198,12 @@ impl SchedulerConnector for HandoffScheduler {
     }
 
     fn start_load(&mut self, request: &RequestView, _: &Load<'_>) -> Result<Task> {
-        let claim = self.claims.get(&request.id()).and_then(|claim| claim.as_ref().ok());
+        let claim = self.claims.get(&request.id()).and_then(|(claim, _)| claim.as_ref().ok());
         let claim = claim.ok_or_else(|| error!(Misuse, "the request has no claim on a lease"))?;
-        Ok(Task::new(&PullOrder { from: claim.handle.at.clone(), spread: self.spread }))
+        let prefix = request
+            .key(claim.handle.tokens)
+            .ok_or_else(|| error!(Misuse, "the request is shorter than its lease"))?;
+        Ok(Task::new(&PullOrder { from: claim.handle.at.clone(), prefix, spread: self.spread }))
     }
 
     fn computed(&mut self, request: &RequestView, _: &Progress<'_>) -> Vec<Save> {
@@ -217,6 +226,12 @@ impl SchedulerConnector for HandoffScheduler {
             (Some(lease), _) => self.desk.forget(lease),
             // The load failed elsewhere, and the next attempt can still use the lease.
             (None, JobResult::Discarded) => {}
+            // The spare leases are another connector's chance to take over.
+            (None, JobResult::Failed(error)) => {
+                self.claims
+                    .entry(outcome.request())
+                    .and_modify(|(claim, _)| *claim = Err(error.clone()));
+            }
             (None, _) => drop(self.claims.remove(&outcome.request())),
         }
     }

@@ -9,12 +9,15 @@ use async_trait::async_trait;
 use kvrelay_core::connector::{
     Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
 };
-use kvrelay_core::memory::{DeviceKind, Pools};
+use kvrelay_core::memory::DeviceKind;
+use kvrelay_core::plan::Fabric;
 use kvrelay_core::registry::{FromConfig, Registration, Role};
 use kvrelay_core::{Result, ensure, error};
 
 use crate::wire::{Client, RankRequest};
-use crate::{Channel, HandoffConfig, HandoffConnector, Landed, Read, RemoteRank, Transport};
+use crate::{
+    Channel, HandoffConfig, HandoffConnector, Landed, Read, RemoteRank, Transport, TransportContext,
+};
 
 const NAME: &str = "TcpConnector";
 const RUNS_PER_REQUEST: usize = 32_768;
@@ -34,7 +37,8 @@ impl FromConfig for TcpConnector {
     type Config = HandoffConfig;
 
     fn from_config(config: HandoffConfig, role: Role) -> Result<Self> {
-        let open = |pools: &Pools| {
+        let open = |context: &TransportContext<'_>| {
+            let pools = context.pools;
             ensure!(
                 pools.device() == DeviceKind::Host,
                 Incompatible,
@@ -66,6 +70,10 @@ struct Tcp;
 
 #[async_trait]
 impl Transport for Tcp {
+    fn fabric(&self) -> Fabric {
+        Fabric::Stream
+    }
+
     fn description(&self) -> Vec<u8> {
         Vec::new()
     }

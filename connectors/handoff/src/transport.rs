@@ -10,17 +10,31 @@ use async_trait::async_trait;
 use futures_util::future::{BoxFuture, Shared};
 use kvrelay_core::Result;
 use kvrelay_core::job::InFlight;
-use kvrelay_core::plan::Run;
+use kvrelay_core::memory::Pools;
+use kvrelay_core::plan::{Fabric, Run};
 
 use crate::decode::Staging;
 use crate::secret::Nonce;
 use crate::wire::Client;
+
+/// What a [`Transport`] is opened with.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct TransportContext<'a> {
+    /// The memory that peers read and that reads land in.
+    pub pools: &'a Pools,
+    /// The connector is bound to loopback, and the transport must listen nowhere else.
+    pub loopback_only: bool,
+}
 
 /// One rank's end of a network. Peers can read the rank's pools for as long as it lives.
 ///
 /// It knows nothing of models, sharding or leases. Its calls run on the driver's tokio runtime.
 #[async_trait]
 pub trait Transport: Send + Sync {
+    /// What a run costs on it, which decides when short runs are read as long ones.
+    fn fabric(&self) -> Fabric;
+
     /// What a peer needs to read this rank's pools. It must not grow with them.
     fn description(&self) -> Vec<u8>;
 

@@ -9,10 +9,10 @@ use kvrelay_core::registry::Role;
 use kvrelay_core::{Clock, Payload, RankId, Result, SourceId, error};
 use tracing::Instrument;
 
-use crate::HandoffConnector;
 use crate::decode::Puller;
 use crate::prefill::Exports;
-use crate::wire::{Listener, RankDescription};
+use crate::wire::{Address, Listener, RankDescription, is_loopback};
+use crate::{HandoffConnector, TransportContext};
 
 pub(crate) struct HandoffWorker {
     connector: HandoffConnector,
@@ -20,21 +20,31 @@ pub(crate) struct HandoffWorker {
     runtime: Runtime,
     clock: Clock,
     exports: Arc<Exports>,
-    puller: Option<Arc<Puller>>,
-    background: Vec<Background>,
+    /// Where a prefiller's rank listens.
+    server: Option<(Address, Background)>,
+    puller: Option<(Arc<Puller>, Background)>,
 }
 
 impl HandoffWorker {
     pub(crate) fn new(connector: HandoffConnector, context: &WorkerContext) -> Result<Self> {
-        let exports = Arc::new(Exports::new(connector.settings.peer_timeout));
+        let (settings, runtime) = (&connector.settings, context.runtime()?);
+        let exports = Arc::new(Exports::new(settings.peer_timeout));
+        let mut server = None;
+        if settings.role != Role::Consumer {
+            let listener = Listener::bind(settings, settings.rank_port(context.rank())?)?;
+            server = Some((
+                listener.address.clone(),
+                runtime.background(listener.serve(exports.clone())),
+            ));
+        }
         Ok(Self {
             connector,
             rank: context.rank(),
-            runtime: context.runtime()?,
+            runtime,
             clock: context.clock(),
             exports,
+            server,
             puller: None,
-            background: Vec::new(),
         })
     }
 }
@@ -42,17 +52,14 @@ impl HandoffWorker {
 impl WorkerConnector for HandoffWorker {
     fn attach(&mut self, pools: &Pools) -> Result<Payload> {
         let settings = &self.connector.settings;
-        let transport = (self.connector.open)(pools)?;
-        self.background.clear();
-        let mut description = None;
-        if settings.role != Role::Consumer {
-            let listener = Listener::bind(settings, 0)?;
-            description = Some(RankDescription {
-                address: listener.address.clone(),
-                transport: transport.description(),
-            });
-            self.background.push(self.runtime.background(listener.serve(self.exports.clone())));
-        }
+        let transport = (self.connector.open)(&TransportContext {
+            pools,
+            loopback_only: is_loopback(&settings.bind_host),
+        })?;
+        let description = self.server.as_ref().map(|(address, _)| RankDescription {
+            address: address.clone(),
+            transport: transport.description(),
+        });
         let puller = Arc::new(Puller::new(
             self.rank,
             pools.layout().clone(),
@@ -60,15 +67,14 @@ impl WorkerConnector for HandoffWorker {
             settings.clone(),
             self.clock.clone(),
         ));
-        self.background.push(self.runtime.background(puller.clone().forget_idle_peers()));
-        self.puller = Some(puller);
+        self.puller = Some((puller.clone(), self.runtime.background(puller.forget_idle_peers())));
         Ok(Payload::encode(&description))
     }
 
     fn load(&mut self, job: LoadJob) {
         let span = job.span().clone();
-        match self.puller.clone() {
-            Some(puller) => self.runtime.spawn(puller.run(job).instrument(span)),
+        match &self.puller {
+            Some((puller, _)) => self.runtime.spawn(puller.clone().run(job).instrument(span)),
             None => job.finish(Err(error!(Misuse, "a load came before the memory was attached"))),
         }
     }

@@ -9,8 +9,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use kvrelay_core::memory::{DeviceKind, Pools};
+use kvrelay_core::plan::Fabric;
 use kvrelay_core::{Error, Result, ensure, error};
-use kvrelay_handoff::{Channel, RemoteRank, Transport};
+use kvrelay_handoff::{Channel, RemoteRank, Transport, TransportContext};
 use nixl_sys::{
     Agent, AgentConfig, MemType, MemoryRegion, NixlDescriptor, NixlError, RegistrationHandle,
     ThreadSync,
@@ -101,7 +102,8 @@ pub(crate) struct NixlTransport {
 }
 
 impl NixlTransport {
-    pub(crate) fn open(config: &NixlConfig, pools: &Pools) -> Result<Self> {
+    pub(crate) fn open(config: &NixlConfig, context: &TransportContext<'_>) -> Result<Self> {
+        let pools = context.pools;
         ensure!(
             pools.device() == DeviceKind::Host,
             Incompatible,
@@ -123,7 +125,7 @@ impl NixlTransport {
         };
         let agent = Agent::new_configured(&name, &settings).map_err(failed("create an agent"))?;
         for backend in &config.backends {
-            create_backend(&agent, backend, config).map_err(|cause| {
+            create_backend(&agent, backend, config, context.loopback_only).map_err(|cause| {
                 error!(Config, "backends: NIXL could not start `{backend}`: {cause}")
             })?;
         }
@@ -152,8 +154,17 @@ impl NixlTransport {
     }
 }
 
-fn create_backend(agent: &Agent, backend: &str, config: &NixlConfig) -> Result<(), NixlError> {
+fn create_backend(
+    agent: &Agent,
+    backend: &str,
+    config: &NixlConfig,
+    loopback_only: bool,
+) -> Result<(), NixlError> {
     let (_, mut params) = agent.get_plugin_params(backend)?;
+    if backend == UCX && loopback_only {
+        // UCX would listen on every device. `UCX_NET_DEVICES` still overrides this.
+        params.set("engine_config", "NET_DEVICES=lo")?;
+    }
     for (key, value) in config.ucx_backend_params.iter().filter(|_| backend == UCX) {
         params.set(key, value)?;
     }
@@ -168,6 +179,10 @@ fn register(agent: &Agent, address: usize, bytes: u64) -> Result<RegistrationHan
 
 #[async_trait]
 impl Transport for NixlTransport {
+    fn fabric(&self) -> Fabric {
+        Fabric::Descriptors
+    }
+
     fn description(&self) -> Vec<u8> {
         self.description.clone()
     }

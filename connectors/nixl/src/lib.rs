@@ -14,10 +14,9 @@ use kvrelay_core::config::Json;
 use kvrelay_core::connector::{
     Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
 };
-use kvrelay_core::memory::Pools;
 use kvrelay_core::registry::{FromConfig, Registration, Role};
 use kvrelay_core::{Result, ensure};
-use kvrelay_handoff::{HandoffConfig, HandoffConnector, Transport};
+use kvrelay_handoff::{HandoffConfig, HandoffConnector, Transport, TransportContext};
 use serde::Deserialize;
 
 const NAME: &str = "NixlConnector";
@@ -71,8 +70,8 @@ impl FromConfig for NixlConnector {
             "backends is empty, and needs at least one, such as UCX"
         );
         let handoff = config.handoff.clone();
-        let open = move |pools: &Pools| {
-            Ok(Box::new(agent::NixlTransport::open(&config, pools)?) as Box<dyn Transport>)
+        let open = move |context: &TransportContext<'_>| {
+            Ok(Box::new(agent::NixlTransport::open(&config, context)?) as Box<dyn Transport>)
         };
         HandoffConnector::new(NAME, handoff, role, open).map(Self)
     }

@@ -9,7 +9,7 @@ use kvrelay_core::connector::{
     Save, SchedulerConnector, SchedulerContext, Task,
 };
 use kvrelay_core::geometry::CacheLayout;
-use kvrelay_core::memory::physical_memory;
+use kvrelay_core::memory::Machine;
 use kvrelay_core::plan::Packing;
 use kvrelay_core::{
     CacheIdentity, CacheSpec, Coverage, GroupId, Payload, RequestId, Result, ensure, error,
@@ -130,13 +130,11 @@ impl Offloader {
         } else {
             request.key(point / self.chunk * self.chunk)
         };
-        for (id, group) in self.cache.groups() {
-            let tokens = group.kept_at(point, self.chunk);
+        for (id, _) in self.cache.groups() {
             if let Some(entry) = self.index.get((key, id)) {
                 keeping.pins.push(entry.clone());
             } else if !keeping.out_of_room
-                && !tokens.is_empty()
-                && available.group(id).contains(&tokens)
+                && let Some(tokens) = self.cache.worth_keeping(id, point, self.chunk, available)
             {
                 let bytes = self.entry_bytes(id, &tokens);
                 let entry = self.index.reserve((key, id), tokens, anchor, bytes);
@@ -184,7 +182,7 @@ fn coverage(entries: &[Arc<Entry>]) -> Coverage {
 }
 
 impl SchedulerConnector for Offloader {
-    fn attach(&mut self, layout: &CacheLayout, _: &[Payload]) -> Result<()> {
+    fn attach(&mut self, layout: &CacheLayout, ranks: &[Payload]) -> Result<()> {
         let earlier = |rank: usize| self.packings.get(rank).map_or(&[][..], Vec::as_slice);
         self.packings = layout
             .ranks()
@@ -194,7 +192,7 @@ impl SchedulerConnector for Offloader {
             .collect::<Result<_>>()?;
         self.cache = layout.spec().clone();
 
-        let (budget, ranks) = (self.budget, layout.ranks().len() as u64);
+        let budget = self.budget;
         let least = self
             .cache
             .groups()
@@ -206,12 +204,16 @@ impl SchedulerConnector for Offloader {
             "cpu_bytes_to_use is {budget}, and one chunk of {} tokens takes {least}",
             self.chunk
         );
-        let machine = physical_memory().unwrap_or(u64::MAX);
-        ensure!(
-            budget / ranks <= machine,
-            Config,
-            "cpu_bytes_to_use is {budget} for {ranks} ranks, and this machine has {machine} bytes"
-        );
+        let machines: Vec<Machine> = ranks.iter().map(Payload::decode).collect::<Result<_>>()?;
+        for machine @ Machine { name, memory, .. } in &machines {
+            let ranks_there = machines.iter().filter(|other| *other == machine).count() as u64;
+            let share = budget * ranks_there / machines.len() as u64;
+            ensure!(
+                share <= *memory,
+                Config,
+                "cpu_bytes_to_use is {budget}, of which {share} fall on {name}, and that machine has {memory} bytes"
+            );
+        }
         Ok(())
     }
 

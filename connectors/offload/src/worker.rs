@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, SendError, Sender};
 
 use kvrelay_core::connector::WorkerConnector;
 use kvrelay_core::job::{Job, LoadJob, SaveJob};
-use kvrelay_core::memory::Pools;
+use kvrelay_core::memory::{Machine, Pools};
 use kvrelay_core::plan::Packing;
 use kvrelay_core::{GroupId, Payload, Result, SourceId, ensure, error};
 
@@ -51,7 +51,7 @@ impl WorkerConnector for Copier {
     fn attach(&mut self, pools: &Pools) -> Result<Payload> {
         self.packings = packings(pools.layout(), self.chunk, &self.packings)?;
         self.send(Order::Use(self.packings.clone()));
-        Ok(Payload::default())
+        Ok(Payload::encode(&Machine::current()))
     }
 
     fn load(&mut self, job: LoadJob) {

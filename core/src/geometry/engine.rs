@@ -11,6 +11,7 @@ const MAX_RANKS: usize = 1024;
 #[derive(Clone, Serialize, Deserialize)]
 struct Unchecked {
     identity: CacheIdentity,
+    resume_step: u32,
     ranks: Vec<RankLayout>,
 }
 
@@ -23,15 +24,25 @@ pub struct CacheLayout {
 }
 
 impl CacheLayout {
-    /// Checks that the ranks agree on the groups and parts, and together hold every shard.
-    pub fn new(identity: CacheIdentity, ranks: Vec<RankLayout>) -> Result<Self> {
+    /// Checks that the ranks agree on the groups and parts, and together hold every shard. The
+    /// groups are the ranks', since a pool may have grown since `cache` was made.
+    pub fn new(cache: &CacheSpec, ranks: Vec<RankLayout>) -> Result<Self> {
+        Self::check(Unchecked {
+            identity: cache.identity().clone(),
+            resume_step: cache.resume_step(),
+            ranks,
+        })
+    }
+
+    fn check(Unchecked { identity, resume_step, ranks }: Unchecked) -> Result<Self> {
         ensure!(
             (1..=MAX_RANKS).contains(&ranks.len()),
             Config,
             "the engine has {} ranks, outside 1 to {MAX_RANKS}",
             ranks.len()
         );
-        let spec = CacheSpec::new(identity, ranks[0].groups())?;
+        let spec =
+            CacheSpec::new(identity, ranks[0].groups())?.resuming_at_multiples_of(resume_step)?;
         let mut parts = BTreeMap::new();
         for (index, rank) in ranks.iter().enumerate() {
             ensure!(
@@ -128,13 +139,17 @@ impl TryFrom<Unchecked> for CacheLayout {
     type Error = Error;
 
     fn try_from(unchecked: Unchecked) -> Result<Self> {
-        Self::new(unchecked.identity, unchecked.ranks)
+        Self::check(unchecked)
     }
 }
 
 impl From<CacheLayout> for Unchecked {
     fn from(layout: CacheLayout) -> Self {
-        Self { identity: layout.spec.identity().clone(), ranks: layout.ranks }
+        Self {
+            identity: layout.spec.identity().clone(),
+            resume_step: layout.spec.resume_step(),
+            ranks: layout.ranks,
+        }
     }
 }
 

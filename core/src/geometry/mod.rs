@@ -34,5 +34,5 @@ pub use builders::{Attention, ConvOrder, Latent, PageOrder, Placement, Recurrent
 pub use engine::CacheLayout;
 pub(crate) use engine::check_same_content;
 pub use part::{Axis, Part};
-pub(crate) use part::{Dim, Stepping};
+pub(crate) use part::{Dim, StateBytes, Stepping};
 pub use rank::{Layer, RankLayout, RankLayoutBuilder};

@@ -4,7 +4,7 @@ use super::{Dim, Part};
 use crate::{Group, Result, ensure, error};
 
 /// Steps for one rank. Real layouts take a few for each pair of parts.
-const STEP_BUDGET: u64 = 200_000_000;
+const STEP_BUDGET: u64 = 50_000_000;
 
 #[derive(Clone, Copy)]
 struct Level {

@@ -78,6 +78,27 @@ impl Stepping {
     }
 }
 
+/// The bytes of one state, summed over the parts that step alike.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct StateBytes(Vec<(Stepping, u64)>);
+
+impl StateBytes {
+    pub(crate) fn add(&mut self, stepping: Stepping, bytes: u64) {
+        match self.0.iter_mut().find(|(each, _)| *each == stepping) {
+            Some((_, total)) => *total += bytes,
+            None => self.0.push((stepping, bytes)),
+        }
+    }
+
+    pub(crate) fn of(&self, tokens: &Range<u32>) -> u64 {
+        let each = self
+            .0
+            .iter()
+            .map(|(stepping, bytes)| bytes.saturating_mul(stepping.states(tokens).len() as u64));
+        each.fold(0, u64::saturating_add)
+    }
+}
+
 /// One tensor of a layer on one rank, such as K, V or a temporal state, as a strided view.
 ///
 /// Element `(block, token, shard, channel)` lies at `offset + block × block_stride`, plus the

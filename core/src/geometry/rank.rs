@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::overlap::{Footprint, OverlapSearch};
-use super::{Part, Stepping};
+use super::{Part, StateBytes};
 use crate::cache::check_groups;
 use crate::{CacheSpec, Error, Group, GroupId, RegionId, Result, ensure, error};
 
@@ -62,15 +62,11 @@ impl RankLayoutBuilder {
         self.check_names()?;
         self.check_parts()?;
 
-        let mut state_bytes = vec![Vec::<(Stepping, u64)>::new(); self.groups.len()];
-        for layer in &self.layers {
-            let sums = &mut state_bytes[layer.group.index()];
-            for part in &layer.parts {
-                let stepping = part.stepping(&self.groups[layer.group.index()]);
-                match sums.iter_mut().find(|(each, _)| *each == stepping) {
-                    Some((_, bytes)) => *bytes += part.state_bytes(),
-                    None => sums.push((stepping, part.state_bytes())),
-                }
+        let mut state_bytes = vec![StateBytes::default(); self.groups.len()];
+        for Layer { group, parts, .. } in &self.layers {
+            for part in parts {
+                state_bytes[group.index()]
+                    .add(part.stepping(&self.groups[group.index()]), part.state_bytes());
             }
         }
         Ok(RankLayout(Arc::new(Checked { description: self, state_bytes })))
@@ -145,8 +141,8 @@ impl RankLayoutBuilder {
 #[derive(Debug, PartialEq, Eq)]
 struct Checked {
     description: RankLayoutBuilder,
-    /// For each group, the bytes of one state summed over the parts that step alike.
-    state_bytes: Vec<Vec<(Stepping, u64)>>,
+    /// By group.
+    state_bytes: Vec<StateBytes>,
 }
 
 /// The checked description of one rank's cache memory. Clones are cheap, and deserialising
@@ -177,10 +173,7 @@ impl RankLayout {
 
     /// The bytes that this rank holds for `tokens` of `group`, without padding.
     pub fn bytes(&self, group: GroupId, tokens: &Range<u32>) -> u64 {
-        let sums = self.0.state_bytes.get(group.index()).into_iter().flatten();
-        sums.fold(0, |total, (stepping, bytes)| {
-            total.saturating_add(bytes.saturating_mul(stepping.states(tokens).len() as u64))
-        })
+        self.0.state_bytes.get(group.index()).map_or(0, |bytes| bytes.of(tokens))
     }
 
     pub(crate) fn group(&self, id: GroupId) -> Result<&Group> {

@@ -1,10 +1,12 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::state::Shared;
-use crate::plan::Run;
+use super::state::{Lane, Shared, lane};
+use crate::geometry::StateBytes;
+use crate::plan::{Route, Run};
 use crate::{Result, error};
 
 /// Addresses in the cache that a device may be writing to.
@@ -16,12 +18,15 @@ use crate::{Result, error};
 pub struct InFlight {
     job: Arc<Shared>,
     runs: Vec<Run>,
+    lane: Lane,
+    tokens: Range<u32>,
+    bytes: StateBytes,
     stopped: bool,
 }
 
 impl InFlight {
-    pub(super) fn new(job: Arc<Shared>, runs: Vec<Run>) -> Self {
-        Self { job, runs, stopped: false }
+    pub(super) fn new(job: Arc<Shared>, route: &Route, tokens: Range<u32>, runs: Vec<Run>) -> Self {
+        Self { job, runs, lane: lane(route), tokens, bytes: route.bytes.clone(), stopped: false }
     }
 
     /// What to read from the peer. [`Run::local`] is an address in this rank's cache.
@@ -36,7 +41,9 @@ impl InFlight {
     pub unsafe fn stopped(mut self, result: Result<()>) {
         self.stopped = true;
         match result {
-            Ok(()) => self.job.count(self.runs.iter().map(|run| run.len).sum()),
+            Ok(()) => self
+                .job
+                .count_written(self.lane, self.tokens.clone(), |tokens| self.bytes.of(tokens)),
             Err(error) => self.job.fail(error),
         }
     }

@@ -2,9 +2,10 @@
 
 use std::ops::{Deref, Range};
 
+use super::state::lane;
 use super::{InFlight, Job, JobOrder};
 use crate::memory::{Direction, End};
-use crate::plan::{Blocks, Moves, Packing, RemoteBlocks, Route, Run, merge_runs};
+use crate::plan::{Blocks, Moves, Packing, RemoteBlocks, Route, RunList};
 use crate::{Result, ensure};
 
 /// The right to write some pieces on one rank, and the duty to fill them.
@@ -54,13 +55,19 @@ impl LoadJob {
             "the buffer holds tokens {stored:?}, not {tokens:?}"
         );
         let cache = self.0.blocks(&packing.layout, packing.group, &tokens)?;
-        self.unpack(&packing.unpack, &tokens, (buffer, packing.blocks(&stored)), cache)
+        self.unpack(&packing.unpack, &tokens, (buffer, packing.blocks(&stored)), cache)?;
+        self.0.shared.count_written((packing.group, None), tokens, |tokens| {
+            packing.layout.bytes(packing.group, tokens)
+        });
+        Ok(())
     }
 
     /// Copies `tokens` into the cache from `buffer`, which [`Route::staging_runs`] have filled.
     pub fn write_staged(&mut self, route: &Route, tokens: Range<u32>, buffer: &[u8]) -> Result<()> {
         let cache = self.0.blocks(&route.layout, route.group, &tokens)?;
-        self.unpack(&route.unpack, &tokens, (buffer, route.staged_blocks(&tokens)), cache)
+        self.unpack(&route.unpack, &tokens, (buffer, route.staged_blocks(&tokens)), cache)?;
+        self.0.shared.count_written(lane(route), tokens, |tokens| route.bytes.of(tokens));
+        Ok(())
     }
 
     /// Gives out the addresses at which a device is to write `tokens` from a peer's `remote`
@@ -72,24 +79,18 @@ impl LoadJob {
         remote: &[RemoteBlocks],
     ) -> Result<InFlight> {
         let cache = self.0.blocks(&route.layout, route.group, &tokens)?;
-        let mut runs = Vec::new();
+        let mut runs = RunList::default();
         let mut outcome = Ok(());
-        route.direct.bind(&tokens, route.remote_blocks(&tokens, remote)?, cache, |copy| match self
-            .0
-            .memory()
-            .address(copy.dst_region, copy.dst, copy.nest.spans().1)
-        {
-            Ok(address) => {
-                copy.nest.for_each_run(copy.src, address as u64, &mut |offset, local| {
-                    runs.push((
-                        copy.dst_region,
-                        Run { region: copy.src_region, offset, len: copy.nest.run, local },
-                    ));
-                })
+        let memory = self.0.memory();
+        route.direct.bind(&tokens, route.remote_blocks(&tokens, remote)?, cache, |copy| {
+            let (_, span) = copy.nest.spans();
+            match memory.address(copy.dst_region, copy.dst, span) {
+                Ok(address) => runs.add(&copy, address as u64),
+                Err(error) => outcome = Err(error),
             }
-            Err(error) => outcome = Err(error),
         });
-        outcome.map(|()| InFlight::new(self.0.shared.clone(), merge_runs(runs)))
+        outcome?;
+        Ok(InFlight::new(self.0.shared.clone(), route, tokens, runs.merge()?))
     }
 
     /// Ends the job on this rank.
@@ -109,9 +110,7 @@ impl LoadJob {
         let copies = memory.copies(moves, tokens, source, End::Cache(cache))?;
         // SAFETY: the copies are bounds-checked. They read a borrowed buffer, and write pieces that
         // only this job may touch, which our callers borrow exclusively.
-        unsafe { memory.device().copy(Direction::ToCache, &copies) }?;
-        self.0.shared.count(copies.iter().map(|copy| copy.nest.bytes()).sum());
-        Ok(())
+        unsafe { memory.device().copy(Direction::ToCache, &copies) }
     }
 }
 

@@ -13,14 +13,16 @@ use crate::{RegionId, Result, ensure};
 #[must_use = "dropping a job fails it"]
 pub struct SaveJob {
     job: Job,
-    /// The bytes of the pieces' kernel pages, as sorted spans that do not touch.
+    /// Its request has finished, so nothing writes to the rest of its pages either.
+    sealed: bool,
+    /// The bytes that may be read raw, as sorted spans that do not touch.
     pages: OnceLock<Vec<(RegionId, u64, u64)>>,
 }
 
 impl SaveJob {
     #[doc(hidden)]
-    pub fn new(order: JobOrder) -> Option<Self> {
-        Job::new(order, false).map(|job| Self { job, pages: OnceLock::new() })
+    pub fn new(order: JobOrder, sealed: bool) -> Option<Self> {
+        Job::new(order, false).map(|job| Self { job, sealed, pages: OnceLock::new() })
     }
 
     /// Copies `tokens` into `buffer`, which has [`Packing::buffer_bytes`]. Where the tokens fill
@@ -36,7 +38,8 @@ impl SaveJob {
     }
 
     /// Copies raw runs, each a region, an offset and a length, end to end into `buffer`. This
-    /// serves a peer that has a plan, so a run outside the pieces' kernel pages is an error.
+    /// serves a peer that has a plan, so a run outside the pieces is an error. Once the request
+    /// has finished, their whole kernel pages may be read.
     pub fn read_runs(
         &self,
         runs: impl IntoIterator<Item = (RegionId, u64, u64)>,
@@ -88,8 +91,9 @@ impl SaveJob {
             else {
                 continue;
             };
+            let group = &memory.layout().groups()[piece.group().index()];
             let tokens =
-                memory.layout().groups()[piece.group().index()].whole_pages(&piece.tokens());
+                if self.sealed { group.whole_pages(&piece.tokens()) } else { piece.tokens() };
             memory.footprint(piece.group()).bind(&tokens, blocks, blocks, |copy| {
                 copy.nest.for_each_run(copy.src, 0, &mut |start, _| {
                     spans.push((copy.src_region, start, start + copy.nest.run))

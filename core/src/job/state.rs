@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,8 +11,8 @@ use tokio_util::sync::CancellationToken;
 use super::Piece;
 use crate::geometry::RankLayout;
 use crate::memory::RankMemory;
-use crate::plan::Blocks;
-use crate::{Error, GroupId, Payload, Result, SourceId, ensure, error};
+use crate::plan::{Blocks, Route};
+use crate::{Error, GroupId, Payload, RankId, Result, SourceId, TokenRanges, ensure, error};
 
 /// The driver's end of a job's stop signal.
 #[derive(Clone, Debug, Default)]
@@ -58,8 +58,16 @@ pub struct JobEnd {
     pub counters: BTreeMap<String, u64>,
 }
 
+/// A share of a group's bytes that one kind of write fills: all, or those of one route.
+pub(super) type Lane = (GroupId, Option<(RankId, GroupId)>);
+
+pub(super) fn lane(route: &Route) -> Lane {
+    (route.group, Some((route.source_rank(), route.source_group)))
+}
+
 pub(super) struct Ending {
     pub(super) end: JobEnd,
+    written: HashMap<Lane, TokenRanges>,
     report: Option<Box<dyn FnOnce(JobEnd) + Send>>,
 }
 
@@ -79,11 +87,26 @@ impl Shared {
     pub(super) fn count(&self, bytes: u64) {
         self.ending.lock().end.bytes += bytes;
     }
+
+    /// Counts what of `tokens` has not been written before, so that a repeat hides no gap.
+    pub(super) fn count_written(
+        &self,
+        lane: Lane,
+        tokens: Range<u32>,
+        bytes: impl Fn(&Range<u32>) -> u64,
+    ) {
+        let Ending { end, written, .. } = &mut *self.ending.lock();
+        let written = written.entry(lane).or_default();
+        let mut new: TokenRanges = [tokens.clone()].into_iter().collect();
+        written.within(tokens.clone()).for_each(|old| new.remove(old));
+        written.insert(tokens);
+        end.bytes += new.iter().map(|tokens| bytes(&tokens)).sum::<u64>();
+    }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let Ending { end, report } = self.ending.get_mut();
+        let Ending { end, report, .. } = self.ending.get_mut();
         if end.error.is_none() && end.bytes < self.owed {
             end.error = Some(error!(
                 Misuse,
@@ -127,7 +150,11 @@ impl Job {
         } else {
             0
         };
-        let ending = Mutex::new(Ending { end: JobEnd::default(), report: Some(report) });
+        let ending = Mutex::new(Ending {
+            end: JobEnd::default(),
+            written: HashMap::new(),
+            report: Some(report),
+        });
         Some(Self {
             source,
             pieces,

@@ -37,14 +37,3 @@ impl HostBuffer {
         unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.0.len()) }
     }
 }
-
-/// The bytes of memory that this machine has, where the system tells.
-pub fn physical_memory() -> Option<u64> {
-    #[cfg(target_os = "linux")]
-    {
-        let info = rustix::system::sysinfo();
-        u128::from(info.totalram).saturating_mul(info.mem_unit.into()).try_into().ok()
-    }
-    #[cfg(not(target_os = "linux"))]
-    None
-}

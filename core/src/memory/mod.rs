@@ -3,10 +3,12 @@
 mod buffer;
 mod device;
 mod host;
+mod machine;
 mod rank;
 
-pub use buffer::{HostBuffer, physical_memory};
+pub use buffer::HostBuffer;
 pub use device::{Device, DeviceKind, Direction, StridedCopy};
 pub use host::Host;
+pub use machine::Machine;
 pub(crate) use rank::End;
 pub use rank::{Pools, RankMemory};

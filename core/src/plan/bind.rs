@@ -145,6 +145,15 @@ impl Move {
 }
 
 impl Moves {
+    /// The runs that `tokens` take from scattered blocks.
+    pub(super) fn runs(&self, tokens: &Range<u32>, dst: Blocks<'_>) -> u64 {
+        let mut runs = 0u64;
+        self.bind(tokens, Blocks::Scattered, dst, |copy| {
+            runs = runs.saturating_add(copy.nest.runs())
+        });
+        runs
+    }
+
     /// Calls `emit` with the strided copies that move `tokens`.
     pub(crate) fn bind(
         &self,

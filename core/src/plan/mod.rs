@@ -10,11 +10,15 @@ mod moves;
 mod nest;
 mod packing;
 mod peer;
+mod route;
+mod run;
 
 pub(crate) use bind::Blocks;
 pub(crate) use moves::Moves;
 pub use nest::Loop;
 pub(crate) use nest::Nest;
 pub use packing::Packing;
-pub(crate) use peer::merge_runs;
-pub use peer::{Cost, PeerPlan, RemoteBlocks, Route, Run, Share};
+pub use peer::PeerPlan;
+pub use route::{Cost, Fabric, RemoteBlocks, Route, Share};
+pub use run::Run;
+pub(crate) use run::RunList;

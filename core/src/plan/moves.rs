@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::{Loop, Nest};
-use crate::geometry::{Dim, Part, RankLayout, Stepping};
+use crate::geometry::{Dim, Part, RankLayout, StateBytes, Stepping};
 use crate::{Group, GroupId, RegionId, Result, ensure};
 
 /// Splits that do not nest are cut into stretches. Real layouts have one.
@@ -85,6 +85,12 @@ impl Moves {
                 .cloned()
                 .collect(),
         )
+    }
+
+    pub(crate) fn state_bytes(&self) -> StateBytes {
+        let mut bytes = StateBytes::default();
+        self.0.iter().for_each(|each| bytes.add(each.shape.stepping, each.shape.nest.bytes()));
+        bytes
     }
 
     pub(crate) fn len(&self) -> usize {

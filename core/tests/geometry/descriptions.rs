@@ -3,7 +3,7 @@
 use kvrelay_core::geometry::{
     Attention, Axis, CacheLayout, Layer, Part, Placement, RankLayout, Recurrent, shard_range,
 };
-use kvrelay_core::plan::{PeerPlan, RemoteBlocks};
+use kvrelay_core::plan::{Fabric, PeerPlan, RemoteBlocks};
 use kvrelay_core::{
     CacheIdentity, CacheSpec, Dtype, Group, GroupId, RegionId, RemoteBlockId, Result, Retention,
 };
@@ -114,8 +114,7 @@ fn heads_are_split_or_replicated_or_refused() {
 #[test]
 fn an_engine_must_hold_every_head() {
     let whole = Engine { tp: 2, layers: 1, ..LLAMA }.layout();
-    let error =
-        CacheLayout::new(whole.spec().identity().clone(), whole.ranks()[..1].to_vec()).unwrap_err();
+    let error = CacheLayout::new(whole.spec(), whole.ranks()[..1].to_vec()).unwrap_err();
     assert_eq!(
         error.to_string(),
         "layer `layers.0`, part `k`: the ranks hold shards [0..4], and the model has 8"
@@ -155,7 +154,7 @@ proptest! {
             **place.get_mut(&mut numbers(&mut description)) = number.into();
         }
         let Ok(theirs) = serde_json::from_value::<CacheLayout>(description) else { return Ok(()) };
-        let Ok(plan) = PeerPlan::for_rank(&theirs, &ours.ranks()[0], 0) else { return Ok(()) };
+        let Ok(plan) = PeerPlan::for_rank(&theirs, &ours.ranks()[0], 0, Fabric::Descriptors) else { return Ok(()) };
         let last = RemoteBlockId::new(theirs.ranks()[0].groups()[0].num_blocks() - 1);
         for route in plan.routes() {
             for run in route.staging_runs(&(0..3), &[RemoteBlocks::new(crate::GROUP, 0..3, vec![last])]).unwrap() {

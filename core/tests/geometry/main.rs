@@ -57,6 +57,6 @@ impl Engine {
             }
             layout.build().unwrap()
         };
-        CacheLayout::new(cache.identity().clone(), (0..self.tp).map(rank).collect()).unwrap()
+        CacheLayout::new(&cache, (0..self.tp).map(rank).collect()).unwrap()
     }
 }

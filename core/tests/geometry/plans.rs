@@ -1,14 +1,14 @@
 //! What plans read, how large they are, and what they refuse.
 
 use kvrelay_core::geometry::PageOrder;
-use kvrelay_core::plan::{PeerPlan, RemoteBlocks};
+use kvrelay_core::plan::{Fabric, PeerPlan, RemoteBlocks};
 use kvrelay_core::{Dtype, RemoteBlockId, Result, Retention};
 use pretty_assertions::assert_eq;
 
 use crate::{Engine, GROUP, LLAMA};
 
 fn plan(prefill: Engine, decode: Engine) -> Result<Vec<PeerPlan>> {
-    PeerPlan::for_engine(&prefill.layout(), &decode.layout())
+    PeerPlan::for_engine(&prefill.layout(), &decode.layout(), Fabric::Descriptors)
 }
 
 /// For each decode rank: the prefill ranks that it reads, with the heads.
@@ -40,8 +40,13 @@ fn a_replicated_head_is_read_once_and_readers_spread_over_its_copies() {
     let engine = |tp| Engine { heads: 2, tp, ..LLAMA };
     assert_eq!(reads(engine(4), engine(1)), [vec![(0, 0..1), (2, 1..2)]]);
     assert_eq!(reads(engine(4), engine(4)), [[(0, 0..1)], [(1, 0..1)], [(2, 1..2)], [(3, 1..2)]]);
-    let other_decoder =
-        PeerPlan::for_rank(&engine(4).layout(), &engine(1).layout().ranks()[0], 1).unwrap();
+    let other_decoder = PeerPlan::for_rank(
+        &engine(4).layout(),
+        &engine(1).layout().ranks()[0],
+        1,
+        Fabric::Descriptors,
+    )
+    .unwrap();
     assert_eq!(
         other_decoder.routes().iter().map(|route| route.source_rank().get()).collect::<Vec<_>>(),
         [1, 3]
@@ -89,6 +94,33 @@ fn short_runs_are_fetched_as_long_ones_and_reshaped() {
     let cost = plan(engine(4), engine(1)).unwrap()[0].routes()[0].cost(&(0..160));
     // Directly it would be a run of 1 KiB for each token and layer.
     assert_eq!((cost.bytes, cost.runs, cost.staged), (160 * 80 * 1024, 10 * 80, true));
+}
+
+#[test]
+fn unwanted_heads_are_read_too_only_where_runs_are_dear() {
+    let engine = |tp| Engine { tp, order: PageOrder::TokenMajor, ..LLAMA }.layout();
+    let cost = |fabric| {
+        let cost = PeerPlan::for_engine(&engine(2), &engine(8), fabric).unwrap()[0].routes()[0]
+            .cost(&(0..160));
+        (cost.wire_bytes / cost.bytes, cost.runs)
+    };
+    assert_eq!([Fabric::Descriptors, Fabric::Stream].map(cost), [(4, 10 * 80), (1, 160 * 80)]);
+}
+
+#[test]
+fn a_huge_page_is_not_fetched_for_a_few_tokens() {
+    let thin = Engine { layers: 1, heads: 1, head_dim: 64, num_blocks: 2, ..LLAMA };
+    let prefill = Engine { block_size: 1 << 18, order: PageOrder::KTransposed, ..thin };
+    let cost = plan(prefill, thin).unwrap()[0].routes()[0].cost(&(0..19));
+    assert_eq!((cost.wire_bytes, cost.staged), (19 * 256, false));
+}
+
+#[test]
+fn fp8_formats_do_not_pair() {
+    let error =
+        plan(Engine { dtype: Dtype::Fp8, ..LLAMA }, Engine { dtype: Dtype::Fp8E5m2, ..LLAMA })
+            .unwrap_err();
+    assert_eq!(error.to_string(), "the dtype is fp8 on the prefiller and fp8_e5m2 on the decoder");
 }
 
 #[test]

@@ -17,6 +17,7 @@ use kvrelay::{
     Stats, TransferParams, Usage,
 };
 use pool::Pool;
+use rank::Work;
 pub(crate) use rank::{Batch, Findings, Rank};
 use sequence::Sequence;
 use serde::{Deserialize, Serialize};
@@ -105,6 +106,12 @@ pub(crate) struct Engine {
     active: BTreeMap<u64, Active>,
     arrivals: u64,
     in_batch: Vec<u64>,
+    /// What the next batch checks before anything else.
+    checks: Vec<Work>,
+    /// No batch has run since the free blocks were audited.
+    audited: bool,
+    /// Admission leaves room for saves, as a pool of the default size promises.
+    spares_saves: bool,
     progress: Vec<(u64, Progress)>,
     tally: Tally,
 }
@@ -114,10 +121,13 @@ impl Engine {
         Ok(Self {
             scheduler: Scheduler::builder(stack, &shape.spec()?).build(hellos)?,
             shape: shape.clone(),
-            pool: Pool::new(shape.num_blocks),
+            pool: Pool::new(shape.num_blocks, shape.config.audit),
             active: BTreeMap::new(),
             arrivals: 0,
             in_batch: Vec::new(),
+            checks: Vec::new(),
+            audited: true,
+            spares_saves: shape.config.num_blocks.is_none(),
             progress: Vec::new(),
             tally: Tally::default(),
         })
@@ -176,10 +186,22 @@ impl Engine {
         Ok(())
     }
 
-    /// Fails every request, when nothing has moved for too long.
-    pub(crate) fn fail_all(&mut self, why: &str) {
-        let keys: Vec<_> = self.active.keys().copied().collect();
-        keys.into_iter().for_each(|key| self.finish(key, Fate::Failed(why.to_owned())));
+    /// In an audit, has the next batch check the free blocks. Says whether there is one to run.
+    pub(crate) fn audit_free_blocks(&mut self) -> bool {
+        if self.shape.config.audit && !std::mem::replace(&mut self.audited, true) {
+            self.checks.extend(self.pool.audit_all());
+        }
+        !self.checks.is_empty()
+    }
+
+    /// When nothing has moved for too long: stops waiting for saves, or else fails every request.
+    pub(crate) fn unstick(&mut self) {
+        if !std::mem::take(&mut self.spares_saves) {
+            let keys: Vec<_> = self.active.keys().copied().collect();
+            keys.into_iter().for_each(|key| {
+                self.finish(key, Fate::Failed("nothing has moved for stall_seconds".to_owned()))
+            });
+        }
     }
 
     pub(crate) fn take_progress(&mut self) -> Vec<(u64, Progress)> {
@@ -205,6 +227,9 @@ impl Engine {
         };
         let ending =
             if matches!(fate, Fate::Completed(_)) { Ending::Completed } else { Ending::Aborted };
+        if stage == Stage::Running && self.shape.config.audit {
+            self.checks.extend(sequence.audit());
+        }
         let states = if stage == Stage::Running { sequence.final_states() } else { Vec::new() };
         let farewell = self.scheduler.request_finished(request, ending, &sequence, &states);
         pin(&mut self.pool, farewell.pins);

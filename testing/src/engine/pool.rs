@@ -5,6 +5,8 @@ use std::collections::HashMap;
 use hashlink::LinkedHashSet;
 use kvrelay::BlockId;
 
+use super::rank::{POISON, Work};
+
 /// A group, and the hash of the tokens up to the block's end.
 pub(super) type CacheKey = (usize, u64);
 
@@ -23,10 +25,12 @@ pub(super) struct Pool {
     evictable: LinkedHashSet<BlockId>,
     cache: HashMap<CacheKey, BlockId>,
     to_poison: Vec<u32>,
+    /// In an audit, the checks of the free blocks that were taken since the last batch.
+    audit: Option<Vec<Work>>,
 }
 
 impl Pool {
-    pub(super) fn new(size: u32) -> Self {
+    pub(super) fn new(size: u32, audit: bool) -> Self {
         Self {
             size: size as usize,
             blocks: Vec::new(),
@@ -34,6 +38,7 @@ impl Pool {
             evictable: LinkedHashSet::new(),
             cache: HashMap::new(),
             to_poison: Vec::new(),
+            audit: audit.then(Vec::new),
         }
     }
 
@@ -48,7 +53,14 @@ impl Pool {
     /// A poisoned block. The caller has seen that one is [`free`](Self::free).
     pub(super) fn allocate(&mut self) -> Option<BlockId> {
         let id = match self.empty.pop() {
-            Some(id) => id,
+            Some(id) => {
+                if let Some(audit) =
+                    self.audit.as_mut().filter(|_| !self.to_poison.contains(&id.get()))
+                {
+                    audit.push(Work::VerifyFree { block: id.get(), fill: POISON });
+                }
+                id
+            }
             None => {
                 let id =
                     if self.blocks.len() < self.size { self.first_use() } else { self.evict()? };
@@ -99,9 +111,25 @@ impl Pool {
         std::mem::take(&mut self.to_poison)
     }
 
+    pub(super) fn take_audit(&mut self) -> Vec<Work> {
+        self.audit.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    /// The checks of every free block that is not cached. None may be waiting for its poison.
+    pub(super) fn audit_all(&self) -> impl Iterator<Item = Work> {
+        let poisoned =
+            self.empty.iter().map(|id| Work::VerifyFree { block: id.get(), fill: POISON });
+        poisoned.chain(
+            (self.blocks.len() as u32..self.size as u32)
+                .map(|block| Work::VerifyFree { block, fill: 0 }),
+        )
+    }
+
     fn first_use(&mut self) -> BlockId {
+        let block = self.blocks.len() as u32;
+        self.audit.iter_mut().for_each(|audit| audit.push(Work::VerifyFree { block, fill: 0 }));
         self.blocks.push(Block::default());
-        BlockId::new(self.blocks.len() as u32 - 1)
+        BlockId::new(block)
     }
 
     fn evict(&mut self) -> Option<BlockId> {

@@ -11,7 +11,7 @@ use super::memory::PoolMemory;
 use super::mix;
 use super::shape::{Content, Shape};
 
-const POISON: u8 = 0xA5;
+pub(super) const POISON: u8 = 0xA5;
 
 /// Consecutive tokens of one group, each with the hash of the tokens up to and including it.
 #[derive(Debug, Serialize, Deserialize)]
@@ -26,8 +26,13 @@ pub(super) struct Span {
 pub(super) enum Work {
     Compute(Span),
     VerifyLoaded(Span),
-    /// Blocks from the engine's own cache, which a stray write could have spoilt.
-    VerifyShared(Span),
+    /// What the engine had already, which a stray write could have spoilt.
+    VerifyKept(Span),
+    /// A free block, all of whose bytes must still be `fill`.
+    VerifyFree {
+        block: u32,
+        fill: u8,
+    },
     /// Slots of a loaded block that the load had nothing for.
     VerifyZero {
         group: usize,
@@ -39,6 +44,8 @@ pub(super) enum Work {
 /// One step, for every rank.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Batch {
+    /// Checks of blocks that may be poisoned next.
+    pub(super) first: Vec<Work>,
     pub(super) poison: Vec<u32>,
     pub(super) step: Step,
     pub(super) work: Vec<Work>,
@@ -77,6 +84,7 @@ impl Rank {
     }
 
     pub(crate) fn execute(&mut self, batch: Batch) -> Findings {
+        let mut findings = self.perform(&batch.first);
         for stripe in &self.arrangement.stripes {
             for block in &batch.poison {
                 self.memory
@@ -85,20 +93,26 @@ impl Rank {
             }
         }
         let fence = self.worker.begin_step(batch.step);
+        findings.add(self.perform(&batch.work));
+        self.worker.end_step(fence);
+        findings
+    }
+
+    fn perform(&mut self, work: &[Work]) -> Findings {
         let mut findings = Findings::default();
-        for work in &batch.work {
+        for work in work {
             match work {
                 Work::Compute(span) => self.compute(span),
                 Work::VerifyLoaded(span) => findings.add(self.verify(span, "a loaded")),
-                Work::VerifyShared(span) => {
-                    findings.add(Findings { bytes_verified: 0, ..self.verify(span, "a cached") })
+                Work::VerifyKept(span) => {
+                    findings.add(Findings { bytes_verified: 0, ..self.verify(span, "a kept") })
                 }
                 Work::VerifyZero { group, block, slots } => {
                     findings.add(self.verify_zero(*group, *block, slots.clone()))
                 }
+                Work::VerifyFree { block, fill } => findings.add(self.verify_free(*block, *fill)),
             }
         }
-        self.worker.end_step(fence);
         findings
     }
 
@@ -152,6 +166,16 @@ impl Rank {
                 self.id
             )
         });
+        Findings { bytes_verified: 0, bytes_wrong, first_wrong }
+    }
+
+    fn verify_free(&self, block: u32, fill: u8) -> Findings {
+        let stripes = self.arrangement.stripes.iter().map(|stripe| {
+            self.memory.bytes(stripe.offset + u64::from(block) * stripe.len, stripe.len as usize)
+        });
+        let bytes_wrong = stripes.flatten().filter(|byte| **byte != fill).count() as u64;
+        let first_wrong = (bytes_wrong > 0)
+            .then(|| format!("rank {}: the free block {block} was written to", self.id));
         Findings { bytes_verified: 0, bytes_wrong, first_wrong }
     }
 

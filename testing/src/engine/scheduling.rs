@@ -30,16 +30,20 @@ impl Engine {
             if !has_room || draft.tokens_left == 0 {
                 break;
             }
-            has_room = self.admit(key, &mut draft)?;
+            has_room = self.leaves_room_for_saves() && self.admit(key, &mut draft)?;
         }
 
+        self.checks.extend(self.pool.take_audit());
         let batch = Batch {
-            step: self.scheduler.build_step(),
+            first: std::mem::take(&mut self.checks),
             poison: self.pool.take_poison(),
+            step: self.scheduler.build_step(),
             ..draft.batch
         };
-        Ok((!batch.step.is_empty() || !batch.poison.is_empty() || !batch.work.is_empty())
-            .then_some(batch))
+        let changes_the_pool =
+            !batch.step.is_empty() || !batch.poison.is_empty() || !batch.work.is_empty();
+        self.audited &= !changes_the_pool;
+        Ok((changes_the_pool || !batch.first.is_empty()).then_some(batch))
     }
 
     fn keys(&self, wanted: impl Fn(&Active) -> bool) -> Vec<u64> {
@@ -61,7 +65,8 @@ impl Engine {
         };
         match verdict.result {
             LoadResult::Complete(tokens) if tokens == active.sequence.position => {
-                active.stage = Stage::Running
+                active.stage = Stage::Running;
+                self.checks.append(&mut active.sequence.checks);
             }
             LoadResult::Failed(_, FailurePolicy::Recompute) => {
                 active.sequence.release(&mut self.pool);
@@ -137,6 +142,20 @@ impl Engine {
         Ok(())
     }
 
+    /// Whether another request would fit the save budget, beside what finished ones have pinned.
+    fn leaves_room_for_saves(&self) -> bool {
+        if !self.spares_saves || !self.scheduler.frees_expected() {
+            return true;
+        }
+        let admitted = || self.active.values().filter(|active| active.stage != Stage::Waiting);
+        let left_behind = self
+            .pool
+            .in_use()
+            .saturating_sub(admitted().map(|active| active.sequence.blocks_held()).sum());
+        (admitted().count() as u64 + 1) * self.shape.request_blocks + left_behind as u64
+            <= u64::from(self.shape.num_blocks / 2)
+    }
+
     /// Starts a waiting request, or its load. Says whether the pool had room.
     fn admit(&mut self, key: u64, draft: &mut Draft) -> Result<bool> {
         let Some(active) = self.active.get_mut(&key) else { return Ok(true) };
@@ -150,13 +169,17 @@ impl Engine {
         if !active.sequence.admit(&self.shape, &mut self.pool, hit.tokens(), step_end) {
             return Ok(false);
         }
-        active.uncounted_local = active.uncounted_local.map(|_| hit.local_tokens());
+        active.uncounted_local =
+            active.uncounted_local.map(|_| active.sequence.local_hit(&local, hit.tokens()));
         let started = self.scheduler.start_load(&active.request, hit, &active.sequence)?;
         pin(&mut self.pool, started.pins);
         active.stage = started.load.map_or(Stage::Running, Stage::Loading);
         match started.load {
             Some(_) => active.abort_after = active.abort_after.map(|left| left.saturating_sub(1)),
-            None => self.step(key, step_end, draft)?,
+            None => {
+                self.checks.append(&mut active.sequence.checks);
+                self.step(key, step_end, draft)?;
+            }
         }
         Ok(true)
     }

@@ -53,8 +53,8 @@ pub(super) struct Sequence {
     pub(super) position: u32,
     /// State blocks that it holds until the end of a step: by group, position and block.
     snapshots: Vec<(usize, u32, BlockId)>,
-    /// The checks of what it resumed from, which run before its first step.
-    checks: Vec<Work>,
+    /// The checks of what it resumes from, until that is all there.
+    pub(super) checks: Vec<Work>,
 }
 
 impl BlockTables for Sequence {
@@ -111,6 +111,39 @@ impl Sequence {
             }
         }
         coverage
+    }
+
+    /// The longest hit up to `limit` that the prefix cache gives by itself.
+    pub(super) fn local_hit(&self, local: &Coverage, limit: u32) -> u32 {
+        let ends = (0..=limit / self.block_size).rev().map(|blocks| blocks * self.block_size);
+        let served = |tokens: &u32| {
+            (0..).zip(&self.tables).all(|(group, table)| {
+                let attended = table.attended(*tokens);
+                attended.is_empty()
+                    || (tokens.is_multiple_of(self.block_size)
+                        && local.group(GroupId::new(group)).contains(&attended))
+            })
+        };
+        [limit].into_iter().chain(ends).find(served).unwrap_or(0)
+    }
+
+    /// How many blocks it has.
+    pub(super) fn blocks_held(&self) -> usize {
+        let held = |table: &Table| {
+            table.blocks.len() - table.first_live + usize::from(table.state.is_some())
+        };
+        self.tables.iter().map(held).sum::<usize>() + self.snapshots.len()
+    }
+
+    /// The checks of all that it could still attend to.
+    pub(super) fn audit(&self) -> impl Iterator<Item = Work> {
+        self.tables.iter().enumerate().map(|(group, table)| {
+            let tokens = table.attended(self.position);
+            let blocks = self
+                .places(&tokens)
+                .filter_map(|place| self.block(GroupId::new(group as u32), place));
+            Work::VerifyKept(self.span(group, tokens, blocks.map(BlockId::get).collect()))
+        })
     }
 
     /// Takes blocks for resuming after `tokens`: cached ones where it can, and fresh ones for the
@@ -170,7 +203,7 @@ impl Sequence {
         } else {
             self.tables[group].blocks[place as usize] = Some(block);
         }
-        self.checks.push(Work::VerifyShared(self.span(group, tokens, vec![block.get()])));
+        self.checks.push(Work::VerifyKept(self.span(group, tokens, vec![block.get()])));
     }
 
     fn take_fresh(&mut self, shape: &Shape, group: usize, place: u32, block: BlockId) {
@@ -215,7 +248,6 @@ impl Sequence {
         end: u32,
         work: &mut Vec<Work>,
     ) -> Vec<Snapshot> {
-        work.append(&mut self.checks);
         let mut taken = Vec::new();
         for group in 0..self.tables.len() {
             if self.tables[group].is_recurrent() {

@@ -145,6 +145,8 @@ pub(crate) struct Shape {
     pub(crate) kernel_block: u32,
     pub(crate) logical_block: u32,
     pub(crate) num_blocks: u32,
+    /// The most blocks that a request can have used by its end.
+    pub(super) request_blocks: u64,
 }
 
 impl Shape {
@@ -173,8 +175,11 @@ impl Shape {
             kernel_block,
             logical_block: kernel_block,
             num_blocks: 0,
+            request_blocks: 0,
         };
         shape.logical_block = shape.find_logical_block()?;
+        shape.request_blocks = shape.rules.len() as u64
+            * u64::from(demand.longest_request.div_ceil(shape.logical_block) + 2);
         shape.num_blocks = shape.size_pool(demand)?;
         Ok(shape)
     }
@@ -216,7 +221,7 @@ impl Shape {
         };
         let least: u64 = self.rules.iter().map(at_once).sum();
         // Half of the pool may be held for saves.
-        let ample = 2 * demand.concurrency * self.rules.len() as u64 * (whole + 2);
+        let ample = 2 * demand.concurrency * self.request_blocks;
         let num_blocks = self.config.num_blocks.map_or(ample, Bounded::get);
         ensure!(
             num_blocks >= least,
@@ -294,6 +299,6 @@ impl Shape {
         let spec = self.spec()?;
         let ranks =
             (0..self.ranks()).map(|rank| Arrangement::new(self, rank)?.describe(self, &spec));
-        CacheLayout::new(spec.identity().clone(), ranks.collect::<Result<_>>()?)
+        CacheLayout::new(&spec, ranks.collect::<Result<_>>()?)
     }
 }

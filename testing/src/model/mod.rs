@@ -30,6 +30,8 @@ pub(crate) enum KvDtype {
     F16,
     F32,
     Fp8,
+    #[serde(rename = "fp8_e5m2")]
+    Fp8E5m2,
 }
 
 impl From<KvDtype> for Dtype {
@@ -39,6 +41,7 @@ impl From<KvDtype> for Dtype {
             KvDtype::F16 => Self::F16,
             KvDtype::F32 => Self::F32,
             KvDtype::Fp8 => Self::Fp8,
+            KvDtype::Fp8E5m2 => Self::Fp8E5m2,
         }
     }
 }

@@ -57,11 +57,12 @@ impl<'a> Fleet<'a> {
     /// Starts one side's replicas. Decoders get the prefillers as their `peers`, so that they
     /// report healthy only once they have paired.
     pub(super) fn start(&mut self, mut setup: Setup) -> Result<()> {
+        setup.engine.forget_addresses()?;
         let kinds = setup.engine.connectors();
         setup.engine.set_extra("peers", |place| {
             let peers: Vec<_> =
                 self.slots.iter().flat_map(|slot| slot.endpoints_of(&kinds[place].0)).collect();
-            (!peers.is_empty()).then(|| peers.into())
+            (!peers.is_empty() && kinds[place].1 != "kv_producer").then(|| peers.into())
         })?;
         let first = self.slots.len();
         for number in 0..setup.engine.replicas.get() as usize {
@@ -224,7 +225,7 @@ impl<'a> Fleet<'a> {
 }
 
 impl Slot {
-    /// Where its connectors of one kind listen.
+    /// Where its connectors of one kind hand off.
     fn endpoints_of(&self, kind: &str) -> Vec<String> {
         let connectors = self
             .health
@@ -232,7 +233,7 @@ impl Slot {
             .flat_map(|health| &health.connectors)
             .zip(self.setup.engine.connectors());
         connectors
-            .filter(|(_, (each, _))| each == kind)
+            .filter(|(_, (each, role))| each == kind && role != "kv_consumer")
             .filter_map(|(connector, _)| connector.endpoint.clone())
             .collect()
     }

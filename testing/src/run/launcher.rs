@@ -79,9 +79,10 @@ impl Launcher {
         // UCX logs to standard output, which is for the report alone.
         command.args(arguments).stdin(OwnedFd::from(socket)).stdout(io::stderr());
         // A run stays on free loopback ports, wherever a real engine here would listen.
-        command.env_remove("VLLM_NIXL_SIDE_CHANNEL_HOST").env_remove("VLLM_NIXL_SIDE_CHANNEL_PORT");
-        if std::env::var_os("UCX_NET_DEVICES").is_none() {
-            command.env("UCX_NET_DEVICES", "lo");
+        for variable in
+            ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "UCX_NET_DEVICES"]
+        {
+            command.env_remove(variable);
         }
         command.spawn().map(Body::Process)
     }

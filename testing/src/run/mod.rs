@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use fleet::{Fleet, News};
-use kvrelay::memory::physical_memory;
+use kvrelay::memory::Machine;
 use kvrelay::{Result, TransferParams, ensure};
 pub use launcher::Launcher;
 use protocol::{Command, Setup};
@@ -46,22 +46,28 @@ pub fn run(
     );
     let checked = Checked::new(scenario, &launcher.registry, None)?;
 
+    let pools = checked
+        .engines()
+        .map(|(_, engine)| engine.pool_bytes().saturating_mul(engine.shape.config.replicas.get()));
+    let (bytes, machine) = (pools.fold(0, u64::saturating_add), Machine::current().memory);
+    let sizes: Vec<_> = checked
+        .engines()
+        .map(|(side, engine)| format!("{side}.num_blocks is {}", engine.shape.num_blocks))
+        .collect();
+    ensure!(
+        bytes <= machine,
+        Config,
+        "{}: all replicas' pools take {bytes} bytes, and this machine has {machine}",
+        sizes.join(" and ")
+    );
+
     let mut fleet = Fleet::new(launcher);
     for (side, engine) in checked.engines() {
-        let (bytes, machine) = (engine.pool_bytes(), physical_memory().unwrap_or(u64::MAX));
-        let blocks = engine.shape.num_blocks;
-        ensure!(
-            bytes <= machine,
-            Config,
-            "{side}.num_blocks: {blocks} blocks take {bytes} bytes, and this machine has {machine}"
-        );
-    }
-    for (side, engine) in scenario.engines() {
         fleet.start(Setup {
             side,
             model: scenario.model.clone(),
-            engine: engine.clone(),
-            demand: checked.demand,
+            engine: engine.shape.config.clone(),
+            demand: engine.demand,
             stall: workload.stall(),
         })?;
     }

@@ -242,7 +242,7 @@ impl<'a> Replica<'a> {
     fn rest(&mut self) -> Result<()> {
         let stalled = self.waited >= self.stall;
         if stalled && self.engine.has_requests() {
-            self.engine.fail_all("nothing has moved for stall_seconds");
+            self.engine.unstick();
             return Ok(());
         }
         let expecting =
@@ -250,7 +250,13 @@ impl<'a> Replica<'a> {
         if expecting {
             let started = Instant::now();
             self.listen(POLL_INTERVAL)?;
-            self.waited += started.elapsed().min(2 * POLL_INTERVAL);
+            // A lease or a load that has a deadline will end by itself, however long it is.
+            if self.engine.scheduler.next_deadline().is_none() {
+                self.waited += started.elapsed().min(2 * POLL_INTERVAL);
+            }
+            return Ok(());
+        }
+        if self.settles_owed > 0 && self.engine.audit_free_blocks() {
             return Ok(());
         }
         for _ in 0..std::mem::take(&mut self.settles_owed) {

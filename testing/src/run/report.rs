@@ -125,7 +125,7 @@ pub struct Report {
     pub engines: Engines,
     /// Bytes that loads delivered, and that the engines compared with what they must be.
     pub bytes_verified: u64,
-    /// Bytes that differed: loaded ones, those that a load must zero, and reused cached ones.
+    /// Bytes that differed: loaded ones, those that a load must zero, and those that it must leave.
     pub bytes_wrong: u64,
     /// Blocks still in use when nothing was left to do.
     pub blocks_leaked: u64,

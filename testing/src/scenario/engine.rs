@@ -6,6 +6,13 @@ use serde_json::{Map, Value};
 use super::Side;
 use crate::model::{KvDtype, Tokens, one};
 
+pub(crate) const TCP_CONNECTOR: &str = "TcpConnector";
+
+/// Whether `kind` is one of the built-in handoff connectors.
+pub(crate) fn is_handoff(kind: &str) -> bool {
+    ["NixlConnector", TCP_CONNECTOR].contains(&kind)
+}
+
 /// The order of the axes layer, block, head, state and content, or a backend's own packing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
@@ -46,6 +53,8 @@ pub(crate) struct EngineConfig {
     pub(crate) prefix_caching: bool,
     pub(crate) num_blocks: Option<Bounded<1, { 1 << 26 }>>,
     pub(crate) max_step_tokens: Tokens,
+    /// Also checks the bytes that no transfer should have touched.
+    pub(crate) audit: bool,
     pub(crate) kv_transfer_config: Json,
 }
 
@@ -63,6 +72,7 @@ impl Default for EngineConfig {
             prefix_caching: true,
             num_blocks: None,
             max_step_tokens: Bounded::of::<8192>(),
+            audit: false,
             kv_transfer_config: Json::default(),
         }
     }
@@ -95,7 +105,13 @@ impl EngineConfig {
         let mut found = Vec::new();
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         visit(&mut self.transfer_config(), &mut |config| {
-            found.push((text(&config["kv_connector"]), text(&config["kv_role"])))
+            let role = config["kv_role"].clone();
+            for child in
+                children(config).filter(|child| child.is_object() && child["kv_role"].is_null())
+            {
+                child["kv_role"] = role.clone();
+            }
+            found.push((text(&config["kv_connector"]), text(&role)));
         });
         found
     }
@@ -118,17 +134,31 @@ impl EngineConfig {
         Ok(())
     }
 
+    /// Takes out the addresses of a real deployment, so that a run stays on free loopback ports.
+    pub(crate) fn forget_addresses(&mut self) -> Result<()> {
+        let kinds = self.connectors();
+        let unset = |place: usize| is_handoff(&kinds[place].0).then_some(Value::Null);
+        ["bind_host", "advertised_host", "port", "first_rank_port", "peers"]
+            .into_iter()
+            .try_for_each(|key| self.set_extra(key, unset))
+    }
+
     fn transfer_config(&self) -> Value {
         serde_json::to_value(&self.kv_transfer_config).unwrap_or_default()
     }
 }
 
+fn children(config: &mut Value) -> impl Iterator<Item = &mut Value> {
+    config
+        .pointer_mut("/kv_connector_extra_config/connectors")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+}
+
 fn visit(config: &mut Value, visitor: &mut impl FnMut(&mut Value)) {
     if config.is_object() {
         visitor(config);
-        let children = config
-            .pointer_mut("/kv_connector_extra_config/connectors")
-            .and_then(Value::as_array_mut);
-        children.into_iter().flatten().for_each(|child| visit(child, visitor));
+        children(config).for_each(|child| visit(child, visitor));
     }
 }

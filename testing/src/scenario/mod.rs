@@ -6,8 +6,8 @@ mod workload;
 
 use std::path::Path;
 
-pub(crate) use engine::{ConvLayout, EngineConfig, Layout};
-use kvrelay::config::{Bounded, Json};
+pub(crate) use engine::{ConvLayout, EngineConfig, Layout, TCP_CONNECTOR, is_handoff};
+use kvrelay::config::Json;
 use kvrelay::{Result, ensure, error};
 use serde::{Deserialize, Serialize};
 pub(crate) use workload::{Action, Fault, PlannedRequest, Text, Workload};
@@ -93,13 +93,6 @@ impl Scenario {
         self.workload.len()
     }
 
-    pub(crate) fn engines(&self) -> impl Iterator<Item = (Side, &EngineConfig)> {
-        self.prefill
-            .iter()
-            .map(|engine| (Side::Prefill, engine))
-            .chain([(Side::Decode, &self.decode)])
-    }
-
     fn parse(text: &str, folder: &Path) -> Result<Self> {
         let ScenarioFile { model, prefill, decode, workload } = Json::parse(text)?.read()?;
         let scenario =
@@ -119,8 +112,9 @@ impl Scenario {
     }
 
     fn check_fault(&self, fault: &Fault) -> Result<()> {
-        let engine = self.engines().find(|(side, _)| *side == fault.engine);
-        let replicas = engine.map_or(0, |(_, engine)| Bounded::get(engine.replicas));
+        let engine =
+            if fault.engine == Side::Prefill { self.prefill.as_ref() } else { Some(&self.decode) };
+        let replicas = engine.map_or(0, |engine| engine.replicas.get());
         ensure!(
             fault.replica < replicas,
             Config,

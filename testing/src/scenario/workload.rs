@@ -138,14 +138,14 @@ impl Workload {
             .min(self.limit.unwrap_or(u64::MAX))
     }
 
-    /// How long an engine waits for something to move before it gives up. The default outlasts a
-    /// default lease and a default load's deadline.
+    /// How long an engine waits for something to move before it gives up.
     pub(crate) fn stall(&self) -> Duration {
         self.stall_seconds.map_or(Duration::from_secs(90), Seconds::get)
     }
 
-    /// The longest prompt, and the longest request with its output.
-    pub(crate) fn longest(&self) -> Option<(u32, u32)> {
+    /// The longest prompt, and the longest request with its output, that `side` sees.
+    pub(crate) fn longest(&self, side: Side) -> Option<(u32, u32)> {
+        let seen = |request: &&RequestSpec| side == Side::Decode || request.route == Route::Both;
         let sizes: Vec<_> = match &self.trace {
             Some(trace) => {
                 trace.iter().map(|request| (request.text.len, request.output_tokens)).collect()
@@ -153,12 +153,14 @@ impl Workload {
             None => self
                 .requests
                 .iter()
+                .filter(seen)
                 .map(|request| (request.prompt_tokens.get_u32(), request.output_tokens.get_u32()))
                 .collect(),
         };
+        let output = |tokens| if side == Side::Decode { self.cap(tokens) } else { 0 };
         sizes
             .into_iter()
-            .map(|(prompt, output)| (prompt, prompt + self.cap(output)))
+            .map(|(prompt, tokens)| (prompt, prompt + output(tokens)))
             .reduce(|a, b| (a.0.max(b.0), a.1.max(b.1)))
     }
 

@@ -9,9 +9,13 @@ use crate::{TOKEN_BYTES, by_connector, connector, dense, run, stack};
 
 /// Serves the same prompt of 100 tokens twice.
 fn twice(config: Value) -> Report {
+    twice_with(config, false)
+}
+
+fn twice_with(config: Value, audit: bool) -> Report {
     run(json!({
         "model": dense(),
-        "decode": {"prefix_caching": false, "kv_transfer_config": config},
+        "decode": {"prefix_caching": false, "audit": audit, "kv_transfer_config": config},
         "workload": {"requests": [{"prompt_tokens": 100, "text": 1, "count": 2}], "stall_seconds": 1},
     }))
 }
@@ -29,13 +33,22 @@ fn a_sound_single_group_connector_serves_in_a_stack() {
 }
 
 #[test]
-fn a_load_that_moves_nothing_fails_and_is_recomputed() {
-    let report = twice(notebook(Some("moves_nothing")));
-    assert_eq!((report.failed_loads, report.bytes_verified), (1, 0));
-    assert_eq!(
-        (report.engines.decode.external_kv_transfer, report.engines.decode.local_compute),
-        (0, 200)
-    );
+fn a_load_that_moves_nothing_or_leaves_a_gap_fails_and_is_recomputed() {
+    for flaw in ["moves_nothing", "writes_one_half_twice"] {
+        let report = twice(notebook(Some(flaw)));
+        assert_eq!((report.failed_loads, report.bytes_verified), (1, 0), "{flaw}");
+        assert_eq!(
+            (report.engines.decode.external_kv_transfer, report.engines.decode.local_compute),
+            (0, 200)
+        );
+    }
+}
+
+#[test]
+fn a_write_outside_the_request_s_blocks_is_found() {
+    let report = twice_with(notebook(Some("writes_to_the_last_block")), true);
+    assert_eq!(report.bytes_wrong, 1);
+    assert_eq!(report.errors, ["decode replica 0: rank 0: the free block 17 was written to"]);
 }
 
 #[test]

@@ -9,6 +9,7 @@ use kvrelay::Result;
 use kvrelay::connector::{
     Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
 };
+use kvrelay::plan::Fabric;
 use kvrelay::registry::{FromConfig, Registration, Role};
 use kvrelay_handoff::{
     Channel, HandoffConfig, HandoffConnector, Landed, Read, RemoteRank, Transport,
@@ -45,6 +46,10 @@ struct Idle;
 
 #[async_trait]
 impl Transport for Idle {
+    fn fabric(&self) -> Fabric {
+        Fabric::Descriptors
+    }
+
     fn description(&self) -> Vec<u8> {
         Vec::new()
     }

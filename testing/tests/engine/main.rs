@@ -6,6 +6,7 @@ mod notebook;
 mod offload;
 mod pressure;
 mod refusals;
+mod stacks;
 
 use kvrelay::registry::Registry;
 use kvrelay_handoff as _;

@@ -1,5 +1,7 @@
 //! A single-group connector that keeps the first 64 tokens of each prompt, and can have a flaw.
 
+#![allow(unsafe_code)]
+
 use std::collections::{HashMap, HashSet};
 
 use kvrelay::connector::{
@@ -23,6 +25,8 @@ enum Flaw {
     FlipsAByte,
     KeepsAHold,
     FailsLoads,
+    WritesOneHalfTwice,
+    WritesToTheLastBlock,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -52,6 +56,7 @@ impl SingleGroupConnector for Notebook {
         Ok(Box::new(Pages {
             flaw: self.flaw,
             packing: None,
+            last_byte: 0,
             pages: HashMap::new(),
             kept_jobs: Vec::new(),
         }))
@@ -101,6 +106,7 @@ impl SingleGroupScheduler for Index {
 struct Pages {
     flaw: Option<Flaw>,
     packing: Option<Packing>,
+    last_byte: usize,
     pages: HashMap<Key, Vec<u8>>,
     kept_jobs: Vec<SaveJob>,
 }
@@ -108,13 +114,21 @@ struct Pages {
 impl WorkerConnector for Pages {
     fn attach(&mut self, pools: &Pools) -> Result<Payload> {
         self.packing = Some(Packing::new(pools.layout(), GroupId::new(0), KEPT)?);
+        self.last_byte = pools.regions().map(|(address, bytes)| address + bytes as usize - 1).sum();
         Ok(Payload::default())
     }
 
     fn load(&mut self, mut job: LoadJob) {
         let (page, tokens) =
             (&self.pages[&job.payload().decode().unwrap()], job.pieces()[0].tokens());
+        if self.flaw == Some(Flaw::WritesToTheLastBlock) {
+            // SAFETY: the address is in the pool, and this runs on the engine's own thread.
+            unsafe { *(self.last_byte as *mut u8) = 1 };
+        }
         let result = match self.flaw {
+            Some(Flaw::WritesOneHalfTwice) => (0..2).try_for_each(|_| {
+                job.write(self.packing.as_ref().unwrap(), 0..KEPT / 2, page, 0..KEPT)
+            }),
             Some(Flaw::MovesNothing) => Ok(()),
             Some(Flaw::FailsLoads) => Err(error!(Unavailable, "the page is torn")),
             _ => job.write(self.packing.as_ref().unwrap(), tokens, page, 0..KEPT),

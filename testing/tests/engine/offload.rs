@@ -94,3 +94,15 @@ fn a_salt_keeps_prompts_apart() {
     );
     assert_eq!((report.engines.decode.external_kv_transfer, report.bytes_wrong), (CHUNK, 0));
 }
+
+#[test]
+fn a_repeated_prompt_of_whole_chunks_hits_with_a_window_too() {
+    let mut model = dense();
+    model["layers"][0]["window"] = 128.into();
+    let workload = json!({"requests": [{"text": 1, "prompt_tokens": 2 * CHUNK, "count": 2}]});
+    let report = run(
+        json!({"model": model, "decode": {"prefix_caching": false, "kv_transfer_config": tier(8)}, "workload": workload}),
+    );
+    assert_eq!(report.engines.decode.external_kv_transfer, 2 * CHUNK - 1);
+    assert_eq!((report.bytes_verified, report.bytes_wrong), (127 * TOKEN_BYTES, 0));
+}

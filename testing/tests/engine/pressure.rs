@@ -3,13 +3,13 @@
 use pretty_assertions::assert_eq;
 use serde_json::{Value, json};
 
-use crate::{connector, dense, hybrid, run, stack};
+use crate::{TOKEN_BYTES, connector, dense, hybrid, run, stack};
 
 fn engine(tp: u32, block_size: u32, num_blocks: u32) -> Value {
     let offload =
         connector("OffloadingConnector", json!({"cpu_bytes_to_use": 300_000, "block_size": 32}));
     let config = stack([offload, connector("TcpConnector", json!({}))]);
-    json!({"tp": tp, "block_size": block_size, "num_blocks": num_blocks, "max_step_tokens": 64, "kv_transfer_config": config})
+    json!({"tp": tp, "block_size": block_size, "num_blocks": num_blocks, "max_step_tokens": 64, "audit": true, "kv_transfer_config": config})
 }
 
 #[test]
@@ -50,4 +50,17 @@ fn pools_of_unequal_size_pair_and_every_block_is_used() {
         assert!(report.is_ok(), "{report:#?}");
         assert_eq!(report.engines.decode.local_compute, 20);
     }
+}
+
+#[test]
+fn a_pool_of_the_default_size_drops_no_save() {
+    let offload = connector("OffloadingConnector", json!({"cpu_bytes_to_use": 1e9}));
+    let workload = json!({"concurrency": 2, "requests": [{"prompt_tokens": 2000, "count": 300}]});
+    let report = run(
+        json!({"model": dense(), "decode": {"kv_transfer_config": offload}, "workload": workload}),
+    );
+    assert_eq!(
+        (report.saves_dropped, report.counter("bytes_saved")),
+        (0, 300 * 1792 * TOKEN_BYTES)
+    );
 }

@@ -50,3 +50,15 @@ fn a_chunk_that_would_split_an_opaque_page_is_refused() {
         "decode: OffloadingConnector: a chunk of 24 tokens would split the cache's opaque pages of 16"
     );
 }
+
+#[test]
+fn a_budget_that_is_wrong_for_this_cache_or_machine_is_refused_with_its_path() {
+    for (bytes, cause) in
+        [(1.0, "and one chunk of 256 tokens takes"), (1e15, "and that machine has")]
+    {
+        let offload = connector("OffloadingConnector", json!({"cpu_bytes_to_use": bytes}));
+        let error = refusal(dense(), Value::Null, json!({"kv_transfer_config": stack([offload])}));
+        let path = "decode.kv_transfer_config.kv_connector_extra_config.connectors[0].kv_connector_extra_config: cpu_bytes_to_use";
+        assert!(error.contains(path) && error.contains(cause), "{error}");
+    }
+}

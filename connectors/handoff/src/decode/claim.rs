@@ -47,7 +47,7 @@ impl Claim {
         let ours = request.key(handle.tokens) == Some(handle.prefix);
         let standing = Arc::new(Mutex::new(match partner.learnt() {
             Some(Err(refusal)) => Standing::Lost(refusal.clone()),
-            Some(Ok(())) if ours => Standing::Good,
+            Some(Ok(_)) if ours => Standing::Good,
             None if ours => Standing::Unchecked,
             None if handle.identity != identity => Standing::Doomed,
             _ => Standing::Lost(another_prompt()),
@@ -69,6 +69,39 @@ impl Claim {
 
     pub(crate) fn standing(&self) -> Standing {
         self.standing.lock().clone()
+    }
+}
+
+/// The leases that a request came with and that are not this connector's to claim. Dropping it
+/// ends those that no other connector of the stack has claimed by then.
+pub(crate) struct Spares {
+    leases: Vec<(Partner, Nonce)>,
+    runtime: Runtime,
+}
+
+impl Spares {
+    pub(crate) fn new(handles: &[Handle], pairing: &Pairing, runtime: Runtime) -> Self {
+        Self {
+            leases: handles
+                .iter()
+                .map(|handle| (pairing.partner(&handle.at), handle.at.lease))
+                .collect(),
+            runtime,
+        }
+    }
+}
+
+impl Drop for Spares {
+    fn drop(&mut self) {
+        for (partner, lease) in self.leases.drain(..) {
+            self.runtime.spawn(async move { release(&partner, lease, None).await });
+        }
+    }
+}
+
+async fn release(partner: &Partner, lease: Nonce, claim: Option<Nonce>) {
+    if let Err(error) = partner.client.call::<()>(&EngineRequest::Release { lease, claim }).await {
+        tracing::debug!(%error, "a lease could not be released, and is left to expire");
     }
 }
 
@@ -94,10 +127,7 @@ impl ClaimTask {
             }
             self.set(Standing::Lost(error));
         }
-        let release = EngineRequest::Release { lease: self.lease, claim: self.claim };
-        if let Err(error) = self.partner.client.call::<()>(&release).await {
-            tracing::debug!(%error, "a lease could not be released, and is left to expire");
-        }
+        release(&self.partner, self.lease, self.claim).await;
     }
 
     /// No request is cancelled half-way, so a release never overtakes its claim.

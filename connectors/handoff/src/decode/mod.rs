@@ -6,7 +6,7 @@ mod peers;
 mod pull;
 mod staging;
 
-pub(crate) use claim::{Claim, Standing};
+pub(crate) use claim::{Claim, Spares, Standing};
 pub(crate) use pairing::Pairing;
 pub(crate) use pull::{PullOrder, Puller};
 pub(crate) use staging::Staging;

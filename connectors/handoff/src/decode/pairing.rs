@@ -3,27 +3,29 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use kvrelay_core::connector::{Link, Status};
 use kvrelay_core::geometry::CacheLayout;
-use kvrelay_core::plan::PeerPlan;
+use kvrelay_core::plan::{Fabric, PeerPlan};
 use kvrelay_core::registry::Role;
 use kvrelay_core::{Clock, Result, error};
 
 use super::peers::{Peer, Peers};
 use crate::config::Settings;
 use crate::handle::LeaseRef;
-use crate::wire::{Address, Client, Description, EngineRequest};
+use crate::wire::{Address, Client, Description, EngineRequest, RankRequest};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 const RECHECK_INTERVAL: Duration = Duration::from_secs(5);
 
-/// A peer with the planner's answer for it.
-pub(super) type Partner = Arc<Peer<Result<()>>>;
+/// The addresses of the ranks that this engine would read, or why it cannot pair.
+type Answer = Result<Vec<Address>>;
+
+pub(super) type Partner = Arc<Peer<Answer>>;
 
 pub(crate) struct Pairing {
     layout: CacheLayout,
-    peers: Peers<Result<()>>,
+    peers: Peers<Answer>,
 }
 
 impl Pairing {
@@ -39,18 +41,22 @@ impl Pairing {
         self.peers.forget(partner);
     }
 
-    pub(super) async fn check(&self, partner: &Partner) -> Result<()> {
+    pub(super) async fn check(&self, partner: &Partner) -> Answer {
         let plan =
             |peer: Description| Ok(self.plan(&peer).map_err(|error| partner.client.locate(error)));
         self.peers.learn(partner, plan).await?.clone()
     }
 
-    fn plan(&self, peer: &Description) -> Result<()> {
+    fn plan(&self, peer: &Description) -> Answer {
+        // The fabric changes how bytes move, and not whether they can.
+        let pair =
+            |prefiller, decoder| PeerPlan::for_engine(prefiller, decoder, Fabric::Stream).map(drop);
         if self.peers.settings.role == Role::Producer {
-            return PeerPlan::for_engine(&self.layout, &peer.layout).map(drop);
+            return pair(&self.layout, &peer.layout).map(|()| Vec::new());
         }
         peer.check_prefiller()?;
-        PeerPlan::for_engine(&peer.layout, &self.layout).map(drop)
+        pair(&peer.layout, &self.layout)?;
+        Ok(peer.ranks.iter().map(|rank| rank.address.clone()).collect())
     }
 
     /// Keeps the connector's status in step with the configured peers, and retires idle ones.
@@ -100,7 +106,14 @@ impl Pairing {
             let incarnation = Client::new(address.clone(), self.peers.settings.clone())
                 .call(&EngineRequest::Ping)
                 .await?;
-            self.check(&self.peers.get(&address, incarnation)).await
+            let ranks = self.check(&self.peers.get(&address, incarnation)).await?;
+            let reach = |rank| async move {
+                Client::new(rank, self.peers.settings.clone()).call::<()>(&RankRequest::Ping).await
+            };
+            try_join_all(ranks.into_iter().map(reach))
+                .await
+                .map(drop)
+                .map_err(|error| error.context(format_args!("a rank of {address}")))
         }));
         let decisive = results.await.into_iter().min_by_key(|result| {
             result.as_ref().map_or_else(|error| 2 * u8::from(error.is_retryable()), |()| 1)

@@ -11,7 +11,7 @@ use tokio::sync::OnceCell;
 use crate::config::Settings;
 use crate::handle::check_transport;
 use crate::secret::Nonce;
-use crate::wire::{Address, Client, Description, EngineRequest};
+use crate::wire::{Address, Client, Description, EngineRequest, without_stalling};
 
 /// One incarnation of a peer, with what is learnt of it once.
 pub(super) struct Peer<Learnt> {
@@ -76,7 +76,7 @@ impl<Learnt> Peers<Learnt> {
                     "it has restarted or was reset since it made the handle"
                 );
                 check_transport(&description.transport, &self.settings)?;
-                learn(description)
+                without_stalling(|| learn(description))
             };
             checked().map_err(|error| peer.client.locate(error))
         };

@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use kvrelay_core::geometry::RankLayout;
 use kvrelay_core::job::{LoadJob, Piece};
 use kvrelay_core::plan::{PeerPlan, RemoteBlocks, Route, Run};
-use kvrelay_core::{Clock, RankId, Result, error};
+use kvrelay_core::{Clock, Key, RankId, Result, error};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
@@ -25,11 +25,14 @@ use crate::{Channel, Landed, Read, RemoteRank, Transport};
 
 /// Reads in flight from one of a peer's ranks. A frozen peer ties up no more buffers than this.
 const READS_PER_RANK: usize = 4;
+const RUNS_PER_READ: u64 = 32_768;
 
 /// The payload of a load.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct PullOrder {
     pub(crate) from: LeaseRef,
+    /// The decoder's own key for the prompt. Without a secret, the handle's could be anyone's.
+    pub(crate) prefix: Key,
     /// The same on all of a decoder's ranks, and different between decoders.
     pub(crate) spread: u16,
 }
@@ -87,7 +90,7 @@ impl Puller {
     }
 
     async fn pull(&self, job: &Mutex<LoadJob>, stop: &StopSignal) -> Result<()> {
-        let PullOrder { from, spread } = job.lock().payload().decode()?;
+        let PullOrder { from, prefix, spread } = job.lock().payload().decode()?;
         let pieces = job.lock().pieces().to_vec();
         let peer = self.peers.get(&from.address, from.incarnation);
         let source = self.peers.learn(&peer, |description| self.plan(description, spread)).await?;
@@ -96,7 +99,8 @@ impl Puller {
         let routes: Vec<_> = source.plan.routes().iter().filter(needed).collect();
         let reads = routes.chunk_by(|a, b| a.source_rank() == b.source_rank()).map(|routes| {
             let rank = &source.ranks[routes[0].source_rank().index()];
-            RankPull { puller: self, job, stop, lease: from.lease, rank }.run(routes, &pieces)
+            RankPull { puller: self, job, stop, lease: from.lease, prefix, rank }
+                .run(routes, &pieces)
         });
         // A transport that has lost its peer needs a new channel, even if the peer lives.
         try_join_all(reads).await.map(drop).inspect_err(|error| {
@@ -113,6 +117,7 @@ impl Puller {
             &peer.layout,
             &self.layout,
             self.rank.index() + usize::from(spread),
+            self.transport.fabric(),
         )?;
         let ranks = peer.ranks.into_iter().zip(layouts).map(|(rank, layout)| SourceRank {
             remote: RemoteRank {
@@ -133,6 +138,7 @@ struct RankPull<'a> {
     job: &'a Mutex<LoadJob>,
     stop: &'a StopSignal,
     lease: Nonce,
+    prefix: Key,
     rank: &'a SourceRank,
 }
 
@@ -140,7 +146,7 @@ impl RankPull<'_> {
     async fn run(self, routes: &[&Route], pieces: &[Piece]) -> Result<()> {
         let client = &self.rank.remote.client;
         let remote: Vec<RemoteBlocks> =
-            client.call(&RankRequest::Open { lease: self.lease }).await?;
+            client.call(&RankRequest::Open { lease: self.lease, prefix: self.prefix }).await?;
         for route in routes {
             for piece in pieces.iter().filter(|piece| piece.group() == route.group()) {
                 self.read_piece(route, piece.tokens(), &remote)
@@ -158,17 +164,28 @@ impl RankPull<'_> {
         remote: &[RemoteBlocks],
     ) -> Result<()> {
         let cost = route.cost(&tokens);
+        // The buffer's size is the measure in which a route cuts a range.
+        let few_enough_runs =
+            route.buffer_bytes(&tokens) / cost.runs.div_ceil(RUNS_PER_READ).max(1);
         if cost.staged {
-            let stages = route
-                .stages(tokens, STAGE_BYTES)
-                .map(|tokens| self.read_staged(route, tokens, remote));
-            try_join_all(stages).await?;
+            let stages = route.stages(tokens, few_enough_runs.min(STAGE_BYTES));
+            try_join_all(stages.map(|tokens| self.read_staged(route, tokens, remote))).await?;
         } else if cost.bytes > 0 {
-            let (channel, turn) = self.take_turn().await?;
-            let in_flight = self.job.lock().start_transfer(route, tokens, remote)?;
-            self.read(channel, turn, Target::Cache(in_flight)).await?.0.result?;
+            let stages = route.stages(tokens, few_enough_runs);
+            try_join_all(stages.map(|tokens| self.read_direct(route, tokens, remote))).await?;
         }
         Ok(())
+    }
+
+    async fn read_direct(
+        &self,
+        route: &Route,
+        tokens: Range<u32>,
+        remote: &[RemoteBlocks],
+    ) -> Result<()> {
+        let (channel, turn) = self.take_turn().await?;
+        let in_flight = self.job.lock().start_transfer(route, tokens, remote)?;
+        self.read(channel, turn, Target::Cache(in_flight)).await?.0.result
     }
 
     async fn read_staged(

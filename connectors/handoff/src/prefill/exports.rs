@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use kvrelay_core::job::{Piece, SaveJob};
 use kvrelay_core::plan::RemoteBlocks;
-use kvrelay_core::{Error, RegionId, RemoteBlockId, Result, error};
+use kvrelay_core::{Error, Key, RegionId, RemoteBlockId, Result, ensure, error};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -19,11 +19,14 @@ const ENDED_REMEMBERED: usize = 4096;
 const SEND_BUFFER_BYTES: u64 = 256 << 10;
 
 /// Finishes its job when the lease has ended and the last copy out of it is done.
-struct Export(Option<SaveJob>);
+struct Export {
+    prefix: Key,
+    job: Option<SaveJob>,
+}
 
 impl Drop for Export {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|job| job.finish(Ok(())));
+        self.job.take().into_iter().for_each(|job| job.finish(Ok(())));
     }
 }
 
@@ -56,11 +59,11 @@ impl Exports {
     /// Serves `job` as `lease`. The future ends it when the driver asks.
     pub(crate) fn add(
         self: &Arc<Self>,
-        lease: Nonce,
+        (lease, prefix): (Nonce, Key),
         job: SaveJob,
     ) -> impl Future<Output = ()> + use<> {
         let (stop, exports) = (job.until_stop_requested(), Arc::downgrade(self));
-        self.table.lock().standing.insert(lease, Arc::new(Export(Some(job))));
+        self.table.lock().standing.insert(lease, Arc::new(Export { prefix, job: Some(job) }));
         self.arrivals.notify_waiters();
         async move {
             stop.await;
@@ -82,11 +85,15 @@ impl Exports {
 
     fn with_job<T>(&self, lease: Nonce, work: impl FnOnce(&SaveJob) -> Result<T>) -> Result<T> {
         let export = self.table.lock().standing.get(&lease).cloned();
-        export.as_ref().and_then(|export| export.0.as_ref()).ok_or_else(lease_ended).and_then(work)
+        export
+            .as_ref()
+            .and_then(|export| export.job.as_ref())
+            .ok_or_else(lease_ended)
+            .and_then(work)
     }
 
     /// The handle can reach a decoder before the job reaches this rank.
-    async fn open(&self, lease: Nonce) -> Result<Vec<RemoteBlocks>> {
+    async fn open(&self, lease: Nonce, prefix: Key) -> Result<Vec<RemoteBlocks>> {
         let remote = |piece: &Piece| {
             RemoteBlocks::new(
                 piece.group(),
@@ -97,9 +104,15 @@ impl Exports {
         let arrival = async {
             loop {
                 let arrived = self.arrivals.notified();
-                match self.with_job(lease, |job| Ok(job.pieces().iter().map(remote).collect())) {
-                    Err(_) if !self.table.lock().ended.contains(&lease) => {}
-                    answer => return answer,
+                let kept_for = self.table.lock().standing.get(&lease).map(|export| export.prefix);
+                ensure!(
+                    kept_for.is_none_or(|kept_for| kept_for == prefix),
+                    Protocol,
+                    "the lease is for another prompt"
+                );
+                if kept_for.is_some() || self.table.lock().ended.contains(&lease) {
+                    return self
+                        .with_job(lease, |job| Ok(job.pieces().iter().map(remote).collect()));
                 }
                 arrived.await;
             }
@@ -143,7 +156,10 @@ impl Service for Exports {
 
     async fn answer(&self, request: RankRequest, connection: &mut Connection) -> Result<()> {
         match request {
-            RankRequest::Open { lease } => connection.send(&self.open(lease).await).await,
+            RankRequest::Ping => connection.send(&Result::<()>::Ok(())).await,
+            RankRequest::Open { lease, prefix } => {
+                connection.send(&self.open(lease, prefix).await).await
+            }
             RankRequest::Confirm { lease } => {
                 connection.send(&self.with_job(lease, |_| Ok(()))).await
             }

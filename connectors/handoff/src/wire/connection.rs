@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
-use super::VERSION;
+use super::{VERSION, without_stalling};
 use crate::secret::{Nonce, Purpose, Secrets, TAG_BYTES};
 
 const MAGIC: [u8; 8] = *b"kvrelay\0";
@@ -97,7 +97,9 @@ impl Connection {
             Unavailable,
             "the peer closed the connection after {received} of {len} bytes"
         );
-        rmp_serde::from_slice(&frame)
+        let decode = || rmp_serde::from_slice(&frame);
+        // A description is checked as it is decoded, which takes a while for a large engine.
+        if len > READ_BUFFER_BYTES { without_stalling(decode) } else { decode() }
             .map_err(|cause| error!(Protocol, "the peer's message is malformed: {cause}"))
     }
 

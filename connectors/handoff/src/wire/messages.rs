@@ -23,8 +23,11 @@ pub(crate) enum EngineRequest {
 /// To one rank.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum RankRequest {
+    /// Gives `()`.
+    Ping,
     /// Waits until the lease's KV is final on this rank, and gives its `RemoteBlocks`.
-    Open { lease: Nonce },
+    /// `prefix` is the reader's own key for the prompt.
+    Open { lease: Nonce, prefix: Key },
     /// Gives `()`, followed by the raw bytes of the runs.
     Read { lease: Nonce, runs: Vec<(RegionId, u64, u64)> },
     /// Gives `()` if the lease has stood since it was opened.

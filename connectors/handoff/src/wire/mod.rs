@@ -14,3 +14,11 @@ pub(crate) use server::{Listener, Service};
 
 /// The version of the protocol and of the handle. It is independent of any release's.
 pub(crate) const VERSION: u32 = 1;
+
+/// Runs long work while the runtime's other tasks, such as renewals, move to another thread.
+pub(crate) fn without_stalling<T>(work: impl FnOnce() -> T) -> T {
+    match tokio::runtime::Handle::current().runtime_flavor() {
+        tokio::runtime::RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),
+        _ => work(),
+    }
+}

@@ -9,11 +9,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use kvrelay::memory::Pools;
+use kvrelay::plan::Fabric;
 use kvrelay::registry::Role;
 use kvrelay::{Coverage, Result, Stack};
 use kvrelay_handoff::{
-    Channel, HandoffConfig, HandoffConnector, Landed, Read, RemoteRank, Transport,
+    Channel, HandoffConfig, HandoffConnector, Landed, Read, RemoteRank, Transport, TransportContext,
 };
 use pretty_assertions::assert_eq;
 use tokio::sync::Notify;
@@ -35,6 +35,10 @@ struct SharedMemory {
 
 #[async_trait]
 impl Transport for SharedMemory {
+    fn fabric(&self) -> Fabric {
+        Fabric::Stream
+    }
+
     fn description(&self) -> Vec<u8> {
         self.base.to_le_bytes().to_vec()
     }
@@ -66,8 +70,8 @@ impl Channel for SharedMemory {
 }
 
 pub(crate) fn engine(gate: Arc<Gate>) -> Engine {
-    let open = move |pools: &Pools| {
-        let (base, _) = pools.regions().next().unwrap();
+    let open = move |context: &TransportContext<'_>| {
+        let (base, _) = context.pools.regions().next().unwrap();
         Ok(Box::new(SharedMemory { base, gate: gate.clone() }) as Box<dyn Transport>)
     };
     let connector =

@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
 
 use kvrelay::connector::Status;
-use kvrelay::{Coverage, Dtype, Retention};
+use kvrelay::{Dtype, Retention};
 use pretty_assertions::assert_eq;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
@@ -100,16 +100,14 @@ fn an_unknown_peer_that_cannot_pair_costs_a_recompute_and_is_let_go() {
     assert_eq!(decoder.status(), Status::Healthy);
 }
 
-/// Another connector of the decoder's stack may be about to claim it.
 #[test]
-fn a_handle_of_another_transport_misses_and_is_left_standing() {
+fn a_handle_of_another_transport_misses_and_frees_the_prefiller() {
     let (_, mut decoder) = pair();
-    let [mut prefiller, mut rightful] = [(); 2].map(|()| one_sided::engine(Arc::default()));
-    let params = prefiller.prefill(prompt(1));
-    assert_eq!(decoder.decode(prompt(1), &params), 0);
+    let mut prefiller = one_sided::engine(Arc::default());
+    assert_eq!(decoder.decode(prompt(1), &prefiller.prefill(prompt(1))), 0);
     assert_eq!(decoder.scheduler.stats().remote_prefills_missed, 1);
-    let admitted = rightful.admit(prompt(1), &params);
-    assert_eq!(rightful.lookup(&admitted, &Coverage::default()).tokens(), 39);
+    prefiller.until_unpinned();
+    assert_eq!(prefiller.scheduler.health().total("leases_expired"), 0);
 }
 
 #[test]

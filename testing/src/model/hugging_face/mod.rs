@@ -23,7 +23,7 @@ const DTYPES: [(&str, KvDtype); 5] = [
     ("float16", KvDtype::F16),
     ("float32", KvDtype::F32),
     ("float8_e4m3fn", KvDtype::Fp8),
-    ("float8_e5m2", KvDtype::Fp8),
+    ("float8_e5m2", KvDtype::Fp8E5m2),
 ];
 
 /// Keys that change the cache, and that a derived model may set under its parent's `model_type`.

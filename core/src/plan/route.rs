@@ -1,0 +1,262 @@
+//! The copies between one pair of ranks, and whether to make them directly or through a buffer.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::packing::Pages;
+use super::peer::Choice;
+use super::{Blocks, Moves, Run, RunList};
+use crate::geometry::{RankLayout, StateBytes};
+use crate::job::check_span;
+use crate::{GroupId, RankId, RemoteBlockId, Result, ensure, error};
+
+/// A larger page is never staged.
+const MAX_PAGE_BYTES: u64 = 1 << 30;
+
+/// What kind of network reads the runs, which decides what a run costs beside its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fabric {
+    /// Runs are gathered into one stream, as over TCP.
+    Stream,
+    /// Each run is a descriptor of its own, as with RDMA.
+    Descriptors,
+}
+
+impl Fabric {
+    /// The time of a read, in the bytes that would move in that time.
+    fn effort(self, bytes: u64, runs: u64) -> u64 {
+        let per_run = match self {
+            Self::Stream => 256,
+            Self::Descriptors => 16 << 10,
+        };
+        runs.saturating_mul(per_run).saturating_add(bytes)
+    }
+}
+
+/// The blocks in which a peer holds some tokens of one of its groups. Nothing in it is trusted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RemoteBlocks {
+    group: GroupId,
+    tokens: Range<u32>,
+    blocks: Vec<RemoteBlockId>,
+}
+
+impl RemoteBlocks {
+    /// `blocks` hold `tokens` of the peer's `group`, in order.
+    pub fn new(group: GroupId, tokens: Range<u32>, blocks: Vec<RemoteBlockId>) -> Self {
+        Self { group, tokens, blocks }
+    }
+}
+
+/// Some shards of one part that a route carries.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Share {
+    /// The layer's name.
+    pub layer: String,
+    /// The part's name.
+    pub part: String,
+    /// The heads or groups, as the whole model numbers them.
+    pub shards: Range<u32>,
+}
+
+/// What it takes to move some tokens along a route when no two blocks are neighbours.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Cost {
+    /// The bytes that reach the cache.
+    pub bytes: u64,
+    /// The bytes that cross the network: more, if whole pages are staged.
+    pub wire_bytes: u64,
+    /// The most runs that the transport is asked for.
+    pub runs: u64,
+    /// Whether the transport should fill a buffer with long runs, to be reshaped locally.
+    pub staged: bool,
+}
+
+/// The checked copies from one group of one rank of a peer into one group of a local rank.
+#[derive(Debug)]
+pub struct Route {
+    source_rank: RankId,
+    pub(crate) source_group: GroupId,
+    shares: Vec<Share>,
+    fabric: Fabric,
+    staging: Staging,
+    pub(crate) bytes: StateBytes,
+    pub(crate) layout: RankLayout,
+    pub(crate) group: GroupId,
+    pub(crate) direct: Moves,
+    pub(crate) unpack: Moves,
+}
+
+impl Route {
+    pub(super) fn new(
+        local: &RankLayout,
+        group: GroupId,
+        choices: &[Choice<'_>],
+        fabric: Fabric,
+    ) -> Result<Self> {
+        let source = choices[0].source;
+        // Where heads interleave, a page with the unwanted ones in it can be the cheaper read.
+        let mut staging = Staging::new(choices, |choice| choice.shards.clone())?;
+        if choices.iter().any(|choice| choice.shards != choice.source.part.shards) {
+            let whole = Staging::new(choices, |choice| choice.source.part.shards.clone())?;
+            if whole.effort_of_a_page(fabric) < staging.effort_of_a_page(fabric) {
+                staging = whole;
+            }
+        }
+        let direct =
+            choices.iter().map(|choice| (choice.source.part, choice.target, choice.shards.clone()));
+        let direct = Moves::compile(source.group, direct)?;
+        let unpack = choices
+            .iter()
+            .zip(&staging.pages.parts)
+            .map(|(choice, page)| (page, choice.target, choice.shards.clone()));
+        let share = |choice: &Choice<'_>| Share {
+            layer: choice.source.layer.name.clone(),
+            part: choice.target.name.clone(),
+            shards: choice.shards.clone(),
+        };
+        Ok(Self {
+            source_rank: source.rank,
+            source_group: source.layer.group,
+            shares: choices.iter().map(share).collect(),
+            unpack: Moves::compile(source.group, unpack)?,
+            bytes: direct.state_bytes(),
+            layout: local.clone(),
+            fabric,
+            staging,
+            group,
+            direct,
+        })
+    }
+
+    /// The peer's rank that it reads.
+    pub fn source_rank(&self) -> RankId {
+        self.source_rank
+    }
+
+    /// The local group that it fills.
+    pub fn group(&self) -> GroupId {
+        self.group
+    }
+
+    /// What it carries.
+    pub fn shares(&self) -> &[Share] {
+        &self.shares
+    }
+
+    /// What moving `tokens` takes.
+    pub fn cost(&self, tokens: &Range<u32>) -> Cost {
+        let (bytes, runs) = (self.bytes.of(tokens), self.direct.runs(tokens, Blocks::Scattered));
+        // Staging copies the bytes once more, so it must beat the cost of the direct runs alone.
+        let allowance = self.fabric.effort(0, runs);
+        if self.buffer_bytes(tokens) < allowance && self.buffer_bytes(&(0..1)) <= MAX_PAGE_BYTES {
+            let (wire_bytes, runs) = self.staging.size(tokens);
+            if self.fabric.effort(wire_bytes, runs) < allowance {
+                return Cost { bytes, wire_bytes, runs, staged: true };
+            }
+        }
+        Cost { bytes, wire_bytes: bytes, runs, staged: false }
+    }
+
+    /// Cuts `tokens` into ranges whose buffers have at most `bytes`, or one page.
+    pub fn stages(
+        &self,
+        tokens: Range<u32>,
+        bytes: u64,
+    ) -> impl Iterator<Item = Range<u32>> + use<> {
+        self.staging.pages.split(tokens, bytes)
+    }
+
+    /// The size of the buffer that stages `tokens`.
+    pub fn buffer_bytes(&self, tokens: &Range<u32>) -> u64 {
+        self.staging.pages.buffer_bytes(tokens)
+    }
+
+    /// The runs that fill that buffer, for [`LoadJob::write_staged`](crate::job::LoadJob::write_staged).
+    pub fn staging_runs(&self, tokens: &Range<u32>, remote: &[RemoteBlocks]) -> Result<Vec<Run>> {
+        let Staging { pages, fetch } = &self.staging;
+        let mut runs = RunList::default();
+        fetch.bind(
+            &pages.group.whole_pages(tokens),
+            self.remote_blocks(tokens, remote)?,
+            pages.blocks(tokens),
+            |copy| runs.add(&copy, copy.dst),
+        );
+        runs.merge()
+    }
+
+    pub(super) fn loop_nests(&self) -> usize {
+        self.direct.len() + self.staging.fetch.len() + self.unpack.len()
+    }
+
+    pub(crate) fn staged_blocks(&self, tokens: &Range<u32>) -> Blocks<'static> {
+        self.staging.pages.blocks(tokens)
+    }
+
+    /// Checks what the peer says that it holds.
+    pub(crate) fn remote_blocks<'a>(
+        &self,
+        tokens: &Range<u32>,
+        remote: &'a [RemoteBlocks],
+    ) -> Result<Blocks<'a>> {
+        let in_group = || remote.iter().filter(|held| held.group == self.source_group);
+        let held = in_group()
+            .find(|held| held.tokens.start <= tokens.start && tokens.end <= held.tokens.end)
+            .ok_or_else(|| {
+                let offered: Vec<_> = in_group().map(|held| &held.tokens).collect();
+                error!(
+                    Protocol,
+                    "the peer holds tokens {offered:?} of its group {}, and {tokens:?} are needed",
+                    self.source_group
+                )
+            })?;
+        ensure!(!tokens.is_empty(), Misuse, "the range of tokens {tokens:?} is empty");
+        let first = check_span(
+            &self.staging.pages.group,
+            &held.tokens,
+            held.blocks.iter().map(|block| block.get()),
+        )
+        .map_err(|error| error.context(format_args!("the peer's group {}", self.source_group)))?;
+        Ok(Blocks::Remote { first, ids: &held.blocks })
+    }
+}
+
+/// The peer's pages as a buffer holds them, with the copies that fill it.
+#[derive(Debug)]
+struct Staging {
+    pages: Pages,
+    fetch: Moves,
+}
+
+impl Staging {
+    fn new(choices: &[Choice<'_>], shards: impl Fn(&Choice<'_>) -> Range<u32>) -> Result<Self> {
+        let group = choices[0].source.group;
+        let pages = Pages::new(
+            group,
+            group.kernel_block_size(),
+            choices.iter().map(|choice| (choice.source.part, shards(choice))),
+        );
+        let pairs = choices
+            .iter()
+            .zip(&pages.parts)
+            .map(|(choice, page)| (choice.source.part, page, page.shards.clone()));
+        Ok(Self { fetch: Moves::compile(group, pairs)?, pages })
+    }
+
+    /// The bytes and the runs that fill a buffer for `tokens`.
+    fn size(&self, tokens: &Range<u32>) -> (u64, u64) {
+        (
+            self.pages.buffer_bytes(tokens),
+            self.fetch.runs(&self.pages.group.whole_pages(tokens), self.pages.blocks(tokens)),
+        )
+    }
+
+    fn effort_of_a_page(&self, fabric: Fabric) -> u64 {
+        let (bytes, runs) = self.size(&(0..1));
+        fabric.effort(bytes, runs)
+    }
+}
