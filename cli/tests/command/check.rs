@@ -83,3 +83,19 @@ fn a_pool_far_larger_than_memory_is_checked_but_not_run() {
         .kvrelay("run scenario.json --json")
         .assert_refused(&["decode.num_blocks is 20000000", "this machine has"]);
 }
+
+#[test]
+fn a_published_model_is_checked_from_the_command_line() {
+    let config = include_str!("../../../examples/models/llama-3.1-70b.json");
+    let folder = Folder::new("").with_file("config.json", config);
+    let check =
+        |engines: &str| folder.kvrelay(&format!("check --model config.json {engines} --json"));
+    let plan = check("--prefill tp=4,block_size=32 --decode tp=1,block_size=16").json();
+    assert_eq!(
+        [number(&plan, "/prefill/block_size"), number(&plan, "/decode/block_size")],
+        [32, 16]
+    );
+    assert_eq!(plan["bytes"], 1999 * 80 * kv_bytes(8, 128));
+    check("--prefill tp=3").assert_refused(&["prefill", "kv_heads is 8 and tp is 3"]);
+    check("--decode blocksize=16").assert_refused(&["decode.blocksize", "`block_size`"]);
+}

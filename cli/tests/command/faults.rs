@@ -62,3 +62,16 @@ fn replicas_end_when_their_run_is_killed() {
     assert_eq!(run.wait().unwrap().code(), None, "the run ended by itself: {first_line:?}");
     assert!(all_ended, "a replica outlived its run");
 }
+
+#[test]
+fn a_request_that_fails_makes_the_exit_status_1() {
+    let workload = json!({
+        "requests": [{"prompt_tokens": 100, "count": 2, "route": "decode"}],
+        "faults": [{"after_requests": 1, "action": "kill", "engine": "decode"}],
+    });
+    let folder = Folder::new(with(example("window-edges", "TcpConnector"), "/workload", workload));
+    let output = folder.command("run scenario.json --json").output().unwrap();
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert_eq!(report["requests"], json!({"completed": 1, "aborted": 0, "failed": 1}));
+}

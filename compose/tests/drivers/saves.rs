@@ -1,7 +1,7 @@
 //! Saves: their holds, their fence and their budget.
 
 use kvrelay::connector::JobResult::{Discarded, Done, Failed};
-use kvrelay::{BlockId, Ending, ErrorKind, GroupId, Snapshot, error};
+use kvrelay::{BlockId, Ending, ErrorKind, GroupId, RegionId, Snapshot, error};
 use pretty_assertions::assert_eq;
 use serde_json::json;
 
@@ -127,4 +127,36 @@ fn a_wrong_declaration_is_refused_and_changes_nothing() {
         assert_eq!(refusal.kind(), ErrorKind::Misuse);
     }
     assert_eq!(rig.compute(&request, 5), [0; 0]);
+}
+
+#[test]
+fn the_rest_of_a_page_can_be_read_raw_only_once_the_request_has_finished() {
+    for finished in [false, true] {
+        let mut rig = Rig::new(DENSE);
+        let request = rig.running(9);
+        rig.compute(&request, 2);
+        rig.a.want_save(0..2);
+        if finished {
+            assert_eq!(blocks(&rig.finish(request, Ending::Completed).pins), [0]);
+        } else {
+            assert_eq!(rig.compute(&request, 2), [0]);
+        }
+        rig.step();
+        let job = rig.a.take_save(0);
+        let can_read = |bytes| job.read_runs([(RegionId::new(0), 0, bytes)], &mut [0; 8]).is_ok();
+        assert_eq!([2, 4, 5].map(can_read), [true, finished, false]);
+    }
+}
+
+#[test]
+fn a_block_that_two_saves_hold_counts_once_in_the_budget() {
+    let mut rig = Setup {
+        settings: json!({"save_hold_fraction": 2.0 / f64::from(POOL)}),
+        ..Setup::default()
+    }
+    .start();
+    let request = rig.running(9);
+    rig.a.want_save(0..8);
+    rig.b.want_save(0..8);
+    assert_eq!(rig.compute(&request, 9), [0, 1, 0, 1]);
 }

@@ -171,6 +171,13 @@ pub(crate) mod tests {
     }
 
     #[test]
+    fn ranks_listen_on_free_ports_or_on_consecutive_ones() {
+        let port = |json, rank| resolve(json, &[]).unwrap().rank_port(RankId::new(rank)).ok();
+        let fixed = r#"{"first_rank_port": 65533}"#;
+        assert_eq!([port("{}", 2), port(fixed, 2), port(fixed, 3)], [Some(0), Some(65535), None]);
+    }
+
+    #[test]
     fn unusable_addresses_are_refused_by_key() {
         for (json, cause) in [
             (r#"{"bind_host": "0.0.0.0"}"#, "set advertised_host"),

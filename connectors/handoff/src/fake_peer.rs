@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use engine::{Engine, GROUP, MODEL, Model, prompt};
-use kvrelay_core::connector::RequestView;
+use kvrelay_core::connector::{RequestView, Status};
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::plan::RemoteBlocks;
 use kvrelay_core::{GroupId, RegionId, RemoteBlockId, RequestId, Result, TransferParams, error};
@@ -152,6 +152,24 @@ fn untrue_blocks_fail_the_load_with_both_values_and_touch_no_other_block() {
     }
     let mut prefiller = Engine::tcp(json!({}));
     assert_eq!(decoder.decode(prompt(1), &prefiller.prefill(prompt(1))), 39);
+}
+
+#[test]
+fn a_peer_whose_rank_cannot_be_reached_is_not_ready() {
+    // Bound but not listening, it refuses connections and keeps others off the port.
+    let closed = tokio::net::TcpSocket::new_v4().unwrap();
+    closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let rank = closed.local_addr().unwrap().to_string();
+    let peer = FakePeer::start(holds(GROUP, 0..39, &[1, 2, 3]), |description| {
+        description["ranks"][0]["address"] = json!(rank)
+    });
+    let mut decoder = Engine::tcp(json!({"peers": [peer.address]}));
+    decoder.until(|decoder| match decoder.status() {
+        Status::NotReady(why) => {
+            why.to_string().contains(&format!("peer {rank}: cannot connect")).then_some(())
+        }
+        status => panic!("it reports {status:?}"),
+    });
 }
 
 #[test]
