@@ -106,7 +106,10 @@ impl HandoffScheduler {
                 self.link.clone(),
             )
         };
-        Some((handle.and_then(start), Spares::new(&others, pairing, self.runtime.clone())))
+        Some((
+            handle.and_then(start),
+            Spares::new(others, self.settings.clone(), self.runtime.clone()),
+        ))
     }
 
     fn offer(&self, claim: &Claim) -> Result<Lookup> {

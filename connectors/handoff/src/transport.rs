@@ -23,7 +23,7 @@ use crate::wire::Client;
 pub struct TransportContext<'a> {
     /// The memory that peers read and that reads land in.
     pub pools: &'a Pools,
-    /// The connector is bound to loopback, and the transport must listen nowhere else.
+    /// No shared secret is set, so the transport must stay on loopback.
     pub loopback_only: bool,
 }
 

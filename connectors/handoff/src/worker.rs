@@ -11,7 +11,7 @@ use tracing::Instrument;
 
 use crate::decode::Puller;
 use crate::prefill::Exports;
-use crate::wire::{Address, Listener, RankDescription, is_loopback};
+use crate::wire::{Address, Listener, RankDescription};
 use crate::{HandoffConnector, TransportContext};
 
 pub(crate) struct HandoffWorker {
@@ -54,7 +54,7 @@ impl WorkerConnector for HandoffWorker {
         let settings = &self.connector.settings;
         let transport = (self.connector.open)(&TransportContext {
             pools,
-            loopback_only: is_loopback(&settings.bind_host),
+            loopback_only: !settings.secrets.are_set(),
         })?;
         let description = self.server.as_ref().map(|(address, _)| RankDescription {
             address: address.clone(),

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
@@ -161,14 +161,24 @@ fn create_backend(
     loopback_only: bool,
 ) -> Result<(), NixlError> {
     let (_, mut params) = agent.get_plugin_params(backend)?;
-    if backend == UCX && loopback_only {
-        // UCX would listen on every device. `UCX_NET_DEVICES` still overrides this.
-        params.set("engine_config", "NET_DEVICES=lo")?;
-    }
-    for (key, value) in config.ucx_backend_params.iter().filter(|_| backend == UCX) {
-        params.set(key, value)?;
+    if backend == UCX {
+        for (key, value) in ucx_params(&config.ucx_backend_params, loopback_only) {
+            params.set(&key, &value)?;
+        }
     }
     agent.create_backend(backend, &params).map(drop)
+}
+
+/// UCX would listen on every device. A later setting, or `UCX_NET_DEVICES`, overrides ours.
+fn ucx_params(
+    configured: &BTreeMap<String, String>,
+    loopback_only: bool,
+) -> BTreeMap<String, String> {
+    let mut params = configured.clone();
+    if loopback_only {
+        params.entry("engine_config".to_owned()).or_default().insert_str(0, "NET_DEVICES=lo,");
+    }
+    params
 }
 
 fn register(agent: &Agent, address: usize, bytes: u64) -> Result<RegistrationHandle> {
@@ -218,5 +228,17 @@ impl Transport for NixlTransport {
         tokio::task::spawn_blocking(connect)
             .await
             .map_err(|cause| error!(Protocol, "the peer's NIXL metadata is malformed: {cause}"))?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn other_ucx_settings_leave_it_on_loopback() {
+        let configured = BTreeMap::from([("engine_config".to_owned(), "TLS=tcp".to_owned())]);
+        assert_eq!(ucx_params(&configured, true)["engine_config"], "NET_DEVICES=lo,TLS=tcp");
+        assert_eq!(ucx_params(&configured, false), configured);
     }
 }

@@ -193,10 +193,16 @@ impl SchedulerConnector for Offloader {
         self.cache = layout.spec().clone();
 
         let budget = self.budget;
+        let everything = self.cache.groups().map(|(id, _)| (id, 0..self.chunk)).collect();
         let least = self
             .cache
             .groups()
-            .map(|(id, group)| self.entry_bytes(id, &group.kept_at(self.chunk, self.chunk)))
+            .filter_map(|(id, _)| {
+                Some(self.entry_bytes(
+                    id,
+                    &self.cache.worth_keeping(id, self.chunk, self.chunk, &everything)?,
+                ))
+            })
             .fold(0, u64::saturating_add);
         ensure!(
             budget >= least,

@@ -79,12 +79,10 @@ impl Launcher {
         // UCX logs to standard output, which is for the report alone.
         command.args(arguments).stdin(OwnedFd::from(socket)).stdout(io::stderr());
         // A run stays on free loopback ports, wherever a real engine here would listen.
-        for variable in
-            ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "UCX_NET_DEVICES"]
-        {
+        for variable in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"] {
             command.env_remove(variable);
         }
-        command.spawn().map(Body::Process)
+        command.env("UCX_NET_DEVICES", "lo").spawn().map(Body::Process)
     }
 }
 

@@ -4,7 +4,7 @@ use kvrelay_testing::Report;
 use pretty_assertions::assert_eq;
 use serde_json::{Value, json};
 
-use crate::{TOKEN_BYTES, by_connector, connector, dense, run, stack};
+use crate::{TOKEN_BYTES, by_connector, connector, dense, run, stack, try_run};
 
 const CHUNK: u64 = 256;
 
@@ -105,4 +105,18 @@ fn a_repeated_prompt_of_whole_chunks_hits_with_a_window_too() {
     );
     assert_eq!(report.engines.decode.external_kv_transfer, 2 * CHUNK - 1);
     assert_eq!((report.bytes_verified, report.bytes_wrong), (127 * TOKEN_BYTES, 0));
+}
+
+#[test]
+fn the_least_budget_that_is_accepted_keeps_a_chunk() {
+    let mut model = dense();
+    model["layers"][0]["window"] = 129.into();
+    let scenario = |bytes: u64| {
+        let tier = connector("OffloadingConnector", json!({"cpu_bytes_to_use": bytes}));
+        let workload = json!({"requests": [{"text": 1, "prompt_tokens": CHUNK + 1, "count": 2}]});
+        json!({"model": model, "decode": {"prefix_caching": false, "kv_transfer_config": tier}, "workload": workload})
+    };
+    let refusal = try_run(scenario(1)).unwrap_err().to_string();
+    let least = refusal.rsplit(' ').next().unwrap().parse().unwrap();
+    assert_eq!(run(scenario(least)).engines.decode.external_kv_transfer, CHUNK);
 }

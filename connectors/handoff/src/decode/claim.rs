@@ -9,9 +9,10 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::pairing::{Pairing, Partner};
-use crate::handle::Handle;
+use crate::config::Settings;
+use crate::handle::{Handle, LeaseRef};
 use crate::secret::Nonce;
-use crate::wire::EngineRequest;
+use crate::wire::{Client, EngineRequest};
 
 const RENEWALS_PER_LEASE: u32 = 3;
 const SHORTEST_RENEWAL: Duration = Duration::from_millis(1);
@@ -75,32 +76,34 @@ impl Claim {
 /// The leases that a request came with and that are not this connector's to claim. Dropping it
 /// ends those that no other connector of the stack has claimed by then.
 pub(crate) struct Spares {
-    leases: Vec<(Partner, Nonce)>,
+    leases: Vec<LeaseRef>,
+    settings: Arc<Settings>,
     runtime: Runtime,
 }
 
 impl Spares {
-    pub(crate) fn new(handles: &[Handle], pairing: &Pairing, runtime: Runtime) -> Self {
-        Self {
-            leases: handles
-                .iter()
-                .map(|handle| (pairing.partner(&handle.at), handle.at.lease))
-                .collect(),
-            runtime,
-        }
+    pub(crate) fn new(handles: Vec<Handle>, settings: Arc<Settings>, runtime: Runtime) -> Self {
+        Self { leases: handles.into_iter().map(|handle| handle.at).collect(), settings, runtime }
     }
 }
 
 impl Drop for Spares {
     fn drop(&mut self) {
-        for (partner, lease) in self.leases.drain(..) {
-            self.runtime.spawn(async move { release(&partner, lease, None).await });
+        if self.leases.is_empty() {
+            return;
         }
+        // One connection at a time and none kept, since a client chooses how many there are.
+        let (leases, settings) = (std::mem::take(&mut self.leases), self.settings.clone());
+        self.runtime.spawn(async move {
+            for LeaseRef { address, lease, .. } in leases {
+                release(&Client::new(address, settings.clone()), lease, None).await;
+            }
+        });
     }
 }
 
-async fn release(partner: &Partner, lease: Nonce, claim: Option<Nonce>) {
-    if let Err(error) = partner.client.call::<()>(&EngineRequest::Release { lease, claim }).await {
+async fn release(prefiller: &Client, lease: Nonce, claim: Option<Nonce>) {
+    if let Err(error) = prefiller.call::<()>(&EngineRequest::Release { lease, claim }).await {
         tracing::debug!(%error, "a lease could not be released, and is left to expire");
     }
 }
@@ -127,7 +130,7 @@ impl ClaimTask {
             }
             self.set(Standing::Lost(error));
         }
-        release(&self.partner, self.lease, self.claim).await;
+        release(&self.partner.client, self.lease, self.claim).await;
     }
 
     /// No request is cancelled half-way, so a release never overtakes its claim.
