@@ -1,6 +1,6 @@
 use kvrelay_core::connector::{
-    Connector, Finish, Intent, Load, Lookup, Outcome, Parting, Progress, RequestView, Save,
-    SchedulerConnector, SchedulerContext, Task, WorkerConnector, WorkerContext,
+    Capabilities, Connector, Finish, Intent, Load, Lookup, Outcome, Parting, Progress, RequestView,
+    Save, SchedulerConnector, SchedulerContext, Task, WorkerConnector, WorkerContext,
 };
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::job::{LoadJob, SaveJob};
@@ -42,6 +42,11 @@ impl MultiConnector {
 impl Connector for MultiConnector {
     fn name(&self) -> &str {
         Registry::MULTI_CONNECTOR
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        let children = self.children.iter().map(|child| child.connector.capabilities());
+        children.fold(Capabilities::default(), Capabilities::with_child)
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

@@ -1,5 +1,5 @@
 use kvrelay_core::config::Json;
-use kvrelay_core::connector::{Connector, Context, Hub};
+use kvrelay_core::connector::{Connector, Context, Hub, Runtime};
 use kvrelay_core::registry::{Registry, Role};
 use kvrelay_core::{CacheSpec, Clock, Error, Result, error};
 use serde::Deserialize;
@@ -50,16 +50,14 @@ pub struct Stack {
     pub(crate) root: Member,
     pub(crate) settings: Settings,
     engine_id: String,
+    pub(crate) clock: Clock,
+    runtime: Option<Runtime>,
 }
 
 impl Stack {
     /// A stack of one connector, which may be a [`MultiConnector`], with default settings.
     pub fn new(connector: impl Connector + 'static) -> Self {
-        Self {
-            root: Member::new(connector),
-            settings: Settings::default(),
-            engine_id: String::new(),
-        }
+        Self::of(Member::new(connector), Settings::default(), String::new())
     }
 
     /// Reads the JSON of vLLM's `--kv-transfer-config`, with every connector that is linked.
@@ -77,11 +75,34 @@ impl Stack {
         let engine_id = config.engine_id.take().unwrap_or_default();
         let root = Parser { registry, cache, policy: settings.failure_policy, built: 0 }
             .build(json, config, 1)?;
-        Ok(Self { root, settings, engine_id })
+        Ok(Self::of(root, settings, engine_id))
     }
 
-    pub(crate) fn context(&self, cache: &CacheSpec, clock: Clock, hub: &Hub) -> Context {
-        Context::new(self.engine_id.clone(), cache.clone(), clock, hub, &self.root.name)
+    /// Takes the drivers' and the connectors' deadlines from `clock`.
+    #[must_use]
+    pub fn with_clock(self, clock: impl Into<Clock>) -> Self {
+        Self { clock: clock.into(), ..self }
+    }
+
+    /// Runs the connectors' I/O on `runtime`, which needs its I/O and time drivers enabled and
+    /// must outlive the drivers. By default each driver starts two threads of its own.
+    #[must_use]
+    pub fn with_runtime(self, runtime: Runtime) -> Self {
+        Self { runtime: Some(runtime), ..self }
+    }
+
+    /// Its outermost connector.
+    pub fn connector(&self) -> Box<dyn Connector> {
+        self.root.connector.clone()
+    }
+
+    fn of(root: Member, settings: Settings, engine_id: String) -> Self {
+        Self { root, settings, engine_id, clock: Clock::default(), runtime: None }
+    }
+
+    pub(crate) fn context(&self, cache: &CacheSpec, hub: &Hub) -> Context {
+        let (clock, runtime) = (self.clock.clone(), self.runtime.clone());
+        Context::new(self.engine_id.clone(), cache.clone(), clock, runtime, hub, &self.root.name)
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 use kvrelay_core::connector::{Hub, WorkerConnector, WorkerContext};
 use kvrelay_core::job::{JobEnd, JobOrder, LoadJob, SaveJob, StopSwitch};
 use kvrelay_core::memory::RankMemory;
-use kvrelay_core::{CacheSpec, Clock, RankId, Result, ensure, error};
+use kvrelay_core::{CacheSpec, RankId, Result, ensure, error};
 use parking_lot::Mutex;
 
 use crate::Stack;
@@ -47,7 +47,7 @@ impl Worker {
     /// Starts the worker halves of `stack` on `rank`.
     pub fn new(stack: &Stack, cache: &CacheSpec, rank: RankId, memory: RankMemory) -> Result<Self> {
         let hub = Hub::default();
-        let context = WorkerContext::new(stack.context(cache, Clock::default(), &hub), rank);
+        let context = WorkerContext::new(stack.context(cache, &hub), rank);
         let mut root = Contained::worker(&stack.root, &context)?;
         let payload = root.attach(&memory.pools())?;
         let connectors = hub.sources().into_iter().map(|source| source.name).collect();

@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use kvrelay_core::connector::{Hub, SchedulerContext};
-use kvrelay_core::{CacheSpec, Clock, Result};
+use kvrelay_core::{CacheSpec, Result};
 
 use super::{Holds, Ledger, Scheduler, Stats};
 use crate::contained::Contained;
@@ -23,7 +23,6 @@ pub struct SchedulerBuilder<'a> {
     stack: &'a Stack,
     cache: &'a CacheSpec,
     abilities: Abilities,
-    clock: Clock,
 }
 
 impl Scheduler {
@@ -33,7 +32,6 @@ impl Scheduler {
             stack,
             cache,
             abilities: Abilities { short_loads: false, failure_policy: FailurePolicy::Recompute },
-            clock: Clock::default(),
         }
     }
 }
@@ -53,22 +51,16 @@ impl SchedulerBuilder<'_> {
         self
     }
 
-    /// Takes every deadline from `clock`.
-    pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
-        self.clock = clock.into();
-        self
-    }
-
     /// Starts the scheduler halves, given the [hello](crate::Worker::hello) of every rank.
     pub fn build(self, hellos: Vec<Hello>) -> Result<Scheduler> {
-        let Self { stack, cache, abilities, clock } = self;
+        let Self { stack, cache, abilities } = self;
         if abilities.short_loads {
             cache
                 .single_group()
                 .map_err(|error| error.context("an engine that accepts short loads"))?;
         }
         let hub = Hub::default();
-        let context = SchedulerContext::new(stack.context(cache, clock.clone(), &hub));
+        let context = SchedulerContext::new(stack.context(cache, &hub));
         let mut scheduler = Scheduler {
             root: Contained::scheduler(&stack.root, &context)?,
             names: hub.sources().into_iter().map(|source| source.name).collect(),
@@ -76,7 +68,7 @@ impl SchedulerBuilder<'_> {
             cache: cache.clone(),
             settings: stack.settings.clone(),
             abilities,
-            clock,
+            clock: stack.clock.clone(),
             requests: HashMap::new(),
             dropped: Arc::default(),
             loads: BTreeMap::new(),

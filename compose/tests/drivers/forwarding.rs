@@ -49,6 +49,10 @@ impl Connector for Strict {
         "Strict"
     }
 
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
+    }
+
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
         let (mut half, order) = (MockDecider::new(), &mut Sequence::new());
         let (link, source, signed_off) =

@@ -197,7 +197,8 @@ impl Rig {
             memory.push(bytes);
         }
         let hellos = workers.iter().rev().map(|worker| carried(&worker.hello())).collect();
-        let builder = abilities(Scheduler::builder(stack, cache)).clock(clock.clone());
+        let stack = stack.clone().with_clock(clock.clone());
+        let builder = abilities(Scheduler::builder(&stack, cache));
         let scheduler = builder.build(hellos)?;
         Ok(Self { scheduler, workers, memory, clock, a: Script::new(0), b: Script::new(0) })
     }

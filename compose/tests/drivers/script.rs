@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvrelay::connector::{
-    Connector, Finish, Intent, JobResult, Lease, Link, Load, Lookup, Offer, Outcome, Parting,
-    Progress, RequestView, Save, SchedulerConnector, SchedulerContext, Task, WorkerConnector,
-    WorkerContext,
+    Capabilities, Connector, Finish, Intent, JobResult, Lease, Link, Load, Lookup, Offer, Outcome,
+    Parting, Progress, RequestView, Save, SchedulerConnector, SchedulerContext, Task,
+    WorkerConnector, WorkerContext,
 };
 use kvrelay::geometry::{CacheLayout, RankLayout};
 use kvrelay::job::{InFlight, LoadJob, SaveJob};
@@ -184,6 +184,10 @@ impl FromConfig for Script {
 impl Connector for Script {
     fn name(&self) -> &str {
         "Scripted"
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

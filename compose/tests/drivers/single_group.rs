@@ -35,6 +35,10 @@ impl SingleGroupConnector for DenseOnly {
         "DenseOnly"
     }
 
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
+    }
+
     fn scheduler(&self, _: &SchedulerContext) -> Result<Box<dyn SingleGroupScheduler>> {
         Ok(Box::new(self.clone()))
     }

@@ -27,7 +27,7 @@ pub use config::HandoffConfig;
 use config::Settings;
 use kvrelay_core::Result;
 use kvrelay_core::connector::{
-    Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
+    Capabilities, Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
 };
 use kvrelay_core::registry::Role;
 pub use tcp::TcpConnector;
@@ -60,6 +60,10 @@ impl HandoffConnector {
 impl Connector for HandoffConnector {
     fn name(&self) -> &str {
         self.settings.transport
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default().hands_off(self.settings.lease, self.settings.longest_lease)
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use kvrelay_core::connector::{
-    Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
+    Capabilities, Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
 };
 use kvrelay_core::memory::DeviceKind;
 use kvrelay_core::plan::Fabric;
@@ -55,6 +55,10 @@ impl FromConfig for TcpConnector {
 impl Connector for TcpConnector {
     fn name(&self) -> &str {
         self.0.name()
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        self.0.capabilities()
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

@@ -29,7 +29,7 @@ pub struct TransportContext<'a> {
 
 /// One rank's end of a network. Peers can read the rank's pools for as long as it lives.
 ///
-/// It knows nothing of models, sharding or leases. Its calls run on the driver's tokio runtime.
+/// It knows nothing of models, sharding or leases. Its calls run on the connectors' tokio runtime.
 #[async_trait]
 pub trait Transport: Send + Sync {
     /// What a run costs on it, which decides when short runs are read as long ones.

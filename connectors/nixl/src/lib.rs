@@ -12,7 +12,7 @@ use std::path::PathBuf;
 
 use kvrelay_core::config::Json;
 use kvrelay_core::connector::{
-    Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
+    Capabilities, Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
 };
 use kvrelay_core::registry::{FromConfig, Registration, Role};
 use kvrelay_core::{Result, ensure};
@@ -81,6 +81,10 @@ impl FromConfig for NixlConnector {
 impl Connector for NixlConnector {
     fn name(&self) -> &str {
         self.0.name()
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        self.0.capabilities()
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

@@ -10,7 +10,7 @@ mod worker;
 
 use kvrelay_core::config::Bounded;
 use kvrelay_core::connector::{
-    Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
+    Capabilities, Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
 };
 use kvrelay_core::geometry::RankLayout;
 use kvrelay_core::plan::Packing;
@@ -83,6 +83,10 @@ impl FromConfig for OffloadingConnector {
 impl Connector for OffloadingConnector {
     fn name(&self) -> &str {
         NAME
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default().keeps_chunks_of(self.chunk).within_bytes(self.budget)
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

@@ -10,7 +10,8 @@ struct Engine {
     id: String,
     cache: CacheSpec,
     clock: Clock,
-    runtime: LazyRuntime,
+    given_runtime: Option<Runtime>,
+    own_runtime: LazyRuntime,
 }
 
 /// What either half of a connector is built with.
@@ -23,9 +24,16 @@ pub struct Context {
 
 impl Context {
     #[doc(hidden)]
-    pub fn new(engine_id: String, cache: CacheSpec, clock: Clock, hub: &Hub, name: &str) -> Self {
-        let engine =
-            Arc::new(Engine { id: engine_id, cache, clock, runtime: LazyRuntime::default() });
+    pub fn new(
+        engine_id: String,
+        cache: CacheSpec,
+        clock: Clock,
+        given_runtime: Option<Runtime>,
+        hub: &Hub,
+        name: &str,
+    ) -> Self {
+        let own_runtime = LazyRuntime::default();
+        let engine = Arc::new(Engine { id: engine_id, cache, clock, given_runtime, own_runtime });
         let (name, link) = hub.add(name, None);
         Self { engine, name, link }
     }
@@ -50,9 +58,9 @@ impl Context {
         self.link.source
     }
 
-    /// The driver's tokio runtime, which starts when it is first asked for.
+    /// The engine's tokio runtime, or else the driver's own, which starts when it is first asked for.
     pub fn runtime(&self) -> Result<Runtime> {
-        self.engine.runtime.get()
+        self.engine.given_runtime.clone().map_or_else(|| self.engine.own_runtime.get(), Ok)
     }
 
     /// The clock to take deadlines from.

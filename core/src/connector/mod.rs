@@ -7,6 +7,7 @@
 //! No lifecycle method has a default body, so a wrapper cannot forget one. A backend that handles
 //! only one full-attention group may implement the simpler [`SingleGroupConnector`] instead.
 
+mod capabilities;
 mod context;
 mod keepsake;
 mod link;
@@ -18,6 +19,7 @@ mod task;
 
 use std::fmt::Debug;
 
+pub use capabilities::Capabilities;
 pub use context::{Context, SchedulerContext, WorkerContext};
 use dyn_clone::DynClone;
 #[doc(hidden)]
@@ -41,6 +43,9 @@ pub trait Connector: DynClone + Debug + Send + Sync {
     /// Its name in reports and errors, unless the config gives it another.
     fn name(&self) -> &str;
 
+    /// What it promises.
+    fn capabilities(&self) -> Capabilities;
+
     /// Builds the half that lives beside the engine's scheduler.
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>>;
 
@@ -49,6 +54,25 @@ pub trait Connector: DynClone + Debug + Send + Sync {
 }
 
 dyn_clone::clone_trait_object!(Connector);
+
+#[deny(clippy::missing_trait_methods)]
+impl Connector for Box<dyn Connector> {
+    fn name(&self) -> &str {
+        (**self).name()
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        (**self).capabilities()
+    }
+
+    fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
+        (**self).scheduler(context)
+    }
+
+    fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
+        (**self).worker(context)
+    }
+}
 
 /// The half that decides. Every call is on the engine's scheduler thread and must return at once.
 ///

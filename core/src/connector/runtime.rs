@@ -7,11 +7,16 @@ use crate::{Result, error};
 
 const IO_THREADS: usize = 2;
 
-/// The tokio runtime that a driver keeps for its connectors. It ends with the driver.
+/// The tokio runtime on which connectors do their I/O. It may have only one thread.
 #[derive(Clone, Debug)]
 pub struct Runtime(Handle);
 
 impl Runtime {
+    /// The runtime that the caller is in.
+    pub fn current() -> Result<Self> {
+        Handle::try_current().map(Self).map_err(|cause| error!(Misuse, "{cause}"))
+    }
+
     /// Runs `future` to its end.
     pub fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) {
         self.0.spawn(future);
@@ -34,6 +39,7 @@ impl Drop for Background {
     }
 }
 
+/// A driver's own runtime, which ends with it.
 #[derive(Debug, Default)]
 pub(super) struct LazyRuntime(OnceLock<Result<tokio::runtime::Runtime>>);
 

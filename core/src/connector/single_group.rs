@@ -6,8 +6,8 @@ use std::ops::Range;
 use dyn_clone::DynClone;
 
 use super::{
-    Connector, Finish, Intent, Load, Lookup, Offer, Outcome, Parting, Progress, RequestView, Save,
-    SchedulerConnector, SchedulerContext, Task, WorkerConnector, WorkerContext,
+    Capabilities, Connector, Finish, Intent, Load, Lookup, Offer, Outcome, Parting, Progress,
+    RequestView, Save, SchedulerConnector, SchedulerContext, Task, WorkerConnector, WorkerContext,
 };
 use crate::geometry::CacheLayout;
 use crate::{CacheIdentity, Coverage, GroupId, Payload, Result, SingleGroupProof};
@@ -18,6 +18,9 @@ const ONLY_GROUP: GroupId = GroupId::new(0);
 pub trait SingleGroupConnector: DynClone + Debug + Send + Sync {
     /// Its name in reports and errors, unless the config gives it another.
     fn name(&self) -> &str;
+
+    /// What it promises.
+    fn capabilities(&self) -> Capabilities;
 
     /// Builds the half that lives beside the engine's scheduler.
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SingleGroupScheduler>>;
@@ -74,6 +77,10 @@ impl SingleGroup {
 impl Connector for SingleGroup {
     fn name(&self) -> &str {
         self.0.name()
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        self.0.capabilities().single_group()
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

@@ -7,7 +7,7 @@ use std::any::Any;
 use async_trait::async_trait;
 use kvrelay::Result;
 use kvrelay::connector::{
-    Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
+    Capabilities, Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
 };
 use kvrelay::plan::Fabric;
 use kvrelay::registry::{FromConfig, Registration, Role};
@@ -31,6 +31,10 @@ impl FromConfig for IdleConnector {
 impl Connector for IdleConnector {
     fn name(&self) -> &str {
         self.0.name()
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        self.0.capabilities()
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

@@ -5,7 +5,7 @@
 use std::collections::{HashMap, HashSet};
 
 use kvrelay::connector::{
-    JobResult, Outcome, Prefix, RequestView, SchedulerContext, SingleGroupConnector,
+    Capabilities, JobResult, Outcome, Prefix, RequestView, SchedulerContext, SingleGroupConnector,
     SingleGroupScheduler, Task, WorkerConnector, WorkerContext,
 };
 use kvrelay::job::{LoadJob, SaveJob};
@@ -46,6 +46,10 @@ impl FromConfig for Notebook {
 impl SingleGroupConnector for Notebook {
     fn name(&self) -> &str {
         "Notebook"
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
     }
 
     fn scheduler(&self, _: &SchedulerContext) -> Result<Box<dyn SingleGroupScheduler>> {

@@ -114,7 +114,8 @@ impl Engine {
             unsafe { RankMemory::new(layout, Host, &[memory.as_ptr()], memory.clone()) };
         let mut worker = Worker::new(stack, &cache, RankId::new(0), registered.unwrap()).unwrap();
         let clock = ManualClock::default();
-        let builder = Scheduler::builder(stack, &cache).clock(clock.clone());
+        let stack = stack.clone().with_clock(clock.clone());
+        let builder = Scheduler::builder(&stack, &cache);
         let mut scheduler = builder.build(vec![worker.hello()]).unwrap();
         let test = std::thread::current();
         let wake = move || test.unpark();

@@ -1,0 +1,121 @@
+use std::time::Duration;
+
+/// What a connector promises. The conformance kit holds it to each promise, and skips the cases
+/// for those that it does not make. The default promises nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Capabilities {
+    chunk: Option<u32>,
+    shared_chunk: Option<u32>,
+    budget: Option<u64>,
+    lease: Option<(Duration, Duration)>,
+    fixed_geometry: bool,
+    single_group: bool,
+}
+
+impl Capabilities {
+    /// With room to spare, a prompt hits again up to its last multiple of `tokens`. With recurrent
+    /// state, that is the last multiple at which the engine took a snapshot.
+    pub fn keeps_chunks_of(self, tokens: u32) -> Self {
+        Self { chunk: Some(tokens.max(1)), ..self }
+    }
+
+    /// The same, and also in every other engine with this configuration, and after a restart.
+    pub fn shares_chunks_of(self, tokens: u32) -> Self {
+        Self { shared_chunk: Some(tokens.max(1)), ..self.keeps_chunks_of(tokens) }
+    }
+
+    /// What it keeps takes at most `bytes`.
+    pub fn within_bytes(self, bytes: u64) -> Self {
+        Self { budget: Some(bytes), ..self }
+    }
+
+    /// It hands a prompt from a prefiller to a decoder. The prefiller keeps the blocks for `lease`
+    /// after it last heard of a decoder, and for `longest` in all.
+    pub fn hands_off(self, lease: Duration, longest: Duration) -> Self {
+        Self { lease: Some((lease, longest.max(lease))), ..self }
+    }
+
+    /// It may refuse or miss between engines whose ranks, blocks or layouts differ.
+    pub fn between_equal_engines_only(self) -> Self {
+        Self { fixed_geometry: true, ..self }
+    }
+
+    /// For a composite: what it promises with one more `child`.
+    pub fn with_child(self, child: Self) -> Self {
+        let finest = |ours: Option<u32>, theirs| ours.into_iter().chain(theirs).min();
+        let budget = match (self.chunk, child.chunk) {
+            (None, _) => child.budget,
+            (_, None) => self.budget,
+            _ => self.budget.zip(child.budget).map(|(ours, theirs)| ours.saturating_add(theirs)),
+        };
+        let leases = self.lease.into_iter().chain(child.lease);
+        Self {
+            chunk: finest(self.chunk, child.chunk),
+            shared_chunk: finest(self.shared_chunk, child.shared_chunk),
+            budget,
+            lease: leases.reduce(|ours, theirs| (ours.0.max(theirs.0), ours.1.max(theirs.1))),
+            fixed_geometry: self.fixed_geometry || child.fixed_geometry,
+            single_group: self.single_group || child.single_group,
+        }
+    }
+
+    /// The tokens of a chunk, if it keeps prompts.
+    pub fn chunk(&self) -> Option<u32> {
+        self.chunk
+    }
+
+    /// The tokens of a chunk, if other engines find what it keeps.
+    pub fn shared_chunk(&self) -> Option<u32> {
+        self.shared_chunk
+    }
+
+    /// The most bytes that it keeps, if there is a limit.
+    pub fn budget(&self) -> Option<u64> {
+        self.budget
+    }
+
+    /// How long a lease stands without renewal, if it hands off.
+    pub fn lease(&self) -> Option<Duration> {
+        self.lease.map(|(lease, _)| lease)
+    }
+
+    /// How long a lease stands at most, if it hands off.
+    pub fn longest_lease(&self) -> Option<Duration> {
+        self.lease.map(|(_, longest)| longest)
+    }
+
+    /// Whether it serves between engines whose ranks, blocks or layouts differ.
+    pub fn reshards(&self) -> bool {
+        !self.fixed_geometry
+    }
+
+    /// Whether it serves hybrid models, as all but a [`SingleGroup`](super::SingleGroup) must.
+    pub fn serves_hybrid_models(&self) -> bool {
+        !self.single_group
+    }
+
+    pub(super) fn single_group(self) -> Self {
+        Self { single_group: true, ..self }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_composite_has_a_budget_only_if_every_tier_has() {
+        let none = Capabilities::default();
+        let (tier, second) = (none.keeps_chunks_of(256).within_bytes(10), Duration::from_secs(1));
+        let stack = none.with_child(tier).with_child(none.hands_off(second, second));
+        assert_eq!((stack.budget(), stack.lease()), (Some(10), Some(second)));
+        assert_eq!(stack.with_child(tier).budget(), Some(20));
+
+        let stack = stack.with_child(none.shares_chunks_of(64));
+        assert_eq!(
+            (stack.budget(), stack.chunk(), stack.shared_chunk()),
+            (None, Some(64), Some(64))
+        );
+    }
+}
