@@ -1,0 +1,115 @@
+//! What a backend implements.
+
+use std::fmt::Debug;
+use std::ops::Range;
+use std::time::SystemTime;
+
+use async_trait::async_trait;
+use kvrelay_core::Result;
+
+use crate::ObjectName;
+
+/// A map from names to bytes that several processes share. It knows nothing of KV.
+///
+/// # Contract
+/// - **An object appears whole or not at all**, also when its writer is killed. A write that was
+///   abandoned blocks no later one.
+/// - Once a `put` or a `delete` has returned `Ok`, every handle on the same store sees it.
+/// - A store may forget any object at any time. A missing object is a value, never an error.
+/// - A batch may be empty, and may name an object twice. It is not a transaction: after an error,
+///   any part of it may have happened.
+/// - Calls come concurrently, on a tokio runtime that may have one thread, so none may block it.
+///   The caller sets the deadline, and may drop a call at any `await`.
+/// - An error is not final: a later call tries again, and connects again if it must.
+/// - An error's text and the `Debug` output hold no password.
+///
+/// The caller checksums what it stores, so a store need not.
+#[async_trait]
+pub trait BlockStore: Debug + Send + Sync {
+    /// One answer for each read, in order: `None` if there is no such object, or else the bytes
+    /// that it has in the range. Those are fewer, or none, where the range passes its end.
+    async fn get(&self, reads: &[Read]) -> Result<Vec<Option<Vec<u8>>>>;
+
+    /// Publishes each object, in the place of any that has its name.
+    async fn put(&self, objects: Vec<(ObjectName, Vec<u8>)>) -> Result<()>;
+
+    /// Removes those of the objects that exist.
+    async fn delete(&self, names: &[ObjectName]) -> Result<()>;
+
+    /// One page of the objects: the first, or the one that an earlier [`Listing::next`] names.
+    ///
+    /// An object that exists throughout is on at least one page, in any order, and what is not an
+    /// object is on none. It serves tools and may be slow: no request waits for it.
+    async fn list(&self, page: Option<&str>) -> Result<Listing>;
+}
+
+/// A range of one object's bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Read {
+    /// The object.
+    pub name: ObjectName,
+    /// The bytes. The end may lie far past the object's, so allocate by [`within`](Self::within).
+    pub range: Range<u64>,
+}
+
+impl Read {
+    /// A read of `range` of the object `name`.
+    pub fn new(name: ObjectName, range: Range<u64>) -> Self {
+        Self { name, range }
+    }
+
+    /// The part of the range that an object of `size` bytes has.
+    pub fn within(&self, size: u64) -> Range<u64> {
+        let end = self.range.end.min(size);
+        self.range.start.min(end)..end
+    }
+
+    /// The answer to this read, given the whole `object`.
+    pub fn slice<'a>(&self, object: &'a [u8]) -> &'a [u8] {
+        let range = self.within(object.len() as u64);
+        &object[range.start as usize..range.end as usize]
+    }
+}
+
+/// One page of a store's objects.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Listing {
+    /// The objects. There may be none although more pages follow.
+    pub objects: Vec<ObjectInfo>,
+    /// What names the next page, unless this is the last.
+    pub next: Option<String>,
+}
+
+impl Listing {
+    /// A page of `objects`, which the page `next` follows.
+    pub fn new(objects: Vec<ObjectInfo>, next: Option<String>) -> Self {
+        Self { objects, next }
+    }
+}
+
+/// What a listing says of an object.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ObjectInfo {
+    /// Its name.
+    pub name: ObjectName,
+    /// Its bytes.
+    pub size: u64,
+    /// When it was published, if the store knows.
+    pub written: Option<SystemTime>,
+}
+
+impl ObjectInfo {
+    /// An object of `size` bytes and unknown age.
+    pub fn new(name: ObjectName, size: u64) -> Self {
+        Self { name, size, written: None }
+    }
+
+    /// Says when it was published.
+    #[must_use]
+    pub fn written_at(self, time: SystemTime) -> Self {
+        Self { written: Some(time), ..self }
+    }
+}
