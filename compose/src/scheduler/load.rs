@@ -427,6 +427,7 @@ impl Scheduler {
             delivered.iter().map(|share| (self.name(share.source), &share.coverage)).collect();
         let loaded_by = |source| delivered.iter().any(|share| share.source == source);
         tracked.remote_prefill.resumed(tokens, loaded_by);
+        tracked.attempt.len_at_start = tracked.len();
         let attempt = &mut tracked.attempt;
         attempt.hit = Usage::of_hit(&self.cache, local_tokens..tokens, &shares);
         (attempt.phase, attempt.position) = (Phase::Running, tokens);

@@ -73,6 +73,8 @@ pub(super) struct Attempt {
     pub(super) filled: Coverage,
     /// Its hit, to be counted if this is the attempt that first computes.
     pub(super) hit: Usage,
+    /// Its tokens when it could first run. Drafts may follow before its first step is declared.
+    pub(super) len_at_start: u32,
     /// What a handoff will need and the engine would let go before then.
     pub(super) kept: Vec<Piece>,
     pub(super) kept_hold: Hold,

@@ -150,11 +150,12 @@ impl Scheduler {
         }
         let mut usage = std::mem::take(&mut tracked.attempt.hit);
         let skipped = usage.local_cache_hit + usage.external_kv_transfer;
-        usage.prompt_tokens = tracked.handoff.map_or(tracked.len(), |point| point.stop).into();
+        let len = tracked.attempt.len_at_start;
+        usage.prompt_tokens = tracked.handoff.map_or(len, |point| point.stop).into();
         usage.local_compute = usage.prompt_tokens.saturating_sub(skipped);
         self.stats.usage += &usage;
 
-        let served = skipped >= self.cache.longest_hit(tracked.len()).into();
+        let served = skipped >= self.cache.longest_hit(len).into();
         if let Some(reason) = tracked.remote_prefill.miss().filter(|_| !served) {
             self.stats.remote_prefills_missed += 1;
             tracing::warn!(request = tracked.view.name(), %reason, "a request asked for a remote prefill and got none");

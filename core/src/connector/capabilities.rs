@@ -1,3 +1,4 @@
+use std::cmp::Reverse;
 use std::time::Duration;
 
 /// What a connector promises. The conformance kit holds it to each promise, and skips the cases
@@ -43,7 +44,13 @@ impl Capabilities {
 
     /// For a composite: what it promises with one more `child`.
     pub fn with_child(self, child: Self) -> Self {
-        let finest = |ours: Option<u32>, theirs| ours.into_iter().chain(theirs).min();
+        // The tier with the most room is the one that can be held to its chunk.
+        let surest = |chunk: fn(&Self) -> Option<u32>| {
+            let tiers = [self, child]
+                .into_iter()
+                .filter_map(|tier| Some((Reverse(tier.budget.unwrap_or(u64::MAX)), chunk(&tier)?)));
+            tiers.min().map(|(_, chunk)| chunk)
+        };
         let budget = match (self.chunk, child.chunk) {
             (None, _) => child.budget,
             (_, None) => self.budget,
@@ -51,8 +58,8 @@ impl Capabilities {
         };
         let leases = self.lease.into_iter().chain(child.lease);
         Self {
-            chunk: finest(self.chunk, child.chunk),
-            shared_chunk: finest(self.shared_chunk, child.shared_chunk),
+            chunk: surest(Self::chunk),
+            shared_chunk: surest(Self::shared_chunk),
             budget,
             lease: leases.reduce(|ours, theirs| (ours.0.max(theirs.0), ours.1.max(theirs.1))),
             fixed_geometry: self.fixed_geometry || child.fixed_geometry,
@@ -112,10 +119,10 @@ mod tests {
         assert_eq!((stack.budget(), stack.lease()), (Some(10), Some(second)));
         assert_eq!(stack.with_child(tier).budget(), Some(20));
 
-        let stack = stack.with_child(none.shares_chunks_of(64));
+        let stack = stack.with_child(none.shares_chunks_of(512));
         assert_eq!(
             (stack.budget(), stack.chunk(), stack.shared_chunk()),
-            (None, Some(64), Some(64))
+            (None, Some(512), Some(512))
         );
     }
 }
