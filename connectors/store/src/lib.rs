@@ -1,8 +1,27 @@
-//! Keeps prompts' KV in a store that engines share.
+//! `StoreConnector`: keeps prompts' KV in a store that engines share, and that outlives them.
+//!
+//! Engines of any TP, PP, block size and layout read what the others wrote. Any fault of the
+//! store is a counted miss.
+//!
+//! A directory is built in. Another backend implements [`BlockStore`], which is a map from names
+//! to bytes, and claims a URL scheme with [`register_backend!`]. The format, the checksums, the
+//! deadlines and hybrid models are this crate's business.
 
+mod backend;
+mod client;
+mod connector;
+mod directory;
+mod format;
 mod name;
+mod orders;
+mod scheduler;
 mod store;
+mod worker;
 
 pub use async_trait::async_trait;
+pub use backend::{Backend, Location, open};
+pub use connector::{StoreConfig, StoreConnector};
+#[doc(hidden)]
+pub use kvrelay_core as __core;
 pub use name::ObjectName;
 pub use store::{BlockStore, Listing, ObjectInfo, Read};

@@ -25,12 +25,14 @@
 //! ```
 
 mod builders;
+mod content;
 mod engine;
 mod overlap;
 mod part;
 mod rank;
 
 pub use builders::{Attention, ConvOrder, Latent, PageOrder, Placement, Recurrent, shard_range};
+pub use content::{Content, Holding};
 pub use engine::CacheLayout;
 pub(crate) use engine::check_same_content;
 pub use part::{Axis, Part};

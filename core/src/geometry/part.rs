@@ -58,7 +58,7 @@ impl Dim {
 }
 
 /// How a range of tokens maps to a part's states.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Stepping {
     /// A state for each so many tokens. It belongs to the last of them.
     Tokens(u32),

@@ -2,11 +2,11 @@
 
 use std::ops::{Deref, Range};
 
-use super::state::lane;
+use super::state::{Lane, lane};
 use super::{InFlight, Job, JobOrder};
 use crate::memory::{Direction, End};
-use crate::plan::{Blocks, Moves, Packing, RemoteBlocks, Route, RunList};
-use crate::{Result, ensure};
+use crate::plan::{Blocks, Moves, Packing, RemoteBlocks, Route, Row, Rows, RunList};
+use crate::{GroupId, Result, ensure};
 
 /// The right to write some pieces on one rank, and the duty to fill them.
 ///
@@ -49,16 +49,34 @@ impl LoadJob {
         buffer: &[u8],
         stored: Range<u32>,
     ) -> Result<()> {
-        ensure!(
-            stored.start <= tokens.start && tokens.end <= stored.end,
-            Misuse,
-            "the buffer holds tokens {stored:?}, not {tokens:?}"
-        );
+        check_stored(&tokens, &stored)?;
         let cache = self.0.blocks(&packing.layout, packing.group, &tokens)?;
         self.unpack(&packing.unpack, &tokens, (buffer, packing.blocks(&stored)), cache)?;
-        self.0.shared.count_written((packing.group, None), tokens, |tokens| {
+        self.0.shared.count_written(Lane::Group(packing.group), tokens, |tokens| {
             packing.layout.bytes(packing.group, tokens)
         });
+        Ok(())
+    }
+
+    /// Copies `tokens` of `group` into the cache from `rows` of `buffer`, which hold `stored`.
+    /// The rows of a rank may come in several calls.
+    pub fn write_rows(
+        &mut self,
+        group: GroupId,
+        tokens: Range<u32>,
+        rows: &[Row],
+        buffer: &[u8],
+        stored: Range<u32>,
+    ) -> Result<()> {
+        check_stored(&tokens, &stored)?;
+        let layout = self.0.memory().layout();
+        let cache = self.0.blocks(layout, group, &tokens)?;
+        let rows = Rows::new(layout, group, rows, &stored, buffer.len() as u64)?;
+        let blocks = Blocks::Rows { first_token: stored.start };
+        self.unpack(&rows.unpack()?, &tokens, (buffer, blocks), cache)?;
+        for (row, bytes) in rows.sizes() {
+            self.0.shared.count_written(Lane::Row(row.holding, row.nth), tokens.clone(), bytes);
+        }
         Ok(())
     }
 
@@ -112,6 +130,15 @@ impl LoadJob {
         // only this job may touch, which our callers borrow exclusively.
         unsafe { memory.device().copy(Direction::ToCache, &copies) }
     }
+}
+
+fn check_stored(tokens: &Range<u32>, stored: &Range<u32>) -> Result<()> {
+    ensure!(
+        stored.start <= tokens.start && tokens.end <= stored.end,
+        Misuse,
+        "the buffer holds tokens {stored:?}, not {tokens:?}"
+    );
+    Ok(())
 }
 
 impl Deref for LoadJob {

@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 
 use super::{Job, JobOrder};
 use crate::memory::{Direction, End, StridedCopy};
-use crate::plan::{Nest, Packing};
-use crate::{RegionId, Result, ensure};
+use crate::plan::{Blocks, Nest, Packing, Row, Rows};
+use crate::{GroupId, RegionId, Result, ensure};
 
 /// The right to read some pieces on one rank. The engine has finished computing them.
 #[derive(Debug)]
@@ -35,6 +35,25 @@ impl SaveJob {
             len: buffer.len(),
         };
         self.copy_out(&self.job.memory().copies(&packing.pack, &tokens, cache, target)?)
+    }
+
+    /// Copies `tokens` of `group` into `rows` of `buffer`.
+    pub fn read_rows(
+        &self,
+        group: GroupId,
+        tokens: Range<u32>,
+        rows: &[Row],
+        buffer: &mut [u8],
+    ) -> Result<()> {
+        let memory = self.job.memory();
+        let cache = End::Cache(self.job.blocks(memory.layout(), group, &tokens)?);
+        let rows = Rows::new(memory.layout(), group, rows, &tokens, buffer.len() as u64)?;
+        let target = End::Buffer {
+            blocks: Blocks::Rows { first_token: tokens.start },
+            address: buffer.as_mut_ptr() as usize,
+            len: buffer.len(),
+        };
+        self.copy_out(&memory.copies(&rows.pack()?, &tokens, cache, target)?)
     }
 
     /// Copies raw runs, each a region, an offset and a length, end to end into `buffer`. This

@@ -58,11 +58,18 @@ pub struct JobEnd {
     pub counters: BTreeMap<String, u64>,
 }
 
-/// A share of a group's bytes that one kind of write fills: all, or those of one route.
-pub(super) type Lane = (GroupId, Option<(RankId, GroupId)>);
+/// A share of the rank's bytes that one kind of write fills.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Lane {
+    Group(GroupId),
+    /// Into a group, from a peer's rank and group.
+    Route(GroupId, RankId, GroupId),
+    /// A holding, and one of its shards.
+    Row(usize, u32),
+}
 
 pub(super) fn lane(route: &Route) -> Lane {
-    (route.group, Some((route.source_rank(), route.source_group)))
+    Lane::Route(route.group, route.source_rank(), route.source_group)
 }
 
 pub(super) struct Ending {

@@ -23,6 +23,10 @@ pub(crate) enum Blocks<'a> {
     Packed {
         first: u32,
     },
+    /// A buffer of rows, which is one block that begins at `first_token`.
+    Rows {
+        first_token: u32,
+    },
     /// No two neighbours, for estimates.
     Scattered,
 }
@@ -35,6 +39,7 @@ impl Blocks<'_> {
             Self::Local { first, ids } => ids[index(first) as usize].get().into(),
             Self::Remote { first, ids } => ids[index(first) as usize].get().into(),
             Self::Packed { first } => index(first),
+            Self::Rows { .. } => 0,
             Self::Scattered => index(0) % 2 * 2,
         }
     }
@@ -60,7 +65,12 @@ struct Batch {
 
 impl Side {
     /// The offset of `state`, and how many states follow it evenly, itself included.
-    fn locate(&self, state: Option<u64>, blocks: Blocks<'_>) -> (u64, u64) {
+    fn locate(&self, stepping: Stepping, state: u64, blocks: Blocks<'_>) -> (u64, u64) {
+        let first = match blocks {
+            Blocks::Rows { first_token } => stepping.states(&(first_token..first_token + 1)).start,
+            _ => 0,
+        };
+        let state = (stepping != Stepping::Recurrent).then(|| state - u64::from(first));
         let per_block = Dim::count(&self.token);
         let within = state.unwrap_or(0) % per_block;
         let offset = blocks.at(state.map(|state| state / per_block)) * self.block_stride
@@ -127,9 +137,10 @@ impl Move {
         let (mut state, end) = (u64::from(states.start), u64::from(states.end));
         let mut open: Option<Batch> = None;
         while state < end {
-            let indexed = (shape.stepping != Stepping::Recurrent).then_some(state);
-            let ((src, src_room), (dst, dst_room)) =
-                (shape.src.locate(indexed, src_blocks), shape.dst.locate(indexed, dst_blocks));
+            let ((src, src_room), (dst, dst_room)) = (
+                shape.src.locate(shape.stepping, state, src_blocks),
+                shape.dst.locate(shape.stepping, state, dst_blocks),
+            );
             let once = Loop { count: 1, src_stride: 0, dst_stride: 0 };
             let next =
                 Batch { src, dst, states: src_room.min(dst_room).min(end - state), repeat: once };

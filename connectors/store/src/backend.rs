@@ -1,0 +1,129 @@
+//! Finds a backend by the scheme of a URL.
+
+use std::fmt;
+use std::sync::Arc;
+
+use kvrelay_core::config::unknown_name;
+use kvrelay_core::{Result, ensure, error};
+use parking_lot::Mutex;
+
+use crate::BlockStore;
+use crate::directory::DIRECTORY;
+
+static REGISTERED: Mutex<Vec<Backend>> = Mutex::new(Vec::new());
+
+/// Where a store is: the `url` of a config. One without a scheme is a directory's path.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Location {
+    url: String,
+}
+
+impl Location {
+    pub(crate) fn parse(url: &str) -> Result<Self> {
+        ensure!(!url.is_empty(), Config, "it is empty");
+        let in_scheme = |letter: char| letter.is_ascii_alphanumeric() || "+-.".contains(letter);
+        let url = match url.split_once("://") {
+            Some((scheme, rest)) if scheme.chars().all(in_scheme) => {
+                format!("{}://{rest}", scheme.to_ascii_lowercase())
+            }
+            _ => format!("{}://{url}", DIRECTORY.scheme),
+        };
+        Ok(Self { url })
+    }
+
+    /// The whole URL, which may hold a password.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// What comes before `://`, in lowercase.
+    pub fn scheme(&self) -> &str {
+        self.url.split_once("://").map_or("", |(scheme, _)| scheme)
+    }
+
+    /// What comes after `://`, as it was written.
+    pub fn rest(&self) -> &str {
+        self.url.split_once("://").map_or("", |(_, rest)| rest)
+    }
+
+    pub(crate) fn backend(&self) -> Result<Backend> {
+        let (scheme, known) = (self.scheme(), Backend::known(&REGISTERED.lock()));
+        let mut claims = known.iter().filter(|backend| backend.scheme == scheme);
+        let backend = claims.next().ok_or_else(|| {
+            let unknown = unknown_name("scheme", scheme, known.iter().map(|each| each.scheme));
+            error!(Config, "{unknown}. A plugin is found only if the program names its crate, as in `use the_plugin as _;`")
+        })?;
+        ensure!(claims.next().is_none(), Config, "two backends are registered as `{scheme}`");
+        Ok(*backend)
+    }
+
+    pub(crate) fn open(&self) -> Result<Arc<dyn BlockStore>> {
+        (self.backend()?.open)(self)
+    }
+}
+
+// The rest may hold a password.
+impl fmt::Debug for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://…", self.scheme())
+    }
+}
+
+/// A URL scheme, and how to open the stores that have it.
+#[derive(Clone, Copy, Debug)]
+pub struct Backend {
+    scheme: &'static str,
+    open: fn(&Location) -> Result<Arc<dyn BlockStore>>,
+}
+
+inventory::collect!(Backend);
+
+impl Backend {
+    /// A backend for `scheme`, which is in lowercase.
+    ///
+    /// `open` is called at start-up, by the scheduler and by each rank, perhaps outside any
+    /// runtime. Its error stops the engine, so it is for what a person must put right, such as a
+    /// bad URL. A store that is merely down must open.
+    pub const fn new(
+        scheme: &'static str,
+        open: fn(&Location) -> Result<Arc<dyn BlockStore>>,
+    ) -> Self {
+        Self { scheme, open }
+    }
+
+    /// Makes it known to the whole process, as [`register_backend!`](crate::register_backend)
+    /// does when it is linked. A scheme that is taken is an error.
+    pub fn register(self) -> Result<()> {
+        let mut registered = REGISTERED.lock();
+        ensure!(
+            Self::known(&registered).iter().all(|other| other.scheme != self.scheme),
+            Config,
+            "two backends are registered as `{}`",
+            self.scheme
+        );
+        registered.push(self);
+        Ok(())
+    }
+
+    fn known(registered: &[Self]) -> Vec<Self> {
+        let linked = inventory::iter::<Self>.into_iter().copied();
+        [DIRECTORY].into_iter().chain(linked).chain(registered.iter().copied()).collect()
+    }
+}
+
+/// Opens the store at `url` with the backend that has its scheme.
+pub fn open(url: &str) -> Result<Arc<dyn BlockStore>> {
+    Location::parse(url)?.open()
+}
+
+/// Makes a [`Backend`] known to every program that links this crate.
+///
+/// The linker drops a crate that no code names, so the host must say `use the_plugin as _;`, or
+/// else call [`Backend::register`] itself. Some compilers warn of an unknown target `qnx` here,
+/// which `#![allow(unexpected_cfgs)]` at the top of the calling crate silences.
+#[macro_export]
+macro_rules! register_backend {
+    ($backend:expr) => {
+        $crate::__core::register!($backend);
+    };
+}

@@ -1,0 +1,133 @@
+//! The configuration, and the two halves that it builds.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvrelay_core::Result;
+use kvrelay_core::config::{Bounded, Seconds};
+use kvrelay_core::connector::{
+    Capabilities, Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
+};
+use kvrelay_core::registry::{FromConfig, Registration, Role};
+use serde::Deserialize;
+
+use crate::client::Client;
+use crate::scheduler::Keeper;
+use crate::worker::Mover;
+use crate::{BlockStore, Location};
+
+const NAME: &str = "StoreConnector";
+
+kvrelay_core::register!(StoreConnector::REGISTRATION);
+
+type ChunkTokens = Bounded<1, { 1 << 20 }>;
+type BatchBytes = Bounded<1, { 1 << 40 }>;
+
+/// The `kv_connector_extra_config` of a [`StoreConnector`].
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StoreConfig {
+    #[serde(deserialize_with = "known_location")]
+    url: Location,
+    block_size: Option<ChunkTokens>,
+    io_timeout_s: Option<Seconds>,
+    retry_after_s: Option<Seconds>,
+    batch_bytes: Option<BatchBytes>,
+}
+
+fn known_location<'de, D: serde::Deserializer<'de>>(url: D) -> Result<Location, D::Error> {
+    Location::parse(&String::deserialize(url)?)
+        .and_then(|location| location.backend().map(|_| location))
+        .map_err(serde::de::Error::custom)
+}
+
+#[derive(Clone, Debug)]
+enum Place {
+    At(Location),
+    Given(Arc<dyn BlockStore>),
+}
+
+/// A tier in a [`BlockStore`]. Its clones use the same store.
+#[derive(Clone, Debug)]
+pub struct StoreConnector {
+    place: Place,
+    chunk: u32,
+    io_timeout: Duration,
+    retry_after: Duration,
+    batch_bytes: u64,
+}
+
+impl StoreConnector {
+    /// For [`Registry::register`](kvrelay_core::registry::Registry::register).
+    pub const REGISTRATION: Registration = Registration::new::<Self>(NAME);
+
+    /// A tier in `store`, with every key at its default.
+    pub fn new(store: Arc<dyn BlockStore>) -> Self {
+        Self::in_place(Place::Given(store))
+    }
+
+    /// Keeps prompts in chunks of `tokens` (256). Only engines with equal chunks share objects.
+    pub fn with_chunks_of(self, tokens: u32) -> Result<Self> {
+        let tokens =
+            ChunkTokens::new(tokens.into()).map_err(|error| error.context("block_size"))?;
+        Ok(Self { chunk: tokens.get_u32(), ..self })
+    }
+
+    /// Gives up on a call to the store after `timeout` (10 s).
+    pub fn with_io_timeout(self, timeout: Duration) -> Result<Self> {
+        let timeout = Seconds::try_from(timeout.as_secs_f64())
+            .map_err(|error| error.context("io_timeout_s"))?;
+        Ok(Self { io_timeout: timeout.get(), ..self })
+    }
+
+    fn in_place(place: Place) -> Self {
+        Self {
+            place,
+            chunk: 256,
+            io_timeout: Duration::from_secs(10),
+            retry_after: Duration::from_secs(5),
+            batch_bytes: 64 << 20,
+        }
+    }
+
+    fn client(&self) -> Result<Client> {
+        let store = match &self.place {
+            Place::At(location) => location.open().map_err(|error| error.context("url"))?,
+            Place::Given(store) => store.clone(),
+        };
+        Ok(Client::new(store, self.io_timeout, self.retry_after))
+    }
+}
+
+impl FromConfig for StoreConnector {
+    type Config = StoreConfig;
+
+    fn from_config(config: StoreConfig, _: Role) -> Result<Self> {
+        let defaults = Self::in_place(Place::At(config.url));
+        Ok(Self {
+            chunk: config.block_size.map_or(defaults.chunk, Bounded::get_u32),
+            io_timeout: config.io_timeout_s.map_or(defaults.io_timeout, Seconds::get),
+            retry_after: config.retry_after_s.map_or(defaults.retry_after, Seconds::get),
+            batch_bytes: config.batch_bytes.map_or(defaults.batch_bytes, Bounded::get),
+            ..defaults
+        })
+    }
+}
+
+impl Connector for StoreConnector {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default().shares_chunks_of(self.chunk)
+    }
+
+    fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
+        Ok(Box::new(Keeper::new(self.client()?, self.chunk, context)?))
+    }
+
+    fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
+        Ok(Box::new(Mover::new(self.client()?, self.batch_bytes, context)?))
+    }
+}

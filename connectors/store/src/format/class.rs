@@ -1,0 +1,202 @@
+//! A model's parts in the one order that every engine agrees on, and which rank writes which.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use kvrelay_core::geometry::{CacheLayout, Content, Holding};
+use kvrelay_core::{GroupId, Key, RankId, Result, Retention, TokenRanges, ensure, error};
+use serde::{Deserialize, Serialize};
+
+use super::{Digest, Header, Run};
+use crate::ObjectName;
+
+/// The classes of an engine. Its scheduler and its ranks number them alike.
+pub(crate) type Classes = std::sync::Arc<[Class]>;
+
+/// One part of the model. It has a row for each shard, or for each kind of opaque page.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Part {
+    pub(super) content: Content,
+    /// If it is opaque, the shards in each of its rows.
+    pages: Vec<Range<u32>>,
+}
+
+impl Part {
+    pub(super) fn rows(&self) -> u32 {
+        if self.pages.is_empty() { self.content.total_shards } else { self.pages.len() as u32 }
+    }
+
+    /// The rows of a rank that holds `shards`.
+    fn rows_of(&self, shards: &Range<u32>) -> Range<u32> {
+        let page = self.pages.iter().position(|page| page == shards);
+        page.map_or(shards.clone(), |page| page as u32..page as u32 + 1)
+    }
+}
+
+/// Orders layers as a model does, `9` before `10`.
+pub(super) fn layer_order(content: &Content) -> (usize, &str) {
+    (content.layer.len(), &content.layer)
+}
+
+/// Like parts of neighbouring layers are neighbours, so that a rank's share is a few runs.
+fn part_order(content: &Content) -> (&str, u32, (usize, &str)) {
+    (&content.part, content.total_shards, layer_order(content))
+}
+
+/// Where one rank has a part.
+#[derive(Clone, Debug)]
+pub(crate) struct Place {
+    pub(crate) holding: usize,
+    pub(crate) group: GroupId,
+    pub(crate) rows: Range<u32>,
+}
+
+/// The layers that share a retention rule, however an engine has grouped them.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Class {
+    /// Of all that must be equal for two engines to share entries.
+    digest: [u8; 32],
+    pub(super) chunk: u32,
+    pub(super) granule: u32,
+    pub(super) parts: Vec<Part>,
+    pub(crate) recurrent: bool,
+    /// This engine's groups that have the layers.
+    pub(crate) groups: Vec<GroupId>,
+    /// How this engine deals the rows out to objects.
+    pub(super) runs: Vec<Run>,
+    /// The rank that writes each of them.
+    pub(crate) writers: Vec<RankId>,
+}
+
+impl Class {
+    pub(crate) fn all_of(layout: &CacheLayout, chunk: u32) -> Result<Classes> {
+        let mut grouped: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        // A window of one needs nothing.
+        for (id, group) in layout.spec().groups().filter(|(_, group)| !group.needs(1).is_empty()) {
+            let granule = group.granule();
+            ensure!(
+                chunk.is_multiple_of(granule),
+                Incompatible,
+                "a chunk of {chunk} tokens would split the cache's opaque pages of {granule}"
+            );
+            let rule = match group.retention() {
+                Retention::Full => "full".to_owned(),
+                Retention::Window(tokens) => format!("window {tokens}"),
+                Retention::Recurrent => "recurrent".to_owned(),
+                other => return Err(error!(Incompatible, "it has no format for {other}")),
+            };
+            grouped.entry((rule, granule, group.is_recurrent())).or_default().push(id);
+        }
+        let ranks: Vec<_> = layout.ranks().iter().map(|rank| rank.holdings()).collect();
+        let class = |((rule, granule, recurrent), groups): ((String, u32, bool), Vec<GroupId>)| {
+            let parts = parts_of(&ranks, &groups);
+            let digest = digest(&rule, granule, chunk, &parts);
+            let (runs, writers) = (Vec::new(), Vec::new());
+            Self { digest, chunk, granule, parts, recurrent, groups, runs, writers }
+                .dealt_to(&ranks)
+        };
+        grouped.into_iter().map(class).collect()
+    }
+
+    /// The name of the first object of its entry under `key`.
+    pub(crate) fn head(&self, namespace: u64, key: Key) -> ObjectName {
+        Digest::new("kvrelay store head")
+            .number(namespace)
+            .bytes(self.digest)
+            .bytes(key.as_bytes())
+            .name()
+    }
+
+    pub(super) fn digest(&self) -> &[u8; 32] {
+        &self.digest
+    }
+
+    /// For each part, where a rank with `holdings` has it.
+    pub(crate) fn places(&self, holdings: &[Holding]) -> Vec<Option<Place>> {
+        let mut places = vec![None; self.parts.len()];
+        for (holding, Holding { content, group, shards, .. }) in holdings.iter().enumerate() {
+            let order = part_order(content);
+            if let Ok(at) =
+                self.parts.binary_search_by(|part| part_order(&part.content).cmp(&order))
+            {
+                let rows = self.parts[at].rows_of(shards);
+                places[at] = Some(Place { holding, group: *group, rows });
+            }
+        }
+        places
+    }
+
+    /// Gives each row to the first rank that has it, so that what ranks repeat is stored once.
+    fn dealt_to(mut self, ranks: &[Vec<Holding>]) -> Result<Self> {
+        let mut dealt = vec![TokenRanges::default(); self.parts.len()];
+        for (rank, holdings) in (0..).map(RankId::new).zip(ranks) {
+            let (object, before) = (self.writers.len() as u32, self.runs.len());
+            for ((part, place), dealt) in (0..).zip(self.places(holdings)).zip(&mut dealt) {
+                let Some(Place { rows, .. }) = place else { continue };
+                let mut new: TokenRanges = [rows.clone()].into_iter().collect();
+                dealt.iter().for_each(|old| new.remove(old));
+                dealt.insert(rows);
+                for rows in new.iter() {
+                    match self.runs[before..].last_mut() {
+                        Some(run) if run.parts.end == part && run.rows == rows => {
+                            run.parts.end += 1
+                        }
+                        _ => self.runs.push(Run { object, parts: part..part + 1, rows }),
+                    }
+                }
+            }
+            if self.runs.len() > before {
+                self.writers.push(rank);
+            }
+        }
+        // A group without layers has an empty object, since a hit needs every group.
+        if self.writers.is_empty() {
+            self.writers.push(RankId::new(0));
+        }
+        ensure!(
+            self.runs.len() <= Header::MAX_RUNS,
+            Incompatible,
+            "the ranks split the model into {} pieces, and the most is {}",
+            self.runs.len(),
+            Header::MAX_RUNS
+        );
+        Ok(self)
+    }
+}
+
+fn parts_of(ranks: &[Vec<Holding>], groups: &[GroupId]) -> Vec<Part> {
+    let mut parts = BTreeMap::new();
+    for Holding { content, shards, .. } in
+        ranks.iter().flatten().filter(|holding| groups.contains(&holding.group))
+    {
+        let (_, pages) = parts.entry(part_order(content)).or_insert((content, BTreeSet::new()));
+        if content.packing.is_some() {
+            pages.insert((shards.start, shards.end));
+        }
+    }
+    let part = |(content, pages): (&Content, BTreeSet<_>)| Part {
+        content: content.clone(),
+        pages: pages.into_iter().map(|(start, end)| start..end).collect(),
+    };
+    parts.into_values().map(part).collect()
+}
+
+fn digest(rule: &str, granule: u32, chunk: u32, parts: &[Part]) -> [u8; 32] {
+    let mut digest = Digest::new("kvrelay store class");
+    digest.bytes(rule).number(granule).number(chunk);
+    for Part { content, pages } in parts {
+        digest
+            .bytes(&content.layer)
+            .bytes(&content.part)
+            .bytes(content.dtype.to_string())
+            .number(content.total_shards)
+            .number(content.channels)
+            .number(content.tokens_per_state().unwrap_or(0))
+            .bytes(content.packing.as_deref().unwrap_or(""))
+            .number(pages.len() as u64);
+        for page in pages {
+            digest.number(page.start).number(page.end);
+        }
+    }
+    digest.finish()
+}

@@ -1,0 +1,124 @@
+//! An entry's objects, and the rows in each.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::class::layer_order;
+use super::{Class, Digest, Header, Object, Run};
+use crate::ObjectName;
+
+/// What one class keeps at one position, as one engine has dealt it out to objects.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    head: [u8; 32],
+    pub(crate) tokens: Range<u32>,
+    runs: Vec<Run>,
+}
+
+/// One row in an object's body.
+pub(crate) struct StoredRow {
+    /// Its part's place in the class.
+    pub(crate) part: usize,
+    pub(crate) row: u32,
+    pub(crate) bytes: Range<u64>,
+}
+
+impl Entry {
+    /// The entry as this engine writes it.
+    pub(crate) fn ours(class: &Class, head: ObjectName, tokens: Range<u32>) -> Self {
+        Self { head: *head.as_bytes(), tokens, runs: class.runs.clone() }
+    }
+
+    /// The entry that the object `head` describes, if that is a whole one which ends at `point`.
+    pub(crate) fn read(
+        class: &Class,
+        head: ObjectName,
+        point: u32,
+        header: Header,
+    ) -> Option<Self> {
+        let Header { index, tokens, body_bytes, runs } = header;
+        let entry = Self { head: *head.as_bytes(), tokens, runs };
+        let Range { start, end } = entry.tokens;
+        let fits = index == 0
+            && (start < end && end == point)
+            && end - start <= if class.recurrent { 1 } else { class.chunk }
+            && start.is_multiple_of(class.granule)
+            && entry.has_each_row_once(class)
+            && entry.body_bytes(class, 0) == body_bytes;
+        fits.then_some(entry)
+    }
+
+    pub(crate) fn head(&self) -> ObjectName {
+        ObjectName::from_bytes(self.head)
+    }
+
+    pub(crate) fn objects(&self, class: &Class) -> impl Iterator<Item = Object> {
+        let last = self.runs.last().map_or(0, |run| run.object);
+        (0..=last).map(|index| self.object(class, index))
+    }
+
+    /// All but the first are named by their header too, so two writers' objects never mix.
+    pub(crate) fn object(&self, class: &Class, index: u32) -> Object {
+        let (tokens, runs) = (self.tokens.clone(), self.runs.clone());
+        let header = Header { index, tokens, body_bytes: self.body_bytes(class, index), runs };
+        let name = match index {
+            0 => self.head(),
+            _ => Digest::new("kvrelay store shard").bytes(self.head).bytes(header.fields()).name(),
+        };
+        Object::new(name, &header)
+    }
+
+    /// The rows of one object. They go by their place on the shard axis and then by layer, so
+    /// that a rank of another engine finds its own in few ranges.
+    pub(crate) fn rows(&self, class: &Class, index: u32) -> Vec<StoredRow> {
+        let mut rows: Vec<_> =
+            self.shares(index).flat_map(|(part, rows)| rows.map(move |row| (part, row))).collect();
+        rows.sort_by_cached_key(|&(at, row)| {
+            let part = &class.parts[at];
+            ((u64::from(row) << 32) / u64::from(part.rows()), layer_order(&part.content), at)
+        });
+        let mut end = 0u64;
+        let stored = rows.into_iter().map(|(part, row)| {
+            let start = end;
+            end = end.saturating_add(class.parts[part].content.row_bytes(&self.tokens));
+            StoredRow { part, row, bytes: start..end }
+        });
+        stored.collect()
+    }
+
+    fn shares(&self, index: u32) -> impl Iterator<Item = (usize, Range<u32>)> {
+        let runs = self.runs.iter().filter(move |run| run.object == index);
+        runs.flat_map(|run| run.parts.clone().map(|part| (part as usize, run.rows.clone())))
+    }
+
+    fn body_bytes(&self, class: &Class, index: u32) -> u64 {
+        let bytes = self.shares(index).map(|(part, rows)| {
+            class.parts[part].content.row_bytes(&self.tokens).saturating_mul(rows.len() as u64)
+        });
+        bytes.fold(0, u64::saturating_add)
+    }
+
+    /// Also checks that the objects are numbered in order from 0, which bounds their count.
+    fn has_each_row_once(&self, class: &Class) -> bool {
+        let mut held = vec![Vec::new(); class.parts.len()];
+        let mut allowed = 0..=0;
+        for Run { object, parts, rows } in &self.runs {
+            match held.get_mut(parts.start as usize..parts.end as usize) {
+                Some(parts)
+                    if allowed.contains(object) && !parts.is_empty() && !rows.is_empty() =>
+                {
+                    parts.iter_mut().for_each(|part| part.push((rows.start, rows.end)))
+                }
+                _ => return false,
+            }
+            allowed = *object..=object + 1;
+        }
+        held.into_iter().zip(&class.parts).all(|(mut rows, part)| {
+            rows.sort_unstable();
+            let end =
+                rows.into_iter().try_fold(0, |next, (start, end)| (start == next).then_some(end));
+            end == Some(part.rows())
+        })
+    }
+}

@@ -1,0 +1,43 @@
+//! The stored format, without I/O. `docs/store.md` gives it byte by byte.
+//!
+//! Layers with one retention rule form a [`Class`]. What a class keeps at one position of a
+//! prompt is an [`Entry`]: an object from each rank that wrote a share of it. The first object
+//! has a name that every engine can derive, and its header leads to the others.
+
+mod class;
+mod entry;
+pub(crate) mod marks;
+mod object;
+
+pub(crate) use class::{Class, Classes, Place};
+pub(crate) use entry::{Entry, StoredRow};
+pub(crate) use object::{Found, Header, MAX_HEADER_BYTES, Object, Run};
+
+use crate::ObjectName;
+
+/// Hashes fields so that no two lists of them give the same bytes.
+struct Digest(blake3::Hasher);
+
+impl Digest {
+    fn new(context: &str) -> Self {
+        Self(blake3::Hasher::new_derive_key(context))
+    }
+
+    fn number(&mut self, number: impl Into<u64>) -> &mut Self {
+        self.0.update(&number.into().to_le_bytes());
+        self
+    }
+
+    fn bytes(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
+        self.number(bytes.as_ref().len() as u64).0.update(bytes.as_ref());
+        self
+    }
+
+    fn finish(&self) -> [u8; 32] {
+        self.0.finalize().into()
+    }
+
+    fn name(&self) -> ObjectName {
+        ObjectName::from_bytes(self.finish())
+    }
+}

@@ -1,0 +1,238 @@
+//! The bytes of one object: a header, a checksum for each segment of the body, and the body.
+
+use std::ops::Range;
+
+use kvrelay_core::{Result, error};
+use serde::{Deserialize, Serialize};
+
+use crate::{ObjectName, Read};
+
+const MAGIC: &[u8; 8] = b"kvrelay\0";
+const VERSION: u32 = 1;
+/// The magic, the version and a check on both. Every version starts so.
+const PREAMBLE_BYTES: usize = 16;
+/// The preamble, the header's length, and the fields before the runs.
+const FIXED_BYTES: usize = 40;
+const RUN_BYTES: usize = 20;
+const SUM_BYTES: usize = 16;
+/// The unit of checking, and so of a ranged read.
+const SEGMENT_BYTES: u64 = 64 << 10;
+pub(crate) const MAX_HEADER_BYTES: u64 = 1 << 20;
+
+/// Says that an object has the same rows of some neighbouring parts.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Run {
+    pub(super) object: u32,
+    pub(super) parts: Range<u32>,
+    pub(super) rows: Range<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Header {
+    /// The object's place in its entry.
+    pub(super) index: u32,
+    pub(super) tokens: Range<u32>,
+    pub(super) body_bytes: u64,
+    /// Of all the entry's objects.
+    pub(super) runs: Vec<Run>,
+}
+
+/// What the first bytes of an object say.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Found {
+    Header(Header),
+    /// The header goes on past them.
+    Cut,
+    Newer,
+    Damaged,
+}
+
+impl Header {
+    pub(super) const MAX_RUNS: usize =
+        (MAX_HEADER_BYTES as usize - FIXED_BYTES - SUM_BYTES) / RUN_BYTES;
+
+    pub(crate) fn parse(name: ObjectName, bytes: &[u8]) -> Found {
+        let word = |at: usize| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
+        match word(MAGIC.len()).filter(|version| bytes.starts_with(&preamble(*version))) {
+            Some(VERSION) => {}
+            Some(version) if version > VERSION => return Found::Newer,
+            _ => return Found::Damaged,
+        }
+        let lengths = FIXED_BYTES + SUM_BYTES..=MAX_HEADER_BYTES as usize;
+        let len = word(PREAMBLE_BYTES).map(|len| len as usize).filter(|len| lengths.contains(len));
+        let Some(len) = len else { return Found::Damaged };
+        let Some(stored) = bytes.get(..len) else { return Found::Cut };
+
+        let word = |at: usize| word(at).unwrap_or(0);
+        let run = |run: usize| {
+            let [object, first_part, end_part, first_row, end_row] =
+                std::array::from_fn(|field| word(FIXED_BYTES + run * RUN_BYTES + field * 4));
+            Run { object, parts: first_part..end_part, rows: first_row..end_row }
+        };
+        let header = Self {
+            index: word(20),
+            tokens: word(24)..word(28),
+            body_bytes: u64::from(word(32)) | u64::from(word(36)) << 32,
+            runs: (0..(len - lengths.start()) / RUN_BYTES).map(run).collect(),
+        };
+        if header.encode(name) == stored { Found::Header(header) } else { Found::Damaged }
+    }
+
+    /// All between the header's length and its checksum.
+    pub(super) fn fields(&self) -> Vec<u8> {
+        let Self { index, tokens, body_bytes, runs } = self;
+        let fixed =
+            [*index, tokens.start, tokens.end, *body_bytes as u32, (body_bytes >> 32) as u32];
+        let runs = runs.iter().flat_map(|Run { object, parts, rows }| {
+            [*object, parts.start, parts.end, rows.start, rows.end]
+        });
+        fixed.into_iter().chain(runs).flat_map(u32::to_le_bytes).collect()
+    }
+
+    /// The checksum covers the name, so an object under another's name is damaged.
+    fn encode(&self, name: ObjectName) -> Vec<u8> {
+        let len = (FIXED_BYTES + self.runs.len() * RUN_BYTES + SUM_BYTES) as u32;
+        let mut bytes = [&preamble(VERSION)[..], &len.to_le_bytes(), &self.fields()].concat();
+        let sum = blake3::keyed_hash(name.as_bytes(), &bytes);
+        bytes.extend(&sum.as_bytes()[..SUM_BYTES]);
+        bytes
+    }
+}
+
+/// Its own check tells a newer version from a flipped bit, which must be written over.
+fn preamble(version: u32) -> Vec<u8> {
+    let start = [&MAGIC[..], &version.to_le_bytes()].concat();
+    [&start, &blake3::hash(&start).as_bytes()[..PREAMBLE_BYTES - start.len()]].concat()
+}
+
+/// An object as it must be, but for its body.
+#[derive(Clone, Debug)]
+pub(crate) struct Object {
+    pub(crate) name: ObjectName,
+    header: Vec<u8>,
+    body_bytes: u64,
+}
+
+impl Object {
+    pub(super) fn new(name: ObjectName, header: &Header) -> Self {
+        Self { name, header: header.encode(name), body_bytes: header.body_bytes }
+    }
+
+    pub(crate) fn size(&self) -> u64 {
+        self.body_start().saturating_add(self.body_bytes)
+    }
+
+    /// Reads the header and the checksums.
+    pub(crate) fn read_front(&self) -> Read {
+        Read::new(self.name, 0..self.body_start())
+    }
+
+    pub(crate) fn read_body(&self, range: &Range<u64>) -> Read {
+        let start = self.body_start();
+        Read::new(self.name, start.saturating_add(range.start)..start.saturating_add(range.end))
+    }
+
+    /// `range` of the body, rounded out to what can be checked.
+    pub(crate) fn whole_segments(&self, range: &Range<u64>) -> Range<u64> {
+        let end = range.end.div_ceil(SEGMENT_BYTES).saturating_mul(SEGMENT_BYTES);
+        range.start / SEGMENT_BYTES * SEGMENT_BYTES..end.min(self.body_bytes)
+    }
+
+    /// The object's bytes, with the body that `fill` writes.
+    pub(crate) fn build(&self, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Vec<u8>> {
+        let (mut bytes, size) = (Vec::new(), usize::try_from(self.size()).unwrap_or(usize::MAX));
+        // `vec!` would abort the engine when memory runs out.
+        bytes
+            .try_reserve_exact(size)
+            .map_err(|cause| error!(Unavailable, "cannot allocate {size} bytes: {cause}"))?;
+        bytes.extend(&self.header);
+        bytes.resize(size, 0);
+        let (front, body) = bytes.split_at_mut(self.body_start() as usize);
+        fill(body)?;
+        for (slot, sum) in front[self.header.len()..].chunks_mut(SUM_BYTES).zip(self.sums(0, body))
+        {
+            slot.copy_from_slice(&sum.as_bytes()[..SUM_BYTES]);
+        }
+        Ok(bytes)
+    }
+
+    /// Whether `bytes` start with this object's header.
+    pub(crate) fn heads(&self, bytes: &[u8]) -> bool {
+        bytes.starts_with(&self.header)
+    }
+
+    /// Whether `bytes` start with the whole object, undamaged.
+    pub(crate) fn is_sound(&self, bytes: &[u8]) -> bool {
+        let body = bytes.get(self.body_start() as usize..self.size() as usize);
+        body.is_some_and(|body| self.vouches_for(bytes, &(0..self.body_bytes), body))
+    }
+
+    /// Whether `front` is this object's, and `bytes` are `range` of its body: whole segments.
+    pub(crate) fn vouches_for(&self, front: &[u8], range: &Range<u64>, bytes: &[u8]) -> bool {
+        let first = range.start / SEGMENT_BYTES;
+        let Some(table) = front.strip_prefix(&self.header[..]) else { return false };
+        let mut table = table.chunks(SUM_BYTES).skip(first as usize);
+        bytes.len() as u64 == range.end - range.start
+            && self.sums(first, bytes).all(|sum| table.next() == Some(&sum.as_bytes()[..SUM_BYTES]))
+    }
+
+    fn body_start(&self) -> u64 {
+        self.header.len() as u64 + self.body_bytes.div_ceil(SEGMENT_BYTES) * SUM_BYTES as u64
+    }
+
+    /// Each is keyed by the header's checksum and its place, so no segment passes for another.
+    fn sums(&self, first: u64, segments: &[u8]) -> impl Iterator<Item = blake3::Hash> {
+        let mut key = [0; 32];
+        key[..SUM_BYTES].copy_from_slice(&self.header[self.header.len() - SUM_BYTES..]);
+        (first..).zip(segments.chunks(SEGMENT_BYTES as usize)).map(move |(place, segment)| {
+            key[SUM_BYTES..SUM_BYTES + 8].copy_from_slice(&place.to_le_bytes());
+            blake3::keyed_hash(&key, segment)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NAME: ObjectName = ObjectName::from_bytes([7; 32]);
+
+    fn sample(body_bytes: u64) -> (Header, Object, Vec<u8>) {
+        let runs = vec![Run { object: 0, parts: 0..2, rows: 0..4 }];
+        let header = Header { index: 0, tokens: 256..512, body_bytes, runs };
+        let object = Object::new(NAME, &header);
+        let bytes = object.build(|body| {
+            body.fill(9);
+            Ok(())
+        });
+        (header, object, bytes.unwrap())
+    }
+
+    #[test]
+    fn every_flipped_bit_and_every_cut_is_damage() {
+        let (header, object, bytes) = sample(40);
+        assert!(object.is_sound(&bytes));
+        assert_eq!(Header::parse(NAME, &bytes), Found::Header(header));
+        assert_eq!(Header::parse(ObjectName::from_bytes([8; 32]), &bytes), Found::Damaged);
+        for bit in 0..bytes.len() * 8 {
+            let mut flipped = bytes.clone();
+            flipped[bit / 8] ^= 1 << (bit % 8);
+            assert!(!object.is_sound(&flipped) && !object.is_sound(&bytes[..bit / 8]), "bit {bit}");
+            let refused = matches!(Header::parse(NAME, &flipped), Found::Damaged | Found::Cut);
+            assert_eq!(refused, bit / 8 < object.header.len(), "bit {bit}");
+        }
+    }
+
+    #[test]
+    fn a_range_is_checked_alone_and_only_in_its_place() {
+        let (_, object, bytes) = sample(3 * SEGMENT_BYTES + 5);
+        let front = object.read_front().slice(&bytes);
+        let range = object.whole_segments(&(2 * SEGMENT_BYTES + 1..3 * SEGMENT_BYTES + 1));
+        assert_eq!(range, 2 * SEGMENT_BYTES..3 * SEGMENT_BYTES + 5);
+        assert!(object.vouches_for(front, &range, object.read_body(&range).slice(&bytes)));
+
+        let (mut swapped, first) = (front.to_vec(), 0..SEGMENT_BYTES);
+        swapped[object.header.len()..].rotate_left(SUM_BYTES);
+        assert!(!object.vouches_for(&swapped, &first, object.read_body(&first).slice(&bytes)));
+    }
+}

@@ -1,0 +1,98 @@
+//! Which entries one attempt of a request adds to the store.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use kvrelay_core::connector::RequestView;
+use kvrelay_core::{CacheSpec, Coverage};
+
+use super::search::{Held, Searcher, Slot};
+use super::survey::Survey;
+use crate::format::marks::Stretch;
+use crate::format::{Class, Entry};
+use crate::orders::SaveOrder;
+
+#[derive(Default)]
+pub(super) struct Attempt {
+    pub(super) number: u32,
+    pub(super) survey: Option<Survey>,
+    /// The entries that its loads read.
+    pub(super) loaded: BTreeSet<Slot>,
+    /// A load of this request has failed, so nothing that a lookup sees is taken on trust.
+    pub(super) suspicious: bool,
+    /// Where it began to compute.
+    pub(super) resumed_at: Option<u32>,
+    chunks_done: u32,
+    snapshots_done: BTreeSet<u32>,
+}
+
+impl Attempt {
+    pub(super) fn followed_by(&self, number: u32) -> Self {
+        Self { number, suspicious: self.suspicious, ..Self::default() }
+    }
+
+    /// The prompt's new chunks up to `computed`, and what its new snapshots need.
+    pub(super) fn orders(
+        &mut self,
+        request: &RequestView,
+        (computed, available): (u32, &Coverage),
+        cache: &CacheSpec,
+        searcher: &Searcher,
+    ) -> Vec<SaveOrder> {
+        let (prompt, chunk) = (request.prompt_len(), searcher.chunk);
+        let chunks = computed.min(prompt) / chunk;
+        let mut points: BTreeSet<_> = (self.chunks_done + 1..=chunks).map(|n| n * chunk).collect();
+        self.chunks_done = self.chunks_done.max(chunks);
+        for group in searcher.states().iter().flat_map(|(_, class)| &class.groups) {
+            let snapshots =
+                available.group(*group).within(0..prompt).flatten().map(|last| last + 1);
+            points.extend(snapshots.filter(|point| self.snapshots_done.insert(*point)));
+        }
+
+        let order = |point: u32, index: usize| {
+            let (class, namespace) = (&searcher.classes[index], searcher.namespace);
+            let rival =
+                match self.survey.as_ref().and_then(|survey| survey.held.get(&(point, index))) {
+                    None => None,
+                    Some(Held::Whole(entry)) if self.doubts((point, index)) => Some(entry),
+                    Some(_) => return None,
+                };
+            let tokens = worth_keeping(cache, class, point, chunk, available)?;
+            let stretch = Stretch::over(tokens.clone(), |at| request.key(at)).next();
+            let marks = stretch.filter(|_| class.recurrent).into_iter();
+            let marks = marks.flat_map(|stretch| stretch.marks_of(class, namespace, point - 1));
+            let entry = Entry::ours(class, class.head(namespace, request.key(point)?), tokens);
+            Some(SaveOrder {
+                class: index,
+                rival: rival.filter(|rival| **rival != entry).cloned(),
+                marks: marks.map(|name| *name.as_bytes()).collect(),
+                entry,
+            })
+        };
+        let slots = points
+            .into_iter()
+            .flat_map(|at| (0..searcher.classes.len()).map(move |class| (at, class)));
+        slots.filter_map(|(point, class)| order(point, class)).collect()
+    }
+
+    /// A lookup sees no damage in a body. So the ranks check what had to be computed although it
+    /// was stored, and one pass over a prompt repairs all of it.
+    fn doubts(&self, slot: Slot) -> bool {
+        let computed = self.resumed_at.is_some_and(|resumed| slot.0 > resumed);
+        self.suspicious || (computed && !self.loaded.contains(&slot))
+    }
+}
+
+/// What all the groups of `class` can give.
+fn worth_keeping(
+    cache: &CacheSpec,
+    class: &Class,
+    point: u32,
+    chunk: u32,
+    available: &Coverage,
+) -> Option<Range<u32>> {
+    let start = class.groups.iter().try_fold(0, |start, group| {
+        Some(cache.worth_keeping(*group, point, chunk, available)?.start.max(start))
+    })?;
+    Some(start..point).filter(|tokens| !tokens.is_empty())
+}

@@ -1,0 +1,86 @@
+//! What one attempt of a request knows of the store. Nothing here waits.
+
+use std::collections::BTreeMap;
+
+use kvrelay_core::connector::{RequestView, Runtime};
+use kvrelay_core::{Coverage, Key};
+use tokio::sync::oneshot::error::TryRecvError;
+use tokio::sync::oneshot::{self, Receiver};
+
+use super::search::{Answer, Held, Question, Searcher, Slot};
+use crate::format::marks::Stretch;
+
+/// It is made once an attempt, so nothing that it has learnt outlives a failed load.
+pub(super) struct Survey {
+    /// The request's length and its last key, which change when it grows or rewinds.
+    subject: (u32, Option<Key>),
+    awaited: Option<Receiver<Answer>>,
+    pub(super) held: BTreeMap<Slot, Held>,
+    pub(super) coverage: Coverage,
+}
+
+impl Survey {
+    pub(super) fn start(request: &RequestView, searcher: &Searcher, runtime: &Runtime) -> Self {
+        let (subject @ (len, _), chunk) = (subject(request), searcher.chunk);
+        let ends = (1..=len / chunk).map(|chunks| chunks * chunk);
+        let ends: Vec<_> = ends.map_while(|end| Some((end, request.key(end)?))).collect();
+        let with_state = if searcher.states().is_some() { 0..len } else { 0..0 };
+        let stretches: Vec<_> = Stretch::over(with_state, |at| request.key(at)).collect();
+        let awaited = (!ends.is_empty() || !stretches.is_empty())
+            .then(|| ask(Question::Chunks { ends, stretches }, searcher, runtime));
+        Self { subject, awaited, held: BTreeMap::new(), coverage: Coverage::new() }
+    }
+
+    pub(super) fn is_of(&self, request: &RequestView) -> bool {
+        self.subject == subject(request)
+    }
+
+    pub(super) fn is_pending(&self) -> bool {
+        self.awaited.is_some()
+    }
+
+    /// Takes in an answer that has come, and asks about the snapshots that it hints at.
+    pub(super) fn advance(
+        &mut self,
+        request: &RequestView,
+        searcher: &Searcher,
+        runtime: &Runtime,
+    ) {
+        let answer = match self.awaited.as_mut().map(Receiver::try_recv) {
+            None | Some(Err(TryRecvError::Empty)) => return,
+            Some(answer) => answer.unwrap_or_default(),
+        };
+        for ((_, class), held) in &answer.held {
+            if let Held::Whole(entry) = held {
+                let groups = &searcher.classes[*class].groups;
+                self.coverage.extend(groups.iter().map(|group| (*group, entry.tokens.clone())));
+            }
+        }
+        self.held.extend(answer.held);
+        let points = answer.marked.into_iter().flatten().map(|last_token| last_token + 1);
+        let points: Vec<_> = points.filter_map(|at| Some((at, request.key(at)?))).collect();
+        self.awaited =
+            (!points.is_empty()).then(|| ask(Question::Snapshots(points), searcher, runtime));
+    }
+}
+
+fn subject(request: &RequestView) -> (u32, Option<Key>) {
+    let len = request.tokens().len() as u32;
+    (len, (0..=len).rev().find_map(|at| request.key(at)))
+}
+
+fn ask(question: Question, searcher: &Searcher, runtime: &Runtime) -> Receiver<Answer> {
+    let ((mut reply, answer), searcher) = (oneshot::channel(), searcher.clone());
+    runtime.spawn(async move {
+        let _turn = tokio::select! {
+            biased;
+            () = reply.closed() => return,
+            turn = searcher.turns.acquire() => turn,
+        };
+        // Once begun it runs on without its request: only its deadline shows that a store hangs.
+        if reply.send(searcher.answer(question).await).is_ok() {
+            searcher.link().wake();
+        }
+    });
+    answer
+}

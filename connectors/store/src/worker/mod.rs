@@ -1,0 +1,116 @@
+//! The worker half: a task for each job, a few at a time.
+
+mod load;
+mod running;
+mod save;
+
+use std::sync::Arc;
+
+use kvrelay_core::connector::{Runtime, WorkerConnector, WorkerContext};
+use kvrelay_core::geometry::Holding;
+use kvrelay_core::job::{LoadJob, SaveJob};
+use kvrelay_core::memory::Pools;
+use kvrelay_core::plan::Row;
+use kvrelay_core::{GroupId, Payload, RankId, Result, SourceId, error};
+use running::Running;
+use tokio::sync::Semaphore;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::client::Client;
+use crate::format::{Class, Classes, Place, StoredRow};
+
+const CONCURRENT_LOADS: usize = 4;
+
+/// What every job of a rank works with.
+#[derive(Clone)]
+struct Rank {
+    id: RankId,
+    client: Arc<Client>,
+    batch_bytes: u64,
+    classes: Classes,
+    /// By class, then by part.
+    places: Arc<[Vec<Option<Place>>]>,
+}
+
+impl Rank {
+    fn class(&self, index: usize) -> Result<&Class> {
+        self.classes.get(index).ok_or_else(|| error!(Protocol, "there is no class {index}"))
+    }
+
+    /// If this rank has `stored`: its group, and the row in a buffer that holds a body from `start`.
+    fn row(&self, class: usize, stored: &StoredRow, start: u64) -> Option<(GroupId, Row)> {
+        let Place { holding, group, rows } = self.places.get(class)?.get(stored.part)?.as_ref()?;
+        let row = || Row::new(*holding, stored.row - rows.start, stored.bytes.start - start);
+        rows.contains(&stored.row).then(|| (*group, row()))
+    }
+}
+
+fn of_group(rows: &[(GroupId, Row)], group: GroupId) -> Vec<Row> {
+    rows.iter().filter(|(of, _)| *of == group).map(|(_, row)| *row).collect()
+}
+
+pub(crate) struct Mover {
+    rank: Rank,
+    holdings: Vec<Holding>,
+    runtime: Runtime,
+    loads: Arc<Semaphore>,
+    /// One at a time, so that the second of two like prompts finds what the first wrote.
+    saves: Arc<Semaphore>,
+    closed: CancellationToken,
+    _ends_jobs: DropGuard,
+}
+
+impl Mover {
+    pub(crate) fn new(client: Client, batch_bytes: u64, context: &WorkerContext) -> Result<Self> {
+        let (client, closed) = (Arc::new(client), CancellationToken::new());
+        let (classes, places) = Default::default();
+        Ok(Self {
+            rank: Rank { id: context.rank(), client, batch_bytes, classes, places },
+            holdings: Vec::new(),
+            runtime: context.runtime()?,
+            loads: Arc::new(Semaphore::new(CONCURRENT_LOADS)),
+            saves: Arc::new(Semaphore::new(1)),
+            _ends_jobs: closed.clone().drop_guard(),
+            closed,
+        })
+    }
+
+    fn place_parts(&mut self) {
+        self.rank.places =
+            self.rank.classes.iter().map(|class| class.places(&self.holdings)).collect();
+    }
+}
+
+impl WorkerConnector for Mover {
+    fn attach(&mut self, pools: &Pools) -> Result<Payload> {
+        self.holdings = pools.layout().holdings();
+        self.place_parts();
+        Ok(Payload::default())
+    }
+
+    fn load(&mut self, job: LoadJob) {
+        let (rank, turns) = (self.rank.clone(), self.loads.clone());
+        let job = Running::new(job, self.closed.clone());
+        self.runtime.spawn(async move {
+            let result = job.in_turn(&turns, load::run(&rank, &job)).await;
+            job.end(|job| job.finish(result));
+        });
+    }
+
+    fn save(&mut self, job: SaveJob) {
+        let (rank, turns) = (self.rank.clone(), self.saves.clone());
+        let job = Running::new(job, self.closed.clone());
+        self.runtime.spawn(async move {
+            let result = job.in_turn(&turns, save::run(&rank, &job)).await;
+            job.end(|job| job.finish(result));
+        });
+    }
+
+    fn message(&mut self, _: SourceId, message: &Payload) {
+        match message.decode() {
+            Ok(classes) => self.rank.classes = classes,
+            Err(error) => tracing::error!(%error, "the store's classes did not reach a rank"),
+        }
+        self.place_parts();
+    }
+}

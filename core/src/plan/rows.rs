@@ -1,0 +1,101 @@
+//! Copies between a cache and a buffer whose order owes nothing to the cache's layout.
+
+use std::ops::Range;
+
+use super::Moves;
+use crate::geometry::{Dim, Part, RankLayout};
+use crate::{Group, GroupId, RegionId, Result, ensure, error};
+
+/// One shard of one part in a buffer: state after state, each with its channels in order.
+///
+/// Every engine reads a row alike, whatever its TP, block size and layout. An opaque part has one
+/// row, of whole pages, for all the shards on its rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Row {
+    pub(crate) holding: usize,
+    pub(crate) nth: u32,
+    offset: u64,
+}
+
+impl Row {
+    /// The `nth` shard that the rank has of one of its [holdings](RankLayout::holdings), starting
+    /// `offset` bytes into the buffer.
+    pub fn new(holding: usize, nth: u32, offset: u64) -> Self {
+        Self { holding, nth, offset }
+    }
+}
+
+/// Rows that fit their rank and their buffer, each with its part in the cache and in the buffer.
+pub(crate) struct Rows<'a> {
+    group: &'a Group,
+    pairs: Vec<(Row, &'a Part, Part)>,
+}
+
+impl<'a> Rows<'a> {
+    /// Checks `rows` of `group`, which hold `stored`, against a buffer of `buffer_bytes`.
+    pub(crate) fn new(
+        layout: &'a RankLayout,
+        group: GroupId,
+        rows: &[Row],
+        stored: &Range<u32>,
+        buffer_bytes: u64,
+    ) -> Result<Self> {
+        let parts: Vec<_> = layout.parts().collect();
+        let mut rows = rows.to_vec();
+        // In the cache's order, neighbours fuse into one loop.
+        rows.sort_unstable();
+        let pair = |row: Row| {
+            let held = parts.get(row.holding).filter(|(layer, _, part)| {
+                layer.group == group && u64::from(row.nth) < Dim::count(&part.shard)
+            });
+            let &(_, rules, part) =
+                held.ok_or_else(|| error!(Misuse, "{row:?} is not in this rank's group {group}"))?;
+            let states = part.stepping(rules).states(stored).len() as u64;
+            let end = state_bytes(part).saturating_mul(states).saturating_add(row.offset);
+            ensure!(
+                end <= buffer_bytes,
+                Misuse,
+                "the buffer has {buffer_bytes} bytes, and a row ends at {end}"
+            );
+            Ok((row, part, in_buffer(part, row, buffer_bytes)))
+        };
+        let pairs = rows.into_iter().map(pair).collect::<Result<_>>()?;
+        Ok(Self { group: layout.group(group)?, pairs })
+    }
+
+    pub(crate) fn pack(&self) -> Result<Moves> {
+        let pairs = self.pairs.iter().map(|(_, part, row)| (*part, row, row.shards.clone()));
+        Moves::compile(self.group, pairs)
+    }
+
+    pub(crate) fn unpack(&self) -> Result<Moves> {
+        let pairs = self.pairs.iter().map(|(_, part, row)| (row, *part, row.shards.clone()));
+        Moves::compile(self.group, pairs)
+    }
+
+    /// Each row, with what gives its bytes for a range of tokens.
+    pub(crate) fn sizes(&self) -> impl Iterator<Item = (Row, impl Fn(&Range<u32>) -> u64)> {
+        self.pairs.iter().map(|(row, part, _)| {
+            let (stepping, bytes) = (part.stepping(self.group), state_bytes(part));
+            (*row, move |tokens: &Range<u32>| bytes * stepping.states(tokens).len() as u64)
+        })
+    }
+}
+
+/// The bytes of one state in one row of `part`.
+fn state_bytes(part: &Part) -> u64 {
+    Dim::count(&part.channel) * part.dtype.bytes()
+}
+
+/// The row as a part whose one block is the whole buffer.
+fn in_buffer(part: &Part, row: Row, buffer_bytes: u64) -> Part {
+    let shard = part.shards.start + row.nth;
+    Part {
+        shards: if part.packing.is_some() { part.shards.clone() } else { shard..shard + 1 },
+        packing: part.packing.clone(),
+        tokens_per_state: part.tokens_per_state,
+        token: vec![Dim { extent: u32::MAX.into(), stride: state_bytes(part) }],
+        channel: vec![Dim { extent: Dim::count(&part.channel), stride: part.dtype.bytes() }],
+        ..Part::new(&part.name, part.dtype, RegionId::new(0), row.offset, buffer_bytes)
+    }
+}
