@@ -1,8 +1,9 @@
 //! The `kvrelay` command.
 
+mod conform;
 mod print;
 
-use std::io::Write;
+use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -14,6 +15,7 @@ use kvrelay_handoff as _;
 #[cfg(feature = "nixl")]
 use kvrelay_nixl as _;
 use kvrelay_offload as _;
+use kvrelay_store as _;
 use kvrelay_testing::{Launcher, Scenario};
 use serde::Serialize;
 use tracing_subscriber::EnvFilter;
@@ -23,8 +25,9 @@ const EXIT_REFUSED: u8 = 2;
 
 /// Tries a KV cache deployment on this machine, with a reference engine that checks every byte.
 ///
-/// Exit status: 0 when all is well; 1 when a request failed, a byte was wrong or a block leaked;
-/// 2 when the input or the pairing is refused. KVRELAY_LOG sets the log filter (default: warn).
+/// Exit status: 0 when all is well; 1 when a request or a case failed, a byte was wrong or a block leaked;
+/// 2 when the input or the pairing is refused. KVRELAY_LOG sets the log filter (default: warn, and off
+/// for conform).
 #[derive(Parser)]
 #[command(name = "kvrelay", version)]
 struct Cli {
@@ -38,6 +41,8 @@ enum Command {
     Run(RunArgs),
     /// Says whether two engines pair and shows the plan, without allocating a cache.
     Check(CheckArgs),
+    /// Runs the conformance kit on a kv_transfer_config.
+    Conform(conform::Args),
     /// One replica of a run.
     #[command(hide = true)]
     Replica,
@@ -82,12 +87,15 @@ struct CheckArgs {
 
 fn main() -> ExitCode {
     let command = Cli::parse().command;
-    let filter = EnvFilter::try_from_env("KVRELAY_LOG").unwrap_or_else(|_| EnvFilter::new("warn"));
+    // The kit injects thousands of faults, and each would be a warning.
+    let level = if matches!(command, Command::Conform(_)) { "off" } else { "warn" };
+    let filter = EnvFilter::try_from_env("KVRELAY_LOG").unwrap_or_else(|_| EnvFilter::new(level));
     tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
 
     let outcome = registry().and_then(|registry| match command {
         Command::Run(args) => run(args, registry),
         Command::Check(args) => check(args, &registry),
+        Command::Conform(args) => conform::conform(args, registry),
         Command::Replica => kvrelay_testing::serve_replica(&registry).map(|()| ExitCode::SUCCESS),
     });
     outcome.unwrap_or_else(|error| {
@@ -115,10 +123,7 @@ fn run(args: RunArgs, registry: Registry) -> Result<ExitCode> {
         error!(Unavailable, "cannot find this program to start its replicas: {cause}")
     })?;
 
-    let style =
-        ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} requests, {eta} left");
-    let bar = if args.json { ProgressBar::hidden() } else { ProgressBar::new(scenario.requests()) };
-    bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    let bar = progress_bar(scenario.requests(), "requests", args.json);
     let report = kvrelay_testing::run(
         &scenario,
         &Launcher::processes(registry, program, ["replica"]),
@@ -127,7 +132,7 @@ fn run(args: RunArgs, registry: Registry) -> Result<ExitCode> {
     bar.finish_and_clear();
 
     let report = report.map_err(|error| error.context(args.scenario.display()))?;
-    show(&report, args.json, print::report)?;
+    show(stdout(), &report, args.json, print::report)?;
     report.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
     report.errors.iter().for_each(|error| eprintln!("error: {error}"));
     Ok(if report.is_ok() { ExitCode::SUCCESS } else { ExitCode::from(EXIT_FAULT_FOUND) })
@@ -149,16 +154,28 @@ fn check(args: CheckArgs, registry: &Registry) -> Result<ExitCode> {
         }
         (None, None) => return Err(error!(Config, "give a scenario, or --model")),
     };
-    show(&plan, args.json, print::plan).map(|()| ExitCode::SUCCESS)
+    show(stdout(), &plan, args.json, print::plan).map(|()| ExitCode::SUCCESS)
 }
 
-fn show<T: Serialize>(value: &T, json: bool, for_people: fn(&T) -> String) -> Result<()> {
+fn progress_bar(len: u64, of_what: &str, hidden: bool) -> ProgressBar {
+    let template = format!("{{wide_bar}} {{human_pos}}/{{human_len}} {of_what}, {{eta}} left");
+    let style =
+        ProgressStyle::with_template(&template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    if hidden { ProgressBar::hidden() } else { ProgressBar::new(len).with_style(style) }
+}
+
+fn show<T: Serialize>(
+    mut output: impl Write,
+    value: &T,
+    json: bool,
+    for_people: fn(&T) -> String,
+) -> Result<()> {
     let text = if json {
         serde_json::to_string_pretty(value).map_err(std::io::Error::from)
     } else {
         Ok(for_people(value))
     };
-    match text.and_then(|text| writeln!(std::io::stdout(), "{text}")) {
+    match text.and_then(|text| writeln!(output, "{text}")) {
         // A reader such as `head` has seen enough.
         Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
             Err(error!(Unavailable, "cannot write the result: {cause}"))

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use indicatif::{DecimalBytes, HumanBytes, HumanCount};
 use kvrelay::Usage;
+use kvrelay_testing::kit::{CaseOutcome, Conformance, Soak};
 use kvrelay_testing::{EngineSummary, PlanSummary, RankRead, Report};
 
 pub(crate) fn report(report: &Report) -> String {
@@ -169,4 +170,42 @@ fn span(range: &Range<u32>) -> String {
     } else {
         format!("{}-{}", range.start, range.end - 1)
     }
+}
+
+pub(crate) fn conformance(report: &Conformance) -> String {
+    let width = report.cases.iter().map(|case| case.name.len()).max().unwrap_or(0);
+    let mut lines = Vec::new();
+    for case in &report.cases {
+        let outcome = match &case.outcome {
+            CaseOutcome::Passed { .. } => "passed".to_owned(),
+            CaseOutcome::Skipped { reason, .. } => format!("skipped: {reason}"),
+            CaseOutcome::Failed(failure) => format!("FAILED: {}\n{failure}", case.about),
+        };
+        lines.push(format!("{:width$}  {outcome}", case.name));
+    }
+    let Conformance { passed, failed, skipped, .. } = report;
+    format!("{}\n\n{passed} passed, {failed} failed, {skipped} skipped", lines.join("\n"))
+}
+
+pub(crate) fn soak(soak: &Soak) -> String {
+    let counts = [
+        ("requests", soak.requests),
+        ("faults", soak.faults),
+        ("tokens not computed", soak.tokens_skipped),
+        ("promised hits checked", soak.hits_checked),
+        ("bytes verified", soak.bytes_verified),
+    ];
+    let mut lines =
+        Vec::from(counts.map(|(label, count)| format!("{label:24}{}", HumanCount(count))));
+    let memory = soak
+        .resident_bytes
+        .iter()
+        .map(|[half, end]| format!("{} to {}", HumanBytes(*half), HumanBytes(*end)));
+    lines.push(format!("{:24}{}", "memory in each setup", memory.collect::<Vec<_>>().join(", ")));
+    lines.push(
+        soak.failure
+            .as_ref()
+            .map_or("\npassed".to_owned(), |failure| format!("\nFAILED\n{failure}")),
+    );
+    lines.join("\n")
 }

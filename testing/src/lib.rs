@@ -1,5 +1,12 @@
-//! A reference engine that checks every byte that kvrelay's connectors move.
+//! Tells whether a connector, or an engine that embeds kvrelay, is right.
 //!
+//! | To | Start at |
+//! |---|---|
+//! | Certify a connector, a store or a transport | [`conformance!`], then [`kit`] |
+//! | Test an engine against a store or a network that fails | [`faults`] |
+//! | Try a deployment | [`Scenario`] and [`run`] |
+//!
+//! Under them lies a reference engine that checks every byte that a connector moves.
 //! It is a real paged engine without the arithmetic. In the place of KV it writes a function of
 //! the tokens so far, by indexing of its own that shares no code with the planner. A [`Scenario`]
 //! describes a deployment and its traffic; [`run`] serves it and returns a [`Report`].
@@ -24,10 +31,14 @@
 
 mod check;
 mod engine;
+pub mod faults;
+pub mod kit;
 mod model;
 mod run;
 mod scenario;
+mod sim;
 
 pub use check::{EngineSummary, PlanSummary, RankPlan, RankRead, ShardRead, check};
+pub use kit::Kit;
 pub use run::{Engines, Latency, Launcher, Report, RequestCounts, run, serve_replica};
 pub use scenario::Scenario;

@@ -6,19 +6,22 @@ use std::sync::Arc;
 
 use kvrelay::Result;
 use kvrelay::geometry::RankLayout;
-use kvrelay::memory::{Host, HostBuffer, RankMemory};
+use kvrelay::memory::{Device, HostBuffer, RankMemory};
 
 pub(super) struct PoolMemory(Arc<HostBuffer>);
 
 impl PoolMemory {
     /// Allocates the one region of `layout`, and registers it.
-    pub(super) fn allocate(layout: RankLayout) -> Result<(Self, RankMemory)> {
+    pub(super) fn allocate(
+        layout: RankLayout,
+        device: impl Device + 'static,
+    ) -> Result<(Self, RankMemory)> {
         let buffer = Arc::new(HostBuffer::new(layout.regions().iter().sum())?);
         // SAFETY: the buffer has the region's size and lives with the registration. The engine
         // counts pins as references, touches a loading request's blocks only after its verdict,
         // never writes behind what it has declared final, and ends a step after its writes.
         let registered =
-            unsafe { RankMemory::new(layout, Host, &[buffer.as_ptr()], buffer.clone()) }?;
+            unsafe { RankMemory::new(layout, device, &[buffer.as_ptr()], buffer.clone()) }?;
         Ok((Self(buffer), registered))
     }
 

@@ -8,20 +8,22 @@ mod rank;
 mod scheduling;
 mod sequence;
 mod shape;
+mod steering;
 
 use std::collections::BTreeMap;
 
 use kvrelay::registry::Registry;
 use kvrelay::{
-    Ending, Health, Hello, LoadId, MultiConnector, Pins, Prompt, Request, Result, Scheduler, Stack,
+    Ending, Health, Hello, Hit, LoadId, MultiConnector, Pins, Request, Result, Scheduler, Stack,
     Stats, TransferParams, Usage,
 };
 use pool::Pool;
 use rank::Work;
-pub(crate) use rank::{Batch, Findings, Rank};
+pub(crate) use rank::{Batch, Findings, Rank, Remains};
 use sequence::Sequence;
 use serde::{Deserialize, Serialize};
 pub(crate) use shape::{Demand, Shape};
+pub(crate) use steering::{Handling, Order, Queue, Standing, Words};
 
 use crate::scenario::{PlannedRequest, Side};
 
@@ -63,6 +65,8 @@ pub(crate) enum Fate {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Progress {
+    /// It first runs, after a hit of so many tokens.
+    Resumed(u32),
     FirstToken,
     Ended(Fate),
 }
@@ -94,6 +98,9 @@ struct Active {
     prompt_len: u32,
     output_tokens: u32,
     abort_after: Option<u32>,
+    handling: Handling,
+    /// The hit that it is queued with.
+    offered: Option<Hit>,
     /// The tokens of its hit that the engine's own cache gave, until it has been counted.
     uncounted_local: Option<u32>,
 }
@@ -118,8 +125,10 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(shape: &Shape, stack: &Stack, hellos: Vec<Hello>) -> Result<Self> {
+        let spec = shape.spec()?;
+        let builder = Scheduler::builder(stack, &spec).default_failure_policy(shape.failure_policy);
         Ok(Self {
-            scheduler: Scheduler::builder(stack, &shape.spec()?).build(hellos)?,
+            scheduler: builder.build(hellos)?,
             shape: shape.clone(),
             pool: Pool::new(shape.num_blocks, shape.config.audit),
             active: BTreeMap::new(),
@@ -140,19 +149,32 @@ impl Engine {
             params,
             abort_after,
         } = submission;
-        let tokens = text.tokens();
-        let sequence = Sequence::new(&self.shape, salt.as_deref(), &tokens);
-        let prompt = salt.into_iter().fold(Prompt::new(tokens), Prompt::salt);
-        let request = self.scheduler.add_request(format!("request-{id}"), prompt, params)?;
+        self.add(Order {
+            id,
+            name: format!("request-{id}"),
+            words: Words { tokens: text.tokens(), salt, ..Words::default() },
+            output_tokens,
+            params,
+            abort_after,
+            handling: Handling::default(),
+        })
+    }
+
+    pub(crate) fn add(&mut self, order: Order) -> Result<()> {
+        let Order { id, name, words, output_tokens, params, abort_after, handling } = order;
+        let sequence = Sequence::new(&self.shape, words);
+        let request = self.scheduler.add_request(name, sequence.words().prompt(), params)?;
         self.arrivals += 1;
         let active = Active {
             id,
             request,
+            prompt_len: sequence.len(),
             sequence,
             stage: Stage::Waiting,
-            prompt_len: text.len,
             output_tokens,
             abort_after,
+            handling,
+            offered: None,
             uncounted_local: Some(0),
         };
         self.active.insert(self.arrivals, active);

@@ -107,6 +107,20 @@ impl Pool {
         self.cache.get(&key).copied()
     }
 
+    /// Empties the prefix cache.
+    pub(super) fn forget_cached(&mut self) {
+        self.cache.clear();
+        self.blocks.iter_mut().for_each(|block| block.cached_as = None);
+        for id in self.evictable.drain() {
+            self.empty.push(id);
+            self.to_poison.push(id.get());
+        }
+    }
+
+    pub(super) fn has_poison(&self) -> bool {
+        !self.to_poison.is_empty()
+    }
+
     pub(super) fn take_poison(&mut self) -> Vec<u32> {
         std::mem::take(&mut self.to_poison)
     }

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use kvrelay::{RankId, Result, Stack, Step, Worker};
+use kvrelay::memory::{Device, Host};
+use kvrelay::{Fence, RankId, Result, Stack, Step, Worker};
 use serde::{Deserialize, Serialize};
 
 use super::arrangement::Arrangement;
@@ -14,7 +15,7 @@ use super::shape::{Content, Shape};
 pub(super) const POISON: u8 = 0xA5;
 
 /// Consecutive tokens of one group, each with the hash of the tokens up to and including it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Span {
     pub(super) group: usize,
     pub(super) first_token: u32,
@@ -22,7 +23,7 @@ pub(super) struct Span {
     pub(super) blocks: Vec<u32>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Work {
     Compute(Span),
     VerifyLoaded(Span),
@@ -42,12 +43,12 @@ pub(super) enum Work {
 }
 
 /// One step, for every rank.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Batch {
     /// Checks of blocks that may be poisoned next.
     pub(super) first: Vec<Work>,
     pub(super) poison: Vec<u32>,
-    pub(super) step: Step,
+    pub(crate) step: Step,
     pub(super) work: Vec<Work>,
 }
 
@@ -73,28 +74,84 @@ pub(crate) struct Rank {
     shape: Shape,
     arrangement: Arrangement,
     memory: PoolMemory,
+    /// The forward pass that the device has yet to run.
+    queued: Option<(Vec<Work>, Fence)>,
+}
+
+/// The memory of a rank that has died, for a peer that may still be reading it.
+pub(crate) struct Remains {
+    _memory: PoolMemory,
 }
 
 impl Rank {
     pub(crate) fn new(shape: &Shape, stack: &Stack, id: u32) -> Result<Self> {
+        Self::on_device(shape, stack, id, Host)
+    }
+
+    /// `device` must copy host memory.
+    pub(crate) fn on_device(
+        shape: &Shape,
+        stack: &Stack,
+        id: u32,
+        device: impl Device + 'static,
+    ) -> Result<Self> {
         let (spec, arrangement) = (shape.spec()?, Arrangement::new(shape, id)?);
-        let (memory, registered) = PoolMemory::allocate(arrangement.describe(shape, &spec)?)?;
+        let (memory, registered) =
+            PoolMemory::allocate(arrangement.describe(shape, &spec)?, device)?;
         let worker = Worker::new(stack, &spec, RankId::new(id), registered)?;
-        Ok(Self { worker, id, shape: shape.clone(), arrangement, memory })
+        Ok(Self { worker, id, shape: shape.clone(), arrangement, memory, queued: None })
     }
 
     pub(crate) fn execute(&mut self, batch: Batch) -> Findings {
-        let mut findings = self.perform(&batch.first);
+        let mut findings = self.enqueue(batch, || ());
+        findings.add(self.run_queued());
+        findings
+    }
+
+    /// Begins a batch and leaves its forward pass for later, as with asynchronous scheduling.
+    /// `overlap` runs when this batch has begun and the last one's pass has yet to write.
+    pub(crate) fn enqueue(&mut self, batch: Batch, overlap: impl FnOnce()) -> Findings {
+        let Some((work, earlier)) = self.queued.take() else {
+            let findings = self.check_and_poison(&batch.first, &batch.poison);
+            self.queued = Some((batch.work, self.worker.begin_step(batch.step)));
+            return findings;
+        };
+        self.queued = Some((batch.work, self.worker.begin_step(batch.step)));
+        overlap();
+        let mut findings = self.perform(&work);
+        findings.add(self.check_and_poison(&batch.first, &batch.poison));
+        self.worker.end_step(earlier);
+        findings
+    }
+
+    pub(crate) fn has_queued(&self) -> bool {
+        self.queued.is_some()
+    }
+
+    pub(crate) fn run_queued(&mut self) -> Findings {
+        let Some((work, fence)) = self.queued.take() else { return Findings::default() };
+        let findings = self.perform(&work);
+        self.worker.end_step(fence);
+        findings
+    }
+
+    /// Ends its connectors, and poisons its memory.
+    pub(crate) fn die(self) -> Remains {
+        let Self { worker, mut memory, arrangement, .. } = self;
+        drop(worker);
+        memory.bytes_mut(0, arrangement.bytes as usize).fill(POISON);
+        Remains { _memory: memory }
+    }
+
+    fn check_and_poison(&mut self, checks: &[Work], blocks: &[u32]) -> Findings {
+        let findings = self.perform(checks);
         for stripe in &self.arrangement.stripes {
-            for block in &batch.poison {
+            for block in blocks {
                 self.memory
                     .bytes_mut(stripe.offset + u64::from(*block) * stripe.len, stripe.len as usize)
                     .fill(POISON);
             }
         }
-        let fence = self.worker.begin_step(batch.step);
-        findings.add(self.perform(&batch.work));
-        self.worker.end_step(fence);
         findings
     }
 
@@ -173,7 +230,11 @@ impl Rank {
         let stripes = self.arrangement.stripes.iter().map(|stripe| {
             self.memory.bytes(stripe.offset + u64::from(block) * stripe.len, stripe.len as usize)
         });
-        let bytes_wrong = stripes.flatten().filter(|byte| **byte != fill).count() as u64;
+        // Comparing slices is quick even without optimisation.
+        let intact =
+            |bytes: &[u8]| bytes.first() == Some(&fill) && bytes[1..] == bytes[..bytes.len() - 1];
+        let spoilt = stripes.filter(|bytes| !intact(bytes));
+        let bytes_wrong = spoilt.flatten().filter(|byte| **byte != fill).count() as u64;
         let first_wrong = (bytes_wrong > 0)
             .then(|| format!("rank {}: the free block {block} was written to", self.id));
         Findings { bytes_verified: 0, bytes_wrong, first_wrong }

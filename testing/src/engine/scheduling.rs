@@ -1,8 +1,8 @@
 //! Makes one batch: first come, first served, with chunked prefill and preemption.
 
-use kvrelay::{Coverage, FailurePolicy, LoadResult, Result, Verdict, error};
+use kvrelay::{Coverage, FailurePolicy, Hit, LoadResult, Result, Verdict, error};
 
-use super::{Active, Batch, Engine, Fate, Stage, pin};
+use super::{Active, Batch, Engine, Fate, Progress, Queue, Stage, pin};
 
 /// A batch that is being filled.
 struct Draft {
@@ -109,14 +109,16 @@ impl Engine {
     }
 
     fn preempt_youngest(&mut self) -> Result<()> {
-        let running =
-            self.active.iter_mut().rev().find(|(key, active)| {
-                active.stage == Stage::Running && !self.in_batch.contains(key)
-            });
-        let Some((_, victim)) = running else { return Ok(()) };
+        let running = self.keys(|active| active.stage == Stage::Running);
+        let victim = running.into_iter().rfind(|key| !self.in_batch.contains(key));
+        victim.map_or(Ok(()), |key| self.start_over(key))
+    }
+
+    pub(super) fn start_over(&mut self, key: u64) -> Result<()> {
+        let Some(victim) = self.active.get_mut(&key) else { return Ok(()) };
         self.scheduler.preempt(&victim.request)?;
         victim.sequence.release(&mut self.pool);
-        victim.stage = Stage::Waiting;
+        (victim.stage, victim.offered) = (Stage::Waiting, None);
         self.tally.preemptions += 1;
         Ok(())
     }
@@ -125,6 +127,7 @@ impl Engine {
         let Some(active) = self.active.get_mut(&key) else { return Ok(()) };
         let start = active.sequence.position;
         if let Some(local) = active.uncounted_local.take() {
+            self.progress.push((active.id, Progress::Resumed(start)));
             let usage = &mut self.tally.usage;
             usage.prompt_tokens += u64::from(active.target());
             usage.local_cache_hit += u64::from(local);
@@ -132,10 +135,19 @@ impl Engine {
             usage.local_compute += u64::from(active.target() - start);
         }
         let snapshots = active.sequence.advance(&mut self.pool, end, &mut draft.batch.work);
+        // With a drafter, the key of the last token would cover a draft that its KV knows nothing of.
+        let drafting = end == active.sequence.len() && !self.shape.drafter;
+        let drafts = if drafting { active.handling.rejected_drafts } else { 0 };
+        if drafts > 0 {
+            self.scheduler.append_tokens(&active.request, &vec![u32::MAX; drafts as usize])?;
+        }
         pin(
             &mut self.pool,
             self.scheduler.computed(&active.request, end, &active.sequence, &snapshots)?,
         );
+        if drafts > 0 {
+            self.scheduler.rewind(&active.request, end)?;
+        }
         draft.tokens_left -= end - start;
         active.abort_after = active.abort_after.map(|left| left.saturating_sub(1));
         self.in_batch.push(key);
@@ -156,15 +168,40 @@ impl Engine {
             <= u64::from(self.shape.num_blocks / 2)
     }
 
-    /// Starts a waiting request, or its load. Says whether the pool had room.
-    fn admit(&mut self, key: u64, draft: &mut Draft) -> Result<bool> {
-        let Some(active) = self.active.get_mut(&key) else { return Ok(true) };
+    /// The hit that a waiting request can start with now, and what the prefix cache has of it.
+    fn find_hit(&mut self, key: u64) -> Result<Option<(Hit, Coverage)>> {
+        let Some(active) = self.active.get_mut(&key) else { return Ok(None) };
+        if active.handling.queue == Some(Queue::BeforeLookup) {
+            return Ok(None);
+        }
         let local = if self.shape.config.prefix_caching {
             active.sequence.local_coverage(&self.pool)
         } else {
             Coverage::new()
         };
-        let Some(hit) = self.scheduler.lookup(&active.request, &local)? else { return Ok(true) };
+        let hit = match active.offered.take().filter(|_| !self.shape.config.prefix_caching) {
+            Some(hit) => hit,
+            None => loop {
+                match self.scheduler.lookup(&active.request, &local)? {
+                    None => return Ok(None),
+                    Some(_) if active.handling.hits_refused > 0 => {
+                        active.handling.hits_refused -= 1
+                    }
+                    Some(hit) => break active.handling.max_hit.into_iter().fold(hit, Hit::at_most),
+                }
+            },
+        };
+        if active.handling.queue == Some(Queue::AfterLookup) {
+            active.offered = Some(hit);
+            return Ok(None);
+        }
+        Ok(Some((hit, local)))
+    }
+
+    /// Starts a waiting request, or its load. Says whether the pool had room.
+    fn admit(&mut self, key: u64, draft: &mut Draft) -> Result<bool> {
+        let Some((hit, local)) = self.find_hit(key)? else { return Ok(true) };
+        let Some(active) = self.active.get_mut(&key) else { return Ok(true) };
         let step_end = active.target().min(hit.tokens() + draft.tokens_left);
         if !active.sequence.admit(&self.shape, &mut self.pool, hit.tokens(), step_end) {
             return Ok(false);

@@ -9,6 +9,7 @@ use super::mix;
 use super::pool::Pool;
 use super::rank::{Span, Work};
 use super::shape::Shape;
+use super::steering::Words;
 
 #[derive(Debug)]
 struct Table {
@@ -46,6 +47,10 @@ impl Table {
 #[derive(Debug)]
 pub(super) struct Sequence {
     block_size: u32,
+    words: Words,
+    /// A token's KV depends on the next token too.
+    looks_ahead: bool,
+    sparse_snapshots: bool,
     /// The hash of the first `n` tokens, at `n`.
     hashes: Vec<u64>,
     tables: Vec<Table>,
@@ -65,12 +70,17 @@ impl BlockTables for Sequence {
 }
 
 impl Sequence {
-    pub(super) fn new(shape: &Shape, salt: Option<&str>, tokens: &[u32]) -> Self {
-        let identity = format!("{:?}", (&shape.model.name, shape.dtype, salt));
+    pub(super) fn new(shape: &Shape, mut words: Words) -> Self {
+        let tokens = std::mem::take(&mut words.tokens);
+        let model = (&shape.model.name, shape.weights, shape.drafter, shape.dtype);
+        let identity = format!("{:?}", (model, &words.salt, &words.adapter));
         let root = identity.bytes().fold(0, |hash, byte| mix(hash ^ u64::from(byte)));
         let tables = shape.rules.iter().copied().map(Table::new).collect();
         let mut sequence = Self {
             block_size: shape.logical_block,
+            words,
+            looks_ahead: shape.drafter,
+            sparse_snapshots: shape.sparse_snapshots,
             hashes: vec![root],
             tables,
             position: 0,
@@ -79,6 +89,9 @@ impl Sequence {
         };
         sequence.hashes.reserve(tokens.len());
         tokens.iter().for_each(|token| sequence.push(*token));
+        for _ in 0..std::mem::take(&mut sequence.words.answered) {
+            sequence.sample();
+        }
         sequence
     }
 
@@ -86,13 +99,35 @@ impl Sequence {
         self.hashes.len() as u32 - 1
     }
 
+    pub(super) fn words(&self) -> &Words {
+        &self.words
+    }
+
     fn push(&mut self, token: u32) {
-        self.hashes.push(mix(self.hashes[self.hashes.len() - 1] ^ u64::from(token)));
+        self.hashes.push(self.hash_with(token));
+        self.words.tokens.push(token);
+    }
+
+    fn hash_with(&self, token: u32) -> u64 {
+        let media = self.words.media.filter(|(at, _)| *at == self.len());
+        mix(self.hashes[self.len() as usize]
+            ^ u64::from(token)
+            ^ media.map_or(0, |(_, digest)| mix(digest)))
+    }
+
+    fn predict(&self) -> u32 {
+        (self.hashes[self.len() as usize] >> 47) as u32
+    }
+
+    /// The hash of all that the KV of the first `tokens` tokens depends on.
+    fn kv_hash(&self, tokens: u32) -> u64 {
+        let known = self.hashes.get(tokens as usize + usize::from(self.looks_ahead)).copied();
+        known.unwrap_or_else(|| self.hash_with(self.predict()))
     }
 
     /// Appends the token that the "model" predicts.
     pub(super) fn sample(&mut self) -> u32 {
-        let token = (self.hashes[self.hashes.len() - 1] >> 47) as u32;
+        let token = self.predict();
         self.push(token);
         token
     }
@@ -102,8 +137,7 @@ impl Sequence {
         let mut coverage = Coverage::new();
         for (group, table) in self.tables.iter().enumerate() {
             let ends = (1..=self.len() / self.block_size).map(|blocks| blocks * self.block_size);
-            for end in ends.filter(|end| pool.cached((group, self.hashes[*end as usize])).is_some())
-            {
+            for end in ends.filter(|end| pool.cached((group, self.kv_hash(*end))).is_some()) {
                 coverage.insert(
                     GroupId::new(group as u32),
                     end - if table.is_recurrent() { 1 } else { self.block_size }..end,
@@ -169,10 +203,7 @@ impl Sequence {
             }
             for place in places {
                 let end = (place + 1) * self.block_size;
-                match (end <= tokens)
-                    .then(|| pool.cached((group, self.hashes[end as usize])))
-                    .flatten()
-                {
+                match (end <= tokens).then(|| pool.cached((group, self.kv_hash(end)))).flatten() {
                     Some(block) => {
                         pool.retain(block);
                         self.take_shared(group, place, block);
@@ -291,22 +322,23 @@ impl Sequence {
 
     /// After a step: caches what is whole, and frees snapshots and what the windows have left.
     pub(super) fn settle(&mut self, pool: &mut Pool, prefix_caching: bool) {
-        for (group, position, block) in self.snapshots.drain(..).rev() {
+        for (group, position, block) in std::mem::take(&mut self.snapshots).into_iter().rev() {
             if prefix_caching {
-                pool.cache(block, (group, self.hashes[position as usize]));
+                pool.cache(block, (group, self.kv_hash(position)));
             }
             pool.release(block);
         }
         let size = self.block_size;
+        let mut tables = std::mem::take(&mut self.tables);
         for (group, table) in
-            self.tables.iter_mut().enumerate().filter(|(_, table)| !table.is_recurrent())
+            tables.iter_mut().enumerate().filter(|(_, table)| !table.is_recurrent())
         {
             let whole = (self.position / size) as usize;
             for place in (table.cached..whole)
                 .filter(|place| prefix_caching && *place as u32 * size >= table.valid_from)
             {
                 if let Some(block) = table.blocks[place] {
-                    pool.cache(block, (group, self.hashes[(place + 1) * size as usize]));
+                    pool.cache(block, (group, self.kv_hash((place as u32 + 1) * size)));
                 }
             }
             let first_live = (table.attended(self.position).start / size) as usize;
@@ -316,6 +348,7 @@ impl Sequence {
                 .for_each(|block| pool.release(block));
             (table.cached, table.first_live) = (whole, first_live);
         }
+        self.tables = tables;
     }
 
     /// Its running states, which are final once it finishes.
@@ -342,10 +375,11 @@ impl Sequence {
         self.position = 0;
     }
 
-    /// The logical block boundaries that a step up to `end` reaches.
+    /// The logical block boundaries at which a step up to `end` takes snapshots.
     fn boundaries(&self, end: u32) -> impl Iterator<Item = u32> + use<> {
-        let size = self.block_size;
-        (self.position / size + 1..=end / size).map(move |blocks| blocks * size)
+        let (size, sparse) = (self.block_size, self.sparse_snapshots);
+        let reached = (self.position / size + 1..=end / size).map(move |blocks| blocks * size);
+        reached.filter(move |boundary| !sparse || *boundary == end)
     }
 
     fn places(&self, tokens: &Range<u32>) -> Range<u32> {
@@ -365,7 +399,7 @@ impl Sequence {
         Span {
             group,
             first_token: tokens.start,
-            hashes: self.hashes[tokens.start as usize + 1..=tokens.end as usize].to_vec(),
+            hashes: tokens.map(|token| self.kv_hash(token + 1)).collect(),
             blocks,
         }
     }

@@ -5,7 +5,8 @@ use std::ops::Range;
 use kvrelay::config::Bounded;
 use kvrelay::geometry::CacheLayout;
 use kvrelay::{
-    CacheIdentity, CacheSpec, Dtype, Group, MAX_TOKENS, Result, Retention, ensure, error,
+    CacheIdentity, CacheSpec, Dtype, FailurePolicy, Group, MAX_TOKENS, Result, Retention, ensure,
+    error,
 };
 
 use super::arrangement::Arrangement;
@@ -139,9 +140,16 @@ pub(crate) struct Demand {
 pub(crate) struct Shape {
     pub(crate) config: EngineConfig,
     pub(super) model: Model,
-    pub(super) dtype: Dtype,
+    pub(crate) dtype: Dtype,
+    /// The version of the weights.
+    pub(crate) weights: u32,
+    /// It has a drafter that looks one token ahead.
+    pub(crate) drafter: bool,
+    /// It takes a state snapshot only where a step ends on a block boundary.
+    pub(crate) sparse_snapshots: bool,
+    pub(crate) failure_policy: FailurePolicy,
     /// Layers with the same rule share a group.
-    pub(super) rules: Vec<Retention>,
+    pub(crate) rules: Vec<Retention>,
     pub(crate) kernel_block: u32,
     pub(crate) logical_block: u32,
     pub(crate) num_blocks: u32,
@@ -171,6 +179,10 @@ impl Shape {
             config: config.clone(),
             model: model.clone(),
             dtype,
+            weights: 0,
+            drafter: false,
+            sparse_snapshots: false,
+            failure_policy: FailurePolicy::default(),
             rules,
             kernel_block,
             logical_block: kernel_block,
@@ -178,10 +190,26 @@ impl Shape {
             request_blocks: 0,
         };
         shape.logical_block = shape.find_logical_block()?;
-        shape.request_blocks = shape.rules.len() as u64
-            * u64::from(demand.longest_request.div_ceil(shape.logical_block) + 2);
+        shape.request_blocks = shape.blocks_for(demand.longest_request);
         shape.num_blocks = shape.size_pool(demand)?;
         Ok(shape)
+    }
+
+    /// The most blocks that a request of `tokens` tokens can have used by its end.
+    pub(crate) fn blocks_for(&self, tokens: u32) -> u64 {
+        self.rules.len() as u64 * u64::from(tokens.div_ceil(self.logical_block) + 2)
+    }
+
+    /// The bytes of one block of every group, on all ranks.
+    pub(crate) fn block_bytes(&self) -> Result<u64> {
+        let kernels = u64::from(self.logical_block / self.kernel_block);
+        let bytes = |layer: LocalLayer| {
+            let pages = if layer.content.is_state() { 1 } else { kernels };
+            pages * layer.content.page_bytes(self.kernel_block.into())
+        };
+        (0..self.ranks())
+            .map(|rank| Ok(self.layers(rank)?.into_iter().map(bytes).sum::<u64>()))
+            .sum()
     }
 
     /// The smallest multiple of the kernel block whose attention page covers the state page.
@@ -288,10 +316,14 @@ impl Shape {
             }
             group => group.with_kernel_blocks(self.kernel_block),
         };
-        CacheSpec::new(
-            CacheIdentity::new(&self.model.name, self.dtype),
-            self.rules.iter().map(group).collect::<Vec<_>>(),
-        )
+        let mut identity = CacheIdentity::new(&self.model.name, self.dtype);
+        if self.weights > 0 {
+            identity = identity.weights_version(self.weights.to_string());
+        }
+        if self.drafter {
+            identity = identity.drafter("drafter", 1, 0);
+        }
+        CacheSpec::new(identity, self.rules.iter().map(group).collect::<Vec<_>>())
     }
 
     /// Describes every rank, and allocates nothing.

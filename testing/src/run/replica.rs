@@ -231,6 +231,7 @@ impl<'a> Replica<'a> {
     fn tell_progress(&mut self) {
         for (id, progress) in self.engine.take_progress() {
             let event = match progress {
+                Progress::Resumed(_) => continue,
                 Progress::FirstToken => Event::FirstToken(id),
                 Progress::Ended(fate) => Event::Ended(id, fate, Box::new(self.engine.tally())),
             };

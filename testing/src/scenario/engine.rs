@@ -143,6 +143,22 @@ impl EngineConfig {
             .try_for_each(|key| self.set_extra(key, unset))
     }
 
+    /// Lets the stack be a prefiller's and a decoder's in one process, whatever the environment says.
+    pub(crate) fn localise(&mut self) -> Result<()> {
+        self.forget_addresses()?;
+        let kinds = self.connectors();
+        let loopback = || Value::from("127.0.0.1");
+        for (key, value) in
+            [("bind_host", loopback()), ("advertised_host", loopback()), ("port", 0.into())]
+        {
+            self.set_extra(key, |place| is_handoff(&kinds[place].0).then(|| value.clone()))?;
+        }
+        let mut root = self.transfer_config();
+        visit(&mut root, &mut |config| config["kv_role"] = "kv_both".into());
+        self.kv_transfer_config = Json::parse(&root.to_string())?;
+        Ok(())
+    }
+
     fn transfer_config(&self) -> Value {
         serde_json::to_value(&self.kv_transfer_config).unwrap_or_default()
     }

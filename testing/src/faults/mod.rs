@@ -1,0 +1,66 @@
+//! Wrappers that make a store or a transport fail on demand.
+//!
+//! ```
+//! use kvrelay_testing::faults::{FaultyStore, StoreFault, Switch};
+//! # fn wrap(store: impl kvrelay_store::BlockStore + 'static) {
+//!
+//! let switch = Switch::default();
+//! let store = FaultyStore::new(store, switch.clone());
+//! // Give `store` to a `StoreConnector`, serve a request, and then:
+//! switch.set(StoreFault::Hung);
+//! // Serve another, and see that the fault has struck:
+//! assert!(switch.strikes() > 0);
+//! switch.heal();
+//! # }
+//! ```
+
+mod store;
+mod transport;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub use store::{FaultyStore, StoreFault};
+use tokio::sync::watch;
+pub use transport::{FaultyTransport, TransportFault};
+
+/// Sets the fault of every wrapper that was given a clone of it, from any thread.
+#[derive(Clone, Debug)]
+pub struct Switch<Fault> {
+    fault: watch::Sender<Option<Fault>>,
+    strikes: Arc<AtomicU64>,
+}
+
+impl<Fault: Copy + PartialEq> Switch<Fault> {
+    /// Makes `fault` strike every call from now on, in the place of any other.
+    pub fn set(&self, fault: Fault) {
+        self.strikes.store(0, Ordering::Relaxed);
+        self.fault.send_replace(Some(fault));
+    }
+
+    /// Ends the fault. Calls that hang go on.
+    pub fn heal(&self) {
+        self.strikes.store(0, Ordering::Relaxed);
+        self.fault.send_replace(None);
+    }
+
+    /// How many calls the fault that is set has met.
+    pub fn strikes(&self) -> u64 {
+        self.strikes.load(Ordering::Relaxed)
+    }
+
+    /// The fault that a call meets, once `hang` is over.
+    async fn meet(&self, hang: Fault) -> Option<Fault> {
+        let mut fault = self.fault.subscribe();
+        if fault.borrow().is_some() {
+            self.strikes.fetch_add(1, Ordering::Relaxed);
+        }
+        fault.wait_for(|fault| *fault != Some(hang)).await.ok().and_then(|fault| *fault)
+    }
+}
+
+impl<Fault> Default for Switch<Fault> {
+    fn default() -> Self {
+        Self { fault: watch::Sender::new(None), strikes: Arc::default() }
+    }
+}

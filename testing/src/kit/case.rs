@@ -1,0 +1,232 @@
+//! One case: what it needs of a connector, where it runs, and what it does.
+
+use kvrelay::connector::Capabilities;
+use kvrelay::{Result, Retention};
+use serde_json::Value;
+
+use super::script::{LARGEST_BUDGET, Script, Way};
+use super::subject::Origin;
+use super::{CaseOutcome, Failure, Kit, Rule, caches};
+use crate::scenario::Side;
+use crate::sim::{Checked, Placement, Setup, Symptom, Violation};
+
+/// What a case needs beyond a way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Need {
+    Store,
+    Transport,
+    Config,
+    SmallBudget,
+    SingleGroup,
+}
+
+enum Body {
+    Events(fn(&mut Script)),
+    Direct(fn(&Kit, &Capabilities) -> Checked),
+}
+
+pub(super) struct Case {
+    pub(super) about: &'static str,
+    ways: &'static [Way],
+    need: Option<Need>,
+    setups: Vec<Setup>,
+    placements: &'static [Placement],
+    /// A quick run takes half of the matrix, but all of a case's own setups.
+    on_matrix: bool,
+    body: Body,
+}
+
+impl Case {
+    /// It runs for every way, on every kind of cache, in every placement.
+    pub(super) fn new(about: &'static str, events: fn(&mut Script)) -> Self {
+        Self {
+            about,
+            ways: &[Way::Tier, Way::Shared, Way::Handoff],
+            need: None,
+            setups: caches::matrix(),
+            placements: &Placement::ALL,
+            on_matrix: true,
+            body: Body::Events(events),
+        }
+    }
+
+    /// It runs no engine.
+    pub(super) fn direct(about: &'static str, check: fn(&Kit, &Capabilities) -> Checked) -> Self {
+        Self { body: Body::Direct(check), ..Self::new(about, |_| {}) }
+    }
+
+    pub(super) fn for_handoffs(self) -> Self {
+        Self { ways: &[Way::Handoff], ..self }
+    }
+
+    pub(super) fn for_tiers(self) -> Self {
+        Self { ways: &[Way::Tier], ..self }
+    }
+
+    pub(super) fn for_shared_stores(self) -> Self {
+        Self { ways: &[Way::Shared], ..self }
+    }
+
+    pub(super) fn between_engines(self) -> Self {
+        Self { ways: &[Way::Shared, Way::Handoff], ..self }
+    }
+
+    pub(super) fn needing(self, need: Need) -> Self {
+        Self { need: Some(need), ..self }
+    }
+
+    pub(super) fn on(self, setups: impl IntoIterator<Item = Setup>) -> Self {
+        Self { setups: Vec::from_iter(setups), on_matrix: false, ..self }
+    }
+
+    pub(super) fn placed(self, placements: &'static [Placement]) -> Self {
+        Self { placements, ..self }
+    }
+
+    /// Sets keys of the engines in all of its setups.
+    pub(super) fn with(self, keys: Value) -> Self {
+        self.changed(|setup| *setup = setup.clone().with(keys.clone()))
+    }
+
+    pub(super) fn changed(mut self, change: impl Fn(&mut Setup)) -> Self {
+        self.setups.iter_mut().for_each(change);
+        self
+    }
+
+    pub(super) fn run(&self, name: &str, kit: &Kit) -> CaseOutcome {
+        let rule = Rule::of_case(name);
+        let failed = |violation| CaseOutcome::Failed(Failure::new(violation, rule, kit.seed));
+        let capabilities = match kit.subject.capabilities() {
+            Ok(capabilities) => capabilities,
+            Err(error) => return failed(error.into()),
+        };
+        if let Some(reason) = self.unmet_need(kit, &capabilities) {
+            return CaseOutcome::Skipped { reason };
+        }
+        match self.body {
+            Body::Direct(check) => check(kit, &capabilities)
+                .map_or_else(failed, |()| CaseOutcome::Passed { setups: 1, bytes_verified: 0 }),
+            Body::Events(events) => {
+                self.simulate(name, kit, capabilities, events).unwrap_or_else(failed)
+            }
+        }
+    }
+
+    fn unmet_need(&self, kit: &Kit, capabilities: &Capabilities) -> Option<String> {
+        let origin = &kit.subject.origin;
+        let reason = match self.need {
+            Some(Need::Store) if !matches!(origin, Origin::Store(_)) => {
+                "it needs a BlockStore to wrap: see Kit::store"
+            }
+            Some(Need::Transport) if !matches!(origin, Origin::Transport) => {
+                "it needs a Transport to wrap: see Kit::transport"
+            }
+            Some(Need::Config) if !matches!(origin, Origin::Config(..)) => {
+                "it needs a configuration to change: see Kit::config"
+            }
+            Some(Need::SingleGroup) if capabilities.serves_hybrid_models() => {
+                "the connector serves hybrid models"
+            }
+            _ if matches!(self.body, Body::Direct(_)) => return None,
+            _ if !self.ways.iter().any(|way| way.is_promised(capabilities)) => {
+                let promises: Vec<_> = self.ways.iter().map(|way| way.promise()).collect();
+                return Some(format!(
+                    "the connector's capabilities lack {}",
+                    promises.join(" or ")
+                ));
+            }
+            Some(Need::SmallBudget) => match capabilities.budget() {
+                None => "the connector's capabilities lack within_bytes",
+                Some(budget) if budget <= LARGEST_BUDGET => return None,
+                Some(budget) => {
+                    return Some(format!(
+                        "its budget is {budget} bytes, and the kit overflows at most {LARGEST_BUDGET}"
+                    ));
+                }
+            },
+            _ => return None,
+        };
+        Some(reason.to_owned())
+    }
+
+    fn simulate(
+        &self,
+        name: &str,
+        kit: &Kit,
+        capabilities: Capabilities,
+        events: fn(&mut Script),
+    ) -> Checked<CaseOutcome> {
+        let rule = Rule::of_case(name);
+        let (mut setups, mut bytes_verified, mut hits_checked, mut hits_waived) = (0, 0, 0, 0);
+        let mut reason =
+            "the connector handles one full-attention group, and this case has more".to_owned();
+        for setup in self.placed_setups(name, kit) {
+            let Some(script) = self.script(&setup, kit, &capabilities, events)? else { continue };
+            let trial = kit.trial(capabilities, setup, script.longest());
+            match trial.run(&script.events) {
+                Ok(totals) => {
+                    setups += 1;
+                    bytes_verified += totals.bytes_verified;
+                    hits_checked += totals.hits_checked;
+                    hits_waived += totals.hits_waived;
+                }
+                Err(found)
+                    if found.violation.symptom == Symptom::Refused && trial.setup.may_refuse =>
+                {
+                    reason = format!("the connector refuses this cache: {}", found.violation.seen);
+                }
+                Err(found) => {
+                    let shrunk = trial.shrink(&script.events, found);
+                    return Ok(CaseOutcome::Failed(Failure::of_run(&trial, shrunk, rule)));
+                }
+            }
+        }
+        if hits_checked == 0 && hits_waived > 0 {
+            reason = "its budget is too small for the hits of this case to be required".to_owned();
+            // Otherwise a small enough budget would let a connector that always misses pass.
+            if name == super::cases::FIRST_OF_ALL {
+                return Err(Violation { symptom: Symptom::MissedHit, seen: reason });
+            }
+        } else if setups > 0 {
+            return Ok(CaseOutcome::Passed { setups, bytes_verified });
+        }
+        Ok(CaseOutcome::Skipped { reason })
+    }
+
+    /// Each setup in each placement, or for a quick run in one that turns with the case and seed.
+    fn placed_setups(&self, name: &str, kit: &Kit) -> Vec<Setup> {
+        let turn = name.bytes().map(usize::from).sum::<usize>().wrapping_add(kit.seed as usize) % 8;
+        let mut placed = Vec::new();
+        for (place, setup) in self.setups.iter().enumerate() {
+            // The matrix has each cache on one rank, and then each on several.
+            let in_half = !self.on_matrix || (place + place / 4 + turn) % 2 == 0;
+            for (number, placement) in self.placements.iter().enumerate() {
+                if !kit.quick || (in_half && number == (place + turn / 2) % self.placements.len()) {
+                    placed.push(setup.clone().changed(|setup| setup.placement = *placement));
+                }
+            }
+        }
+        placed
+    }
+
+    /// The events for every way that is promised, unless the connector need not serve this cache.
+    fn script(
+        &self,
+        setup: &Setup,
+        kit: &Kit,
+        capabilities: &Capabilities,
+        events: fn(&mut Script),
+    ) -> Result<Option<Script>> {
+        let shape = setup.shape(Side::Decode, "any", 1)?;
+        if shape.rules != [Retention::Full] && !capabilities.serves_hybrid_models() {
+            return Ok(None);
+        }
+        let mut script = Script::new(capabilities, &shape, &kit.subject.origin, kit.seed)?;
+        for way in self.ways.iter().filter(|way| way.is_promised(capabilities)) {
+            script.way = *way;
+            events(&mut script);
+            script.settle();
+        }
+        Ok(Some(script))
+    }
+}

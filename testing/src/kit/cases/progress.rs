@@ -1,0 +1,82 @@
+//! K12: every wait ends. The cases of random traffic are here too, and may find any rule broken.
+
+use super::words::*;
+
+pub(super) fn k12_a_tight_pool() -> Case {
+    Case::new("Eight requests share a pool that two would fill.", |s| {
+        let asks = [(); 4].map(|()| s.loadable(300).generating(30));
+        for ask in [asks, asks].concat() {
+            s.submit(ask);
+        }
+    })
+    .with(json!({"num_blocks": 56}))
+}
+
+pub(super) fn k12_a_silent_rank() -> Case {
+    Case::new("A rank's load stays silent past every deadline, and the request goes on.", |s| {
+        let ask = s.usual();
+        s.on_last_rank(Decode, StallLoads);
+        s.submit(ask);
+        s.then(UntilStruck(Decode));
+        s.then(Pass(PAST_EVERY_DEADLINE));
+        s.serves_again();
+    })
+}
+
+pub(super) fn k12_vllm_57104() -> Case {
+    Case::new("Of 7 blocks one request loads 4 and another 3, and each then needs one more.", |s| {
+        let asks = [4, 3].map(|blocks| s.loadable(blocks * 256 + 1));
+        for ask in asks {
+            s.submit(ask);
+        }
+    })
+    .on([caches::dense().with(json!({"block_size": 256, "num_blocks": 7}))])
+}
+
+pub(super) fn k12_vllm_43433() -> Case {
+    Case::new(
+        "The last request ends with its blocks still pinned, and no more traffic comes.",
+        |s| {
+            let text = s.text(2 * s.unit + 1);
+            s.on_all_ranks(s.source(), LateReports);
+            s.bring(s.saving(text), Ended);
+            s.then(Lull);
+        },
+    )
+}
+
+pub(super) fn k12_vllm_46283() -> Case {
+    Case::new(
+        "A request is aborted while it waits for a prefiller that never answers again.",
+        |s| {
+            s.serves_again();
+            let (_, ask) = s.handle(s.unit + 5);
+            s.inject(Fault::FrozenEngine(Prefill));
+            let request = s.submit(ask);
+            s.then(Lull);
+            s.then(Abort(request));
+            s.then(Pass(PAST_EVERY_DEADLINE));
+            s.then(Kill(Prefill));
+        },
+    )
+    .for_handoffs()
+}
+
+fn random_traffic(s: &mut Script) {
+    // An episode has requests for every way.
+    if s.events.is_empty() {
+        let mut traffic = s.traffic();
+        s.events.extend([false, true].into_iter().flat_map(|deaths| traffic.episode(deaths)));
+    }
+}
+
+pub(super) fn random_traffic_under_faults() -> Case {
+    Case::new("Random requests meet random delays, faults and deaths.", random_traffic)
+        .with(json!({"max_step_tokens": 200}))
+}
+
+pub(super) fn random_traffic_with_a_prefix_cache() -> Case {
+    Case::new("The same with a prefix cache and a drafter.", random_traffic)
+        .with(json!({"prefix_caching": true}))
+        .changed(|setup| setup.drafter = true)
+}

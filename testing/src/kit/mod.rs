@@ -1,0 +1,215 @@
+//! The conformance kit: named cases that hold a plugin to the rules of `docs/contract.md`.
+//!
+//! In a test file, [`conformance!`](crate::conformance) makes a test of each case. [`Kit`] also
+//! runs them by itself:
+//!
+//! ```
+//! use kvrelay_offload::OffloadingConnector;
+//! use kvrelay_testing::Kit;
+//! use kvrelay_testing::kit::CaseOutcome;
+//!
+//! let kit = Kit::connector(OffloadingConnector::new(1 << 30)?);
+//! let report = kit.run_case("k07_a_prompt_hits_again")?;
+//! assert!(matches!(report.outcome, CaseOutcome::Passed { setups: 32, .. }));
+//! let report = kit.run_case("k04_a_replayed_handle")?;
+//! assert!(matches!(report.outcome, CaseOutcome::Skipped { .. }));
+//! # Ok::<(), kvrelay::Error>(())
+//! ```
+
+mod caches;
+mod case;
+mod cases;
+mod report;
+mod rule;
+mod script;
+mod soak;
+mod store_contract;
+mod subject;
+
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+
+use kvrelay::config::unknown_name;
+use kvrelay::connector::{Capabilities, Connector, SingleGroup, SingleGroupConnector};
+use kvrelay::registry::Registry;
+use kvrelay::{Result, error};
+use kvrelay_handoff::{Transport, TransportContext};
+use kvrelay_store::BlockStore;
+pub use report::{CaseOutcome, CaseReport, Conformance, Failure};
+pub use rule::Rule;
+pub use soak::Soak;
+use subject::Subject;
+
+use crate::scenario::{Side, read_text};
+use crate::sim::{Event, Setup, Trial};
+
+const SEED_VARIABLE: &str = "KVRELAY_SEED";
+
+/// A plugin under test, and how to test it.
+#[derive(Clone)]
+#[must_use]
+pub struct Kit {
+    subject: Subject,
+    seed: u64,
+    patience: Duration,
+    quick: bool,
+}
+
+impl Kit {
+    /// Tests a connector. Each engine gets a clone, so give it no fixed port.
+    pub fn connector(connector: impl Connector + 'static) -> Self {
+        let connector: Box<dyn Connector> = Box::new(connector);
+        Self::of(Subject::connector(move |_| Ok(connector.clone())))
+    }
+
+    /// Tests a connector that handles one full-attention group.
+    pub fn single_group(connector: impl SingleGroupConnector + Clone + 'static) -> Self {
+        Self::of(Subject::connector(move |cache| {
+            let proof =
+                cache.single_group().map_err(|error| error.in_connector(connector.name()))?;
+            Ok(Box::new(SingleGroup::new(connector.clone(), proof)))
+        }))
+    }
+
+    /// Tests the stack that a `kv_transfer_config` describes. Every connector plays `kv_both`,
+    /// handoffs listen on free loopback ports, and the drivers keep their default settings.
+    pub fn config(json: &str, registry: Registry) -> Result<Self> {
+        Subject::config(json, registry).map(Self::of)
+    }
+
+    /// The same for the JSON in a file.
+    pub fn config_file(path: &Path, registry: Registry) -> Result<Self> {
+        Self::config(&read_text(path)?, registry).map_err(|error| error.context(path.display()))
+    }
+
+    /// Tests a store, by itself and under a `StoreConnector`. `open` is called for each simulated
+    /// process, and every handle that it returns must reach the same objects.
+    pub fn store<Store: BlockStore + 'static>(
+        open: impl Fn() -> Result<Store> + Send + Sync + 'static,
+    ) -> Self {
+        Self::of(Subject::store(open))
+    }
+
+    /// Tests a transport under a `HandoffConnector`. `open` is called for each rank.
+    pub fn transport<Network: Transport + 'static>(
+        open: impl Fn(&TransportContext<'_>) -> Result<Network> + Send + Sync + 'static,
+    ) -> Self {
+        Self::of(Subject::transport(open))
+    }
+
+    /// Chooses the tokens, the order of messages and the random traffic. The default is the
+    /// variable `KVRELAY_SEED` if that is a number, and else 0.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// The real time after which a wait counts as a hang. The default is 20 seconds.
+    pub fn patience(self, patience: Duration) -> Self {
+        Self {
+            patience: patience.clamp(Duration::from_millis(1), Duration::from_secs(86_400)),
+            ..self
+        }
+    }
+
+    /// Runs a case in 4 setups instead of 32, for a connector that is slow to start. They still
+    /// have every kind of cache, one rank and several, and every placement.
+    pub fn quick(self) -> Self {
+        Self { quick: true, ..self }
+    }
+
+    /// The names of the cases, in order.
+    pub fn cases() -> impl ExactSizeIterator<Item = &'static str> {
+        cases::ALL.iter().map(|(name, _)| *name)
+    }
+
+    /// Starts one engine. An error here, such as a missing library, would fail every case.
+    pub fn try_to_start(&self) -> Result<()> {
+        let trial = self.trial(self.subject.capabilities()?, caches::dense(), 1);
+        let started = trial.run(&[Event::Start(Side::Decode)]);
+        started.map(drop).map_err(|stopped| error!(Config, "{}", stopped.violation.seen))
+    }
+
+    /// Runs the case called `name`.
+    pub fn run_case(&self, name: &str) -> Result<CaseReport> {
+        let known = cases::ALL.iter().find(|(known, _)| *known == name);
+        known.map(|case| self.report(case)).ok_or_else(|| {
+            // The list of valid names is too long to be of help.
+            let unknown = unknown_name("case", name, Self::cases()).to_string();
+            error!(Config, "{}", unknown.split(" (valid:").next().unwrap_or_default())
+        })
+    }
+
+    /// Runs every case.
+    pub fn run(&self) -> Conformance {
+        cases::ALL.iter().map(|case| self.report(case)).collect()
+    }
+
+    fn of(subject: Subject) -> Self {
+        let seed = std::env::var(SEED_VARIABLE).ok().and_then(|text| text.trim().parse().ok());
+        Self { subject, seed: seed.unwrap_or(0), patience: Duration::from_secs(20), quick: false }
+    }
+
+    fn report(&self, (name, make): &cases::Entry) -> CaseReport {
+        let case = make();
+        CaseReport { name, about: case.about, outcome: case.run(name, self) }
+    }
+
+    fn trial(&self, capabilities: Capabilities, setup: Setup, longest: u32) -> Trial {
+        let (build, seed, patience) = (self.subject.build.clone(), self.seed, self.patience);
+        Trial { build, capabilities, setup, longest, seed, patience }
+    }
+}
+
+impl fmt::Debug for Kit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { seed, patience, quick, .. } = self;
+        f.debug_struct("Kit")
+            .field("seed", seed)
+            .field("patience", patience)
+            .field("quick", quick)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Makes a `#[test]` of every case of a [`Kit`], in a module with the given name, or else
+/// `conformance`. A case that does not apply passes, and prints why it was skipped.
+///
+/// ```
+/// use kvrelay_offload::OffloadingConnector;
+/// use kvrelay_testing::{Kit, conformance};
+///
+/// conformance!(Kit::connector(OffloadingConnector::new(1 << 30).unwrap()));
+/// conformance!(small: Kit::connector(OffloadingConnector::new(1 << 24).unwrap()).quick());
+/// # fn main() {}
+/// ```
+#[macro_export]
+macro_rules! conformance {
+    ($module:ident: $kit:expr $(,)?) => {
+        #[cfg(test)]
+        mod $module {
+            #[allow(unused_imports)]
+            use super::*;
+
+            fn kit_under_test() -> $crate::Kit {
+                $kit
+            }
+
+            $crate::__with_cases!($crate::__conformance_tests);
+        }
+    };
+    ($kit:expr $(,)?) => {
+        $crate::conformance!(conformance: $kit);
+    };
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __conformance_tests {
+    ($($file:ident { $($case:ident)+ })+) => {$($(
+        #[test]
+        fn $case() {
+            kit_under_test().run_case(stringify!($case)).expect("the kit lists this case").assert_not_failed();
+        }
+    )+)+};
+}

@@ -1,0 +1,116 @@
+//! Random traffic and faults for as long as is asked, through one pair of engines at a time.
+
+use std::sync::Arc;
+
+use kvrelay::{Result, Retention};
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde_json::json;
+
+use super::script::Script;
+use super::{Failure, Kit, caches};
+use crate::scenario::Side;
+use crate::sim::{Placement, Setup, Simulator, Totals, supervise};
+
+/// What a [`Kit::soak`] has done.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Soak {
+    /// The requests that ended, in whatever way.
+    pub requests: u64,
+    /// The faults, deaths and resets among them.
+    pub faults: u64,
+    /// The prompt tokens that engines did not have to compute.
+    pub tokens_skipped: u64,
+    /// The requests that were owed a hit, and got it.
+    pub hits_checked: u64,
+    /// The bytes that were loaded and found right.
+    pub bytes_verified: u64,
+    /// For each setup, this process's resident bytes half-way, after which no engine restarts,
+    /// and at the end. It is empty where the system does not say.
+    pub resident_bytes: Vec<[u64; 2]>,
+    /// What stopped it.
+    pub failure: Option<Failure>,
+}
+
+impl Kit {
+    /// Serves about `requests` random requests under random faults, in equal shares on each kind
+    /// of cache, and checks all that the cases check. `progress` is told how many have ended.
+    pub fn soak(
+        &self,
+        requests: u64,
+        progress: impl Fn(u64) + Send + Sync + 'static,
+    ) -> Result<Soak> {
+        let (capabilities, progress) = (self.subject.capabilities()?, Arc::new(progress));
+        let mut setups = Vec::new();
+        for (place, setup) in caches::matrix().into_iter().enumerate() {
+            if setup.shape(Side::Decode, "any", 1)?.rules == [Retention::Full]
+                || capabilities.serves_hybrid_models()
+            {
+                setups.push(vary(setup, place));
+            }
+        }
+        let (share, mut soak) = (requests.div_ceil(setups.len() as u64), Soak::default());
+        for (place, setup) in (0..).zip(setups) {
+            let (shape, seed) = (
+                setup.shape(Side::Decode, "any", 1)?,
+                self.seed.wrapping_mul(8).wrapping_add(place),
+            );
+            let mut traffic =
+                Script::new(&capabilities, &shape, &self.subject.origin, seed)?.traffic();
+            let trial = self.trial(capabilities, setup, traffic.longest());
+            let episode = Arc::new(Mutex::new(Vec::new()));
+            let (playing, progress, before) = (episode.clone(), progress.clone(), soak.requests);
+            let serve = move |simulator: &mut Simulator| {
+                let (mut totals, mut resident) = (Totals::default(), Vec::new());
+                for (deaths, until) in [(true, share / 2), (false, share)] {
+                    while totals.requests < until {
+                        let events = traffic.episode(deaths);
+                        playing.lock().clone_from(&events);
+                        totals = simulator.play(&events)?;
+                        progress(before + totals.requests);
+                    }
+                    resident.extend(resident_bytes());
+                }
+                Ok((totals, resident))
+            };
+            match supervise(trial.clone(), serve) {
+                Ok((totals, resident)) => soak.add(totals, &resident),
+                Err(found) => {
+                    soak.failure =
+                        Some(Failure::of_run(&trial, trial.shrink(&episode.lock(), found), None));
+                    break;
+                }
+            }
+        }
+        Ok(soak)
+    }
+}
+
+/// Spreads the placements, short steps, a prefix cache and unequal engines over the matrix.
+fn vary(setup: Setup, place: usize) -> Setup {
+    let setup = setup.changed(|setup| setup.placement = Placement::ALL[(place + place / 4) % 4]);
+    let setup = setup.with(json!({"max_step_tokens": 100, "prefix_caching": place % 2 == 1}));
+    if place % 3 == 0 {
+        setup.on(Side::Decode, json!({"tp": 1, "block_size": 32, "layout": "LBNHC"}))
+    } else {
+        setup
+    }
+}
+
+impl Soak {
+    fn add(&mut self, totals: Totals, resident: &[u64]) {
+        self.requests += totals.requests;
+        self.faults += totals.faults;
+        self.tokens_skipped += totals.tokens_skipped;
+        self.hits_checked += totals.hits_checked;
+        self.bytes_verified += totals.bytes_verified;
+        self.resident_bytes.extend(<[u64; 2]>::try_from(resident));
+    }
+}
+
+fn resident_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
+    Some(line.trim().strip_suffix("kB")?.trim().parse::<u64>().ok()? << 10)
+}

@@ -1,0 +1,198 @@
+//! Holds a `BlockStore` to the contract on its trait, with no connector in between.
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
+use std::sync::mpsc;
+
+use kvrelay::error;
+use kvrelay_store::{BlockStore, ObjectName, Read};
+
+use super::Kit;
+use super::subject::Origin;
+use crate::faults::{FaultyStore, Switch};
+use crate::sim::{Checked, Symptom, Violation, require};
+
+const WHOLE: Range<u64> = 0..u64::MAX;
+/// More than a page of most listings would be slow, and this is enough to find a lost entry.
+const OBJECTS_LISTED: usize = 40;
+const LARGE_OBJECT_BYTES: usize = 1 << 20;
+
+/// Runs `check` on two handles of the store, and gives up on it after the kit's patience.
+pub(super) fn with_handles<Check: Future<Output = Checked> + 'static>(
+    kit: &Kit,
+    check: fn(FaultyStore, FaultyStore) -> Check,
+) -> Checked {
+    let Origin::Store(open) = kit.subject.origin.clone() else { return Ok(()) };
+    let (finished, outcome) = mpsc::channel();
+    let run = move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime =
+            runtime.map_err(|cause| error!(Unavailable, "cannot start a runtime: {cause}"))?;
+        runtime.block_on(check(open(Switch::default())?, open(Switch::default())?))
+    };
+    std::thread::spawn(move || finished.send(run()));
+    outcome.recv_timeout(kit.patience).unwrap_or_else(|cause| {
+        Err(match cause {
+            mpsc::RecvTimeoutError::Timeout => Violation {
+                symptom: Symptom::Hang,
+                seen: "a call to the store did not return".to_owned(),
+            },
+            mpsc::RecvTimeoutError::Disconnected => error!(Panicked, "the store panicked").into(),
+        })
+    })
+}
+
+/// A name that no store has yet.
+fn new_name() -> ObjectName {
+    ObjectName::from_bytes(std::array::from_fn(|place| RandomState::new().hash_one(place) as u8))
+}
+
+fn object(len: usize, seed: u64) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+async fn expect(
+    store: &FaultyStore,
+    what: &str,
+    reads: &[(ObjectName, Range<u64>, Option<&[u8]>)],
+) -> Checked {
+    let asked: Vec<_> =
+        reads.iter().map(|(name, range, _)| Read::new(*name, range.clone())).collect();
+    let answers = store.get(&asked).await.map_err(|error| error.context(what))?;
+    require!(
+        answers.len() == reads.len(),
+        Broken,
+        "{what}: {} reads got {} answers",
+        reads.len(),
+        answers.len()
+    );
+    for (place, ((_, range, expected), answer)) in reads.iter().zip(answers).enumerate() {
+        let size = |bytes: Option<&[u8]>| {
+            bytes.map_or("no object".to_owned(), |bytes| format!("{} bytes", bytes.len()))
+        };
+        require!(
+            answer.as_deref() == *expected,
+            WrongByte,
+            "{what}: read {place}, of {range:?}, gave {} that are not the {} expected",
+            size(answer.as_deref()),
+            size(*expected)
+        );
+    }
+    Ok(())
+}
+
+pub(super) async fn reads_and_writes(writer: FaultyStore, reader: FaultyStore) -> Checked {
+    let ([a, b, empty, absent], first, second) =
+        ([(); 4].map(|()| new_name()), object(1000, 1), object(300, 2));
+    writer.put(Vec::new()).await?;
+    writer.delete(&[]).await?;
+    expect(&reader, "an empty batch", &[]).await?;
+    writer
+        .put(vec![
+            (a, first.clone()),
+            (b, second.clone()),
+            (empty, Vec::new()),
+            (b, second.clone()),
+        ])
+        .await?;
+
+    let whole = [
+        (b, WHOLE, Some(&second[..])),
+        (absent, WHOLE, None),
+        (a, WHOLE, Some(&first[..])),
+        (empty, WHOLE, Some(&[][..])),
+    ];
+    expect(&reader, "whole objects, through another handle", &whole).await?;
+    let ranges = [
+        (a, 10..20, Some(&first[10..20])),
+        (a, 990..2000, Some(&first[990..])),
+        (a, 5..5, Some(&[][..])),
+        (a, 1000..1001, Some(&[][..])),
+        (a, 5000..6000, Some(&[][..])),
+        (absent, 0..0, None),
+    ];
+    expect(&reader, "ranges", &ranges).await?;
+
+    writer.put(vec![(a, second.clone())]).await?;
+    expect(
+        &reader,
+        "an object that was replaced by a shorter one",
+        &[(a, WHOLE, Some(&second[..]))],
+    )
+    .await?;
+    writer.delete(&[a, absent, b, empty, a]).await?;
+    expect(&reader, "deleted objects", &[(a, WHOLE, None), (b, WHOLE, None), (empty, WHOLE, None)])
+        .await
+}
+
+pub(super) async fn listing(writer: FaultyStore, reader: FaultyStore) -> Checked {
+    let names: Vec<_> = (0..OBJECTS_LISTED).map(|_| new_name()).collect();
+    writer.put(names.iter().map(|name| (*name, object(7, 3))).collect()).await?;
+    writer.delete(&names[..1]).await?;
+    let (mut unlisted, mut page): (BTreeSet<_>, _) = (names[1..].iter().collect(), None);
+    loop {
+        let listing = reader.list(page.as_deref()).await?;
+        for found in listing.objects.iter().filter(|found| names.contains(&found.name)) {
+            require!(found.name != names[0], Broken, "a deleted object is listed");
+            require!(found.size == 7, Broken, "an object of 7 bytes is listed with {}", found.size);
+            unlisted.remove(&found.name);
+        }
+        page = listing.next;
+        if page.is_none() {
+            break;
+        }
+    }
+    require!(
+        unlisted.is_empty(),
+        Broken,
+        "{} of {} objects are on no page",
+        unlisted.len(),
+        names.len() - 1
+    );
+    Ok(writer.delete(&names).await?)
+}
+
+/// Reads while a large object is replaced, and drops writes at each of their first awaits.
+pub(super) async fn atomic_writes(writer: FaultyStore, reader: FaultyStore) -> Checked {
+    let (name, versions) = (new_name(), [4, 5].map(|seed| object(LARGE_OBJECT_BYTES, seed)));
+    let is_whole = async || {
+        let found = reader.get(&[Read::new(name, WHOLE)]).await?.pop().flatten();
+        let torn = found.filter(|bytes| !versions.contains(bytes));
+        require!(
+            torn.is_none(),
+            WrongByte,
+            "an object is seen half written, with {} bytes",
+            torn.map_or(0, |bytes| bytes.len())
+        );
+        Ok(())
+    };
+    for round in 0..16 {
+        let readings = async {
+            for _ in 0..=round {
+                tokio::task::yield_now().await;
+                is_whole().await?;
+            }
+            Checked::Ok(())
+        };
+        tokio::select! {
+            biased;
+            written = writer.put(vec![(name, versions[round % 2].clone())]) => written?,
+            read = readings => read?,
+        }
+        is_whole().await?;
+    }
+    // An abandoned write may still land, so the last one is of a name that has had only one version.
+    let (name, abandoned) = (new_name(), name);
+    tokio::select! {
+        biased;
+        written = writer.put(vec![(name, versions[0].clone())]) => written?,
+        () = tokio::task::yield_now() => {}
+    }
+    writer.put(vec![(name, versions[0].clone())]).await?;
+    expect(&reader, "a write after an abandoned one", &[(name, WHOLE, Some(&versions[0][..]))])
+        .await?;
+    Ok(writer.delete(&[name, abandoned]).await?)
+}

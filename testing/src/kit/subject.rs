@@ -1,0 +1,154 @@
+//! Makes a connector of whatever is under test.
+
+use std::fmt;
+use std::sync::Arc;
+
+use kvrelay::config::Json;
+use kvrelay::connector::{
+    Capabilities, Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
+};
+use kvrelay::registry::{Registry, Role};
+use kvrelay::{CacheSpec, Result, Stack};
+use kvrelay_handoff::{HandoffConnector, Transport, TransportContext};
+use kvrelay_store::{BlockStore, StoreConnector};
+
+use super::caches;
+use crate::faults::{FaultyStore, FaultyTransport, StoreFault, Switch, TransportFault};
+use crate::scenario::{EngineConfig, Side};
+use crate::sim::{Backends, Build, Fault};
+
+/// Small, so that prompts are short and have many objects.
+const STORE_CHUNK: u32 = 64;
+
+pub(super) type OpenStore = Arc<dyn Fn(Switch<StoreFault>) -> Result<FaultyStore> + Send + Sync>;
+
+#[derive(Clone)]
+pub(super) enum Origin {
+    Connector,
+    Config(Box<EngineConfig>, Registry),
+    Store(OpenStore),
+    Transport,
+}
+
+impl Origin {
+    /// The faults of its wrapper that leave nothing behind once they are healed.
+    pub(super) fn passing_faults(&self) -> Vec<Fault> {
+        use StoreFault::{Down, FlipsBits, Forgets, Full, Hung, Truncates};
+        match self {
+            Self::Store(_) => {
+                [Down, Hung, Full, Forgets, Truncates, FlipsBits].map(Fault::Store).to_vec()
+            }
+            Self::Transport => {
+                [TransportFault::Down, TransportFault::Hung].map(Fault::Transport).to_vec()
+            }
+            Self::Connector | Self::Config(..) => Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Subject {
+    pub(super) origin: Origin,
+    pub(super) build: Build,
+}
+
+/// The one cache that every connector must serve.
+pub(super) fn plain_cache() -> Result<CacheSpec> {
+    caches::dense().shape(Side::Decode, "any", 1)?.spec()
+}
+
+impl Subject {
+    pub(super) fn connector(
+        build: impl Fn(&CacheSpec) -> Result<Box<dyn Connector>> + Send + Sync + 'static,
+    ) -> Self {
+        Self { origin: Origin::Connector, build: Arc::new(move |cache, _| build(cache)) }
+    }
+
+    pub(super) fn config(json: &str, registry: Registry) -> Result<Self> {
+        let mut engine =
+            EngineConfig { kv_transfer_config: Json::parse(json)?, ..EngineConfig::default() };
+        Stack::from_config(&engine.kv_transfer_config, &registry, &plain_cache()?)?;
+        engine.localise()?;
+        let (config, known) = (engine.kv_transfer_config.clone(), registry.clone());
+        let subject = Self::connector(move |cache| {
+            Ok(Stack::from_config(&config, &known, cache)?.connector())
+        });
+        Ok(Self { origin: Origin::Config(Box::new(engine), registry), ..subject })
+    }
+
+    pub(super) fn store<Store: BlockStore + 'static>(
+        open: impl Fn() -> Result<Store> + Send + Sync + 'static,
+    ) -> Self {
+        let open: OpenStore = Arc::new(move |switch| Ok(FaultyStore::new(open()?, switch)));
+        let origin = Origin::Store(open.clone());
+        let build = move |_: &CacheSpec, backends: &Backends| {
+            Ok(Box::new(OverStore { open: open.clone(), switch: backends.store.clone() })
+                as Box<dyn Connector>)
+        };
+        Self { origin, build: Arc::new(build) }
+    }
+
+    pub(super) fn transport<Network: Transport + 'static>(
+        open: impl Fn(&TransportContext<'_>) -> Result<Network> + Send + Sync + 'static,
+    ) -> Self {
+        let open = Arc::new(open);
+        let build = move |_: &CacheSpec, backends: &Backends| {
+            let (open, switch) = (open.clone(), backends.transport.clone());
+            let open = move |context: &TransportContext<'_>| {
+                Ok(Box::new(FaultyTransport::new(Box::new(open(context)?), switch.clone()))
+                    as Box<dyn Transport>)
+            };
+            let config = Json::parse(
+                r#"{"bind_host": "127.0.0.1", "advertised_host": "127.0.0.1", "port": 0}"#,
+            )?;
+            Ok(Box::new(HandoffConnector::new(
+                "HandoffConnector",
+                config.read()?,
+                Role::Both,
+                open,
+            )?) as Box<dyn Connector>)
+        };
+        Self { origin: Origin::Transport, build: Arc::new(build) }
+    }
+
+    pub(super) fn capabilities(&self) -> Result<Capabilities> {
+        Ok((self.build)(&plain_cache()?, &Backends::default())?.capabilities())
+    }
+}
+
+/// A `StoreConnector` each of whose halves opens the store for itself, as a process would.
+#[derive(Clone)]
+struct OverStore {
+    open: OpenStore,
+    switch: Switch<StoreFault>,
+}
+
+impl OverStore {
+    fn connector(&self) -> Result<StoreConnector> {
+        StoreConnector::new(Arc::new((self.open)(self.switch.clone())?)).with_chunks_of(STORE_CHUNK)
+    }
+}
+
+impl Connector for OverStore {
+    fn name(&self) -> &str {
+        "StoreConnector"
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default().shares_chunks_of(STORE_CHUNK)
+    }
+
+    fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
+        self.connector()?.scheduler(context)
+    }
+
+    fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
+        self.connector()?.worker(context)
+    }
+}
+
+impl fmt::Debug for OverStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("OverStore").finish_non_exhaustive()
+    }
+}

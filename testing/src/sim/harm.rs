@@ -1,0 +1,168 @@
+//! Faults, deaths and resets, and the promises that each of them excuses.
+
+use std::time::Duration;
+
+use super::Simulator;
+use super::event::{Fault, RankFault, engine_name};
+use super::violation::{Checked, require};
+use crate::faults::{StoreFault, Switch, TransportFault};
+use crate::scenario::Side;
+
+const DRAIN: Duration = Duration::from_secs(5);
+
+/// The switches of the wrappers around a store or a transport that is under test.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Backends {
+    pub(crate) store: Switch<StoreFault>,
+    pub(crate) transport: Switch<TransportFault>,
+}
+
+impl Backends {
+    pub(super) fn has_struck(&self) -> bool {
+        self.store.strikes() + self.transport.strikes() > 0
+    }
+}
+
+impl Fault {
+    /// It delays and reorders, and loses nothing as long as no time passes.
+    fn is_harmless(self) -> bool {
+        use RankFault::{Frozen, LateDevice, LateReports, Repeats, Slow, StallLoads, StallSaves};
+        matches!(
+            self,
+            Self::FrozenEngine(_)
+                | Self::Rank(
+                    ..,
+                    StallLoads | StallSaves | Slow | Frozen | LateDevice | LateReports | Repeats
+                )
+        )
+    }
+
+    /// Requests may not get on while it lasts.
+    pub(super) fn holds_up(self) -> bool {
+        use RankFault::{Frozen, LateReports, StallLoads, StallSaves};
+        matches!(
+            self,
+            Self::FrozenEngine(_)
+                | Self::Rank(.., StallLoads | StallSaves | Frozen | LateReports)
+                | Self::Store(StoreFault::Hung)
+                | Self::Transport(TransportFault::Hung)
+        )
+    }
+}
+
+impl Simulator {
+    pub(super) fn is_held_up(&self) -> bool {
+        self.faults.iter().any(|fault| fault.holds_up())
+    }
+
+    /// No request that has arrived, and no lease, is owed anything from now on.
+    pub(super) fn excuse_misses(&mut self) {
+        self.flights.values_mut().for_each(|flight| flight.undisturbed = false);
+        self.grants.values_mut().for_each(|grant| grant.sound = false);
+        self.accounts.iter_mut().for_each(|account| account.interrupted = true);
+        self.promises.forget_all();
+    }
+
+    /// The same for all until the engines are at rest again, and messages may be lost.
+    pub(super) fn disturb(&mut self) {
+        self.excuse_misses();
+        (self.disturbed, self.needs_time, self.ever_disturbed) = (true, true, true);
+    }
+
+    pub(super) fn inject(&mut self, fault: Fault) -> Checked {
+        if let Fault::Rank(side, ..) | Fault::FrozenEngine(side) | Fault::SchedulerPanic(side) =
+            fault
+        {
+            self.node(side)?;
+        }
+        if !fault.is_harmless() {
+            // A decoder whose own load fails can still tell its prefiller.
+            let needs_time =
+                self.needs_time || !matches!(fault, Fault::Rank(.., RankFault::FailLoad));
+            self.disturb();
+            self.needs_time = needs_time;
+        }
+        self.backend_failed |= matches!(fault, Fault::Store(_) | Fault::Transport(_));
+        self.reads_lost |= fault == Fault::Transport(TransportFault::Panics);
+        self.totals.faults += 1;
+        self.faults.push(fault);
+        self.switch(fault, true);
+        Ok(())
+    }
+
+    pub(super) fn heal(&mut self, which: impl Fn(Fault) -> bool) {
+        let healed = self.faults.extract_if(.., |fault| which(*fault));
+        healed.collect::<Vec<_>>().into_iter().for_each(|fault| self.switch(fault, false));
+    }
+
+    fn switch(&mut self, fault: Fault, on: bool) {
+        match fault {
+            Fault::Store(fault) if on => self.backends.store.set(fault),
+            Fault::Store(_) => self.backends.store.heal(),
+            Fault::Transport(fault) if on => self.backends.transport.set(fault),
+            Fault::Transport(_) => self.backends.transport.heal(),
+            Fault::Rank(side, rank, fault) => {
+                let node = self.nodes[side as usize].iter_mut();
+                self.remains.extend(node.flat_map(|node| node.set_fault(rank, fault, on)));
+            }
+            Fault::FrozenEngine(side) => {
+                self.nodes[side as usize].iter_mut().for_each(|node| node.frozen = on);
+            }
+            Fault::SchedulerPanic(side) => self.nodes[side as usize].iter_mut().for_each(|node| {
+                (node.controls.lock().scheduler_panics, node.maimed) = (on, true);
+            }),
+        }
+    }
+
+    pub(super) fn reset(&mut self, side: Side, weights: u32) -> Checked {
+        self.upset(side);
+        self.shapes[side as usize].weights = weights;
+        self.nodes[side as usize]
+            .iter_mut()
+            .try_for_each(|node| node.engine.change_weights(weights))?;
+        Ok(())
+    }
+
+    pub(super) fn kill(&mut self, side: Side) {
+        let Some(node) = self.nodes[side as usize].take() else { return };
+        self.upset(side);
+        self.remains.extend(self.watch.call("drop", || node.kill()));
+        let before = self.flights.len();
+        self.flights.retain(|_, flight| flight.side != side);
+        self.totals.requests += (before - self.flights.len()) as u64;
+    }
+
+    pub(super) fn shut_down(&mut self, side: Side) -> Checked {
+        let Some(node) = &mut self.nodes[side as usize] else { return Ok(()) };
+        node.engine.scheduler.drain(DRAIN);
+        self.disturb();
+        self.pass(DRAIN)?;
+        if !self.is_held_up() && !self.reads_lost {
+            let limit =
+                super::waiting::Limit { simulated: Duration::ZERO, ..self.limit_for_requests() };
+            let busy = |this: &Self| {
+                this.nodes[side as usize]
+                    .as_ref()
+                    .is_some_and(|node| node.engine.scheduler.has_pending_work())
+            };
+            let drained = self.wait(limit, |this| !busy(this))?;
+            require!(
+                drained,
+                Hang,
+                "jobs still run on {} after the deadline of its drain",
+                engine_name(side)
+            );
+        }
+        self.kill(side);
+        Ok(())
+    }
+
+    /// An engine forgets all that it has. If nothing was under way, that excuses no miss.
+    fn upset(&mut self, side: Side) {
+        if !self.at_rest {
+            self.disturb();
+        }
+        self.totals.faults += 1;
+        self.promises.forget_engine(side);
+    }
+}

@@ -1,0 +1,142 @@
+//! The two engines of a run, and where the connector under test stands in their stacks.
+
+use std::fmt;
+use std::path::Path;
+
+use kvrelay::config::{Bounded, Json};
+use kvrelay::connector::Connector;
+use kvrelay::{FailurePolicy, MultiConnector, Result, Stack};
+use serde_json::{Value, json};
+
+use crate::engine::{Demand, Shape};
+use crate::model::Model;
+use crate::scenario::{EngineConfig, Side};
+
+/// A pool has room for so many of the longest request, and as many again for their saves.
+const REQUESTS_PER_POOL: u64 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Placement {
+    Bare,
+    Wrapped,
+    Nested,
+    Twin,
+}
+
+impl Placement {
+    pub(crate) const ALL: [Self; 4] = [Self::Bare, Self::Wrapped, Self::Nested, Self::Twin];
+
+    pub(super) fn stack(
+        self,
+        connector: impl Connector + 'static,
+        twin: impl Connector + 'static,
+    ) -> Stack {
+        let multi = MultiConnector::default;
+        match self {
+            Self::Bare => Stack::new(connector),
+            Self::Wrapped => Stack::new(multi().with(connector)),
+            Self::Nested => {
+                Stack::new(multi().with(multi()).with(multi().with(connector)).with(multi()))
+            }
+            Self::Twin => Stack::new(multi().with(connector).with(twin)),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Setup {
+    /// What kind of cache the layers make, in a word.
+    cache: &'static str,
+    layers: Value,
+    /// The keys of a scenario's engines, for the prefiller and the decoder.
+    engines: [Value; 2],
+    pub(crate) placement: Placement,
+    pub(crate) drafter: bool,
+    pub(crate) sparse_snapshots: bool,
+    pub(crate) failure_policy: FailurePolicy,
+    /// A connector may refuse to start with this cache, or to move it between unequal engines.
+    pub(crate) may_refuse: bool,
+    /// Also counts sleeps, copies and the bytes of the handshake.
+    pub(crate) thrifty: bool,
+}
+
+impl Setup {
+    /// `layers` are a scenario's.
+    pub(crate) fn new(cache: &'static str, layers: Value) -> Self {
+        Self {
+            cache,
+            layers,
+            engines: [json!({}), json!({})],
+            placement: Placement::Bare,
+            drafter: false,
+            failure_policy: FailurePolicy::Recompute,
+            sparse_snapshots: false,
+            may_refuse: false,
+            thrifty: false,
+        }
+    }
+
+    /// Sets keys of both engines.
+    pub(crate) fn with(self, keys: Value) -> Self {
+        self.on(Side::Prefill, keys.clone()).on(Side::Decode, keys)
+    }
+
+    /// Changes what is not a key of an engine.
+    pub(crate) fn changed(mut self, change: impl FnOnce(&mut Self)) -> Self {
+        change(&mut self);
+        self
+    }
+
+    /// Sets keys of one engine.
+    pub(crate) fn on(mut self, side: Side, keys: Value) -> Self {
+        for (key, value) in keys.as_object().into_iter().flatten() {
+            self.engines[side as usize][key] = value.clone();
+        }
+        self
+    }
+
+    /// The cache of one engine of `model`, for requests of up to `longest` tokens.
+    pub(crate) fn shape(&self, side: Side, model: &str, longest: u32) -> Result<Shape> {
+        let model = Json::parse(&json!({"name": model, "layers": self.layers}).to_string())?;
+        let model = Model::read(&model, Path::new(""))?;
+        // Without a prefix cache a freed block is poisoned at once, and every hit is a connector's.
+        let mut keys = json!({"prefix_caching": false, "audit": true});
+        for (key, value) in self.engines[side as usize].as_object().into_iter().flatten() {
+            keys[key] = value.clone();
+        }
+        let mut config: EngineConfig = Json::parse(&keys.to_string())?.read()?;
+        let demand = Demand { longest_request: longest, concurrency: REQUESTS_PER_POOL };
+        // With a pool of a given size, admission does not wait for saves that may be stalled.
+        config.num_blocks =
+            Some(Bounded::new(Shape::new(&model, &config, demand)?.num_blocks.into())?);
+        let mut shape = Shape::new(&model, &config, demand)?;
+        (shape.drafter, shape.failure_policy) = (self.drafter, self.failure_policy);
+        shape.sparse_snapshots = self.sparse_snapshots;
+        Ok(shape)
+    }
+
+    pub(super) fn engines_are_equal(&self) -> bool {
+        self.engines[0] == self.engines[1]
+    }
+}
+
+impl fmt::Display for Setup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let placement = format!("{:?}", self.placement).to_lowercase();
+        write!(f, "{} cache, {placement}", self.cache)?;
+        match &self.engines {
+            [prefill, decode] if prefill != decode => {
+                write!(f, ", prefiller {prefill}, decoder {decode}")
+            }
+            [both, _] if *both != json!({}) => write!(f, ", engines {both}"),
+            _ => Ok(()),
+        }?;
+        if self.drafter {
+            write!(f, ", with a drafter")?;
+        }
+        if self.failure_policy == FailurePolicy::Fail {
+            write!(f, ", failing a request whose load fails")?;
+        }
+        Ok(())
+    }
+}

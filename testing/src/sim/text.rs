@@ -1,0 +1,86 @@
+//! Prompts that are a few numbers each, and what two of them have in common.
+
+use std::fmt;
+
+use crate::engine::{Words, mix};
+
+const VOCABULARY: u64 = 1 << 17;
+
+/// One difference from the plain text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Variant {
+    Plain,
+    Salt(&'static str),
+    Adapter(&'static str),
+    Media {
+        at: u32,
+        digest: u64,
+    },
+    /// One other token, after which the text goes on as before.
+    Typo(u32),
+    /// From this token on it is what the model generates, as in a conversation's next turn.
+    Answer(u32),
+}
+
+/// The first `len` tokens of an endless text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Text {
+    pub(crate) number: u64,
+    pub(crate) len: u32,
+    pub(crate) variant: Variant,
+}
+
+impl Text {
+    pub(crate) fn of_len(self, len: u32) -> Self {
+        Self { len: len.max(1), ..self }
+    }
+
+    pub(crate) fn with(self, variant: Variant) -> Self {
+        Self { variant, ..self }
+    }
+
+    /// The tokens whose KV is the same in both, if no token's depends on a later one.
+    pub(super) fn common(self, other: Self) -> u32 {
+        let departure = |text: Self| match text.variant {
+            _ if self.variant == other.variant => text.len,
+            Variant::Plain => text.len,
+            Variant::Salt(_) | Variant::Adapter(_) => 0,
+            Variant::Media { at, .. } | Variant::Typo(at) | Variant::Answer(at) => at.min(text.len),
+        };
+        if self.number == other.number { departure(self).min(departure(other)) } else { 0 }
+    }
+
+    pub(super) fn words(self, seed: u64) -> Words {
+        let stream = mix(mix(seed) ^ self.number);
+        let token = |place: u32| {
+            let typo = u32::from(self.variant == Variant::Typo(place));
+            (mix(stream.wrapping_add(place.into())) % VOCABULARY) as u32 ^ typo
+        };
+        let mut words = Words { tokens: (0..self.len).map(token).collect(), ..Words::default() };
+        match self.variant {
+            Variant::Salt(salt) => words.salt = Some(salt.to_owned()),
+            Variant::Adapter(adapter) => words.adapter = Some(adapter.to_owned()),
+            Variant::Media { at, digest } if at < self.len => words.media = Some((at, digest)),
+            Variant::Answer(at) if at < self.len => {
+                words.tokens.truncate(at as usize);
+                words.answered = self.len - at;
+            }
+            _ => {}
+        }
+        words
+    }
+}
+
+impl fmt::Display for Text {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} tokens of text {}", self.len, self.number)?;
+        match self.variant {
+            Variant::Plain => Ok(()),
+            Variant::Salt(salt) => write!(f, " with the salt `{salt}`"),
+            Variant::Adapter(adapter) => write!(f, " with the adapter `{adapter}`"),
+            Variant::Media { at, digest } => write!(f, " with media {digest:#x} at token {at}"),
+            Variant::Typo(at) => write!(f, " with token {at} changed"),
+            Variant::Answer(at) => write!(f, " with the model's answer from token {at}"),
+        }
+    }
+}

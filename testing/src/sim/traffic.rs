@@ -1,0 +1,191 @@
+//! Random requests and faults, an episode at a time.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::{Ask, Event, Fault, RankFault, RequestNumber, Route, SIDES, Tampering, Text, Variant};
+use crate::engine::{Handling, Queue};
+use crate::scenario::Side;
+
+const REQUESTS_PER_EPISODE: u64 = 40;
+const TEXTS_PER_EPISODE: u64 = 6;
+const MOST_OUTPUT: u32 = 4;
+
+pub(crate) struct Traffic {
+    rng: Rng,
+    /// Prompts end on and around multiples of this.
+    unit: u32,
+    lease: Duration,
+    /// The faults of a wrapper, where there is one.
+    backend_faults: Vec<Fault>,
+    requests: RequestNumber,
+    texts: u64,
+    weights: u32,
+}
+
+impl Traffic {
+    pub(crate) fn new(seed: u64, unit: u32, lease: Duration, backend_faults: Vec<Fault>) -> Self {
+        let rng = Rng::with_seed(seed);
+        Self { rng, unit, lease, backend_faults, requests: 0, texts: 0, weights: 0 }
+    }
+
+    /// The most tokens of any of its requests.
+    pub(crate) fn longest(&self) -> u32 {
+        3 * self.unit + 1 + MOST_OUTPUT
+    }
+
+    /// Chaos, and then calm in which the connector must serve again. Without `deaths`, no engine
+    /// has to be restarted.
+    pub(crate) fn episode(&mut self, deaths: bool) -> Vec<Event> {
+        let (first, mut events) = (self.requests, Vec::new());
+        // In some episodes every fault is one that excuses no miss.
+        let harmful = self.rng.u32(..3) > 0;
+        while self.requests < first + REQUESTS_PER_EPISODE {
+            let recent = self.requests.saturating_sub(self.rng.u64(..4));
+            let event = match self.rng.u32(..100) {
+                0..36 => self.request(),
+                36..66 => Event::Turns(1 << self.rng.u32(..5)),
+                66..71 => Event::Admit(recent),
+                71..76 => Event::Abort(recent),
+                76..80 => Event::Preempt(recent),
+                80..81 => Event::Settle,
+                81..89 => Event::Inject(self.delay()),
+                89..94 => Event::Heal(None),
+                _ if harmful => self.harm(deaths, &mut events),
+                _ => Event::Turns(32),
+            };
+            events.push(event);
+        }
+        events.push(Event::Settle);
+        self.texts += TEXTS_PER_EPISODE + 1;
+        let text = Text { number: self.texts - 1, len: self.unit + 2, variant: Variant::Plain };
+        for route in [Route::Both, Route::Direct(Side::Prefill)] {
+            events.extend([self.submit(Ask::new(text, route)), Event::Settle]);
+        }
+        events
+    }
+
+    fn submit(&mut self, ask: Ask) -> Event {
+        self.requests += 1;
+        Event::Submit(self.requests, ask)
+    }
+
+    fn request(&mut self) -> Event {
+        let route = match self.rng.u32(..20) {
+            0..11 => Route::Both,
+            11..19 => Route::Direct(self.side()),
+            _ => Route::PrefillOnly,
+        };
+        let (text, rng) = (self.text(), &mut self.rng);
+        let mut rarely = || rng.u32(..12) == 0;
+        let handling = Handling {
+            queue: rarely()
+                .then_some(Queue::BeforeLookup)
+                .or(rarely().then_some(Queue::AfterLookup)),
+            hits_refused: rarely().into(),
+            max_hit: rarely().then_some(text.len / 2),
+            rejected_drafts: 2 * u32::from(rarely()),
+        };
+        let name = (rng.u32(..4) == 0).then_some("reused");
+        let output_tokens = rng.u32(1..=MOST_OUTPUT);
+        self.submit(Ask { text, route, output_tokens, name, handling })
+    }
+
+    fn text(&mut self) -> Text {
+        let (rng, unit) = (&mut self.rng, self.unit);
+        let len = if rng.bool() {
+            rng.u32(1..=3) * unit + rng.u32(..3) - 1
+        } else {
+            rng.u32(1..=3 * unit)
+        };
+        let variant = match rng.u32(..16) {
+            0 => Variant::Salt("a"),
+            1 => Variant::Adapter("a"),
+            2 => Variant::Media { at: unit / 2, digest: rng.u64(..2) },
+            3 => Variant::Typo(rng.u32(..len)),
+            _ => Variant::Plain,
+        };
+        Text { number: self.texts + rng.u64(..TEXTS_PER_EPISODE), len, variant }
+    }
+
+    fn side(&mut self) -> Side {
+        SIDES[self.rng.usize(..2)]
+    }
+
+    fn on_a_rank(&mut self, faults: &[RankFault]) -> Fault {
+        let rank = self.rng.bool().then(|| self.rng.u32(..4));
+        Fault::Rank(self.side(), rank, faults[self.rng.usize(..faults.len())])
+    }
+
+    fn delay(&mut self) -> Fault {
+        use RankFault::{Frozen, LateDevice, LateReports, Repeats, Slow, StallLoads, StallSaves};
+        match self.rng.u32(..8) {
+            0 => Fault::FrozenEngine(self.side()),
+            _ => self.on_a_rank(&[
+                StallLoads,
+                StallSaves,
+                Slow,
+                Frozen,
+                LateDevice,
+                LateReports,
+                Repeats,
+            ]),
+        }
+    }
+
+    /// It may add `events` that lead up to the one that it returns.
+    fn harm(&mut self, deaths: bool, events: &mut Vec<Event>) -> Event {
+        match self.rng.u32(..if deaths { 20 } else { 16 }) {
+            0..3 if !self.backend_faults.is_empty() => {
+                Event::Inject(self.backend_faults[self.rng.usize(..self.backend_faults.len())])
+            }
+            0..7 => {
+                let failed_copy = RankFault::FailCopy(self.rng.u32(..3));
+                Event::Inject(self.on_a_rank(&[
+                    RankFault::FailLoad,
+                    RankFault::FailSave,
+                    failed_copy,
+                ]))
+            }
+            7..11 => Event::Pass(self.lease.mul_f64(2.5 * self.rng.f64())),
+            11..15 => self.misused_handle(events),
+            15 => {
+                self.weights += 1;
+                events.extend([
+                    Event::Reset(Side::Prefill, self.weights),
+                    Event::Turns(self.rng.u32(..8)),
+                ]);
+                Event::Reset(Side::Decode, self.weights)
+            }
+            16 => Event::Kill(self.side()),
+            17 => Event::ShutDown(self.side()),
+            18 => Event::Inject(self.on_a_rank(&[RankFault::Panic, RankFault::Dead])),
+            _ => Event::Inject(Fault::SchedulerPanic(self.side())),
+        }
+    }
+
+    /// A sibling, a replay, a forgery, another prompt or a rejection.
+    fn misused_handle(&mut self, events: &mut Vec<Event>) -> Event {
+        let earlier = events.iter().rev().filter_map(|event| match event {
+            Event::Submit(number, ask) if !matches!(ask.route, Route::Direct(_)) => {
+                Some((*number, *ask))
+            }
+            _ => None,
+        });
+        let Some((number, ask)) = earlier.take(self.rng.usize(1..6)).last() else {
+            return Event::Turns(1);
+        };
+        // Taking a handle waits for its prefill, which a fault could hold up.
+        events.push(Event::Heal(None));
+        let with = |tampering| Ask { route: Route::HandleOf(number, tampering), ..ask };
+        match self.rng.u32(..5) {
+            0 => Event::Reject(number),
+            1 => self.submit(with(Tampering::Forged)),
+            2 => {
+                self.submit(Ask { text: ask.text.with(Variant::Typo(0)), ..with(Tampering::None) })
+            }
+            _ => self.submit(with(Tampering::None)),
+        }
+    }
+}

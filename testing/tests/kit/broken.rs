@@ -1,0 +1,91 @@
+//! Each flaw fails the case that is named for it, and the failure names the rule.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use kvrelay_testing::Kit;
+use kvrelay_testing::kit::{CaseOutcome, Failure, Rule};
+
+use crate::map_store::Flaw::*;
+use crate::shared_memory::Flaw::*;
+use crate::shelf::Flaw::*;
+use crate::wrapper::Flaw::*;
+use crate::{dense_shelf_by_name, handoff, store, tier, transport};
+
+/// A leak or a hang shows only when the kit's patience ends, and it shrinks for as long.
+const SHORT_PATIENCE: Duration = Duration::from_secs(2);
+
+pub(crate) fn failure(kit: &Kit, case: &str) -> Failure {
+    match kit.run_case(case).unwrap().outcome {
+        CaseOutcome::Failed(failure) => failure,
+        outcome => panic!("{case} was to fail, and is {outcome:?}"),
+    }
+}
+
+macro_rules! broken {
+    ($($test:ident: $kit:expr => $case:ident, $rule:literal, $seen:literal;)+) => {
+        $(
+            #[test]
+            fn $test() {
+                let failure = failure(&$kit.seed(0), stringify!($case));
+                assert!(failure.rule.number() == $rule && failure.seen.contains($seen), "{failure}");
+            }
+        )+
+
+        #[test]
+        fn every_rule_is_broken_by_some_flaw() {
+            assert_eq!(BTreeSet::from([$($rule),+]), Rule::all().map(Rule::number).collect());
+        }
+    };
+}
+
+broken! {
+    slots_named_after_requests: tier(NamesSlotsAfterRequests) => k01_reused_request_ids, 1, "bytes are wrong";
+    a_save_that_never_ends: tier(NeverEndsASave).patience(SHORT_PATIENCE) => k12_vllm_43433, 2, "pins are still on";
+    a_stopped_load_that_never_ends: tier(NeverEndsAStoppedLoad).patience(SHORT_PATIENCE) => k03_blocks_are_wanted_under_a_stalled_load, 2, "pins are still on";
+    no_release_after_a_local_hit: handoff(NeverReleasesAnUnusedClaim).patience(SHORT_PATIENCE) => k02_vllm_18632, 2, "still on in the prefiller";
+    a_lease_longer_than_promised: handoff(EndsLeasesLaterThanPromised).patience(SHORT_PATIENCE) => k13_the_decoder_dies, 2, "12.5s after";
+    an_offer_before_its_save: tier(OffersBeforeTheSaveHasEnded) => k03_blocks_are_wanted_under_a_stalled_save, 3, "bytes are wrong";
+    a_write_outside_its_job: tier(WritesOutsideItsJob) => random_traffic_under_faults, 3, "bytes are wrong";
+    no_claim_while_queued: handoff(ClaimsOnlyAtTheLookup) => k04_a_queued_request_keeps_its_lease, 4, "its prefiller has";
+    a_lease_shorter_than_promised: handoff(EndsLeasesSoonerThanPromised) => k04_vllm_50326, 4, "its prefiller has";
+    a_failed_copy_that_is_ignored: tier(IgnoresAFailedCopy) => k05_the_device_fails_each_copy, 5, "bytes are wrong";
+    a_lookup_that_consumes: tier(ForgetsWhatItHasOffered) => k06_asking_again_changes_nothing, 6, "resumed after 0";
+    an_offer_of_too_much: tier(OffersAChunkTooMany) => k06_only_what_is_there_is_offered, 6, "resumed after 0";
+    an_eviction_under_an_offer: tier(EvictsWhatItHasOffered).patience(SHORT_PATIENCE) => k06_lmcache_4133, 6, "bytes are wrong";
+    no_promise: tier(PromisesNothing) => k07_something_is_promised, 7, "may always miss";
+    always_a_miss: tier(AlwaysMisses) => k07_a_prompt_hits_again, 7, "resumed after 0";
+    a_load_of_nothing: tier(LoadsNothing) => k07_a_prompt_hits_again, 7, "resumed after 0";
+    a_flipped_bit: tier(FlipsABit) => k07_a_prompt_hits_again, 7, "bytes are wrong";
+    a_hole_between_steps: tier(SkipsChunksThatSpanSteps) => k07_a_chunked_prefill_leaves_no_hole, 7, "resumed after 0";
+    a_failed_save_for_good: tier(NeverRepeatsAFailedSave) => k07_a_failed_save_is_made_again, 7, "resumed after 0";
+    a_network_that_moves_nothing: transport(MovesNothing) => k07_a_prompt_hits_again, 7, "bytes are wrong";
+    a_network_that_drops_a_run: transport(LeavesOutTheLastRun) => k07_a_prompt_hits_again, 7, "bytes are wrong";
+    only_the_first_group: tier(KeepsOnlyTheFirstGroup) => k08_every_boundary, 8, "resumed after 0";
+    a_state_from_another_position: tier(OffersTheLastStateEverywhere) => k08_the_engine_takes_less, 8, "bytes are wrong";
+    a_false_promise_to_reshard: handoff(PairsOnlyWithEqualBlocks) => k09_unequal_engines, 9, "its prefiller has";
+    keys_without_their_prefix: tier(HashesEachChunkAlone) => k10_a_changed_token, 10, "bytes are wrong";
+    keys_without_the_salt: tier(HashesOnlyTokens) => k10_vllm_53495, 10, "bytes are wrong";
+    keys_without_the_image: tier(HashesOnlyTokens) => k10_lmcache_3301, 10, "bytes are wrong";
+    a_reset_that_fences_no_save: tier(PublishesSavesAfterAReset) => k10_vllm_42695, 10, "bytes are wrong";
+    the_silent_no_op_of_vllm_36547: handoff(DropsTheFinishOfHybridModels) => k11_vllm_36547, 11, "its prefiller has 1999";
+    right_only_at_the_root: tier(TakesItselfForTheRoot) => k11_vllm_33292, 11, "resumed after 0";
+    a_lookup_without_an_answer: tier(NeverAnswers).patience(SHORT_PATIENCE) => k12_vllm_43433, 12, "stuck at";
+    a_read_without_an_end: transport(NeverReturns).patience(SHORT_PATIENCE) => k12_a_tight_pool, 12, "stuck at";
+    no_second_peer: handoff(KnowsOnlyItsFirstPeer) => k13_vllm_49238, 13, "its prefiller has";
+    a_store_without_ranges: store(IgnoresRanges) => k14_a_store_reads_what_was_written, 14, "ranges";
+    a_store_that_skips_answers: store(LeavesOutMissingObjects) => k14_a_store_reads_what_was_written, 14, "4 reads got 3";
+    a_store_that_keeps_damage: store(NeverReplacesAnObject) => k14_a_store_reads_what_was_written, 14, "replaced";
+    a_store_that_writes_in_place: store(WritesInPlace) => k14_a_store_publishes_atomically, 14, "half written";
+    a_store_with_a_short_listing: store(ListsOnlyTen) => k14_a_store_lists_its_objects, 14, "on no page";
+    no_eviction: tier(IgnoresItsBudget).patience(SHORT_PATIENCE) => k15_twice_the_budget, 15, "its budget is";
+    an_account_that_never_falls: tier(KeepsItsAccountAfterAReset).patience(SHORT_PATIENCE) => k15_lmcache_4546, 15, "resumed after 0";
+    bytes_counted_twice: tier(CountsItsBytesAgain) => k16_vllm_28585, 16, "bytes_loaded";
+    a_hidden_miss: tier(PosesAsTheRemotePrefill) => k16_a_missed_prefill_is_counted, 16, "remote_prefills_missed is 0";
+    any_key_is_accepted: dense_shelf_by_name() => k17_an_unknown_key, 17, "DenseShelf does not refuse";
+    a_panic_on_parameters: tier(UnwrapsParameters) => k17_malformed_parameters, 17, "panicked in add_request";
+    a_lookup_that_sleeps: tier(SleepsInLookup) => k18_vllm_45659, 18, "calls of `lookup`";
+    a_lookup_that_never_returns: tier(WaitsInLookup).patience(SHORT_PATIENCE) => k18_a_frozen_backend, 18, "`lookup` has kept its thread";
+    a_copy_for_each_token: tier(CopiesTokenByToken) => k18_dynamo_12750, 18, "device was called";
+    a_handshake_for_each_block: tier(DescribesEveryBlock) => k18_vllm_48209, 18, "about a pool of";
+}

@@ -1,0 +1,43 @@
+//! The kit passes small sound plugins of every kind, and fails each of them once it has a flaw.
+
+mod broken;
+mod map_store;
+mod reports;
+mod shared_memory;
+mod shelf;
+mod single_group;
+mod wrapper;
+
+use kvrelay::registry::{Registration, Registry};
+use kvrelay_testing::{Kit, conformance};
+use single_group::DenseShelf;
+
+fn tier(flaw: impl Into<Option<shelf::Flaw>>) -> Kit {
+    Kit::connector(shelf::Shelf(flaw.into()))
+}
+
+fn handoff(flaw: impl Into<Option<wrapper::Flaw>>) -> Kit {
+    Kit::connector(wrapper::Wrapper::new(flaw.into()))
+}
+
+fn transport(flaw: impl Into<Option<shared_memory::Flaw>>) -> Kit {
+    let flaw = flaw.into();
+    Kit::transport(move |context| shared_memory::SharedMemory::open(context, flaw))
+}
+
+fn store(flaw: impl Into<Option<map_store::Flaw>>) -> Kit {
+    let store = map_store::MapStore::new(flaw.into());
+    Kit::store(move || Ok(store.clone()))
+}
+
+fn dense_shelf_by_name() -> Kit {
+    let mut registry = Registry::default();
+    registry.register(Registration::single_group::<DenseShelf>("DenseShelf")).unwrap();
+    Kit::config(r#"{"kv_connector": "DenseShelf"}"#, registry).unwrap()
+}
+
+conformance!(sound_tier: tier(None).quick());
+conformance!(sound_single_group: Kit::single_group(DenseShelf {}).quick());
+conformance!(sound_handoff: handoff(None).quick());
+conformance!(sound_transport: transport(None).quick());
+conformance!(sound_store: store(None).quick());

@@ -1,0 +1,81 @@
+//! A store in memory, which is sound unless it is given a flaw.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use kvrelay::Result;
+use kvrelay_store::{BlockStore, Listing, ObjectInfo, ObjectName, Read};
+use parking_lot::Mutex;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Flaw {
+    IgnoresRanges,
+    LeavesOutMissingObjects,
+    NeverReplacesAnObject,
+    WritesInPlace,
+    ListsOnlyTen,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct MapStore {
+    flaw: Option<Flaw>,
+    objects: Arc<Mutex<HashMap<ObjectName, Vec<u8>>>>,
+}
+
+impl MapStore {
+    pub(crate) fn new(flaw: Option<Flaw>) -> Self {
+        Self { flaw, ..Self::default() }
+    }
+}
+
+#[async_trait]
+impl BlockStore for MapStore {
+    async fn get(&self, reads: &[Read]) -> Result<Vec<Option<Vec<u8>>>> {
+        let objects = self.objects.lock();
+        let answers = reads.iter().map(|read| match (objects.get(&read.name)?, self.flaw) {
+            (object, Some(Flaw::IgnoresRanges)) => Some(object.clone()),
+            (object, _) => Some(read.slice(object).to_vec()),
+        });
+        Ok(answers
+            .filter(|answer| answer.is_some() || self.flaw != Some(Flaw::LeavesOutMissingObjects))
+            .collect())
+    }
+
+    async fn put(&self, objects: Vec<(ObjectName, Vec<u8>)>) -> Result<()> {
+        for (name, bytes) in objects {
+            match self.flaw {
+                Some(Flaw::NeverReplacesAnObject) if self.objects.lock().contains_key(&name) => {
+                    continue;
+                }
+                Some(Flaw::WritesInPlace) => {
+                    self.objects.lock().insert(name, bytes[..bytes.len() / 2].to_vec());
+                    for _ in 0..3 {
+                        tokio::task::yield_now().await;
+                    }
+                }
+                _ => {}
+            }
+            self.objects.lock().insert(name, bytes);
+        }
+        Ok(())
+    }
+
+    async fn delete(&self, names: &[ObjectName]) -> Result<()> {
+        self.objects.lock().retain(|name, _| !names.contains(name));
+        Ok(())
+    }
+
+    async fn list(&self, _: Option<&str>) -> Result<Listing> {
+        let most = if self.flaw == Some(Flaw::ListsOnlyTen) { 10 } else { usize::MAX };
+        let objects = self.objects.lock();
+        Ok(Listing::new(
+            objects
+                .iter()
+                .take(most)
+                .map(|(name, bytes)| ObjectInfo::new(*name, bytes.len() as u64))
+                .collect(),
+            None,
+        ))
+    }
+}
