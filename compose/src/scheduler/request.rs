@@ -7,7 +7,7 @@ use kvrelay_core::connector::{RequestView, Save, SchedulerConnector};
 use kvrelay_core::hit::HandoffPoint;
 use kvrelay_core::job::Piece;
 use kvrelay_core::{
-    Coverage, MAX_TOKENS, Prompt, RequestId, Result, SourceId, TransferParams, ensure, error,
+    Coverage, MAX_TOKENS, Prompt, RequestId, Result, SourceId, TransferParams, error,
 };
 use parking_lot::Mutex;
 
@@ -109,11 +109,10 @@ impl Scheduler {
         params: TransferParams,
     ) -> Result<Request> {
         let tokens = prompt.tokens().len();
-        ensure!(
-            (1..=MAX_TOKENS as usize).contains(&tokens),
-            Misuse,
-            "the prompt has {tokens} tokens, outside 1 to {MAX_TOKENS}"
-        );
+        if !(1..=MAX_TOKENS as usize).contains(&tokens) {
+            let error = error!(Misuse, "the prompt has {tokens} tokens, outside 1 to {MAX_TOKENS}");
+            return Err(self.refuse(error));
+        }
         let id = RequestId::new(self.new_id());
         let view = RequestView::new(id, name.into(), self.cache.identity(), prompt, params);
         let span = tracing::info_span!("request", %id, name = view.name());
@@ -143,11 +142,11 @@ impl Scheduler {
     pub fn append_tokens(&mut self, request: &Request, tokens: &[u32]) -> Result<()> {
         let tracked = self.tracked(request)?;
         let len = tracked.view.tokens().len() + tokens.len();
-        ensure!(
-            len <= MAX_TOKENS as usize,
-            Misuse,
-            "the request would have {len} tokens, and the most is {MAX_TOKENS}"
-        );
+        if len > MAX_TOKENS as usize {
+            let error =
+                error!(Misuse, "the request would have {len} tokens, and the most is {MAX_TOKENS}");
+            return Err(self.refuse(error));
+        }
         tracked.view.extend(tokens);
         Ok(())
     }
@@ -157,11 +156,13 @@ impl Scheduler {
     pub fn rewind(&mut self, request: &Request, tokens: u32) -> Result<()> {
         let tracked = self.tracked(request)?;
         let least = tracked.attempt.position.max(1);
-        ensure!(
-            tokens >= least,
-            Misuse,
-            "the request cannot be rewound to {tokens} tokens: {least} are final"
-        );
+        if tokens < least {
+            let error = error!(
+                Misuse,
+                "the request cannot be rewound to {tokens} tokens: {least} are final"
+            );
+            return Err(self.refuse(error));
+        }
         if tokens < tracked.view.prompt_len() {
             tracked.handoff = None;
         }
@@ -190,10 +191,11 @@ impl Scheduler {
 
     pub(super) fn tracked(&mut self, request: &Request) -> Result<&mut Tracked> {
         let ours = request.dropped.as_ref().is_some_and(|list| Arc::ptr_eq(list, &self.dropped));
-        self.requests
-            .get_mut(&request.id)
-            .filter(|_| ours)
-            .ok_or_else(|| error!(Misuse, "request {} belongs to another scheduler", request.id))
+        let foreign = || error!(Misuse, "request {} belongs to another scheduler", request.id);
+        if !ours {
+            return Err(self.refuse(foreign()));
+        }
+        self.requests.get_mut(&request.id).ok_or_else(foreign)
     }
 
     /// Runs `work` with the request's record taken out, so that it can use the rest of the driver.
@@ -205,6 +207,7 @@ impl Scheduler {
         self.tracked(request)?;
         self.with_id(request.id, work)
             .unwrap_or_else(|| Err(error!(Misuse, "request {} has finished", request.id)))
+            .map_err(|error| self.refuse(error))
     }
 
     pub(super) fn with_id<T>(

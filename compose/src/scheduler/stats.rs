@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::{AddAssign, Range};
 
 use kvrelay_core::connector::{SourceStatus, Status};
-use kvrelay_core::{CacheSpec, Coverage, error};
+use kvrelay_core::{CacheSpec, Coverage, Error, error};
 use serde::{Deserialize, Serialize};
 
 use super::Scheduler;
@@ -99,6 +99,10 @@ pub struct Stats {
     pub remote_prefills_missed: u64,
     /// Requests that asked to be handed off and were not.
     pub handoffs_missed: u64,
+    /// Calls for a request that were refused as misuse.
+    pub calls_refused: u64,
+    /// Why the last of them was.
+    pub last_refusal: Option<Error>,
     /// Pins that are on now.
     pub pins: u64,
     /// Jobs that keep blocks pinned now although their loads were given up.
@@ -142,6 +146,13 @@ impl Scheduler {
             root.status = Status::Unhealthy(error!(Unavailable, "rank {rank} is gone"));
         }
         Health { connectors }
+    }
+
+    /// Counts a call that fails with `error`, since the engine may swallow it.
+    pub(super) fn refuse(&mut self, error: Error) -> Error {
+        self.stats.calls_refused += 1;
+        self.stats.last_refusal = Some(error.clone());
+        error
     }
 
     pub(super) fn count_first_run(&mut self, tracked: &mut Tracked) {

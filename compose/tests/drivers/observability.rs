@@ -1,9 +1,9 @@
-//! What the logs say.
+//! What the logs and the counts say.
 
 use std::io::{self, Write};
 use std::sync::{Arc, OnceLock};
 
-use kvrelay::TransferParams;
+use kvrelay::{Prompt, TransferParams};
 use parking_lot::Mutex;
 
 use crate::rig::*;
@@ -65,4 +65,20 @@ fn a_missed_remote_prefill_is_logged_with_its_reason() {
         rig.complete(request);
     });
     assert_line(&log, &["WARN", "chat-1", "got none", "do_remote_prefill must be true or false"]);
+}
+
+#[test]
+fn a_refused_call_is_counted_once_and_its_error_is_kept() {
+    let (mut rig, mut other) = (Rig::new(DENSE), Rig::new(DENSE));
+    let (request, foreign) = (rig.running(5), other.add(5));
+    assert_eq!(rig.scheduler.stats().last_refusal, None);
+    let scheduler = &mut rig.scheduler;
+    let errors = [
+        scheduler.add_request("empty", Prompt::new([]), TransferParams::default()).unwrap_err(),
+        scheduler.rewind(&request, 0).unwrap_err(),
+        scheduler.computed(&foreign, 5, &(), &[]).unwrap_err(),
+        scheduler.computed(&request, 6, &(), &[]).unwrap_err(),
+    ];
+    let stats = scheduler.stats();
+    assert_eq!((stats.calls_refused, stats.last_refusal.as_ref()), (4, errors.last()));
 }
