@@ -23,7 +23,10 @@
 //! ```
 
 mod check;
+pub mod checking;
 mod engine;
+#[cfg(feature = "mocks")]
+pub mod mocks;
 mod model;
 mod run;
 mod scenario;

@@ -1,0 +1,151 @@
+//! A connector that checks the engine around it. See [`CheckingConnector`].
+
+mod cells;
+mod claims;
+mod finding;
+mod journal;
+mod messages;
+mod metronome;
+mod outbox;
+mod outstanding;
+mod records;
+mod scheduler;
+mod shelf;
+mod worker;
+
+use std::sync::Arc;
+
+pub use finding::{Finding, Rule};
+use journal::Journal;
+use kvrelay::config::Bounded;
+use kvrelay::connector::{
+    Capabilities, Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
+};
+use kvrelay::registry::{FromConfig, Registration, Role};
+use kvrelay::{Result, Scheduler};
+use outstanding::Outstanding;
+use parking_lot::Mutex;
+use serde::Deserialize;
+
+const NAME: &str = "CheckingConnector";
+
+kvrelay::register!(CheckingConnector::REGISTRATION);
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/checking-an-engine.md")]
+struct Page;
+
+/// The `kv_connector_extra_config` of a [`CheckingConnector`].
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct CheckingConfig {
+    hold_steps: Bounded<2, 64>,
+    keep_bytes: u64,
+}
+
+impl Default for CheckingConfig {
+    fn default() -> Self {
+        Self { hold_steps: Bounded::of::<4>(), keep_bytes: 256 << 20 }
+    }
+}
+
+/// Reports where an engine breaks the duties that [`RankMemory::new`](kvrelay::memory::RankMemory::new)
+/// and [`Scheduler`] list. Each [`Rule`] is one kind of breach.
+///
+/// It pins what the engine declares final for a few steps and compares checksums, and it keeps
+/// some prompts and loads them back slowly. It reads on the engine's worker thread, so it belongs
+/// in tests and not in production.
+///
+/// Clones share their findings: put one in the stack and keep another. Make a new checker for
+/// each engine. A finding is also logged, counted, and turns the connector's status unhealthy.
+#[derive(Clone, Debug, Default)]
+pub struct CheckingConnector {
+    config: CheckingConfig,
+    journal: Arc<Mutex<Journal>>,
+    /// That of the scheduler half that was built last.
+    outstanding: Arc<Mutex<Arc<Mutex<Outstanding>>>>,
+}
+
+impl CheckingConnector {
+    /// For [`Registry::register`](kvrelay::registry::Registry::register).
+    pub const REGISTRATION: Registration = Registration::new::<Self>(NAME);
+
+    /// A checker that holds blocks for 4 steps and keeps 256 MiB of prompts.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Holds blocks for `steps` round trips to the ranks, from 2 to 64.
+    pub fn holding_for(mut self, steps: u32) -> Result<Self> {
+        self.config.hold_steps =
+            Bounded::new(steps.into()).map_err(|error| error.context("hold_steps"))?;
+        Ok(self)
+    }
+
+    /// Keeps at most `bytes` of prompts, for all ranks together. With 0 it never loads.
+    #[must_use]
+    pub fn keeping_bytes(mut self, bytes: u64) -> Self {
+        self.config.keep_bytes = bytes;
+        self
+    }
+
+    /// The breaches so far, oldest first, and at most 16 of each rule.
+    pub fn findings(&self) -> Vec<Finding> {
+        self.journal.lock().findings().to_vec()
+    }
+
+    /// The same, and those that show only at the end. Call it when the engine believes that it
+    /// has finished every request and has nothing left to do.
+    pub fn findings_at_rest(&self, scheduler: &Scheduler) -> Vec<Finding> {
+        let mut journal = self.journal.lock().clone();
+        let stats = scheduler.stats();
+        let refused = stats.last_refusal.map(|error| {
+            let detail =
+                format!("{} calls were refused, the last so: {error}", stats.calls_refused);
+            Finding::new(Rule::CallRefused, detail)
+        });
+        let pending = scheduler.has_pending_work().then(|| {
+            let detail = format!(
+                "the scheduler has pending work and {} pins: the engine has stopped stepping, or \
+                 has lost a fence, a step or a report",
+                stats.pins
+            );
+            Finding::new(Rule::WorkLeftPending, detail)
+        });
+        let left = self.outstanding.lock().lock().at_rest(self.config.hold_steps.get());
+        for finding in refused.into_iter().chain(left).chain(pending) {
+            journal.add(&finding);
+        }
+        journal.findings().to_vec()
+    }
+}
+
+impl FromConfig for CheckingConnector {
+    type Config = CheckingConfig;
+
+    fn from_config(config: CheckingConfig, _: Role) -> Result<Self> {
+        Ok(Self { config, ..Self::default() })
+    }
+}
+
+impl Connector for CheckingConnector {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    /// Nothing: it keeps only a sample of the prompts.
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
+    }
+
+    fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
+        let outstanding = Arc::default();
+        *self.outstanding.lock() = Arc::clone(&outstanding);
+        let journal = self.journal.clone();
+        Ok(Box::new(scheduler::Examiner::new(self.config, context, journal, outstanding)))
+    }
+
+    fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
+        Ok(Box::new(worker::Watcher::new(context, self.journal.clone())))
+    }
+}

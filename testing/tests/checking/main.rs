@@ -1,0 +1,6 @@
+//! The checking connector, around an engine that is right and one that is sloppy on demand.
+
+mod flaws;
+mod memory;
+mod reference;
+mod sloppy;
