@@ -34,8 +34,11 @@ fn press(mut scenario: Value, seed: u32) -> Report {
     let report = kvrelay_testing::run(&parsed, &launcher, |_| {}).unwrap();
 
     assert!(report.is_ok() && report.warnings.is_empty(), "{scenario}: {report:#?}");
-    let counts = ["findings", "jobs_failed", "requests_finished"].map(|name| report.counter(name));
-    assert_eq!(counts, [0, 0, report.counter("requests_added")], "{scenario}");
+    let counts = ["findings", "requests_finished"].map(|name| report.counter(name));
+    assert_eq!(counts, [0, report.counter("requests_added")], "{scenario}");
+    // An abort gives up its lease at once, which can fail a pull that is still running.
+    let failures = if scenario["prefill"].is_null() { report.counter("jobs_failed") } else { 0 };
+    assert_eq!((failures, report.failed_loads), (0, 0), "{scenario}");
     let ran = report.counter("blocks_compared") > 0 && report.counter("bytes_loaded") > 0;
     assert!(ran && report.requests.aborted > 5, "{scenario}: {report:#?}");
     report
