@@ -30,9 +30,12 @@
 //! ```
 
 mod check;
+pub mod checking;
 mod engine;
 pub mod faults;
 pub mod kit;
+#[cfg(feature = "mocks")]
+pub mod mocks;
 mod model;
 mod run;
 mod scenario;
