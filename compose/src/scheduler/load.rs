@@ -431,6 +431,8 @@ impl Scheduler {
         let attempt = &mut tracked.attempt;
         attempt.hit = Usage::of_hit(&self.cache, local_tokens..tokens, &shares);
         (attempt.phase, attempt.position) = (Phase::Running, tokens);
+        // The engine may share blocks with it that this very step is to compute.
+        attempt.final_after = self.next_step.id;
         // A state that was loaded is about to be advanced in place, so it is not final.
         attempt.filled = self
             .cache

@@ -47,6 +47,21 @@ fn a_save_at_the_finish_waits_for_the_last_step_that_computed() {
 }
 
 #[test]
+fn a_save_of_a_local_hit_waits_for_the_step_that_may_be_computing_it() {
+    let mut rig = Rig::new(DENSE);
+    let request = rig.add(9);
+    let hit = rig.scheduler.lookup(&request, &cover([(0, 0..8)])).unwrap().unwrap();
+    assert_eq!(rig.scheduler.start_load(&request, hit, &tables(0)).unwrap().load, None);
+    rig.a.want_save(0..4);
+    assert_eq!(blocks(&rig.finish(request, Ending::Aborted).pins), [0]);
+    let fences = rig.begin_step();
+    assert!(rig.a.state().saves.is_empty());
+    rig.memory[0].write(0, 0, [1, 2, 3, 4]);
+    rig.end_step(fences);
+    assert_eq!(rig.a.save_on(0), [1, 2, 3, 4]);
+}
+
+#[test]
 fn two_saves_of_one_block_each_have_a_pin_that_outlives_preemption() {
     let mut rig = Rig::new(DENSE);
     let request = rig.running(9);
