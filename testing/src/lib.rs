@@ -3,6 +3,8 @@
 //! | To | Start at |
 //! |---|---|
 //! | Certify a connector, a store or a transport | [`conformance!`], then [`kit`] |
+//! | Check that an engine keeps its duties | [`checking`] |
+//! | Script a plugin's answers | `mocks`, with the feature of that name |
 //! | Test an engine against a store or a network that fails | [`faults`] |
 //! | Try a deployment | [`Scenario`] and [`run`] |
 //!

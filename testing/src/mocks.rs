@@ -53,6 +53,7 @@ use kvrelay::memory::{Device, DeviceKind, Direction, Pools, StridedCopy};
 use kvrelay::plan::Fabric;
 use kvrelay::{CacheIdentity, Payload, Result, SourceId, error};
 use kvrelay_handoff::{Channel, Landed, Read, RemoteRank, Transport};
+use kvrelay_store::{BlockStore, Listing, ObjectName};
 pub use mockall;
 use mockall::mock;
 use parking_lot::Mutex;
@@ -134,6 +135,20 @@ mock! {
     #[async_trait]
     impl Channel for Channel {
         async fn read(&self, read: Read) -> Landed;
+    }
+}
+
+mock! {
+    /// A mock of [`BlockStore`].
+    #[derive(Debug)]
+    pub BlockStore {}
+
+    #[async_trait]
+    impl BlockStore for BlockStore {
+        async fn get(&self, reads: &[kvrelay_store::Read]) -> Result<Vec<Option<Vec<u8>>>>;
+        async fn put(&self, objects: Vec<(ObjectName, Vec<u8>)>) -> Result<()>;
+        async fn delete(&self, names: &[ObjectName]) -> Result<()>;
+        async fn list<'a, 'b>(&'a self, page: Option<&'b str>) -> Result<Listing>;
     }
 }
 

@@ -91,7 +91,7 @@ impl Kit {
 fn vary(setup: Setup, place: usize) -> Setup {
     let setup = setup.changed(|setup| setup.placement = Placement::ALL[(place + place / 4) % 4]);
     let setup = setup.with(json!({"max_step_tokens": 100, "prefix_caching": place % 2 == 1}));
-    if place % 3 == 0 {
+    if place.is_multiple_of(3) {
         setup.on(Side::Decode, json!({"tp": 1, "block_size": 32, "layout": "LBNHC"}))
     } else {
         setup

@@ -18,6 +18,9 @@ const WHOLE: Range<u64> = 0..u64::MAX;
 const OBJECTS_LISTED: usize = 40;
 const LARGE_OBJECT_BYTES: usize = 1 << 20;
 
+/// A read, and its right answer.
+type Expected<'a> = (ObjectName, Range<u64>, Option<&'a [u8]>);
+
 /// Runs `check` on two handles of the store, and gives up on it after the kit's patience.
 pub(super) fn with_handles<Check: Future<Output = Checked> + 'static>(
     kit: &Kit,
@@ -54,11 +57,7 @@ fn object(len: usize, seed: u64) -> Vec<u8> {
     bytes
 }
 
-async fn expect(
-    store: &FaultyStore,
-    what: &str,
-    reads: &[(ObjectName, Range<u64>, Option<&[u8]>)],
-) -> Checked {
+async fn expect(store: &FaultyStore, what: &str, reads: &[Expected<'_>]) -> Checked {
     let asked: Vec<_> =
         reads.iter().map(|(name, range, _)| Read::new(*name, range.clone())).collect();
     let answers = store.get(&asked).await.map_err(|error| error.context(what))?;
