@@ -9,6 +9,7 @@ mod directory;
 mod draw;
 mod golden;
 mod outages;
+mod paused;
 mod sharing;
 mod topologies;
 

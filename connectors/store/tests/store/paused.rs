@@ -1,0 +1,149 @@
+//! The drivers on one thread whose time stands still, around a store that is given directly.
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use kvrelay::connector::Runtime;
+use kvrelay::geometry::{Latent, Layer, Placement, RankLayout};
+use kvrelay::memory::{Host, HostBuffer, RankMemory};
+use kvrelay::*;
+use kvrelay_store::{BlockStore, Listing, ObjectName, Read, StoreConnector, async_trait};
+use parking_lot::Mutex;
+
+#[derive(Debug, Default)]
+struct Map {
+    objects: Mutex<HashMap<ObjectName, Vec<u8>>>,
+    hangs: AtomicBool,
+}
+
+#[async_trait]
+impl BlockStore for Map {
+    async fn get(&self, reads: &[Read]) -> Result<Vec<Option<Vec<u8>>>> {
+        if self.hangs.load(Ordering::Relaxed) {
+            std::future::pending::<()>().await;
+        }
+        let objects = self.objects.lock();
+        Ok(reads.iter().map(|read| Some(read.slice(objects.get(&read.name)?).to_vec())).collect())
+    }
+
+    async fn put(&self, objects: Vec<(ObjectName, Vec<u8>)>) -> Result<()> {
+        self.objects.lock().extend(objects);
+        Ok(())
+    }
+
+    async fn delete(&self, _: &[ObjectName]) -> Result<()> {
+        unreachable!("nothing is damaged")
+    }
+
+    async fn list(&self, _: Option<&str>) -> Result<Listing> {
+        unreachable!("no request lists a store")
+    }
+}
+
+fn identity() -> CacheIdentity {
+    CacheIdentity::new("model", Dtype::U8)
+}
+
+/// One rank, with blocks and chunks of four tokens.
+struct Engine {
+    scheduler: Scheduler,
+    worker: Worker,
+}
+
+impl Engine {
+    fn new(store: &Arc<Map>) -> Self {
+        let group = Group::new(Retention::Full, 4, 64);
+        let cache = CacheSpec::new(identity(), [group]).unwrap();
+        let (mut layout, buffer) = (RankLayout::builder(&cache), HostBuffer::new(256).unwrap());
+        let parts = Latent::new(1).parts(&group, Placement::new(layout.region(256))).unwrap();
+        layout.layer(Layer::new("layer", GroupId::new(0), parts));
+        let base = buffer.as_ptr();
+        // SAFETY: the buffer is the region, and only jobs touch it.
+        let memory = unsafe { RankMemory::new(layout.build().unwrap(), Host, &[base], buffer) };
+
+        let connector = StoreConnector::new(store.clone()).with_chunks_of(4).unwrap();
+        let stack = Stack::new(connector)
+            .with_clock(ManualClock::default())
+            .with_runtime(Runtime::current().unwrap());
+        let worker = Worker::new(&stack, &cache, RankId::new(0), memory.unwrap()).unwrap();
+        let scheduler = Scheduler::builder(&stack, &cache).build(vec![worker.hello()]).unwrap();
+        Self { scheduler, worker }
+    }
+
+    async fn steps(&mut self) {
+        for _ in 0..8 {
+            let fence = self.worker.begin_step(self.scheduler.build_step());
+            self.worker.end_step(fence);
+            tokio::task::yield_now().await;
+            self.worker.take_report().into_iter().for_each(|end| self.scheduler.handle_report(end));
+            drop(self.scheduler.get_finished());
+        }
+    }
+
+    fn add(&mut self) -> Request {
+        self.scheduler.add_request("r", Prompt::new([7; 9]), TransferParams::default()).unwrap()
+    }
+
+    async fn lookup(&mut self, request: &Request) -> Option<Hit> {
+        self.scheduler.lookup(request, &Coverage::new()).unwrap();
+        self.steps().await;
+        self.scheduler.lookup(request, &Coverage::new()).unwrap()
+    }
+
+    /// Serves the prompt, and returns the tokens that it skipped.
+    async fn serve(&mut self) -> u32 {
+        let (request, tables) = (self.add(), vec![(0..3).map(BlockId::new).collect::<Vec<_>>()]);
+        let hit = self.lookup(&request).await.unwrap();
+        let skipped = hit.tokens();
+        drop(self.scheduler.start_load(&request, hit, &tables).unwrap());
+        self.steps().await;
+        drop(self.scheduler.computed(&request, 9, &tables, &[]).unwrap());
+        drop(self.scheduler.request_finished(request, Ending::Completed, &tables, &[]));
+        self.steps().await;
+        assert!(!self.scheduler.has_pending_work());
+        skipped
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reset_forgets_the_store_and_leaves_it_to_others() {
+    for identity in [identity(), identity().weights_version("2")] {
+        let store = Arc::default();
+        let (mut engine, mut other) = (Engine::new(&store), Engine::new(&store));
+        assert_eq!([engine.serve().await, engine.serve().await], [0, 8]);
+        engine.scheduler.reset(identity);
+        assert_eq!([engine.serve().await, engine.serve().await, other.serve().await], [0, 8, 8]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_is_rewound_is_looked_up_again() {
+    let mut engine = Engine::new(&Arc::default());
+    engine.serve().await;
+    let request = engine.add();
+    assert_eq!(engine.lookup(&request).await.unwrap().tokens(), 8);
+    engine.scheduler.rewind(&request, 5).unwrap();
+    engine.scheduler.append_tokens(&request, &[1; 4]).unwrap();
+    assert_eq!(engine.lookup(&request).await.unwrap().tokens(), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hang_is_noticed_after_its_request_has_gone_and_is_then_forgiven() {
+    let store = Arc::new(Map { hangs: true.into(), ..Map::default() });
+    let mut engine = Engine::new(&store);
+    let request = engine.add();
+    assert!(engine.lookup(&request).await.is_none());
+    drop(request);
+    engine.steps().await;
+
+    store.hangs.store(false, Ordering::Relaxed);
+    tokio::time::advance(Duration::from_secs(15)).await;
+    engine.steps().await;
+    let health = engine.scheduler.health();
+    assert_eq!((health.is_healthy(), health.total("store_timeouts")), (false, 1));
+    assert_eq!([engine.serve().await, engine.serve().await], [0, 8]);
+    assert!(engine.scheduler.health().is_healthy());
+}
