@@ -92,7 +92,7 @@ fn bad_input_is_refused_with_its_cause() {
         (json!({"kv_connector": "TcpConector"}), "", "the nearest is `TcpConnector`"),
         (json!({"kv_connector": "TcpConnector", "kv_role": "both"}), "", "kv_role"),
         (offload(100.0), "", "one chunk of 64 tokens takes"),
-        (offload(1e9), "--only nothing", "no case has `nothing` in its name"),
+        (offload(1e9), "--only k19", "no case has `k19` in its name"),
     ];
     for (config, arguments, cause) in refused {
         let output = conform(config, arguments);

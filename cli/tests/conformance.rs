@@ -5,7 +5,6 @@ use kvrelay_handoff as _;
 #[cfg(feature = "nixl")]
 use kvrelay_nixl as _;
 use kvrelay_offload as _;
-use kvrelay_store as _;
 use kvrelay_testing::{Kit, conformance};
 use serde_json::{Value, json};
 
@@ -25,15 +24,14 @@ fn multi<const N: usize>(children: [Value; N]) -> Value {
     connector("MultiConnector", json!({"connectors": children.to_vec()}))
 }
 
+/// Each run of the kit has a model of its own, so all may share one folder.
+const FOLDER: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/conformance-store");
+
 fn directory() -> Value {
-    // Each run of the kit has a model of its own, so all may share one folder.
-    connector(
-        "StoreConnector",
-        json!({"url": concat!(env!("CARGO_TARGET_TMPDIR"), "/conformance-store")}),
-    )
+    connector("StoreConnector", json!({"url": FOLDER}))
 }
 
-conformance!(store: kit(directory()).quick());
+conformance!(directory_store: Kit::store(|| kvrelay_store::open(FOLDER)).quick());
 conformance!(offload: kit(offloading(256)));
 conformance!(tcp: kit(connector("TcpConnector", json!({}))));
 conformance!(offload_store_and_tcp: kit(multi([offloading(48), directory(), connector("TcpConnector", json!({}))])).quick());

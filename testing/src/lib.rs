@@ -47,3 +47,7 @@ pub use check::{EngineSummary, PlanSummary, RankPlan, RankRead, ShardRead, check
 pub use kit::Kit;
 pub use run::{Engines, Latency, Launcher, Report, RequestCounts, run, serve_replica};
 pub use scenario::Scenario;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/conformance.md")]
+struct ConformancePage;

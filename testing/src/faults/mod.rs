@@ -2,7 +2,7 @@
 //!
 //! ```
 //! use kvrelay_testing::faults::{FaultyStore, StoreFault, Switch};
-//! # fn wrap(store: impl kvrelay_store::BlockStore + 'static) {
+//! # fn wrap(store: std::sync::Arc<dyn kvrelay_store::BlockStore>) {
 //!
 //! let switch = Switch::default();
 //! let store = FaultyStore::new(store, switch.clone());

@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use async_trait::async_trait;
 use kvrelay::{Result, ensure};
 use kvrelay_store::{BlockStore, Listing, ObjectName, Read};
@@ -27,14 +29,14 @@ pub enum StoreFault {
 /// A store that fails as its [`Switch`] says.
 #[derive(Debug)]
 pub struct FaultyStore {
-    store: Box<dyn BlockStore>,
+    store: Arc<dyn BlockStore>,
     switch: Switch<StoreFault>,
 }
 
 impl FaultyStore {
     /// Wraps `store`.
-    pub fn new(store: impl BlockStore + 'static, switch: Switch<StoreFault>) -> Self {
-        Self { store: Box::new(store), switch }
+    pub fn new(store: Arc<dyn BlockStore>, switch: Switch<StoreFault>) -> Self {
+        Self { store, switch }
     }
 
     async fn reach(&self) -> Result<Option<StoreFault>> {

@@ -28,6 +28,7 @@ mod subject;
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use kvrelay::config::unknown_name;
@@ -85,15 +86,13 @@ impl Kit {
 
     /// Tests a store, by itself and under a `StoreConnector`. `open` is called for each simulated
     /// process, and every handle that it returns must reach the same objects.
-    pub fn store<Store: BlockStore + 'static>(
-        open: impl Fn() -> Result<Store> + Send + Sync + 'static,
-    ) -> Self {
+    pub fn store(open: impl Fn() -> Result<Arc<dyn BlockStore>> + Send + Sync + 'static) -> Self {
         Self::of(Subject::store(open))
     }
 
     /// Tests a transport under a `HandoffConnector`. `open` is called for each rank.
-    pub fn transport<Network: Transport + 'static>(
-        open: impl Fn(&TransportContext<'_>) -> Result<Network> + Send + Sync + 'static,
+    pub fn transport(
+        open: impl Fn(&TransportContext<'_>) -> Result<Box<dyn Transport>> + Send + Sync + 'static,
     ) -> Self {
         Self::of(Subject::transport(open))
     }

@@ -26,8 +26,8 @@ pub struct Soak {
     pub hits_checked: u64,
     /// The bytes that were loaded and found right.
     pub bytes_verified: u64,
-    /// For each setup, this process's resident bytes half-way, after which no engine restarts,
-    /// and at the end. It is empty where the system does not say.
+    /// For each setup, this process's resident bytes after three quarters of the requests and at
+    /// the end. No engine restarts in the second half. It is empty where the system does not say.
     pub resident_bytes: Vec<[u64; 2]>,
     /// What stopped it.
     pub failure: Option<Failure>,
@@ -63,14 +63,16 @@ impl Kit {
             let (playing, progress, before) = (episode.clone(), progress.clone(), soak.requests);
             let serve = move |simulator: &mut Simulator| {
                 let (mut totals, mut resident) = (Totals::default(), Vec::new());
-                for (deaths, until) in [(true, share / 2), (false, share)] {
+                for (deaths, until) in
+                    [(true, share / 2), (false, share - share / 4), (false, share)]
+                {
                     while totals.requests < until {
                         let events = traffic.episode(deaths);
                         playing.lock().clone_from(&events);
                         totals = simulator.play(&events)?;
                         progress(before + totals.requests);
                     }
-                    resident.extend(resident_bytes());
+                    resident.extend(resident_bytes().filter(|_| !deaths));
                 }
                 Ok((totals, resident))
             };

@@ -76,8 +76,8 @@ impl Subject {
         Ok(Self { origin: Origin::Config(Box::new(engine), registry), ..subject })
     }
 
-    pub(super) fn store<Store: BlockStore + 'static>(
-        open: impl Fn() -> Result<Store> + Send + Sync + 'static,
+    pub(super) fn store(
+        open: impl Fn() -> Result<Arc<dyn BlockStore>> + Send + Sync + 'static,
     ) -> Self {
         let open: OpenStore = Arc::new(move |switch| Ok(FaultyStore::new(open()?, switch)));
         let origin = Origin::Store(open.clone());
@@ -88,14 +88,14 @@ impl Subject {
         Self { origin, build: Arc::new(build) }
     }
 
-    pub(super) fn transport<Network: Transport + 'static>(
-        open: impl Fn(&TransportContext<'_>) -> Result<Network> + Send + Sync + 'static,
+    pub(super) fn transport(
+        open: impl Fn(&TransportContext<'_>) -> Result<Box<dyn Transport>> + Send + Sync + 'static,
     ) -> Self {
         let open = Arc::new(open);
         let build = move |_: &CacheSpec, backends: &Backends| {
             let (open, switch) = (open.clone(), backends.transport.clone());
             let open = move |context: &TransportContext<'_>| {
-                Ok(Box::new(FaultyTransport::new(Box::new(open(context)?), switch.clone()))
+                Ok(Box::new(FaultyTransport::new(open(context)?, switch.clone()))
                     as Box<dyn Transport>)
             };
             let config = Json::parse(

@@ -47,8 +47,7 @@ impl Simulator {
             require!(
                 findings.bytes_wrong == 0,
                 WrongByte,
-                "{} bytes are wrong on {}; the first is on {}",
-                findings.bytes_wrong,
+                "bytes are wrong on {}, {}",
                 engine_name(side),
                 findings.first_wrong.as_deref().unwrap_or_default()
             );

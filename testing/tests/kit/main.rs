@@ -8,6 +8,8 @@ mod shelf;
 mod single_group;
 mod wrapper;
 
+use std::sync::Arc;
+
 use kvrelay::registry::{Registration, Registry};
 use kvrelay_testing::{Kit, conformance};
 use single_group::DenseShelf;
@@ -22,11 +24,11 @@ fn handoff(flaw: impl Into<Option<wrapper::Flaw>>) -> Kit {
 
 fn transport(flaw: impl Into<Option<shared_memory::Flaw>>) -> Kit {
     let flaw = flaw.into();
-    Kit::transport(move |context| shared_memory::SharedMemory::open(context, flaw))
+    Kit::transport(move |context| Ok(Box::new(shared_memory::SharedMemory::new(context, flaw))))
 }
 
 fn store(flaw: impl Into<Option<map_store::Flaw>>) -> Kit {
-    let store = map_store::MapStore::new(flaw.into());
+    let store = Arc::new(map_store::MapStore::new(flaw.into()));
     Kit::store(move || Ok(store.clone()))
 }
 

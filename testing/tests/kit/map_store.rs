@@ -1,7 +1,6 @@
 //! A store in memory, which is sound unless it is given a flaw.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use async_trait::async_trait;
 use kvrelay::Result;
@@ -17,10 +16,10 @@ pub(crate) enum Flaw {
     ListsOnlyTen,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub(crate) struct MapStore {
     flaw: Option<Flaw>,
-    objects: Arc<Mutex<HashMap<ObjectName, Vec<u8>>>>,
+    objects: Mutex<HashMap<ObjectName, Vec<u8>>>,
 }
 
 impl MapStore {

@@ -10,6 +10,7 @@ use crate::shelf::Flaw;
 use crate::{dense_shelf_by_name, tier};
 
 const CONTRACT: &str = include_str!("../../../docs/contract.md");
+const KIT_PAGE: &str = include_str!("../../../docs/conformance.md");
 
 fn reason(kit: &Kit, case: &str) -> String {
     match kit.run_case(case).unwrap().outcome {
@@ -31,6 +32,7 @@ fn a_failure_has_its_rule_its_link_its_seed_and_the_fewest_events() {
     assert!(text.contains("seed:   7"), "{text}");
     // Of the case's 13 events: one request saves, its saves end, and the next loads them.
     assert_eq!(failure.events.len(), 3, "{text}");
+    assert!(KIT_PAGE.contains(&text), "the manual shows another failure than\n{text}");
 }
 
 #[test]

@@ -24,8 +24,8 @@ pub(crate) struct SharedMemory {
 }
 
 impl SharedMemory {
-    pub(crate) fn open(context: &TransportContext<'_>, flaw: Option<Flaw>) -> Result<Self> {
-        Ok(Self { flaw, base: context.pools.regions().map(|(address, _)| address as u64).sum() })
+    pub(crate) fn new(context: &TransportContext<'_>, flaw: Option<Flaw>) -> Self {
+        Self { flaw, base: context.pools.regions().map(|(address, _)| address as u64).sum() }
     }
 
     /// # Safety
