@@ -1,4 +1,4 @@
-use std::sync::OnceLock;
+use std::sync::{OnceLock, mpsc};
 
 use tokio::runtime::{Builder, Handle};
 use tokio::task::AbortHandle;
@@ -59,8 +59,14 @@ impl LazyRuntime {
 
 impl Drop for LazyRuntime {
     fn drop(&mut self) {
-        // A plain drop would block, and would panic inside the engine's own runtime.
-        if let Some(Ok(runtime)) = self.0.take() {
+        let Some(Ok(runtime)) = self.0.take() else { return };
+        // A plain drop would block, and would panic inside the engine's own runtime. Shutting down
+        // in the background detaches threads as they exit, which can crash in glibc. So another
+        // thread joins them, and is itself detached before it can exit.
+        let (hand_over, handed) = mpsc::channel::<tokio::runtime::Runtime>();
+        let reaper = std::thread::Builder::new().name("kvrelay-io-end".to_owned());
+        drop(reaper.spawn(move || drop(handed.recv())));
+        if let Err(mpsc::SendError(runtime)) = hand_over.send(runtime) {
             runtime.shutdown_background();
         }
     }

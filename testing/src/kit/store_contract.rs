@@ -34,8 +34,8 @@ pub(super) fn with_handles<Check: Future<Output = Checked> + 'static>(
             runtime.map_err(|cause| error!(Unavailable, "cannot start a runtime: {cause}"))?;
         runtime.block_on(check(open(Switch::default())?, open(Switch::default())?))
     };
-    std::thread::spawn(move || finished.send(run()));
-    outcome.recv_timeout(kit.patience).unwrap_or_else(|cause| {
+    let thread = std::thread::spawn(move || finished.send(run()));
+    outcome.recv_timeout(kit.patience).inspect(|_| drop(thread.join())).unwrap_or_else(|cause| {
         Err(match cause {
             mpsc::RecvTimeoutError::Timeout => Violation {
                 symptom: Symptom::Hang,

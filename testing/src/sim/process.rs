@@ -6,6 +6,9 @@ use kvrelay::connector::Runtime;
 use kvrelay::{ManualClock, Result, Stack, error};
 use tokio::task::yield_now;
 
+/// A blocking call that outlasts its process by this long is left behind.
+const LONGEST_EXIT: Duration = Duration::from_secs(1);
+
 pub(super) struct Process {
     runtime: Option<tokio::runtime::Runtime>,
     clock: ManualClock,
@@ -54,7 +57,8 @@ impl Process {
 
     /// Ends its tasks where they stand. Their sockets close, and nobody is told more.
     pub(super) fn kill(&mut self) {
-        self.runtime.take().into_iter().for_each(tokio::runtime::Runtime::shutdown_background);
+        // It joins its blocking threads: detaching one as it exits can crash in glibc.
+        self.runtime.take().into_iter().for_each(|runtime| runtime.shutdown_timeout(LONGEST_EXIT));
     }
 }
 

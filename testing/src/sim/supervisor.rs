@@ -33,7 +33,7 @@ pub(crate) fn supervise<T: Send + 'static>(
         result
     };
     let thread = std::thread::Builder::new().name("kvrelay-simulator".to_owned());
-    thread
+    let thread = thread
         .spawn(move || finished.send(catch_unwind(AssertUnwindSafe(run))))
         .map_err(|cause| stopped(Symptom::Broken, format!("cannot start a thread: {cause}")))?;
 
@@ -41,6 +41,7 @@ pub(crate) fn supervise<T: Send + 'static>(
         let beats = watch.beats();
         return match outcome.recv_timeout(patience) {
             Ok(Ok(result)) => {
+                let _ = thread.join();
                 result.map_err(|violation| Stopped { violation, event: watch.event() })
             }
             Err(RecvTimeoutError::Timeout) if watch.beats() > beats => continue,
