@@ -72,8 +72,11 @@ impl BlockTables for Sequence {
 impl Sequence {
     pub(super) fn new(shape: &Shape, mut words: Words) -> Self {
         let tokens = std::mem::take(&mut words.tokens);
-        let model = (&shape.model.name, shape.weights, shape.drafter, shape.dtype);
-        let identity = format!("{:?}", (model, &words.salt, &words.adapter));
+        // The golden store holds the values of a plain request, so those never change.
+        let mut identity = format!("{:?}", (&shape.model.name, shape.dtype, &words.salt));
+        if shape.weights > 0 || shape.drafter || words.adapter.is_some() {
+            identity += &format!("{:?}", (shape.weights, shape.drafter, &words.adapter));
+        }
         let root = identity.bytes().fold(0, |hash, byte| mix(hash ^ u64::from(byte)));
         let tables = shape.rules.iter().copied().map(Table::new).collect();
         let mut sequence = Self {
