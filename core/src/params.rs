@@ -18,6 +18,11 @@ impl TransferParams {
     /// The key of kvrelay's own field: a handle for each lease, separated by commas.
     pub const HANDLES: &str = "kvrelay_handle";
 
+    /// The key that limits how many tokens tiers load beyond the engine's own hit.
+    pub const MAX_LOAD_TOKENS: &str = "max_load_tokens";
+    /// The key that limits how many of the first tokens tiers save.
+    pub const MAX_OFFLOAD_TOKENS: &str = "max_offload_tokens";
+
     /// What a router sends a prefiller.
     pub fn for_prefill() -> Self {
         Self::default().with_flag(Self::DO_REMOTE_DECODE, true)
@@ -48,6 +53,14 @@ impl TransferParams {
     /// A string.
     pub fn text(&self, key: &str) -> Result<Option<&str>> {
         self.get(key, "a string", Value::as_str)
+    }
+
+    /// A whole number from 0, which a router may have turned into a float.
+    pub fn count(&self, key: &str) -> Result<Option<u64>> {
+        self.get(key, "a whole number from 0", |value| {
+            let whole = value.as_f64().filter(|number| *number >= 0.0 && number.fract() == 0.0);
+            value.as_u64().or(whole.map(|number| number as u64))
+        })
     }
 
     /// Sets a boolean.

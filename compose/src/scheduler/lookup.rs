@@ -4,6 +4,7 @@ use kvrelay_core::connector::{Lookup, Offer, SchedulerConnector};
 use kvrelay_core::{CacheSpec, Coverage, RequestId, Result, SourceId, ensure, hit};
 
 use super::holds::PoolShare;
+use super::limits::first_tokens;
 use super::request::{Phase, Tracked};
 use super::{Request, Scheduler};
 
@@ -78,6 +79,14 @@ impl Scheduler {
                 .offers
                 .retain(|offer| offer.source.is_some_and(|source| this.may_load(source, tracked)));
             let longest = this.longest_hit(tracked);
+            if let Some(more) = tracked.limits.load {
+                let reach = hit::resume_point(&this.cache, local, &[], longest) + more;
+                for offer in answer.offers.iter_mut().filter(|offer| !offer.from_prefiller) {
+                    offer.coverage =
+                        first_tokens(&offer.coverage, if more == 0 { 0 } else { reach });
+                }
+                answer.pending &= more > 0;
+            }
             let mut hit = Hit {
                 request: (request.id(), tracked.view.attempt()),
                 offers: answer.offers,

@@ -5,6 +5,7 @@ mod blocks;
 mod builder;
 mod holds;
 mod ledger;
+mod limits;
 mod load;
 mod lookup;
 mod remote_prefill;

@@ -12,6 +12,7 @@ use kvrelay_core::{
 use parking_lot::Mutex;
 
 use super::holds::Hold;
+use super::limits::Limits;
 use super::remote_prefill::RemotePrefill;
 use super::{Ending, Scheduler, Usage};
 use crate::messages::{LoadId, StepId};
@@ -87,6 +88,7 @@ pub(super) struct Tracked {
     pub(super) view: RequestView,
     pub(super) span: tracing::Span,
     pub(super) handoff: Option<HandoffPoint>,
+    pub(super) limits: Limits,
     pub(super) attempt: Attempt,
     /// Connectors that have failed it, and are not asked to load for it again.
     pub(super) failed_sources: Vec<SourceId>,
@@ -127,6 +129,7 @@ impl Scheduler {
         };
         let remote_prefill = RemotePrefill::asked_in(view.params());
         let tracked = Tracked {
+            limits: span.in_scope(|| Limits::of(view.params())),
             view,
             span,
             handoff,

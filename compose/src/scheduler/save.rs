@@ -66,7 +66,9 @@ impl Scheduler {
             if !attempt.stale {
                 let readable = this.readable(tracked, before, snapshots, tables);
                 this.keep_for_handoff(tracked, &readable);
-                let saves = this.root.computed(&tracked.view, &Progress::new(before..tokens, &readable.coverage));
+                let savable = tracked.limits.savable(&readable.coverage);
+                let progress = Progress::new(before..tokens, savable.as_ref().unwrap_or(&readable.coverage));
+                let saves = this.root.computed(&tracked.view, &progress);
                 this.start_saves(tracked, saves, &readable);
             }
             Ok(this.holds.take_pins())
@@ -129,8 +131,9 @@ impl Scheduler {
         };
         let handoff = tracked.handoff.map(|point| point.resume).filter(ready);
 
-        let parting =
-            self.root.request_finished(&tracked.view, &Finish::new(&readable.coverage, handoff));
+        let savable = tracked.limits.savable(&readable.coverage).filter(|_| handoff.is_none());
+        let finish = Finish::new(savable.as_ref().unwrap_or(&readable.coverage), handoff);
+        let parting = self.root.request_finished(&tracked.view, &finish);
         self.start_saves(&mut tracked, parting.saves, &readable);
         self.end_attempt(&mut tracked, "the request has finished");
         if ending == Ending::Completed && parting.params.is_empty() {
@@ -230,6 +233,11 @@ impl Scheduler {
             readable.coverage.covers(&save.coverage),
             Unavailable,
             "what it would read is not in the request's blocks"
+        );
+        ensure!(
+            save.lease.is_some() || tracked.limits.allow_saving(&save.coverage),
+            Stopped,
+            "it reaches past the request's max_offload_tokens"
         );
         let pieces = self.find_blocks(tracked, readable, &save.coverage)?;
         let budget = PoolShare::fraction(self.settings.save_hold_fraction);

@@ -6,6 +6,7 @@ mod forwarding;
 mod handoff;
 mod hits;
 mod lifecycle;
+mod limits;
 mod load_failures;
 mod loads;
 mod observability;

@@ -38,6 +38,8 @@ pub(crate) struct State {
     pub(crate) hands_off: bool,
     pub(crate) panics_in: Option<&'static str>,
 
+    /// What the last `computed` could have saved.
+    pub(crate) available: Coverage,
     pub(crate) link: Option<Link>,
     pub(crate) lease: Option<Lease>,
     pub(crate) outcomes: Vec<JobResult>,
@@ -236,8 +238,10 @@ impl SchedulerConnector for Script {
         self.enter("start_load").refuses_loads.clone().map_or(Ok(Task::default()), Err)
     }
 
-    fn computed(&mut self, _: &RequestView, _: &Progress<'_>) -> Vec<Save> {
-        self.enter("computed").take_saves()
+    fn computed(&mut self, _: &RequestView, progress: &Progress<'_>) -> Vec<Save> {
+        let mut state = self.enter("computed");
+        state.available = progress.available().clone();
+        state.take_saves()
     }
 
     fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {

@@ -49,7 +49,7 @@ pub trait SingleGroupScheduler: Send {
     /// Starts a load, whose jobs' pieces lie in that prefix.
     fn start_load(&mut self, request: &RequestView) -> Result<Task>;
 
-    /// The first `tokens` are final. Returns the ranges among them to save.
+    /// The first `tokens` are final, and may be saved. Returns the ranges among them to save.
     fn computed(&mut self, request: &RequestView, tokens: u32) -> Vec<(Range<u32>, Task)>;
 
     /// The request has ended, in whatever state.
@@ -122,7 +122,8 @@ impl SchedulerConnector for Adapter {
     }
 
     fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save> {
-        let saves = self.0.computed(request, progress.tokens().end);
+        let savable = progress.available().group(ONLY_GROUP).iter().next_back();
+        let saves = self.0.computed(request, savable.map_or(0, |tokens| tokens.end));
         saves.into_iter().map(|(tokens, task)| Save::new(coverage(tokens), task)).collect()
     }
 
