@@ -2,6 +2,7 @@
 
 mod conform;
 mod print;
+mod store;
 
 use std::io::{Write, stdout};
 use std::path::PathBuf;
@@ -15,7 +16,6 @@ use kvrelay_handoff as _;
 #[cfg(feature = "nixl")]
 use kvrelay_nixl as _;
 use kvrelay_offload as _;
-use kvrelay_store as _;
 use kvrelay_testing::{Launcher, Scenario};
 use serde::Serialize;
 use tracing_subscriber::EnvFilter;
@@ -43,6 +43,8 @@ enum Command {
     Check(CheckArgs),
     /// Runs the conformance kit on a kv_transfer_config.
     Conform(conform::Args),
+    /// Lists, checks or prunes a StoreConnector's store.
+    Store(store::Args),
     /// One replica of a run.
     #[command(hide = true)]
     Replica,
@@ -96,6 +98,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run(args, registry),
         Command::Check(args) => check(args, &registry),
         Command::Conform(args) => conform::conform(args, registry),
+        Command::Store(args) => store::store(args),
         Command::Replica => kvrelay_testing::serve_replica(&registry).map(|()| ExitCode::SUCCESS),
     });
     outcome.unwrap_or_else(|error| {

@@ -3,24 +3,26 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvrelay_core::Result;
 use kvrelay_core::config::{Bounded, Seconds};
 use kvrelay_core::connector::{
     Capabilities, Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
 };
 use kvrelay_core::registry::{FromConfig, Registration, Role};
+use kvrelay_core::{Result, ensure};
 use serde::Deserialize;
 
 use crate::client::Client;
 use crate::scheduler::Keeper;
 use crate::worker::Mover;
-use crate::{BlockStore, Location};
+use crate::{BlockStore, Location, directory};
 
 const NAME: &str = "StoreConnector";
 
 kvrelay_core::register!(StoreConnector::REGISTRATION);
 
 type ChunkTokens = Bounded<1, { 1 << 20 }>;
+/// The folders alone may take a MiB.
+type MaxBytes = Bounded<{ 4 << 20 }, { 1 << 60 }>;
 type BatchBytes = Bounded<1, { 1 << 40 }>;
 
 /// The `kv_connector_extra_config` of a [`StoreConnector`].
@@ -29,6 +31,7 @@ type BatchBytes = Bounded<1, { 1 << 40 }>;
 pub struct StoreConfig {
     #[serde(deserialize_with = "known_location")]
     url: Location,
+    max_bytes: Option<MaxBytes>,
     block_size: Option<ChunkTokens>,
     io_timeout_s: Option<Seconds>,
     retry_after_s: Option<Seconds>,
@@ -44,6 +47,8 @@ fn known_location<'de, D: serde::Deserializer<'de>>(url: D) -> Result<Location, 
 #[derive(Clone, Debug)]
 enum Place {
     At(Location),
+    /// A directory, and its `max_bytes`.
+    Capped(Location, u64),
     Given(Arc<dyn BlockStore>),
 }
 
@@ -93,6 +98,9 @@ impl StoreConnector {
     fn client(&self) -> Result<Client> {
         let store = match &self.place {
             Place::At(location) => location.open().map_err(|error| error.context("url"))?,
+            Place::Capped(location, bytes) => {
+                directory::open(location, Some(*bytes)).map_err(|error| error.context("url"))?
+            }
             Place::Given(store) => store.clone(),
         };
         Ok(Client::new(store, self.io_timeout, self.retry_after))
@@ -103,7 +111,16 @@ impl FromConfig for StoreConnector {
     type Config = StoreConfig;
 
     fn from_config(config: StoreConfig, _: Role) -> Result<Self> {
-        let defaults = Self::in_place(Place::At(config.url));
+        ensure!(
+            config.max_bytes.is_none() || directory::is_at(&config.url),
+            Config,
+            "max_bytes caps a directory only: give a `{}` store its limit on its server",
+            config.url.scheme()
+        );
+        let defaults = Self::in_place(match config.max_bytes {
+            Some(bytes) => Place::Capped(config.url, bytes.get()),
+            None => Place::At(config.url),
+        });
         Ok(Self {
             chunk: config.block_size.map_or(defaults.chunk, Bounded::get_u32),
             io_timeout: config.io_timeout_s.map_or(defaults.io_timeout, Seconds::get),
@@ -120,7 +137,8 @@ impl Connector for StoreConnector {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities::default().shares_chunks_of(self.chunk)
+        let shared = Capabilities::default().shares_chunks_of(self.chunk);
+        if let Place::Capped(_, bytes) = self.place { shared.within_bytes(bytes) } else { shared }
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

@@ -16,6 +16,7 @@ mod name;
 mod orders;
 mod scheduler;
 mod store;
+mod upkeep;
 mod worker;
 
 pub use async_trait::async_trait;
@@ -25,3 +26,4 @@ pub use connector::{StoreConfig, StoreConnector};
 pub use kvrelay_core as __core;
 pub use name::ObjectName;
 pub use store::{BlockStore, Listing, ObjectInfo, Read};
+pub use upkeep::{Condition, Inventory};

@@ -114,7 +114,7 @@ pub(crate) struct Object {
 }
 
 impl Object {
-    pub(super) fn new(name: ObjectName, header: &Header) -> Self {
+    pub(crate) fn new(name: ObjectName, header: &Header) -> Self {
         Self { name, header: header.encode(name), body_bytes: header.body_bytes }
     }
 

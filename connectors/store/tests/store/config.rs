@@ -22,7 +22,7 @@ fn a_bad_config_is_refused_with_its_cause() {
         (json!({"url": "file://"}), "it names no directory"),
         (json!({"url": "fil://kv"}), "the nearest is `file`"),
         (json!({"url": file}), "cannot write to the directory"),
-        (json!({"url": store, "max_bytes": 1}), "unknown key `max_bytes`"),
+        (json!({"url": store, "max_bytes": 1}), "max_bytes: 1 is not"),
         (json!({"url": store, "block_size": 0}), "block_size: 0 is not"),
         (json!({"url": store, "io_timeout_s": 0}), "io_timeout_s: 0 is outside"),
     ] {

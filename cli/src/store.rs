@@ -1,0 +1,229 @@
+//! `kvrelay store`.
+
+use std::io::stdout;
+use std::process::ExitCode;
+use std::time::{Duration, SystemTime};
+
+use clap::{ArgGroup, Subcommand};
+use indicatif::{HumanBytes, HumanCount, ProgressIterator};
+use kvrelay::{Result, error};
+use kvrelay_store::{Condition, Inventory, ObjectInfo};
+use serde::Serialize;
+
+use crate::{EXIT_FAULT_FOUND, progress_bar, show};
+
+/// A store that does not answer one call within this has hung.
+const PATIENCE: Duration = Duration::from_secs(600);
+const DELETES_PER_CALL: usize = 1000;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    action: Action,
+    /// Prints the result as JSON.
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Lists the objects, with their sizes and ages.
+    Ls {
+        /// The url of a StoreConnector.
+        url: String,
+    },
+    /// Reads every object and checks its checksums. The exit status is 1 if one is damaged.
+    Verify {
+        /// The url of a StoreConnector.
+        url: String,
+    },
+    /// Deletes objects. Engines may use the store meanwhile.
+    Prune(Prune),
+}
+
+#[derive(clap::Args)]
+#[command(group(ArgGroup::new("what").required(true).multiple(true)))]
+struct Prune {
+    /// The url of a StoreConnector.
+    url: String,
+    /// Those whose checksums fail.
+    #[arg(long, group = "what")]
+    damaged: bool,
+    /// Those older than this, as in 90s, 30m, 12h or 7d.
+    #[arg(long, group = "what", value_name = "AGE", value_parser = parse_age)]
+    older_than: Option<Duration>,
+    /// The oldest, until the rest take at most this, as in 500e9.
+    #[arg(long, group = "what", value_name = "BYTES", value_parser = parse_bytes)]
+    max_bytes: Option<u64>,
+    /// Says what would go, and deletes nothing.
+    #[arg(long)]
+    dry_run: bool,
+}
+
+#[derive(Serialize)]
+struct Listed {
+    count: usize,
+    bytes: u64,
+    objects: Vec<ListedObject>,
+}
+
+#[derive(Serialize)]
+struct ListedObject {
+    name: String,
+    bytes: u64,
+    age_seconds: Option<u64>,
+}
+
+#[derive(Default, Serialize)]
+struct Verified {
+    sound: u64,
+    newer: u64,
+    damaged: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Pruned {
+    deleted: usize,
+    bytes_deleted: u64,
+    bytes_left: u64,
+    dry_run: bool,
+}
+
+pub(crate) fn store(Args { action, json }: Args) -> Result<ExitCode> {
+    let (Action::Ls { url } | Action::Verify { url } | Action::Prune(Prune { url, .. })) = &action;
+    let store = Store::open(url, json)?;
+    let objects = store.wait(store.inventory.objects())?;
+    match action {
+        Action::Ls { .. } => show(stdout(), &list(&objects), json, print_listed)?,
+        Action::Prune(wanted) => {
+            show(stdout(), &store.prune(objects, &wanted)?, json, print_pruned)?
+        }
+        Action::Verify { .. } => {
+            let verified = store.verify(&objects)?;
+            show(stdout(), &verified, json, print_verified)?;
+            if !verified.damaged.is_empty() {
+                return Ok(ExitCode::from(EXIT_FAULT_FOUND));
+            }
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+struct Store {
+    inventory: Inventory,
+    runtime: tokio::runtime::Runtime,
+    quiet: bool,
+}
+
+impl Store {
+    fn open(url: &str, quiet: bool) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime =
+            runtime.map_err(|cause| error!(Unavailable, "cannot start a runtime: {cause}"))?;
+        Ok(Self { inventory: Inventory::open(url)?, runtime, quiet })
+    }
+
+    fn wait<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let answer = self.runtime.block_on(async { tokio::time::timeout(PATIENCE, call).await });
+        answer.map_err(|_| error!(TimedOut, "the store has not answered for {PATIENCE:?}"))?
+    }
+
+    fn conditions(&self, objects: &[ObjectInfo]) -> Result<Vec<Condition>> {
+        let objects =
+            objects.iter().progress_with(progress_bar(objects.len() as u64, "objects", self.quiet));
+        objects.map(|object| self.wait(self.inventory.check(object.name))).collect()
+    }
+
+    fn verify(&self, objects: &[ObjectInfo]) -> Result<Verified> {
+        let mut verified = Verified::default();
+        for (object, condition) in objects.iter().zip(self.conditions(objects)?) {
+            match condition {
+                Condition::Sound => verified.sound += 1,
+                Condition::Newer => verified.newer += 1,
+                Condition::Damaged => verified.damaged.push(object.name.to_string()),
+                _ => {}
+            }
+        }
+        Ok(verified)
+    }
+
+    fn prune(&self, mut objects: Vec<ObjectInfo>, wanted: &Prune) -> Result<Pruned> {
+        if wanted.older_than.is_some() && objects.iter().any(|object| object.written.is_none()) {
+            return Err(error!(Config, "--older-than: this store does not know its objects' ages"));
+        }
+        objects.sort_by_key(|object| std::cmp::Reverse(object.written));
+        let conditions = if wanted.damaged { self.conditions(&objects)? } else { Vec::new() };
+        let (mut doomed, mut bytes_deleted, mut bytes_left, mut is_full) =
+            (Vec::new(), 0, 0, false);
+        for (place, object) in objects.iter().enumerate() {
+            let unwanted = conditions.get(place) == Some(&Condition::Damaged)
+                || wanted.older_than.is_some_and(|most| age(object) > Some(most));
+            is_full |=
+                !unwanted && wanted.max_bytes.is_some_and(|most| bytes_left + object.size > most);
+            if unwanted || is_full {
+                doomed.push(object.name);
+                bytes_deleted += object.size;
+            } else {
+                bytes_left += object.size;
+            }
+        }
+        for names in doomed.chunks(DELETES_PER_CALL).filter(|_| !wanted.dry_run) {
+            self.wait(self.inventory.delete(names))?;
+        }
+        Ok(Pruned { deleted: doomed.len(), bytes_deleted, bytes_left, dry_run: wanted.dry_run })
+    }
+}
+
+fn age(object: &ObjectInfo) -> Option<Duration> {
+    Some(SystemTime::now().duration_since(object.written?).unwrap_or_default())
+}
+
+fn list(objects: &[ObjectInfo]) -> Listed {
+    let listed = |object: &ObjectInfo| ListedObject {
+        name: object.name.to_string(),
+        bytes: object.size,
+        age_seconds: age(object).map(|age| age.as_secs()),
+    };
+    let bytes = objects.iter().map(|object| object.size).sum();
+    Listed { count: objects.len(), bytes, objects: objects.iter().map(listed).collect() }
+}
+
+fn print_listed(listed: &Listed) -> String {
+    let line = |ListedObject { name, bytes, age_seconds }: &ListedObject| {
+        let age = age_seconds.map(|seconds| format!("{seconds:>10} s")).unwrap_or_default();
+        format!("{name}{bytes:>14}{age}\n")
+    };
+    let lines: String = listed.objects.iter().map(line).collect();
+    format!("{lines}{} objects, {}", HumanCount(listed.count as u64), HumanBytes(listed.bytes))
+}
+
+fn print_verified(Verified { sound, newer, damaged }: &Verified) -> String {
+    let lines: String = damaged.iter().map(|name| format!("{name} is damaged\n")).collect();
+    format!("{lines}{sound} sound, {} damaged, {newer} of a newer format", damaged.len())
+}
+
+fn print_pruned(pruned: &Pruned) -> String {
+    let verb = if pruned.dry_run { "would delete" } else { "deleted" };
+    let (deleted, left) = (HumanBytes(pruned.bytes_deleted), HumanBytes(pruned.bytes_left));
+    format!(
+        "{verb} {} objects of {deleted}, which leaves {left}",
+        HumanCount(pruned.deleted as u64)
+    )
+}
+
+fn parse_age(text: &str) -> Result<Duration, &'static str> {
+    let units = [('s', 1.0), ('m', 60.0), ('h', 3600.0), ('d', 86_400.0)];
+    let seconds = |(unit, seconds): (char, f64)| {
+        Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * seconds)
+    };
+    let age = units
+        .into_iter()
+        .find_map(seconds)
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    age.ok_or("give a number and one of s, m, h and d, as in 12h")
+}
+
+fn parse_bytes(text: &str) -> Result<u64, &'static str> {
+    let bytes = text.parse().ok().filter(|bytes: &f64| *bytes >= 0.0 && bytes.fract() == 0.0);
+    bytes.map(|bytes| bytes as u64).ok_or("give a whole number of bytes, as in 500e9")
+}

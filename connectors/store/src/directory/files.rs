@@ -1,0 +1,150 @@
+//! The blocking calls.
+
+use std::fs::{self, File, Metadata};
+use std::io::{self, ErrorKind, Read as _, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use crate::{ObjectName, Read};
+
+/// A file that has not been published for this long has lost its writer.
+const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
+/// A read marks its object as used, unless that was done so recently.
+const FRESH_FOR: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub(super) struct Files {
+    pub(super) root: PathBuf,
+    pub(super) max_bytes: Option<u64>,
+}
+
+impl Files {
+    pub(super) fn folder(&self, first_byte: u8) -> PathBuf {
+        self.root.join(format!("{first_byte:02x}"))
+    }
+
+    /// The folder of files that are being written.
+    pub(super) fn incoming(&self) -> PathBuf {
+        self.root.join("incoming")
+    }
+
+    fn path(&self, name: ObjectName) -> PathBuf {
+        self.folder(name.as_bytes()[0]).join(format!("{name}.kv"))
+    }
+
+    /// Proves that the directory is writable, and clears what killed writers have left.
+    pub(super) fn prepare(&self) -> io::Result<()> {
+        match self.create() {
+            Ok((path, _)) => fs::remove_file(path)?,
+            // A full disk still serves what it has.
+            Err(cause) if cause.kind() == ErrorKind::StorageFull => {}
+            Err(cause) => return Err(cause),
+        }
+        if self.max_bytes.is_none() {
+            self.void_tally()?;
+        }
+        self.live_drafts().map(drop)
+    }
+
+    /// The files that are being written. Those that have lost their writer are deleted.
+    pub(super) fn live_drafts(&self) -> io::Result<Vec<Metadata>> {
+        let mut live = Vec::new();
+        for (path, _, file) in named_files(&self.incoming(), ".part")? {
+            // Another process may be quicker to delete it.
+            if !is_older(&file, ABANDONED_AFTER) || found(fs::remove_file(path)).is_err() {
+                live.push(file);
+            }
+        }
+        Ok(live)
+    }
+
+    pub(super) fn read(&self, read: &Read) -> io::Result<Option<Vec<u8>>> {
+        let Some(mut file) = found(File::open(self.path(read.name)))? else { return Ok(None) };
+        let metadata = file.metadata()?;
+        if self.max_bytes.is_some() && is_older(&metadata, FRESH_FOR) {
+            // Only its owner may. Another user's object ages as if it were not read.
+            let _ = file.set_modified(SystemTime::now());
+        }
+        let range = read.within(metadata.len());
+        let (mut bytes, len) = (Vec::new(), range.end - range.start);
+        bytes.try_reserve_exact(usize::try_from(len).unwrap_or(usize::MAX))?;
+        file.seek(SeekFrom::Start(range.start))?;
+        file.take(len).read_to_end(&mut bytes)?;
+        Ok(Some(bytes))
+    }
+
+    /// Nothing is synced: what a power cut tears fails its checksum, and is written again.
+    pub(super) fn publish(&self, name: ObjectName, bytes: &[u8]) -> io::Result<()> {
+        let (draft, mut file) = match self.max_bytes {
+            Some(budget) => self.create_within(bytes.len() as u64, budget)?,
+            None => self.create()?,
+        };
+        let written = file.write_all(bytes);
+        // A network file system sends the bytes when the file is closed.
+        drop(file);
+        written
+            .and_then(|()| making_its_folder(&self.path(name), |path| fs::rename(&draft, path)))
+            .inspect_err(|_| drop(fs::remove_file(&draft)))
+    }
+
+    pub(super) fn remove(&self, name: ObjectName) -> io::Result<()> {
+        found(fs::remove_file(self.path(name))).map(drop)
+    }
+
+    /// A new file, whose random name no other process on any machine has.
+    pub(super) fn create(&self) -> io::Result<(PathBuf, File)> {
+        let mut name = [0; 32];
+        getrandom::fill(&mut name).map_err(|cause| io::Error::other(cause.to_string()))?;
+        let path = self.incoming().join(format!("{}.part", ObjectName::from_bytes(name)));
+        let file = making_its_folder(&path, |path| File::create_new(path))?;
+        Ok((path, file))
+    }
+
+    pub(super) fn objects_in(
+        &self,
+        folder: u8,
+    ) -> io::Result<impl Iterator<Item = (ObjectName, Metadata)>> {
+        let files = named_files(&self.folder(folder), ".kv")?.into_iter();
+        Ok(files
+            .map(|(_, name, file)| (name, file))
+            .filter(move |(name, _)| name.as_bytes()[0] == folder))
+    }
+}
+
+/// The plain files in `folder` that have an object's name and `suffix`. No other is ours.
+fn named_files(folder: &Path, suffix: &str) -> io::Result<Vec<(PathBuf, ObjectName, Metadata)>> {
+    let mut files = Vec::new();
+    for file in found(fs::read_dir(folder))?.into_iter().flatten() {
+        let file = file?;
+        let name =
+            file.file_name().to_str().and_then(|name| name.strip_suffix(suffix)?.parse().ok());
+        if let Some(name) = name
+            && let Some(metadata) = found(file.metadata())?.filter(Metadata::is_file)
+        {
+            files.push((file.path(), name, metadata));
+        }
+    }
+    Ok(files)
+}
+
+fn is_older(file: &Metadata, than: Duration) -> bool {
+    matches!(file.modified().map(|at| at.elapsed()), Ok(Ok(age)) if age > than)
+}
+
+pub(super) fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+/// Folders are made on demand, so that a store may be wiped while engines run.
+pub(super) fn making_its_folder<T>(
+    path: &Path,
+    make: impl Fn(&Path) -> io::Result<T>,
+) -> io::Result<T> {
+    match found(make(path))? {
+        Some(made) => Ok(made),
+        None => path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| make(path)),
+    }
+}

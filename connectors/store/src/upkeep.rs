@@ -1,0 +1,70 @@
+//! What an operator's tools see of a store.
+
+use std::sync::Arc;
+
+use kvrelay_core::Result;
+
+use crate::format::{Found, Header, Object};
+use crate::{BlockStore, Location, ObjectInfo, ObjectName, Read, directory};
+
+/// What a check of one object has found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Condition {
+    /// Every checksum holds.
+    Sound,
+    /// One does not, or bytes are missing. No engine loads it.
+    Damaged,
+    /// A later version of kvrelay wrote it, and this one cannot check it.
+    Newer,
+    /// It is no longer there.
+    Gone,
+}
+
+/// A store that is opened to be listed, checked or pruned. Engines may use it meanwhile.
+#[derive(Debug)]
+pub struct Inventory(Arc<dyn BlockStore>);
+
+impl Inventory {
+    /// Opens the store at `url`. A directory must exist, and need not be writable.
+    pub fn open(url: &str) -> Result<Self> {
+        let location = Location::parse(url)?;
+        if directory::is_at(&location) {
+            directory::open_existing(&location)
+        } else {
+            location.open()
+        }
+        .map(Self)
+    }
+
+    /// Every object, in order of their names.
+    pub async fn objects(&self) -> Result<Vec<ObjectInfo>> {
+        let mut listing = self.0.list(None).await?;
+        let mut objects = listing.objects;
+        while let Some(page) = listing.next {
+            listing = self.0.list(Some(&page)).await?;
+            objects.append(&mut listing.objects);
+        }
+        objects.sort_unstable_by_key(|object| object.name);
+        objects.dedup_by_key(|object| object.name);
+        Ok(objects)
+    }
+
+    /// Reads a whole object, and checks it.
+    pub async fn check(&self, name: ObjectName) -> Result<Condition> {
+        let bytes = self.0.get(&[Read::new(name, 0..u64::MAX)]).await?.pop().flatten();
+        let Some(bytes) = bytes else { return Ok(Condition::Gone) };
+        Ok(match Header::parse(name, &bytes) {
+            Found::Header(header) if Object::new(name, &header).is_sound(&bytes) => {
+                Condition::Sound
+            }
+            Found::Newer => Condition::Newer,
+            _ => Condition::Damaged,
+        })
+    }
+
+    /// Deletes objects. Engines miss what they held, and write it again.
+    pub async fn delete(&self, names: &[ObjectName]) -> Result<()> {
+        self.0.delete(names).await
+    }
+}
