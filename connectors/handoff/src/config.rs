@@ -1,4 +1,5 @@
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use kvrelay_core::config::{Bounded, Seconds};
@@ -7,6 +8,7 @@ use kvrelay_core::{RankId, Result, ensure, error};
 use serde::Deserialize;
 
 use crate::secret::{SECRET_VARIABLE, Secrets};
+use crate::wire::network::{Network, Sockets};
 use crate::wire::{Address, is_loopback};
 
 const HOST_VARIABLE: &str = "VLLM_NIXL_SIDE_CHANNEL_HOST";
@@ -26,7 +28,7 @@ pub struct HandoffConfig {
     first_rank_port: Option<Bounded<1, 65535>>,
     data_parallel_index: Option<Bounded<0, 65535>>,
     peers: Vec<Address>,
-    shared_secret_file: Option<PathBuf>,
+    pub(crate) shared_secret_file: Option<PathBuf>,
 }
 
 #[derive(Debug)]
@@ -44,6 +46,7 @@ pub(crate) struct Settings {
     first_rank_port: Option<u64>,
     pub(crate) peers: Vec<Address>,
     pub(crate) secrets: Secrets,
+    pub(crate) network: Arc<dyn Network>,
 }
 
 impl Settings {
@@ -127,6 +130,7 @@ impl Settings {
             first_rank_port: config.first_rank_port.map(Bounded::get),
             peers: config.peers,
             secrets,
+            network: Arc::new(Sockets),
         })
     }
 }

@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Settings;
 use crate::secret::{Nonce, Purpose, TAG_BYTES};
-use crate::wire::{Address, VERSION, is_loopback};
+use crate::wire::{Address, VERSION, is_loopback, limits};
 
 /// For all the handles of a stack together.
-const MAX_FIELD_BYTES: usize = 64 << 10;
+pub(crate) const MAX_FIELD_BYTES: usize = 64 << 10;
 /// As many as a stack can have connectors.
-const MAX_HANDLES: usize = 64;
+pub(crate) const MAX_HANDLES: usize = 64;
 
 /// Where a lease is kept.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,7 +39,10 @@ pub(crate) struct Handle {
 impl Handle {
     /// `v<wire version>.<body and tag in base64>`
     pub(crate) fn sign(&self, settings: &Settings) -> String {
-        let mut bytes = rmp_serde::to_vec(self).unwrap_or_default();
+        Self::sign_body(rmp_serde::to_vec(self).unwrap_or_default(), settings)
+    }
+
+    pub(crate) fn sign_body(mut bytes: Vec<u8>, settings: &Settings) -> String {
         bytes.extend(settings.secrets.tags(Purpose::Handle, &bytes)[0]);
         format!("v{VERSION}.{}", URL_SAFE_NO_PAD.encode(bytes))
     }
@@ -51,11 +54,7 @@ impl Handle {
         settings: &Settings,
     ) -> (Result<Self>, Vec<Self>) {
         let mut handles: Vec<_> = match Self::field(params) {
-            Ok(field) => field
-                .split(',')
-                .take(MAX_HANDLES)
-                .map(|text| Self::verify(text, settings))
-                .collect(),
+            Ok(field) => field.split(',').map(|text| Self::verify(text, settings)).collect(),
             Err(error) => vec![Err(error)],
         };
         handles.sort_by_key(|handle| {
@@ -81,6 +80,12 @@ impl Handle {
             "{key} has {} bytes, and the most is {MAX_FIELD_BYTES}",
             field.len()
         );
+        let handles = field.split(',').count();
+        ensure!(
+            handles <= MAX_HANDLES,
+            Protocol,
+            "{key} has {handles} handles, and the most is {MAX_HANDLES}"
+        );
         Ok(field)
     }
 
@@ -104,7 +109,7 @@ impl Handle {
             "the handle is damaged, forged, or signed with another shared secret"
         );
 
-        let handle: Self = rmp_serde::from_slice(body).map_err(|_| malformed())?;
+        let handle: Self = limits::decode(body).map_err(|_| malformed())?;
         let reachable = settings.secrets.are_set() || is_loopback(&handle.at.address.host);
         ensure!(
             reachable,

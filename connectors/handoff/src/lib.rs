@@ -9,13 +9,18 @@
 
 mod config;
 mod decode;
-#[cfg(test)]
-mod fake_peer;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod handle;
+#[cfg(any(test, feature = "fuzzing"))]
+mod lab;
 mod prefill;
 mod scheduler;
 mod secret;
 mod tcp;
+#[cfg(test)]
+mod tests;
 mod transport;
 mod wire;
 mod worker;
@@ -25,6 +30,8 @@ use std::sync::Arc;
 
 pub use config::HandoffConfig;
 use config::Settings;
+#[doc(hidden)]
+pub use decode::ReadTrap;
 use kvrelay_core::Result;
 use kvrelay_core::connector::{
     Capabilities, Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,

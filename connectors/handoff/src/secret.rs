@@ -1,6 +1,7 @@
 //! The shared secret, and the random names that must not be guessed.
 
 use std::fmt;
+use std::io::Read;
 use std::path::Path;
 
 use kvrelay_core::{Result, ensure, error};
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) const SECRET_VARIABLE: &str = "KVRELAY_SHARED_SECRET";
 pub(crate) const TAG_BYTES: usize = 32;
 const MIN_SECRET_BYTES: usize = 16;
+const MAX_FILE_BYTES: u64 = 64 << 10;
 
 /// What a tag vouches for, so that none can be replayed as another.
 #[derive(Clone, Copy)]
@@ -29,12 +31,7 @@ pub(crate) struct Secrets {
 impl Secrets {
     pub(crate) fn load(file: Option<&Path>, variable: Option<String>) -> Result<Self> {
         let (text, origin) = match (file, variable) {
-            (Some(path), _) => {
-                let text = std::fs::read_to_string(path).map_err(|cause| {
-                    error!(Config, "shared_secret_file: cannot read {}: {cause}", path.display())
-                })?;
-                (text, "shared_secret_file")
-            }
+            (Some(path), _) => (read(path)?, "shared_secret_file"),
             (None, Some(text)) => (text, SECRET_VARIABLE),
             (None, None) => return Ok(Self { keys: [derive(""); 2], set: false }),
         };
@@ -72,6 +69,22 @@ impl Secrets {
     pub(crate) fn signer(&self, purpose: Purpose, message: &[u8], tag: &[u8]) -> Option<usize> {
         self.tags(purpose, message).into_iter().position(|ours| blake3::Hash::from(ours) == *tag)
     }
+}
+
+/// An error leaves the path out, since a secret that was put in its place would reach the log.
+fn read(path: &Path) -> Result<String> {
+    let mut text = String::new();
+    let bytes = std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
+        .map_err(|cause| {
+            error!(Config, "cannot read the file that shared_secret_file names: {cause}")
+        })?;
+    ensure!(
+        bytes as u64 <= MAX_FILE_BYTES,
+        Config,
+        "shared_secret_file has more than {MAX_FILE_BYTES} bytes"
+    );
+    Ok(text)
 }
 
 fn derive(secret: &str) -> [u8; 32] {
@@ -136,6 +149,12 @@ mod tests {
             Secrets::load(Some(file.path()), None).unwrap().keys,
             secrets("the-old-shared-secret").keys
         );
+    }
+
+    #[test]
+    fn an_endless_file_is_refused() {
+        let error = Secrets::load(Some(Path::new("/dev/zero")), None).unwrap_err().to_string();
+        assert_eq!(error, "shared_secret_file has more than 65536 bytes");
     }
 
     #[test]

@@ -19,8 +19,8 @@ use crate::{
     Channel, HandoffConfig, HandoffConnector, Landed, Read, RemoteRank, Transport, TransportContext,
 };
 
-const NAME: &str = "TcpConnector";
-const RUNS_PER_REQUEST: usize = 32_768;
+pub(crate) const NAME: &str = "TcpConnector";
+pub(crate) const RUNS_PER_REQUEST: usize = 32_768;
 
 kvrelay_core::register!(TcpConnector::REGISTRATION);
 
@@ -37,16 +37,6 @@ impl FromConfig for TcpConnector {
     type Config = HandoffConfig;
 
     fn from_config(config: HandoffConfig, role: Role) -> Result<Self> {
-        let open = |context: &TransportContext<'_>| {
-            let pools = context.pools;
-            ensure!(
-                pools.device() == DeviceKind::Host,
-                Incompatible,
-                "it needs pools in host memory, and these are {:?}",
-                pools.device()
-            );
-            Ok(Box::new(Tcp) as Box<dyn Transport>)
-        };
         HandoffConnector::new(NAME, config, role, open).map(Self)
     }
 }
@@ -68,6 +58,16 @@ impl Connector for TcpConnector {
     fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
         self.0.worker(context)
     }
+}
+
+pub(crate) fn open(context: &TransportContext<'_>) -> Result<Box<dyn Transport>> {
+    let device = context.pools.device();
+    ensure!(
+        device == DeviceKind::Host,
+        Incompatible,
+        "it needs pools in host memory, and these are {device:?}"
+    );
+    Ok(Box::new(Tcp))
 }
 
 struct Tcp;
@@ -107,7 +107,7 @@ impl TcpChannel {
                 let target = unsafe {
                     std::slice::from_raw_parts_mut(run.local as *mut u8, run.len as usize)
                 };
-                let filled = exchange.connection.fill(target).await?;
+                let filled = exchange.fill(target).await?;
                 received += filled;
                 ensure!(
                     filled == target.len(),

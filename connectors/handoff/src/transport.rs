@@ -83,6 +83,8 @@ pub(crate) type StopSignal = Shared<BoxFuture<'static, ()>>;
 pub(crate) enum Target {
     Cache(InFlight),
     Buffer(Staging, Vec<Run>),
+    /// Some runs of another read, which keeps their memory.
+    Part(Vec<Run>),
 }
 
 /// Runs to read, with the right to write at their local addresses.
@@ -101,11 +103,16 @@ impl Read {
         Self { lease, peer, target: Some(target), stop }
     }
 
+    /// A read of some of its runs, which must have stopped before this one does.
+    pub(crate) fn part(&self, runs: Vec<Run>) -> Self {
+        Self::new(self.lease, self.peer.clone(), Target::Part(runs), self.stop.clone())
+    }
+
     /// The runs. Each [`Run::local`] is an address in the pools or in a registered buffer.
     pub fn runs(&self) -> &[Run] {
         match &self.target {
             Some(Target::Cache(in_flight)) => in_flight.runs(),
-            Some(Target::Buffer(_, runs)) => runs,
+            Some(Target::Buffer(_, runs) | Target::Part(runs)) => runs,
             None => &[],
         }
     }
@@ -129,7 +136,7 @@ impl Read {
                 unsafe { in_flight.stopped(located) };
                 None
             }
-            None => None,
+            Some(Target::Part(_)) | None => None,
         };
         Landed { result, buffer }
     }

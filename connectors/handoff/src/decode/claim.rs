@@ -124,10 +124,12 @@ struct ClaimTask {
 
 impl ClaimTask {
     async fn run(self, released: oneshot::Receiver<()>) {
-        if let Err(error) = self.hold(released).await {
-            if self.partner.learnt().is_none() {
-                self.pairing.forget(&self.partner);
-            }
+        let held = self.hold(released).await;
+        // Only a handle has said that this peer exists, and clients can send any number of those.
+        if self.partner.learnt().is_none() {
+            self.pairing.forget(&self.partner);
+        }
+        if let Err(error) = held {
             self.set(Standing::Lost(error));
         }
         release(&self.partner.client, self.lease, self.claim).await;

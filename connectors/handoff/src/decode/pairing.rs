@@ -97,12 +97,10 @@ impl Pairing {
 
     /// A name may stand for several engines. One that cannot pair decides; else one that can.
     async fn check_named(&self, name: &Address) -> Result<()> {
-        let resolved = tokio::net::lookup_host((name.host.as_str(), name.port)).await;
+        let resolved = self.peers.settings.network.resolve(name).await;
         let resolved = resolved
             .map_err(|cause| error!(Unavailable, "peer {name}: cannot resolve it: {cause}"))?;
-        let addresses =
-            resolved.map(|socket| Address { host: socket.ip().to_string(), port: socket.port() });
-        let results = join_all(addresses.map(|address| async move {
+        let results = join_all(resolved.into_iter().map(|address| async move {
             let incarnation = Client::new(address.clone(), self.peers.settings.clone())
                 .call(&EngineRequest::Ping)
                 .await?;

@@ -16,9 +16,9 @@ use tracing::Instrument;
 
 use super::peers::Peers;
 use super::staging::{STAGE_BYTES, StagingPool};
+use super::trap::Trap;
 use crate::config::Settings;
 use crate::handle::LeaseRef;
-use crate::secret::Nonce;
 use crate::transport::{StopSignal, Target};
 use crate::wire::{Client, Description, RankRequest};
 use crate::{Channel, Landed, Read, RemoteRank, Transport};
@@ -99,8 +99,7 @@ impl Puller {
         let routes: Vec<_> = source.plan.routes().iter().filter(needed).collect();
         let reads = routes.chunk_by(|a, b| a.source_rank() == b.source_rank()).map(|routes| {
             let rank = &source.ranks[routes[0].source_rank().index()];
-            RankPull { puller: self, job, stop, lease: from.lease, prefix, rank }
-                .run(routes, &pieces)
+            RankPull { puller: self, job, stop, from: &from, prefix, rank }.run(routes, &pieces)
         });
         // A transport that has lost its peer needs a new channel, even if the peer lives.
         try_join_all(reads).await.map(drop).inspect_err(|error| {
@@ -137,7 +136,7 @@ struct RankPull<'a> {
     puller: &'a Puller,
     job: &'a Mutex<LoadJob>,
     stop: &'a StopSignal,
-    lease: Nonce,
+    from: &'a LeaseRef,
     prefix: Key,
     rank: &'a SourceRank,
 }
@@ -146,7 +145,7 @@ impl RankPull<'_> {
     async fn run(self, routes: &[&Route], pieces: &[Piece]) -> Result<()> {
         let client = &self.rank.remote.client;
         let remote: Vec<RemoteBlocks> =
-            client.call(&RankRequest::Open { lease: self.lease, prefix: self.prefix }).await?;
+            client.call(&RankRequest::Open { lease: self.from.lease, prefix: self.prefix }).await?;
         for route in routes {
             for piece in pieces.iter().filter(|piece| piece.group() == route.group()) {
                 self.read_piece(route, piece.tokens(), &remote)
@@ -154,7 +153,7 @@ impl RankPull<'_> {
                     .map_err(|error| client.locate(error))?;
             }
         }
-        client.call(&RankRequest::Confirm { lease: self.lease }).await
+        client.call(&RankRequest::Confirm { lease: self.from.lease }).await
     }
 
     async fn read_piece(
@@ -232,9 +231,16 @@ impl RankPull<'_> {
         target: Target,
     ) -> impl Future<Output = Result<(Landed, OwnedSemaphorePermit)>> + use<> {
         let read =
-            Read::new(self.lease, self.rank.remote.client.clone(), target, self.stop.clone());
+            Read::new(self.from.lease, self.rank.remote.client.clone(), target, self.stop.clone());
         self.count(read.runs());
-        let task = tokio::spawn(async move { (channel.read(read).await, turn) }.in_current_span());
+        let trap = Trap::take_for(&self.from.address);
+        let landed = async move {
+            match trap {
+                None => (channel.read(read).await, turn),
+                Some(trap) => (trap.read(&*channel, read).await, turn),
+            }
+        };
+        let task = tokio::spawn(landed.in_current_span());
         task.map(|ended| ended.map_err(|cause| error!(Panicked, "the transport failed: {cause}")))
     }
 

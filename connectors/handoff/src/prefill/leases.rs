@@ -53,6 +53,9 @@ impl<Hold> Leases<Hold> {
         let lease =
             lease.ok_or_else(|| error!(Unavailable, "the lease has expired or was released"))?;
         ensure!(lease.prefix == prefix, Protocol, "the lease is for another prompt");
+        if lease.claims.len() == MAX_CLAIMS {
+            lease.claims.retain(|_, until| now < *until);
+        }
         ensure!(
             lease.claims.len() < MAX_CLAIMS || lease.claims.contains_key(&Some(claim)),
             Unavailable,
@@ -64,8 +67,10 @@ impl<Hold> Leases<Hold> {
     }
 
     /// Ends one claim, or with `None` a lease that nobody has claimed. The last ends the lease.
+    /// One whose time is up is left to [`expire`](Self::expire), which counts it.
     pub(super) fn release(&mut self, id: Nonce, claim: Option<Nonce>, now: Instant) {
         if let Some(lease) = self.leases.get_mut(&id)
+            && lease.stands(now)
             && lease.claims.remove(&claim).is_some()
             && !lease.stands(now)
         {
@@ -159,6 +164,26 @@ mod tests {
         let (mut leases, hold, at) = granted();
         leases.release(LEASE, None, at(2));
         assert_eq!(hold.strong_count(), 0);
+    }
+
+    #[test]
+    fn a_release_that_comes_too_late_does_not_hide_the_expiry() {
+        let (mut leases, _, at) = granted();
+        leases.claim(LEASE, FIRST, key("p"), at(1)).unwrap();
+        leases.release(LEASE, Some(FIRST), at(31));
+        assert_eq!(leases.expire(at(31)), 1);
+    }
+
+    #[test]
+    fn only_claims_that_stand_count_towards_the_limit() {
+        let (mut leases, _, at) = granted();
+        let mut claim = |number: usize, second| {
+            leases.claim(LEASE, Nonce((number as u128).to_be_bytes()), key("p"), at(second))
+        };
+        (0..MAX_CLAIMS).for_each(|number| assert!(claim(number, 1).is_ok()));
+        assert_eq!(claim(MAX_CLAIMS, 2).unwrap_err().to_string(), "the lease has 4096 claims");
+        assert!(claim(0, 20).is_ok());
+        assert!(claim(MAX_CLAIMS, 31).is_ok());
     }
 
     #[test]

@@ -4,9 +4,9 @@ use kvrelay_core::{Error, Result, ensure, error};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::limits::MAX_REPLY_BYTES;
 use super::{Address, Connection, is_loopback};
 use crate::config::Settings;
 
@@ -23,12 +23,17 @@ pub(crate) struct Client {
 /// A connection in the middle of an exchange. Unless it is given back, it is closed, so that a
 /// cancelled request leaves no reply for the next one.
 pub(crate) struct Exchange<'a> {
-    pub(crate) connection: Connection,
+    connection: Connection,
     client: &'a Client,
     _turn: SemaphorePermit<'a>,
 }
 
 impl Exchange<'_> {
+    /// Reads the raw bytes that follow a reply. See [`Connection::fill`].
+    pub(crate) async fn fill(&mut self, bytes: &mut [u8]) -> Result<usize> {
+        self.connection.fill(bytes, self.client.settings.peer_timeout).await
+    }
+
     pub(crate) fn give_back(self) {
         self.client.idle.lock().push(self.connection);
     }
@@ -85,7 +90,7 @@ impl Client {
             };
             let reply: Result<Result<Reply>> = async {
                 connection.send(request).await?;
-                connection.receive().await
+                connection.receive(MAX_REPLY_BYTES).await
             }
             .await;
             match reply {
@@ -105,15 +110,13 @@ impl Client {
     }
 
     async fn dial(&self) -> Result<Connection> {
-        let Address { host, port } = &self.address;
         ensure!(
-            self.settings.secrets.are_set() || is_loopback(host),
+            self.settings.secrets.are_set() || is_loopback(&self.address.host),
             Incompatible,
             "it is beyond loopback, and no shared secret is set"
         );
-        let stream = TcpStream::connect((host.as_str(), *port))
-            .await
-            .map_err(|cause| error!(Unavailable, "cannot connect: {cause}"))?;
+        let stream = self.settings.network.connect(&self.address).await;
+        let stream = stream.map_err(|cause| error!(Unavailable, "cannot connect: {cause}"))?;
         Connection::as_client(stream, &self.settings.secrets).await
     }
 }

@@ -1,16 +1,17 @@
 use std::io;
+use std::time::Duration;
 
 use kvrelay_core::{Error, Result, ensure, error};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 
+use super::limits::{self, MAX_REPLY_BYTES};
+use super::network::Stream;
 use super::{VERSION, without_stalling};
 use crate::secret::{Nonce, Purpose, Secrets, TAG_BYTES};
 
 const MAGIC: [u8; 8] = *b"kvrelay\0";
-const MAX_FRAME_BYTES: usize = 64 << 20;
 const READ_BUFFER_BYTES: usize = 32 << 10;
 
 fn broken(cause: io::Error) -> Error {
@@ -21,73 +22,52 @@ fn broken(cause: io::Error) -> Error {
 }
 
 /// A stream whose other end has proved that it knows the shared secret.
-pub(crate) struct Connection(BufReader<TcpStream>);
+pub(crate) struct Connection(BufReader<Stream>);
 
 impl Connection {
-    pub(super) async fn as_client(stream: TcpStream, secrets: &Secrets) -> Result<Self> {
-        let (mut connection, ours, theirs) = Self::greet(stream).await?;
+    pub(crate) async fn as_client(mut stream: Stream, secrets: &Secrets) -> Result<Self> {
+        let (ours, theirs) = greet(&mut stream).await?;
         let challenge = [ours.0, theirs.0].concat();
-        connection.write(secrets.tags(Purpose::Client, &challenge).as_flattened()).await?;
-        let proof = connection.read_array::<TAG_BYTES>().await?;
+        let proofs = secrets.tags(Purpose::Client, &challenge);
+        stream.write_all(proofs.as_flattened()).await.map_err(broken)?;
+        let proof = read_array::<TAG_BYTES>(&mut stream).await?;
         ensure!(
             secrets.signer(Purpose::Server, &challenge, &proof).is_some(),
             Incompatible,
             "the peer has another shared secret"
         );
-        Ok(connection)
+        Ok(Self::new(stream))
     }
 
-    pub(super) async fn as_server(stream: TcpStream, secrets: &Secrets) -> Result<Self> {
-        let (mut connection, ours, theirs) = Self::greet(stream).await?;
+    pub(super) async fn as_server(mut stream: Stream, secrets: &Secrets) -> Result<Self> {
+        let (ours, theirs) = greet(&mut stream).await?;
         let challenge = [theirs.0, ours.0].concat();
-        let proofs = connection.read_array::<{ 2 * TAG_BYTES }>().await?;
+        let proofs = read_array::<{ 2 * TAG_BYTES }>(&mut stream).await?;
         let shared = proofs
             .chunks(TAG_BYTES)
             .find_map(|proof| secrets.signer(Purpose::Client, &challenge, proof));
-        connection
-            .write(
-                &shared.map_or([0; TAG_BYTES], |secret| {
-                    secrets.tags(Purpose::Server, &challenge)[secret]
-                }),
-            )
-            .await?;
+        let proof = shared.map(|secret| secrets.tags(Purpose::Server, &challenge)[secret]);
+        stream.write_all(&proof.unwrap_or_default()).await.map_err(broken)?;
         ensure!(shared.is_some(), Incompatible, "the peer has another shared secret");
-        Ok(connection)
+        Ok(Self::new(stream))
     }
 
-    /// Both ends send the magic, their version and a nonce. Every version starts with these
-    /// twelve bytes, so that a mismatch can be named.
-    async fn greet(stream: TcpStream) -> Result<(Self, Nonce, Nonce)> {
-        stream.set_nodelay(true).map_err(broken)?;
-        let mut connection = Self(BufReader::with_capacity(READ_BUFFER_BYTES, stream));
-        let ours = Nonce::random()?;
-        connection.write(&[&MAGIC[..], &VERSION.to_be_bytes(), &ours.0].concat()).await?;
-        ensure!(
-            connection.read_array().await? == MAGIC,
-            Incompatible,
-            "the peer does not speak kvrelay's handoff protocol"
-        );
-        let version = u32::from_be_bytes(connection.read_array().await?);
-        ensure!(
-            version == VERSION,
-            Incompatible,
-            "the wire version is {version} on the peer and {VERSION} here"
-        );
-        let theirs = Nonce(connection.read_array().await?);
-        Ok((connection, ours, theirs))
+    /// A stranger gets no buffer.
+    fn new(stream: Stream) -> Self {
+        Self(BufReader::with_capacity(READ_BUFFER_BYTES, stream))
     }
 
     pub(crate) async fn send<T: Serialize>(&mut self, message: &T) -> Result<()> {
         let mut frame = vec![0; 4];
         rmp_serde::encode::write(&mut frame, message)
             .map_err(|cause| error!(Protocol, "a message cannot be encoded: {cause}"))?;
-        let len = check_frame(frame.len() - 4)? as u32;
+        let len = check_frame(frame.len() - 4, MAX_REPLY_BYTES)? as u32;
         frame[..4].copy_from_slice(&len.to_be_bytes());
         self.write(&frame).await
     }
 
-    pub(crate) async fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
-        let len = check_frame(u32::from_be_bytes(self.read_array().await?) as usize)?;
+    pub(crate) async fn receive<T: DeserializeOwned>(&mut self, most: usize) -> Result<T> {
+        let len = check_frame(u32::from_be_bytes(read_array(&mut self.0).await?) as usize, most)?;
         // The buffer grows with what arrives, not with what is announced.
         let mut frame = Vec::with_capacity(len.min(READ_BUFFER_BYTES));
         let received =
@@ -97,7 +77,7 @@ impl Connection {
             Unavailable,
             "the peer closed the connection after {received} of {len} bytes"
         );
-        let decode = || rmp_serde::from_slice(&frame);
+        let decode = || limits::decode(&frame);
         // A description is checked as it is decoded, which takes a while for a large engine.
         if len > READ_BUFFER_BYTES { without_stalling(decode) } else { decode() }
             .map_err(|cause| error!(Protocol, "the peer's message is malformed: {cause}"))
@@ -108,28 +88,53 @@ impl Connection {
     }
 
     /// Fills `bytes` unless the peer closes the connection first, and says how many it has filled.
-    pub(crate) async fn fill(&mut self, bytes: &mut [u8]) -> Result<usize> {
+    /// The peer may take any time, as long as it is never silent for `patience`.
+    pub(crate) async fn fill(&mut self, bytes: &mut [u8], patience: Duration) -> Result<usize> {
+        let silent = |_| error!(TimedOut, "no byte came within peer_timeout_s, {patience:?}");
         let mut filled = 0;
         while filled < bytes.len() {
-            match self.0.read(&mut bytes[filled..]).await.map_err(broken)? {
+            // Most short runs are in the buffer already, and need no timer.
+            let buffered = !self.0.buffer().is_empty();
+            let read = self.0.read(&mut bytes[filled..]);
+            let read = match buffered {
+                true => read.await,
+                false => tokio::time::timeout(patience, read).await.map_err(silent)?,
+            };
+            match read.map_err(broken)? {
                 0 => break,
                 more => filled += more,
             }
         }
         Ok(filled)
     }
-
-    async fn read_array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let mut bytes = [0; N];
-        self.0.read_exact(&mut bytes).await.map(|_| bytes).map_err(broken)
-    }
 }
 
-fn check_frame(len: usize) -> Result<usize> {
+/// Both ends send the magic, their version and a nonce. Every version starts with these twelve
+/// bytes, so that a mismatch can be named. Gives our nonce and theirs.
+async fn greet(stream: &mut Stream) -> Result<(Nonce, Nonce)> {
+    let ours = Nonce::random()?;
+    let greeting = [&MAGIC[..], &VERSION.to_be_bytes(), &ours.0].concat();
+    stream.write_all(&greeting).await.map_err(broken)?;
     ensure!(
-        len <= MAX_FRAME_BYTES,
-        Protocol,
-        "a frame has {len} bytes, and the most is {MAX_FRAME_BYTES}"
+        read_array(stream).await? == MAGIC,
+        Incompatible,
+        "the peer does not speak kvrelay's handoff protocol"
     );
+    let version = u32::from_be_bytes(read_array(stream).await?);
+    ensure!(
+        version == VERSION,
+        Incompatible,
+        "the wire version is {version} on the peer and {VERSION} here"
+    );
+    Ok((ours, Nonce(read_array(stream).await?)))
+}
+
+async fn read_array<const N: usize>(stream: &mut (impl AsyncRead + Unpin)) -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    stream.read_exact(&mut bytes).await.map(|_| bytes).map_err(broken)
+}
+
+fn check_frame(len: usize, most: usize) -> Result<usize> {
+    ensure!(len <= most, Protocol, "a frame has {len} bytes, and the most is {most}");
     Ok(len)
 }

@@ -1,10 +1,11 @@
 //! Every request is idempotent, and is answered with a `Result` of the type that it names.
 
-use kvrelay_core::geometry::CacheLayout;
-use kvrelay_core::{Key, RegionId, Result, ensure};
-use serde::{Deserialize, Serialize};
+use kvrelay_core::geometry::{CacheLayout, RankLayout};
+use kvrelay_core::{CacheIdentity, CacheSpec, Key, RegionId, Result, ensure};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Address;
+use super::limits::by_rank;
 use crate::secret::Nonce;
 
 /// To an engine's scheduler.
@@ -46,9 +47,29 @@ pub(crate) struct RankDescription {
 pub(crate) struct Description {
     pub(crate) incarnation: Nonce,
     pub(crate) transport: String,
+    #[serde(deserialize_with = "layout")]
     pub(crate) layout: CacheLayout,
     /// Empty for an engine that only decodes.
+    #[serde(deserialize_with = "by_rank")]
     pub(crate) ranks: Vec<RankDescription>,
+}
+
+/// Reads what a [`CacheLayout`] writes, but counts its ranks before it checks them.
+fn layout<'de, D: Deserializer<'de>>(deserializer: D) -> Result<CacheLayout, D::Error> {
+    #[derive(Deserialize)]
+    struct Fields {
+        identity: CacheIdentity,
+        resume_step: u32,
+        #[serde(deserialize_with = "by_rank")]
+        ranks: Vec<RankLayout>,
+    }
+    let Fields { identity, resume_step, ranks } = Fields::deserialize(deserializer)?;
+    let check = || {
+        ensure!(!ranks.is_empty(), Protocol, "it has 0 ranks, and needs at least 1");
+        let cache = CacheSpec::new(identity, ranks[0].groups())?;
+        CacheLayout::new(&cache.resuming_at_multiples_of(resume_step)?, ranks)
+    };
+    check().map_err(serde::de::Error::custom)
 }
 
 impl Description {

@@ -3,7 +3,9 @@
 mod address;
 mod client;
 mod connection;
+pub(crate) mod limits;
 mod messages;
+pub(crate) mod network;
 mod server;
 
 pub(crate) use address::{Address, is_loopback};

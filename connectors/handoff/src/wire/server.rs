@@ -1,15 +1,20 @@
+use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use kvrelay_core::{Result, error};
 use serde::de::DeserializeOwned;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 
+use super::limits::{MAX_CONNECTIONS, MAX_REQUEST_BYTES};
+use super::network::{Port, Stream};
 use super::{Address, Connection};
 use crate::config::Settings;
 
-const MAX_CONNECTIONS: usize = 16_384;
 /// After a failed `accept`, as when the process is out of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
@@ -26,7 +31,7 @@ pub(crate) trait Service: Send + Sync + 'static {
 
 /// A port that is bound at once, so that a clash stops start-up, and is served later.
 pub(crate) struct Listener {
-    socket: std::net::TcpListener,
+    port: Port,
     settings: Arc<Settings>,
     pub(crate) address: Address,
 }
@@ -34,35 +39,30 @@ pub(crate) struct Listener {
 impl Listener {
     pub(crate) fn bind(settings: &Arc<Settings>, port: u16) -> Result<Self> {
         let host = &settings.bind_host;
-        let bind = || {
-            let socket = std::net::TcpListener::bind((host.as_str(), port))?;
-            socket.set_nonblocking(true)?;
-            let address = Address {
-                host: settings.advertised_host.clone(),
-                port: socket.local_addr()?.port(),
-            };
-            Ok(Self { socket, settings: settings.clone(), address })
-        };
-        bind().map_err(|cause: std::io::Error| {
+        let port = settings.network.bind(host, port).map_err(|cause| {
             error!(Config, "cannot listen on bind_host {host}, port {port}: {cause}")
-        })
+        })?;
+        let address = Address { host: settings.advertised_host.clone(), port: port.number };
+        Ok(Self { port, settings: settings.clone(), address })
     }
 
     /// Serves until it is cancelled, which closes every connection too.
     pub(crate) async fn serve(self, service: Arc<impl Service>) {
-        let listener = match TcpListener::from_std(self.socket) {
-            Ok(listener) => listener,
+        let mut incoming = match (self.port.listen)() {
+            Ok(incoming) => incoming,
             Err(cause) => return tracing::error!(%cause, "the handoff port cannot be served"),
         };
-        let mut connections = JoinSet::new();
-        loop {
-            let accepted = listener.accept().await;
+        let (mut connections, mut strangers) = (JoinSet::new(), Strangers::default());
+        while let Some(accepted) = incoming.next().await {
             while connections.try_join_next().is_some() {}
             match accepted {
-                Ok((stream, from)) if connections.len() < MAX_CONNECTIONS => {
+                Ok((stream, from))
+                    if connections.len() < MAX_CONNECTIONS || strangers.evict_oldest() =>
+                {
                     let (settings, service) = (self.settings.clone(), service.clone());
+                    let evicted = strangers.add();
                     connections.spawn(async move {
-                        let Err(error) = converse(stream, &settings, &*service).await;
+                        let Err(error) = converse(stream, evicted, &settings, &*service).await;
                         tracing::debug!(%from, %error, "a connection has ended");
                     });
                 }
@@ -71,6 +71,8 @@ impl Listener {
                 }
                 Err(cause) => {
                     tracing::warn!(%cause, "a connection could not be accepted");
+                    // Strangers must not keep the last descriptors from a peer.
+                    strangers.evict_older_half();
                     tokio::time::sleep(ACCEPT_PAUSE).await;
                 }
             }
@@ -78,23 +80,55 @@ impl Listener {
     }
 }
 
+/// The connections that have yet to prove the secret, oldest first. Each is closed when its
+/// sender is dropped, and drops its receiver when its greeting is over.
+#[derive(Default)]
+struct Strangers(VecDeque<oneshot::Sender<Infallible>>);
+
+impl Strangers {
+    fn add(&mut self) -> oneshot::Receiver<Infallible> {
+        self.forget_greeted();
+        let (stay, evicted) = oneshot::channel();
+        self.0.push_back(stay);
+        evicted
+    }
+
+    /// Says whether there was one.
+    fn evict_oldest(&mut self) -> bool {
+        self.forget_greeted();
+        self.0.pop_front().is_some()
+    }
+
+    fn evict_older_half(&mut self) {
+        self.0.retain(|stranger| !stranger.is_closed());
+        self.0.drain(..self.0.len() / 2);
+    }
+
+    fn forget_greeted(&mut self) {
+        while self.0.front().is_some_and(oneshot::Sender::is_closed) {
+            self.0.pop_front();
+        }
+    }
+}
+
 async fn converse(
-    stream: TcpStream,
+    stream: Stream,
+    evicted: oneshot::Receiver<Infallible>,
     settings: &Settings,
     service: &impl Service,
-) -> Result<std::convert::Infallible> {
-    let greeting = tokio::time::timeout(
-        settings.peer_timeout,
-        Connection::as_server(stream, &settings.secrets),
-    );
-    let mut connection =
-        greeting.await.map_err(|_| error!(TimedOut, "the peer sent no greeting"))??;
+) -> Result<Infallible> {
+    let greeting = timeout(settings.peer_timeout, Connection::as_server(stream, &settings.secrets));
+    let mut connection = tokio::select! {
+        biased;
+        greeted = greeting => greeted.map_err(|_| error!(TimedOut, "the peer sent no greeting"))??,
+        _ = evicted => return Err(error!(Unavailable, "it sent no greeting, and the port is full")),
+    };
     loop {
-        // A peer that has vanished never closes its end.
-        let request = tokio::time::timeout(settings.peer_ttl, connection.receive());
-        let request = request
-            .await
-            .map_err(|_| error!(TimedOut, "the peer has been idle for engine_ttl"))??;
-        service.answer(request, &mut connection).await?;
+        // A peer that has vanished never closes its end, and one that is frozen takes no reply.
+        let idle = |_| error!(TimedOut, "the peer has been idle for engine_ttl");
+        let request = timeout(settings.peer_ttl, connection.receive(MAX_REQUEST_BYTES));
+        let request = request.await.map_err(idle)??;
+        let answer = service.answer(request, &mut connection);
+        timeout(settings.peer_ttl + settings.peer_timeout, answer).await.map_err(idle)??;
     }
 }

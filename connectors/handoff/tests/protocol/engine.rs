@@ -78,6 +78,8 @@ pub(crate) struct Admitted {
 pub(crate) struct Engine {
     pub(crate) scheduler: Scheduler,
     pub(crate) clock: ManualClock,
+    /// What it does between two steps that it waits through.
+    pub(crate) rest: Box<dyn Fn()>,
     worker: Worker,
     memory: Arc<HostBuffer>,
     model: Model,
@@ -104,6 +106,11 @@ impl Engine {
     }
 
     pub(crate) fn with_stack(model: Model, stack: &Stack) -> Self {
+        Self::start(model, stack, ManualClock::default()).unwrap()
+    }
+
+    pub(crate) fn start(model: Model, stack: &Stack, clock: ManualClock) -> Result<Self, Error> {
+        let stack = &stack.clone().with_clock(clock.clone());
         let (cache, layout) = model.describe();
         let mut memory = HostBuffer::new(layout.regions()[0]).unwrap();
         memory.bytes_mut().fill(UNTOUCHED);
@@ -112,18 +119,25 @@ impl Engine {
         // touched only after its load's verdict and before they are declared final.
         let registered =
             unsafe { RankMemory::new(layout, Host, &[memory.as_ptr()], memory.clone()) };
-        let mut worker = Worker::new(stack, &cache, RankId::new(0), registered.unwrap()).unwrap();
-        let clock = ManualClock::default();
-        let stack = stack.clone().with_clock(clock.clone());
-        let builder = Scheduler::builder(&stack, &cache);
-        let mut scheduler = builder.build(vec![worker.hello()]).unwrap();
+        let mut worker = Worker::new(stack, &cache, RankId::new(0), registered?)?;
+        let mut scheduler = Scheduler::builder(stack, &cache).build(vec![worker.hello()])?;
         let test = std::thread::current();
         let wake = move || test.unpark();
         scheduler.set_waker(wake.clone());
         worker.set_waker(wake);
         // Every other block, in descending order, so that a stray write finds an untouched one.
         let free_blocks = (1..model.blocks).step_by(2).map(BlockId::new).collect();
-        Self { scheduler, clock, worker, memory, model, free_blocks, verdicts: Vec::new() }
+        let rest = Box::new(|| std::thread::park_timeout(RECHECK));
+        Ok(Self {
+            scheduler,
+            clock,
+            rest,
+            worker,
+            memory,
+            model,
+            free_blocks,
+            verdicts: Vec::new(),
+        })
     }
 
     /// Steps until `check` gives something.
@@ -136,7 +150,7 @@ impl Engine {
                 return found;
             }
             assert!(Instant::now() < deadline, "in vain: {:?}", self.scheduler.health());
-            std::thread::park_timeout(RECHECK);
+            (self.rest)();
         }
     }
 
@@ -248,7 +262,7 @@ impl Engine {
         self.complete(admitted, 0).unwrap()
     }
 
-    fn assert_free_blocks_untouched(&self) {
+    pub(crate) fn assert_free_blocks_untouched(&self) {
         let size = self.model.token_bytes() * BLOCK_TOKENS as usize;
         let never_given = (0..self.model.blocks).step_by(2);
         for block in never_given.chain(self.free_blocks.iter().map(|block| block.get())) {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use kvrelay::plan::Fabric;
 use kvrelay::registry::Role;
-use kvrelay::{Coverage, Result, Stack};
+use kvrelay::{Coverage, Ending, Result, Stack};
 use kvrelay_handoff::{
     Channel, HandoffConfig, HandoffConnector, Landed, Read, RemoteRank, Transport, TransportContext,
 };
@@ -103,5 +103,37 @@ fn a_read_counts_only_if_the_lease_still_stands_afterwards() {
             decoder.complete(admitted, 39);
         }
         assert_eq!(decoder.scheduler.stats().remote_prefills_missed, u64::from(lease_ends));
+    }
+}
+
+#[test]
+fn a_read_that_cannot_be_cancelled_keeps_its_blocks_in_quarantine_until_it_stops() {
+    for drains in [false, true] {
+        let gate = Arc::new(Gate::default());
+        let (mut prefiller, mut decoder) = (engine(gate.clone()), engine(gate.clone()));
+        let admitted = decoder.admit(prompt(1), &prefiller.prefill(prompt(1)));
+        let hit = decoder.lookup(&admitted, &Coverage::default());
+        assert!(decoder.start_load(&admitted, hit));
+        decoder.until(|_| gate.reached.load(Ordering::SeqCst).then_some(()));
+        if drains {
+            decoder.scheduler.drain(Duration::from_secs(1));
+        }
+        decoder.clock.advance(Duration::from_secs(59));
+        decoder.step();
+        assert_eq!(decoder.scheduler.stats().jobs_in_quarantine, 0);
+        decoder.clock.advance(Duration::from_secs(1));
+        assert!(decoder.verdict().is_err());
+        let _no_pins =
+            decoder.scheduler.request_finished(admitted.request, Ending::Aborted, &(), &[]);
+
+        // The prefiller need not wait for it.
+        prefiller.until_unpinned();
+        decoder.step();
+        let stats = decoder.scheduler.stats();
+        assert_eq!((stats.pins, stats.jobs_in_quarantine), (3, 1));
+        assert!(decoder.scheduler.has_pending_work());
+        gate.opened.notify_one();
+        decoder.until_unpinned();
+        assert_eq!(decoder.scheduler.stats().jobs_in_quarantine, 0);
     }
 }

@@ -55,6 +55,22 @@ fn an_engine_is_not_ready_until_its_peer_is_up() {
 }
 
 #[test]
+fn peers_pair_and_hand_off_by_dns_name() {
+    let by_name = json!({"bind_host": "127.0.0.1", "advertised_host": "localhost"});
+    let mut prefiller = Engine::tcp(by_name.clone());
+    assert!(prefiller.endpoint().starts_with("localhost:"));
+    let mut decoder = Engine::tcp(json!({"peers": [prefiller.endpoint()]}));
+    decoder.until(|decoder| (decoder.status() == Status::Healthy).then_some(()));
+    assert_eq!(decoder.decode(prompt(1), &prefiller.prefill(prompt(1))), 39);
+    prefiller.until_unpinned();
+
+    let (model, cause) = UNLIKE[0];
+    let unlike = Engine::of_model(model, by_name);
+    let error = Engine::tcp(json!({"peers": [unlike.endpoint()]})).until_unhealthy().to_string();
+    assert!(error.contains(cause), "{error}");
+}
+
+#[test]
 fn an_engine_is_never_healthy_with_a_peer_of_another_cache_or_transport() {
     for (model, cause) in UNLIKE {
         let peer = Engine::of_model(model, json!({}));

@@ -1,15 +1,9 @@
 //! A real engine against a peer that speaks the protocol and says untrue things.
 
-// The protocol tests use the rest of it.
-#[allow(dead_code)]
-#[path = "../tests/protocol/engine.rs"]
-mod engine;
-
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use engine::{Engine, GROUP, MODEL, Model, prompt};
 use kvrelay_core::connector::{RequestView, Status};
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::plan::RemoteBlocks;
@@ -22,20 +16,22 @@ use tokio::runtime::Runtime;
 use crate::config::Settings;
 use crate::config::tests::resolve;
 use crate::handle::{Handle, LeaseRef};
+use crate::lab;
+use crate::lab::engine::{Engine, GROUP, MODEL, Model, prompt};
 use crate::secret::Nonce;
 use crate::wire::{
     Address, Client, Connection, Description, EngineRequest, Listener, RankDescription,
     RankRequest, Service,
 };
 
-const INCARNATION: Nonce = Nonce([1; 16]);
+pub(super) const INCARNATION: Nonce = Nonce([1; 16]);
 
-async fn reply(connection: &mut Connection, answer: impl Serialize) -> Result<()> {
+pub(super) async fn reply(connection: &mut Connection, answer: impl Serialize) -> Result<()> {
     connection.send(&Result::<_>::Ok(answer)).await
 }
 
 /// Grants every claim. Its description is JSON, so that it can be one that no builder would make.
-struct FakeDesk(Value);
+pub(super) struct FakeDesk(pub(super) Value);
 
 impl Service for FakeDesk {
     type Request = EngineRequest;
@@ -77,7 +73,7 @@ fn holds(group: GroupId, tokens: Range<u32>, blocks: &[u32]) -> FakeRank {
     FakeRank::Holds(RemoteBlocks::new(group, tokens, blocks))
 }
 
-fn description(model: Model, address: Address) -> Description {
+pub(super) fn description(model: Model, address: Address) -> Description {
     let (cache, layout) = model.describe();
     Description {
         incarnation: INCARNATION,
@@ -107,25 +103,9 @@ impl FakePeer {
 
     /// Promises 39 tokens of `prompt(1)`.
     fn params(&self) -> TransferParams {
-        let (cache, params) = (MODEL.describe().0, TransferParams::default());
-        let identity = cache.identity();
-        let request =
-            RequestView::new(RequestId::new(1), String::new(), identity, prompt(1), params.clone());
-        let handle = Handle {
-            transport: "TcpConnector".to_owned(),
-            connector: "TcpConnector".to_owned(),
-            at: LeaseRef {
-                address: self.address.clone(),
-                incarnation: INCARNATION,
-                lease: Nonce([2; 16]),
-            },
-            tokens: 39,
-            prefix: request.key(39).unwrap(),
-            identity: identity.fingerprint(),
-        };
-        params
-            .with_flag(TransferParams::DO_REMOTE_PREFILL, true)
-            .with_text(TransferParams::HANDLES, handle.sign(&self.settings))
+        let (address, lease) = (self.address.clone(), Nonce([2; 16]));
+        let handle = lab::handle(LeaseRef { address, incarnation: INCARNATION, lease });
+        lab::params(handle.sign(&self.settings))
     }
 }
 
@@ -221,7 +201,7 @@ fn a_prefiller_sends_no_byte_beyond_the_lease() {
             let ((), mut exchange) =
                 rank.begin(&RankRequest::Read { lease: at.lease, runs }).await.unwrap();
             let mut page = vec![0; len.min(PAGE) as usize];
-            assert_eq!(exchange.connection.fill(&mut page).await, Ok(sent), "{len} at {offset}");
+            assert_eq!(exchange.fill(&mut page).await, Ok(sent), "{len} at {offset}");
         }
     });
 }
