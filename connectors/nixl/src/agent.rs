@@ -31,11 +31,11 @@ pub(crate) fn failed(operation: &str) -> impl FnOnce(NixlError) -> Error {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Description {
+pub(crate) struct Description {
     #[serde(with = "serde_bytes")]
-    metadata: Vec<u8>,
+    pub(crate) metadata: Vec<u8>,
     /// The address of each region.
-    bases: Vec<u64>,
+    pub(crate) bases: Vec<u64>,
 }
 
 #[derive(Debug)]
@@ -64,30 +64,49 @@ impl NixlDescriptor for HostRegion {
     }
 }
 
+/// A remote agent that NIXL has loaded.
+struct Loaded {
+    metadata: Vec<u8>,
+    channels: usize,
+}
+
 /// Fields drop in order: the pools are deregistered before they may be freed.
 pub(crate) struct Registered {
     _registrations: Vec<RegistrationHandle>,
     pub(crate) agent: Agent,
-    /// How many channels use each remote agent.
-    remotes: Mutex<HashMap<String, usize>>,
+    remotes: Mutex<HashMap<String, Loaded>>,
     _pools: Pools,
 }
 
 impl Registered {
     fn load_remote(&self, metadata: &[u8]) -> Result<String> {
         let mut remotes = self.remotes.lock();
+        // When metadata fails to load, NIXL invalidates the agent that it names, which hides that
+        // one's reads without stopping them. An agent's metadata never changes, so NIXL need not
+        // see any that has the name of one in use.
+        let is_named =
+            |name: &str| metadata.windows(name.len().max(1)).any(|text| text == name.as_bytes());
+        if let Some((name, loaded)) = remotes.iter_mut().find(|(name, _)| is_named(name)) {
+            ensure!(
+                loaded.metadata == metadata,
+                Protocol,
+                "the peer's NIXL metadata differs from what its agent sent before"
+            );
+            loaded.channels += 1;
+            return Ok(name.clone());
+        }
         let name =
             self.agent.load_remote_md(metadata).map_err(failed("load the peer's metadata"))?;
-        *remotes.entry(name.clone()).or_default() += 1;
+        remotes.insert(name.clone(), Loaded { metadata: metadata.to_vec(), channels: 1 });
         Ok(name)
     }
 
     /// Invalidating a peer hides its reads without stopping them, so it waits for the last channel.
     pub(crate) fn release_remote(&self, name: &str) {
         let mut remotes = self.remotes.lock();
-        let Some(users) = remotes.get_mut(name) else { return };
-        *users -= 1;
-        if *users == 0 {
+        let Some(loaded) = remotes.get_mut(name) else { return };
+        loaded.channels -= 1;
+        if loaded.channels == 0 {
             remotes.remove(name);
             if let Err(cause) = self.agent.invalidate_remote_md(name) {
                 tracing::debug!(%cause, "NIXL could not forget a peer");

@@ -6,6 +6,8 @@
 mod agent;
 mod channel;
 mod library;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

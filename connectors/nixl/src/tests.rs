@@ -1,0 +1,118 @@
+//! A real NIXL decoder against prefillers whose descriptions are malformed.
+//!
+//! Metadata is only ever cut short or replaced whole, so that it holds no address but our own.
+
+// The handoff's tests use the rest of it.
+#[allow(dead_code)]
+#[path = "../../handoff/tests/protocol/engine.rs"]
+mod engine;
+
+use std::any::Any;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use engine::{Engine, MODEL, prompt};
+use kvrelay::Stack;
+use kvrelay_core::Result;
+use kvrelay_core::config::Json;
+use kvrelay_core::plan::Fabric;
+use kvrelay_core::registry::Role;
+use kvrelay_handoff::{Channel, HandoffConnector, RemoteRank, Transport, TransportContext};
+use parking_lot::Mutex;
+
+use crate::agent::{Description, NixlTransport};
+use crate::{NAME, NixlConfig};
+
+/// NIXL's transport under another description.
+struct Misdescribed(NixlTransport, Vec<u8>);
+
+#[async_trait]
+impl Transport for Misdescribed {
+    fn fabric(&self) -> Fabric {
+        self.0.fabric()
+    }
+
+    fn description(&self) -> Vec<u8> {
+        self.1.clone()
+    }
+
+    fn register_buffer(&self, address: usize, bytes: u64) -> Result<Box<dyn Any + Send + Sync>> {
+        self.0.register_buffer(address, bytes)
+    }
+
+    async fn connect(&self, peer: &RemoteRank) -> Result<Box<dyn Channel>> {
+        self.0.connect(peer).await
+    }
+}
+
+fn engine(describe: impl Fn(Vec<u8>) -> Vec<u8> + Send + Sync + 'static) -> Engine {
+    let config = NixlConfig::try_from(Json::default()).unwrap();
+    let handoff = config.handoff.clone();
+    let open = move |context: &TransportContext<'_>| {
+        let transport = NixlTransport::open(&config, context)?;
+        let description = describe(transport.description());
+        Ok(Box::new(Misdescribed(transport, description)) as Box<dyn Transport>)
+    };
+    let connector = HandoffConnector::new(NAME, handoff, Role::Both, open).unwrap();
+    Engine::with_stack(MODEL, &Stack::new(connector))
+}
+
+type Damage = fn(&mut Description);
+
+fn damaged(description: &[u8], damage: Damage) -> Vec<u8> {
+    let mut description = rmp_serde::from_slice(description).unwrap();
+    damage(&mut description);
+    rmp_serde::to_vec(&description).unwrap()
+}
+
+#[track_caller]
+fn assert_costs_a_recompute(decoder: &mut Engine, mut prefiller: Engine, cause: &str) {
+    let admitted = decoder.admit(prompt(1), &prefiller.prefill(prompt(1)));
+    let error = decoder.load(&admitted).unwrap_err().to_string();
+    assert!(error.contains(cause), "{cause}: {error}");
+    assert_eq!(decoder.serve(admitted), 0);
+    decoder.until_unpinned();
+    prefiller.until_unpinned();
+}
+
+#[test]
+fn a_malformed_description_costs_a_recompute_and_leaves_other_peers_alone() {
+    const NOT_LOADED: &str = "NIXL could not load the peer's metadata";
+    let (mut healthy, mut decoder) = (engine(|same| same), engine(|same| same));
+    assert_costs_a_recompute(
+        &mut decoder,
+        engine(|_| b"text".to_vec()),
+        "description is malformed",
+    );
+    let cases: [(Damage, &str); 9] = [
+        (|it| it.metadata.clear(), NOT_LOADED),
+        (|it| it.metadata.fill(b'x'), NOT_LOADED),
+        (|it| it.metadata.truncate(20), NOT_LOADED),
+        (|it| it.metadata.truncate(90), NOT_LOADED),
+        (|it| it.metadata.truncate(it.metadata.len() / 2), NOT_LOADED),
+        (|it| it.metadata.truncate(it.metadata.len() - 10), NOT_LOADED),
+        (|it| it.bases.clear(), "0 addresses for 1 regions"),
+        (|it| it.bases[0] = u64::MAX, "overflows"),
+        (|it| it.bases[0] = 4096, "NIXL could not prepare a read"),
+    ];
+    for (damage, cause) in cases {
+        assert_costs_a_recompute(&mut decoder, engine(move |whole| damaged(&whole, damage)), cause);
+        assert_eq!(decoder.decode(prompt(2), &healthy.prefill(prompt(2))), 39);
+    }
+}
+
+#[test]
+fn damaged_metadata_under_the_name_of_a_peer_in_use_does_not_invalidate_that_peer() {
+    let genuine = Arc::new(Mutex::new(Vec::new()));
+    let copy = genuine.clone();
+    let mut healthy = engine(move |description| {
+        copy.lock().clone_from(&description);
+        description
+    });
+    let mut decoder = engine(|same| same);
+    assert_eq!(decoder.decode(prompt(2), &healthy.prefill(prompt(2))), 39);
+
+    let cut = damaged(&genuine.lock(), |it| it.metadata.truncate(it.metadata.len() - 10));
+    assert_costs_a_recompute(&mut decoder, engine(move |_| cut.clone()), "NIXL");
+    assert_eq!(decoder.decode(prompt(3), &healthy.prefill(prompt(3))), 39);
+}
