@@ -9,19 +9,8 @@ use pretty_assertions::assert_eq;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::json;
 
-use crate::harness::{Folder, TRANSPORTS, assert_figures, example, number, run, with};
+use crate::harness::{Folder, TRANSPORTS, assert_figures, example, run, with};
 use crate::scenarios::kv_bytes;
-
-#[test]
-fn churn_fails_no_request_and_leaks_no_block() {
-    for transport in TRANSPORTS {
-        let report = run(&example("churn", transport)).sound_report();
-        let aborted = number(&report, "/requests/aborted");
-        assert_eq!(number(&report, "/requests/completed") + aborted, 1500);
-        assert!(aborted > 0);
-        assert!(number(&report, &format!("/engines/decode/by_connector/{transport}")) > 0);
-    }
-}
 
 #[test]
 fn handoffs_resume_after_a_restart_and_stop_after_a_kill() {

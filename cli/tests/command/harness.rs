@@ -90,6 +90,10 @@ impl Outcome {
         &self.stdout
     }
 
+    pub(crate) fn mentions(&self, text: &str) -> bool {
+        self.stdout.contains(text) || self.stderr.contains(text)
+    }
+
     #[track_caller]
     pub(crate) fn json(&self) -> Value {
         serde_json::from_str(self.text()).unwrap()

@@ -2,9 +2,12 @@
 
 mod bad_input;
 mod check;
+mod churn;
 mod faults;
 mod harness;
+mod mid_read;
 #[cfg(feature = "nixl")]
 mod nixl;
 mod scenarios;
+mod secrets;
 mod traces;

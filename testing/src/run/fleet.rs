@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::launcher::{Launched, Launcher};
 use super::protocol::{Command, Event, Setup};
-use super::report::Life;
+use super::report::{HeldRead, Life};
 use crate::engine::Fate;
 use crate::scenario::Side;
 
@@ -30,6 +30,7 @@ pub(super) enum News {
     FirstToken { slot: usize, request: u64 },
     Ended { slot: usize, request: u64, fate: Fate },
     Died { slot: usize },
+    Trapped { fault: usize, read: HeldRead },
 }
 
 pub(super) struct Fleet<'a> {
@@ -158,8 +159,29 @@ impl<'a> Fleet<'a> {
 
     pub(super) fn freeze(&mut self, index: usize, time: Duration) {
         let slot = &mut self.slots[index];
-        slot.running.iter().for_each(|replica| replica.set_frozen(true));
+        slot.running.iter().for_each(Launched::freeze);
         slot.thaw_at = Some(Instant::now() + time);
+    }
+
+    /// Has the decoders hold the next read from or by the replica in slot `index`.
+    pub(super) fn set_trap(&self, index: usize, fault: usize) {
+        if self.side(index) == Side::Decode {
+            return self.send(index, Command::SetTrap { fault, endpoints: Vec::new() });
+        }
+        let connectors = self.slots[index].health.iter().flat_map(|health| &health.connectors);
+        let endpoints: Vec<_> = connectors.filter_map(|each| each.endpoint.clone()).collect();
+        if !endpoints.is_empty() {
+            self.tell_decoders(|| Command::SetTrap { fault, endpoints: endpoints.clone() });
+        }
+    }
+
+    pub(super) fn remove_traps(&self) {
+        self.tell_decoders(|| Command::RemoveTrap);
+    }
+
+    fn tell_decoders(&self, command: impl Fn() -> Command) {
+        let decoders = (0..self.slots.len()).filter(|slot| self.side(*slot) == Side::Decode);
+        decoders.for_each(|slot| self.send(slot, command()));
     }
 
     /// Waits until every living replica's transfers have ended.
@@ -189,7 +211,7 @@ impl<'a> Fleet<'a> {
         }
         for slot in &mut self.slots {
             if slot.thaw_at.take_if(|at| *at <= Instant::now()).is_some() {
-                slot.running.iter().for_each(|replica| replica.set_frozen(false));
+                slot.running.iter().for_each(Launched::thaw);
             }
         }
     }
@@ -214,6 +236,9 @@ impl<'a> Fleet<'a> {
             Some(Event::Settled(tally)) => {
                 (life.tally, life.settled) = (*tally, true);
                 slot.settles_owed -= 1;
+            }
+            Some(Event::Trapped { fault, read }) => {
+                self.news.push_back(News::Trapped { fault, read })
             }
             Some(Event::Failed(error)) => life.failure = Some(error),
             None => {

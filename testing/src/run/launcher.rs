@@ -12,7 +12,7 @@ use std::thread::{Builder, JoinHandle};
 
 use kvrelay::registry::Registry;
 use kvrelay::{Result, error};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 use super::protocol::{Command, Event, receive, send};
 
@@ -104,12 +104,20 @@ impl Launched {
         let _ = self.commands.send(command);
     }
 
-    pub(super) fn set_frozen(&self, frozen: bool) {
+    /// Returns when every thread has stopped, or the process has gone.
+    pub(super) fn freeze(&self) {
+        if let Some(Body::Process(child)) = &self.body
+            && kill_process(Pid::from_child(child), Signal::STOP).is_ok()
+        {
+            // With `NOWAIT` the child is still ours to reap.
+            let changes = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            let _ = waitid(WaitId::Pid(Pid::from_child(child)), changes);
+        }
+    }
+
+    pub(super) fn thaw(&self) {
         if let Some(Body::Process(child)) = &self.body {
-            let _ = kill_process(
-                Pid::from_child(child),
-                if frozen { Signal::STOP } else { Signal::CONT },
-            );
+            let _ = kill_process(Pid::from_child(child), Signal::CONT);
         }
     }
 }

@@ -8,7 +8,7 @@ mod ranks;
 mod replica;
 mod report;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use fleet::{Fleet, News};
@@ -17,8 +17,8 @@ use kvrelay::{Result, TransferParams, ensure};
 pub use launcher::Launcher;
 use protocol::{Command, Setup};
 pub use replica::serve_replica;
-use report::Traffic;
 pub use report::{Engines, Latency, Report, RequestCounts};
+use report::{HeldRead, Strike, Traffic};
 
 use crate::check::Checked;
 use crate::engine::{Fate, Submission, mix};
@@ -72,9 +72,13 @@ pub fn run(
         })?;
     }
 
+    let mut faults = workload.faults.clone();
+    faults.sort_by_key(|fault| fault.after_requests);
     let mut router = Router {
         workload,
         fleet,
+        faults: faults.into_iter().enumerate().collect(),
+        trap_set_for: None,
         flights: BTreeMap::new(),
         turns: [0; 2],
         traffic: Traffic::default(),
@@ -105,6 +109,10 @@ struct Flight {
 struct Router<'a> {
     workload: &'a Workload,
     fleet: Fleet<'a>,
+    /// Those still to come, in order, each with its number.
+    faults: VecDeque<(usize, Fault)>,
+    /// The fault that waits for a read. Later ones wait behind it.
+    trap_set_for: Option<(usize, Fault)>,
     flights: BTreeMap<u64, Flight>,
     turns: [u64; 2],
     traffic: Traffic,
@@ -113,15 +121,16 @@ struct Router<'a> {
 impl Router<'_> {
     fn serve(&mut self, on_progress: &mut impl FnMut(u64)) {
         let concurrency = self.workload.concurrency.get() as usize;
-        let mut faults = self.workload.faults.clone();
-        faults.sort_by_key(|fault| fault.after_requests);
-        let (mut faults, mut requests) =
-            (faults.into_iter().peekable(), (0..).zip(self.workload.requests()));
+        let mut requests = (0..).zip(self.workload.requests());
         loop {
             let ended = self.traffic.requests.total();
             on_progress(ended);
-            if let Some(fault) = faults.next_if(|fault| fault.after_requests <= ended) {
-                self.strike(fault);
+            let due = |(_, fault): &(usize, Fault)| fault.after_requests <= ended;
+            if self.trap_set_for.is_none()
+                && self.faults.front().is_some_and(due)
+                && let Some((number, fault)) = self.faults.pop_front()
+            {
+                self.strike_or_wait(number, fault);
             } else if let Some(news) = self.fleet.take_news() {
                 self.handle(news);
                 if concurrency == 1 && self.flights.is_empty() {
@@ -132,6 +141,8 @@ impl Router<'_> {
             {
                 self.begin(id, request);
             } else if self.flights.is_empty() {
+                self.traffic.unstruck = self.trap_set_for.take().map(|(_, fault)| fault);
+                self.fleet.remove_traps();
                 return self.fleet.settle();
             } else {
                 self.fleet.listen();
@@ -139,8 +150,19 @@ impl Router<'_> {
         }
     }
 
-    fn strike(&mut self, fault: Fault) {
+    fn strike_or_wait(&mut self, number: usize, fault: Fault) {
+        match self.fleet.find(fault.engine, fault.replica as usize) {
+            Some(slot) if fault.during_read => {
+                self.fleet.set_trap(slot, number);
+                self.trap_set_for = Some((number, fault));
+            }
+            _ => self.strike(fault, None),
+        }
+    }
+
+    fn strike(&mut self, fault: Fault, read: Option<HeldRead>) {
         let Some(slot) = self.fleet.find(fault.engine, fault.replica as usize) else { return };
+        self.traffic.strikes.push(Strike::new(fault, read, &self.fleet.lives));
         match fault.action {
             Action::Freeze => self
                 .fleet
@@ -240,6 +262,14 @@ impl Router<'_> {
                 (Some(flight), fate) => self.traffic.record(&fate, flight.first_token),
                 (None, _) => {}
             },
+            News::Trapped { fault, read } => {
+                // Several decoders may have held a read for it. The first decides.
+                if let Some((_, fault)) = self.trap_set_for.take_if(|(number, _)| *number == fault)
+                {
+                    self.strike(fault, Some(read));
+                    self.fleet.remove_traps();
+                }
+            }
             News::Died { slot } => {
                 let orphans: Vec<_> =
                     self.flights.extract_if(.., |_, flight| flight.slot == slot).collect();

@@ -8,6 +8,7 @@ use kvrelay::{Error, Health, TransferParams};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::report::HeldRead;
 use crate::engine::{Demand, Fate, Submission, Tally};
 use crate::model::Model;
 use crate::scenario::{EngineConfig, Side};
@@ -29,6 +30,13 @@ pub(super) enum Command {
     Reject(TransferParams),
     /// Answer when no transfer is left, or when waiting longer is of no use.
     Settle,
+    /// Hold the next read from one of `endpoints`, or with none from any, when half has landed.
+    SetTrap {
+        fault: usize,
+        endpoints: Vec<String>,
+    },
+    /// Let that read go on, or wait for none any more.
+    RemoveTrap,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -40,6 +48,10 @@ pub(super) enum Event {
     /// With the tally so far, so that little is lost if the replica is killed.
     Ended(u64, Fate, Box<Tally>),
     Settled(Box<Tally>),
+    Trapped {
+        fault: usize,
+        read: HeldRead,
+    },
 }
 
 /// Says whether the other end is still there.

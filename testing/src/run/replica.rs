@@ -11,9 +11,11 @@ use std::time::{Duration, Instant};
 use kvrelay::connector::Status;
 use kvrelay::registry::Registry;
 use kvrelay::{Hello, Result, error};
+use kvrelay_handoff::ReadTrap;
 
 use super::protocol::{Command, Event, Setup, receive, send};
 use super::ranks::{FromRank, RankThreads, decode};
+use super::report::HeldRead;
 use crate::engine::{Engine, Findings, Progress, Shape, build_stack};
 
 /// How often an engine that waits looks at its deadlines and pending lookups.
@@ -22,6 +24,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 enum Input {
     Command(Command),
     Rank(Vec<u8>),
+    /// For the router, from another thread.
+    Event(Event),
     Wake,
     RouterGone,
 }
@@ -56,6 +60,7 @@ struct Inbox {
     inputs: Receiver<Input>,
     /// Commands that came while a batch was running.
     commands: VecDeque<Command>,
+    events: Vec<Event>,
     router_gone: bool,
 }
 
@@ -72,7 +77,10 @@ impl Inbox {
             .try_clone()
             .and_then(listen)
             .map_err(|cause| error!(Unavailable, "cannot listen to the router: {cause}"))?;
-        Ok((Self { inputs, commands: VecDeque::new(), router_gone: false }, sender))
+        Ok((
+            Self { inputs, commands: VecDeque::new(), events: Vec::new(), router_gone: false },
+            sender,
+        ))
     }
 
     /// Waits for one input. Says whether one came, and what it was if it came from a rank.
@@ -86,6 +94,7 @@ impl Inbox {
                 };
             }
             Ok(Input::Command(command)) => self.commands.push_back(command),
+            Ok(Input::Event(event)) => self.events.push(event),
             Ok(Input::RouterGone) => self.router_gone = true,
             Ok(Input::Wake) => {}
         }
@@ -114,12 +123,14 @@ impl Inbox {
 struct Replica<'a> {
     router: &'a UnixStream,
     inbox: Inbox,
+    to_inbox: Sender<Input>,
     engine: Engine,
     ranks: RankThreads,
     stall: Duration,
     /// How long it has waited since anything moved. Time spent frozen does not count.
     waited: Duration,
     settles_owed: usize,
+    trap: Option<ReadTrap>,
 }
 
 impl<'a> Replica<'a> {
@@ -133,15 +144,18 @@ impl<'a> Replica<'a> {
             drop(from_ranks.send(Input::Rank(bytes)))
         })?;
         let mut engine = Engine::new(&shape, &stack, inbox.hellos(ranks.len())?)?;
+        let to_inbox = sender.clone();
         engine.scheduler.set_waker(move || drop(sender.send(Input::Wake)));
         let mut replica = Self {
             router,
             inbox,
+            to_inbox,
             engine,
             ranks,
             stall: setup.stall,
             waited: Duration::ZERO,
             settles_owed: 0,
+            trap: None,
         };
         replica.become_healthy()?;
         Ok(replica)
@@ -194,12 +208,22 @@ impl<'a> Replica<'a> {
                 }
                 Command::Reject(params) => self.engine.scheduler.reject(params),
                 Command::Settle => self.settles_owed += 1,
+                Command::SetTrap { fault, endpoints } => self.set_trap(fault, endpoints),
+                Command::RemoveTrap => self.trap = None,
                 Command::Start(_) => {
                     return Err(error!(Protocol, "the router sent a second setup"));
                 }
             }
         }
         Ok(())
+    }
+
+    fn set_trap(&mut self, fault: usize, endpoints: Vec<String>) {
+        let inbox = self.to_inbox.clone();
+        self.trap = Some(ReadTrap::set(endpoints, move |bytes_landed, bytes| {
+            let read = HeldRead { bytes_landed, bytes };
+            let _ = inbox.send(Input::Event(Event::Trapped { fault, read }));
+        }));
     }
 
     /// Runs one batch on every rank, if there is one.
@@ -229,6 +253,9 @@ impl<'a> Replica<'a> {
     }
 
     fn tell_progress(&mut self) {
+        for event in self.inbox.events.drain(..) {
+            send(self.router, &event);
+        }
         for (id, progress) in self.engine.take_progress() {
             let event = match progress {
                 Progress::FirstToken => Event::FirstToken(id),

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use kvrelay::connector::Status;
 use kvrelay::{Error, Usage};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::engine::{Fate, Tally};
-use crate::scenario::Side;
+use crate::scenario::{Fault, Side};
 
 /// One replica, from its start to its end.
 pub(super) struct Life {
@@ -60,6 +60,9 @@ pub(super) struct Traffic {
     pub(super) requests: RequestCounts,
     first_failure: Option<String>,
     first_tokens: Vec<Duration>,
+    pub(super) strikes: Vec<Strike>,
+    /// A fault that waited for a read in vain.
+    pub(super) unstruck: Option<Fault>,
 }
 
 impl Traffic {
@@ -73,6 +76,31 @@ impl Traffic {
                 self.first_failure.get_or_insert_with(|| format!("a request failed: {why}"));
             }
         }
+    }
+}
+
+/// How far a read had come when a fault struck.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct HeldRead {
+    pub(super) bytes_landed: u64,
+    pub(super) bytes: u64,
+}
+
+/// A fault that has struck.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(super) struct Strike {
+    #[serde(flatten)]
+    fault: Fault,
+    read: Option<HeldRead>,
+    /// The decoders' tokens so far, to tell what came before it from what came after.
+    decode: Usage,
+}
+
+impl Strike {
+    pub(super) fn new(fault: Fault, read: Option<HeldRead>, lives: &[Life]) -> Self {
+        let mut so_far = Report::default();
+        lives.iter().for_each(|life| so_far.add(life));
+        Self { fault, read, decode: so_far.engines.decode }
     }
 }
 
@@ -155,8 +183,9 @@ pub struct Report {
     pub ttft_ms: Option<Latency>,
     /// What went wrong, in words: the first wrong byte, a failed request, a replica that died.
     pub errors: Vec<String>,
-    /// Connectors that were out of service at the end.
+    /// Connectors that were out of service at the end, and a fault that waited for a read in vain.
     pub warnings: Vec<String>,
+    faults: Vec<Strike>,
 }
 
 impl Report {
@@ -178,6 +207,10 @@ impl Report {
             Self { requests: traffic.requests, seconds: elapsed.as_secs_f64(), ..Self::default() };
         lives.iter().for_each(|life| report.add(life));
         report.errors.extend(traffic.first_failure);
+        report.faults = traffic.strikes;
+        report.warnings.extend(traffic.unstruck.map(|Fault { engine, replica, .. }| {
+            format!("{engine} replica {replica}: no read came for its fault, so neither that nor any later one struck")
+        }));
         report.leases_expired = report.counter("leases_expired");
         let microseconds = report.counter("load_microseconds");
         report.load_gb_per_second = (microseconds > 0)

@@ -69,7 +69,7 @@ struct RequestSpec {
     text: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Action {
     Kill,
@@ -77,7 +77,7 @@ pub(crate) enum Action {
     Freeze,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a fault")]
 pub(crate) struct Fault {
     pub(crate) after_requests: u64,
@@ -85,7 +85,11 @@ pub(crate) struct Fault {
     pub(crate) engine: Side,
     #[serde(default)]
     pub(crate) replica: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) seconds: Option<Seconds>,
+    /// It then waits until half of a read from or by that replica has landed.
+    #[serde(default)]
+    pub(crate) during_read: bool,
 }
 
 /// One request of a run.
