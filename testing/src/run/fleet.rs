@@ -1,11 +1,14 @@
 //! The replicas of a run: starting, pairing, striking and settling them.
 
 use std::collections::VecDeque;
+use std::io;
+use std::net::Ipv4Addr;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use kvrelay::{Health, Result, error};
 use serde_json::Value;
+use tokio::net::TcpSocket;
 
 use super::launcher::{Launched, Launcher};
 use super::protocol::{Command, Event, Setup};
@@ -140,17 +143,10 @@ impl<'a> Fleet<'a> {
         let slot = &mut self.slots[index];
         let connectors = slot.health.take().unwrap_or_default().connectors;
         let port = |place: usize| {
-            connectors
-                .get(place)?
-                .endpoint
-                .as_ref()?
-                .rsplit_once(':')?
-                .1
-                .parse::<u16>()
-                .ok()
-                .map(Value::from)
+            connectors.get(place)?.endpoint.as_ref()?.rsplit_once(':')?.1.parse::<u16>().ok()
         };
-        slot.setup.engine.set_extra("port", port)?;
+        let _reserved: Vec<_> = (0..connectors.len()).filter_map(port).map(reserve).collect();
+        slot.setup.engine.set_extra("port", |place| port(place).map(Value::from))?;
         // Its peers may be dead by now, and it has paired with them before.
         slot.setup.engine.set_extra("peers", |place| port(place).map(|_| Value::Null))?;
         self.launch(index)?;
@@ -247,6 +243,15 @@ impl<'a> Fleet<'a> {
             }
         }
     }
+}
+
+/// Bound but not listening, it keeps the system from giving `port` away as a free one, and still
+/// lets a replica listen there.
+fn reserve(port: u16) -> io::Result<TcpSocket> {
+    let socket = TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    socket.bind((Ipv4Addr::LOCALHOST, port).into())?;
+    Ok(socket)
 }
 
 impl Slot {
