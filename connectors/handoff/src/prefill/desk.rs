@@ -59,8 +59,9 @@ impl Desk {
     pub(crate) async fn expire_leases(self: Arc<Self>) {
         loop {
             tokio::time::sleep(self.expiry_interval).await;
-            let expired = self.leases.lock().expire(self.clock.now());
-            self.count_expired(expired);
+            // Counted under the lock, so that an engine that sees the blocks free sees the count too.
+            let mut leases = self.leases.lock();
+            self.count_expired(leases.expire(self.clock.now()));
         }
     }
 
