@@ -1,15 +1,18 @@
 //! The replicas of a run: starting, pairing, striking and settling them.
 
 use std::collections::VecDeque;
+use std::io;
+use std::net::Ipv4Addr;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use kvrelay::{Health, Result, error};
 use serde_json::Value;
+use tokio::net::TcpSocket;
 
 use super::launcher::{Launched, Launcher};
 use super::protocol::{Command, Event, Setup};
-use super::report::Life;
+use super::report::{HeldRead, Life};
 use crate::engine::Fate;
 use crate::scenario::Side;
 
@@ -30,6 +33,7 @@ pub(super) enum News {
     FirstToken { slot: usize, request: u64 },
     Ended { slot: usize, request: u64, fate: Fate },
     Died { slot: usize },
+    Trapped { fault: usize, read: HeldRead },
 }
 
 pub(super) struct Fleet<'a> {
@@ -139,17 +143,10 @@ impl<'a> Fleet<'a> {
         let slot = &mut self.slots[index];
         let connectors = slot.health.take().unwrap_or_default().connectors;
         let port = |place: usize| {
-            connectors
-                .get(place)?
-                .endpoint
-                .as_ref()?
-                .rsplit_once(':')?
-                .1
-                .parse::<u16>()
-                .ok()
-                .map(Value::from)
+            connectors.get(place)?.endpoint.as_ref()?.rsplit_once(':')?.1.parse::<u16>().ok()
         };
-        slot.setup.engine.set_extra("port", port)?;
+        let _reserved: Vec<_> = (0..connectors.len()).filter_map(port).map(reserve).collect();
+        slot.setup.engine.set_extra("port", |place| port(place).map(Value::from))?;
         // Its peers may be dead by now, and it has paired with them before.
         slot.setup.engine.set_extra("peers", |place| port(place).map(|_| Value::Null))?;
         self.launch(index)?;
@@ -158,8 +155,29 @@ impl<'a> Fleet<'a> {
 
     pub(super) fn freeze(&mut self, index: usize, time: Duration) {
         let slot = &mut self.slots[index];
-        slot.running.iter().for_each(|replica| replica.set_frozen(true));
+        slot.running.iter().for_each(Launched::freeze);
         slot.thaw_at = Some(Instant::now() + time);
+    }
+
+    /// Has the decoders hold the next read from or by the replica in slot `index`.
+    pub(super) fn set_trap(&self, index: usize, fault: usize) {
+        if self.side(index) == Side::Decode {
+            return self.send(index, Command::SetTrap { fault, endpoints: Vec::new() });
+        }
+        let connectors = self.slots[index].health.iter().flat_map(|health| &health.connectors);
+        let endpoints: Vec<_> = connectors.filter_map(|each| each.endpoint.clone()).collect();
+        if !endpoints.is_empty() {
+            self.tell_decoders(|| Command::SetTrap { fault, endpoints: endpoints.clone() });
+        }
+    }
+
+    pub(super) fn remove_traps(&self) {
+        self.tell_decoders(|| Command::RemoveTrap);
+    }
+
+    fn tell_decoders(&self, command: impl Fn() -> Command) {
+        let decoders = (0..self.slots.len()).filter(|slot| self.side(*slot) == Side::Decode);
+        decoders.for_each(|slot| self.send(slot, command()));
     }
 
     /// Waits until every living replica's transfers have ended.
@@ -189,7 +207,7 @@ impl<'a> Fleet<'a> {
         }
         for slot in &mut self.slots {
             if slot.thaw_at.take_if(|at| *at <= Instant::now()).is_some() {
-                slot.running.iter().for_each(|replica| replica.set_frozen(false));
+                slot.running.iter().for_each(Launched::thaw);
             }
         }
     }
@@ -215,6 +233,9 @@ impl<'a> Fleet<'a> {
                 (life.tally, life.settled) = (*tally, true);
                 slot.settles_owed -= 1;
             }
+            Some(Event::Trapped { fault, read }) => {
+                self.news.push_back(News::Trapped { fault, read })
+            }
             Some(Event::Failed(error)) => life.failure = Some(error),
             None => {
                 life.failure.get_or_insert(error!(Unavailable, "its process ended unasked"));
@@ -222,6 +243,15 @@ impl<'a> Fleet<'a> {
             }
         }
     }
+}
+
+/// Bound but not listening, it keeps the system from giving `port` away as a free one, and still
+/// lets a replica listen there.
+fn reserve(port: u16) -> io::Result<TcpSocket> {
+    let socket = TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    socket.bind((Ipv4Addr::LOCALHOST, port).into())?;
+    Ok(socket)
 }
 
 impl Slot {
