@@ -1,3 +1,5 @@
+use std::fmt;
+
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value};
 
@@ -7,7 +9,7 @@ use crate::{Error, Result, error};
 ///
 /// It comes through an untrusted client, so making one never fails. Reading a malformed one does.
 /// A null is an absent key.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct TransferParams(Result<Map<String, Value>>);
 
 impl TransferParams {
@@ -118,6 +120,18 @@ impl TransferParams {
     }
 }
 
+// Whoever has a handle may read its prompt's KV.
+impl fmt::Debug for TransferParams {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut shown = self.0.clone();
+        if let Some(handles) = shown.as_mut().ok().and_then(|fields| fields.get_mut(Self::HANDLES))
+        {
+            *handles = "…".into();
+        }
+        f.debug_tuple("TransferParams").field(&shown).finish()
+    }
+}
+
 impl Default for TransferParams {
     fn default() -> Self {
         Self(Ok(Map::new()))
@@ -143,6 +157,13 @@ impl<'de> Deserialize<'de> for TransferParams {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn debug_output_hides_the_handle() {
+        let params = TransferParams::for_prefill().with_text(TransferParams::HANDLES, "v1.secret");
+        let shown = format!("{params:?}");
+        assert!(shown.contains("do_remote_decode") && !shown.contains("secret"), "{shown}");
+    }
 
     #[test]
     fn merging_keeps_the_first_value_and_every_handle() {

@@ -41,9 +41,11 @@ impl Pairing {
         self.peers.forget(partner);
     }
 
-    pub(super) async fn check(&self, partner: &Partner) -> Answer {
-        let plan =
-            |peer: Description| Ok(self.plan(&peer).map_err(|error| partner.client.locate(error)));
+    pub(super) async fn check(self: &Arc<Self>, partner: &Partner) -> Answer {
+        let (this, asked) = (self.clone(), partner.clone());
+        let plan = move |peer: Description| {
+            Ok(this.plan(&peer).map_err(|error| asked.client.locate(error)))
+        };
         self.peers.learn(partner, plan).await?.clone()
     }
 
@@ -64,7 +66,7 @@ impl Pairing {
         tokio::join!(self.peers.forget_idle(), self.watch_configured(&link));
     }
 
-    async fn watch_configured(&self, link: &Link) {
+    async fn watch_configured(self: &Arc<Self>, link: &Link) {
         let configured = &self.peers.settings.peers;
         let mut statuses = vec![None; configured.len()];
         while !configured.is_empty() {
@@ -96,7 +98,7 @@ impl Pairing {
     }
 
     /// A name may stand for several engines. One that cannot pair decides; else one that can.
-    async fn check_named(&self, name: &Address) -> Result<()> {
+    async fn check_named(self: &Arc<Self>, name: &Address) -> Result<()> {
         let resolved = self.peers.settings.network.resolve(name).await;
         let resolved = resolved
             .map_err(|cause| error!(Unavailable, "peer {name}: cannot resolve it: {cause}"))?;

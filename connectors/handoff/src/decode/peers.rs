@@ -62,23 +62,26 @@ impl<Learnt> Peers<Learnt> {
     pub(super) async fn learn<'a>(
         &self,
         peer: &'a Arc<Peer<Learnt>>,
-        learn: impl FnOnce(Description) -> Result<Learnt>,
-    ) -> Result<&'a Learnt> {
+        learn: impl FnOnce(Description) -> Result<Learnt> + Send + 'static,
+    ) -> Result<&'a Learnt>
+    where
+        Learnt: Send + 'static,
+    {
         let first_time = || async {
             let description: Description = peer.client.call(&EngineRequest::Describe).await?;
             self.table.lock().retain(|(address, incarnation), _| {
                 address != peer.client.address() || *incarnation == description.incarnation
             });
-            let checked = || {
+            let checked = async {
                 ensure!(
                     description.incarnation == peer.incarnation,
                     Unavailable,
                     "it has restarted or was reset since it made the handle"
                 );
                 check_transport(&description.transport, &self.settings)?;
-                without_stalling(|| learn(description))
+                without_stalling(move || learn(description)).await
             };
-            checked().map_err(|error| peer.client.locate(error))
+            checked.await.map_err(|error| peer.client.locate(error))
         };
         peer.learnt.get_or_try_init(first_time).await.inspect_err(|_| self.forget(peer))
     }

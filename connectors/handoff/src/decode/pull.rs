@@ -89,11 +89,13 @@ impl Puller {
         job.into_inner().finish(result);
     }
 
-    async fn pull(&self, job: &Mutex<LoadJob>, stop: &StopSignal) -> Result<()> {
+    async fn pull(self: &Arc<Self>, job: &Mutex<LoadJob>, stop: &StopSignal) -> Result<()> {
         let PullOrder { from, prefix, spread } = job.lock().payload().decode()?;
         let pieces = job.lock().pieces().to_vec();
         let peer = self.peers.get(&from.address, from.incarnation);
-        let source = self.peers.learn(&peer, |description| self.plan(description, spread)).await?;
+        let this = self.clone();
+        let source =
+            self.peers.learn(&peer, move |description| this.plan(description, spread)).await?;
 
         let needed = |route: &&Route| pieces.iter().any(|piece| piece.group() == route.group());
         let routes: Vec<_> = source.plan.routes().iter().filter(needed).collect();

@@ -49,7 +49,7 @@ impl Client {
     }
 
     /// Sends a request and returns its reply, within `peer_timeout_s`.
-    pub(crate) async fn call<Reply: DeserializeOwned>(
+    pub(crate) async fn call<Reply: DeserializeOwned + Send + 'static>(
         &self,
         request: &(impl Serialize + Sync),
     ) -> Result<Reply> {
@@ -59,7 +59,7 @@ impl Client {
     }
 
     /// The same for a reply that raw bytes follow. Its caller names the peer in an error.
-    pub(crate) async fn begin<Reply: DeserializeOwned>(
+    pub(crate) async fn begin<Reply: DeserializeOwned + Send + 'static>(
         &self,
         request: &(impl Serialize + Sync),
     ) -> Result<(Reply, Exchange<'_>)> {
@@ -72,7 +72,7 @@ impl Client {
         error.context(format_args!("peer {}", self.address))
     }
 
-    async fn exchange<Reply: DeserializeOwned>(
+    async fn exchange<Reply: DeserializeOwned + Send + 'static>(
         &self,
         request: &(impl Serialize + Sync),
     ) -> Result<(Reply, Exchange<'_>)> {

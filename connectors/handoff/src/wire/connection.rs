@@ -66,7 +66,10 @@ impl Connection {
         self.write(&frame).await
     }
 
-    pub(crate) async fn receive<T: DeserializeOwned>(&mut self, most: usize) -> Result<T> {
+    pub(crate) async fn receive<T: DeserializeOwned + Send + 'static>(
+        &mut self,
+        most: usize,
+    ) -> Result<T> {
         let len = check_frame(u32::from_be_bytes(read_array(&mut self.0).await?) as usize, most)?;
         // The buffer grows with what arrives, not with what is announced.
         let mut frame = Vec::with_capacity(len.min(READ_BUFFER_BYTES));
@@ -77,9 +80,9 @@ impl Connection {
             Unavailable,
             "the peer closed the connection after {received} of {len} bytes"
         );
-        let decode = || limits::decode(&frame);
+        let decode = move || limits::decode(&frame);
         // A description is checked as it is decoded, which takes a while for a large engine.
-        if len > READ_BUFFER_BYTES { without_stalling(decode) } else { decode() }
+        if len > READ_BUFFER_BYTES { without_stalling(decode).await } else { decode() }
             .map_err(|cause| error!(Protocol, "the peer's message is malformed: {cause}"))
     }
 

@@ -6,21 +6,15 @@ mod connection;
 pub(crate) mod limits;
 mod messages;
 pub(crate) mod network;
+mod off_thread;
 mod server;
 
 pub(crate) use address::{Address, is_loopback};
 pub(crate) use client::Client;
 pub(crate) use connection::Connection;
 pub(crate) use messages::{Description, EngineRequest, RankDescription, RankRequest};
+pub(crate) use off_thread::without_stalling;
 pub(crate) use server::{Listener, Service};
 
 /// The version of the protocol and of the handle. It is independent of any release's.
 pub(crate) const VERSION: u32 = 1;
-
-/// Runs long work while the runtime's other tasks, such as renewals, move to another thread.
-pub(crate) fn without_stalling<T>(work: impl FnOnce() -> T) -> T {
-    match tokio::runtime::Handle::current().runtime_flavor() {
-        tokio::runtime::RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),
-        _ => work(),
-    }
-}
