@@ -1,10 +1,10 @@
 //! Every built-in connector, and stacks of them, under the same kit as a stranger's.
 
 use kvrelay::registry::Registry;
-use kvrelay_handoff as _;
-#[cfg(feature = "nixl")]
-use kvrelay_nixl as _;
+use kvrelay_handoff::TcpConnector;
+
 use kvrelay_offload as _;
+use kvrelay_testing::kit::CaseOutcome;
 use kvrelay_testing::{Kit, conformance};
 use serde_json::{Value, json};
 
@@ -37,3 +37,45 @@ conformance!(tcp: kit(connector("TcpConnector", json!({}))));
 conformance!(offload_store_and_tcp: kit(multi([offloading(48), directory(), connector("TcpConnector", json!({}))])).quick());
 #[cfg(feature = "nixl")]
 conformance!(nixl_and_offload: kit(multi([connector("NixlConnector", json!({})), offloading(256)])).quick());
+
+/// The cases that inject faults into the transport itself, which a config cannot give the kit.
+fn pass_in_flight(kit: Kit) {
+    let cases = [
+        "k03_a_read_lands_after_its_abort",
+        "k03_a_load_lands_after_its_deadline",
+        "k03_sglang_35049",
+        "k04_a_read_outlasts_its_lease",
+        "k05_the_transport_fails",
+        "k13_dynamo_9344",
+    ];
+    for case in cases {
+        let report = kit.run_case(case).unwrap();
+        report.assert_not_failed();
+        assert!(matches!(report.outcome, CaseOutcome::Passed { .. }), "{report:?}");
+    }
+}
+
+#[test]
+fn the_tcp_transport_survives_faults_in_flight() {
+    pass_in_flight(Kit::transport(TcpConnector::transport));
+}
+
+#[cfg(feature = "nixl")]
+#[test]
+fn the_nixl_transport_survives_faults_in_flight() {
+    let config = serde_json::from_str("{}").unwrap();
+    pass_in_flight(
+        Kit::transport(move |context| kvrelay_nixl::NixlConnector::transport(&config, context))
+            .quick(),
+    );
+}
+
+#[test]
+fn a_directory_with_max_bytes_keeps_its_budget() {
+    for case in ["k06_lmcache_4133", "k15_twice_the_budget", "k15_lmcache_4546"] {
+        let folder = tempfile::tempdir().unwrap();
+        let config = connector("StoreConnector", json!({"url": folder.path(), "max_bytes": 6e6}));
+        let report = kit(config).quick().run_case(case).unwrap();
+        assert!(matches!(report.outcome, CaseOutcome::Passed { .. }), "{report:#?}");
+    }
+}

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use kvrelay_core::config::Json;
 use kvrelay_core::connector::{Connector, Context, Hub, Runtime};
 use kvrelay_core::registry::{Registry, Role};
@@ -89,6 +91,20 @@ impl Stack {
     #[must_use]
     pub fn with_runtime(self, runtime: Runtime) -> Self {
         Self { runtime: Some(runtime), ..self }
+    }
+
+    /// Sets `lookup_timeout_s`.
+    #[must_use]
+    pub fn with_lookup_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.lookup_timeout = timeout;
+        self
+    }
+
+    /// Sets `load_timeout_s`.
+    #[must_use]
+    pub fn with_load_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.load_timeout = timeout;
+        self
     }
 
     /// Its outermost connector.

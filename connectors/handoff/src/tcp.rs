@@ -31,6 +31,11 @@ pub struct TcpConnector(HandoffConnector);
 impl TcpConnector {
     /// For [`Registry::register`](kvrelay_core::registry::Registry::register).
     pub const REGISTRATION: Registration = Registration::new::<Self>(NAME);
+
+    /// Opens its transport on one rank, to be wrapped and given to [`HandoffConnector::new`].
+    pub fn transport(context: &TransportContext<'_>) -> Result<Box<dyn Transport>> {
+        open(context)
+    }
 }
 
 impl FromConfig for TcpConnector {

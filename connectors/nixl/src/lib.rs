@@ -56,6 +56,14 @@ pub struct NixlConnector(HandoffConnector);
 impl NixlConnector {
     /// For [`Registry::register`](kvrelay_core::registry::Registry::register).
     pub const REGISTRATION: Registration = Registration::new::<Self>(NAME);
+
+    /// Opens its transport on one rank, to be wrapped and given to [`HandoffConnector::new`].
+    pub fn transport(
+        config: &NixlConfig,
+        context: &TransportContext<'_>,
+    ) -> Result<Box<dyn Transport>> {
+        Ok(Box::new(agent::NixlTransport::open(config, context)?))
+    }
 }
 
 impl FromConfig for NixlConnector {
@@ -72,9 +80,7 @@ impl FromConfig for NixlConnector {
             "backends is empty, and needs at least one, such as UCX"
         );
         let handoff = config.handoff.clone();
-        let open = move |context: &TransportContext<'_>| {
-            Ok(Box::new(agent::NixlTransport::open(&config, context)?) as Box<dyn Transport>)
-        };
+        let open = move |context: &TransportContext<'_>| Self::transport(&config, context);
         HandoffConnector::new(NAME, handoff, role, open).map(Self)
     }
 }

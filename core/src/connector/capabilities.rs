@@ -34,7 +34,9 @@ impl Capabilities {
     /// It hands a prompt from a prefiller to a decoder. The prefiller keeps the blocks for `lease`
     /// after it last heard of a decoder, and for `longest` in all.
     pub fn hands_off(self, lease: Duration, longest: Duration) -> Self {
-        Self { lease: Some((lease, longest.max(lease))), ..self }
+        // Sums and multiples of these must not overflow.
+        let finite = |time: Duration| time.min(Duration::from_secs(1 << 28));
+        Self { lease: Some((finite(lease), finite(longest.max(lease)))), ..self }
     }
 
     /// It may refuse or miss between engines whose ranks, blocks or layouts differ.

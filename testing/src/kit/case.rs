@@ -4,11 +4,11 @@ use kvrelay::connector::Capabilities;
 use kvrelay::{Result, Retention};
 use serde_json::Value;
 
-use super::script::{LARGEST_BUDGET, Script, Way};
+use super::script::{LARGEST_BUDGET, LONGEST_REQUEST, Script, Way};
 use super::subject::Origin;
 use super::{CaseOutcome, Failure, Kit, Rule, caches};
 use crate::scenario::Side;
-use crate::sim::{Checked, Placement, Setup, Symptom, Violation};
+use crate::sim::{Checked, Event, Placement, Setup, Symptom, Totals, require};
 
 /// What a case needs beyond a way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -157,19 +157,19 @@ impl Case {
         events: fn(&mut Script),
     ) -> Checked<CaseOutcome> {
         let rule = Rule::of_case(name);
-        let (mut setups, mut bytes_verified, mut hits_checked, mut hits_waived) = (0, 0, 0, 0);
-        let mut reason =
-            "the connector handles one full-attention group, and this case has more".to_owned();
+        let (mut runs, mut sets_a_trap) = (Vec::new(), false);
+        let mut reason = String::new();
         for setup in self.placed_setups(name, kit) {
-            let Some(script) = self.script(&setup, kit, &capabilities, events)? else { continue };
+            let script = match self.script(&setup, kit, &capabilities, events)? {
+                Ok(script) => script,
+                Err(why_not) => {
+                    reason = why_not;
+                    continue;
+                }
+            };
             let trial = kit.trial(capabilities, setup, script.longest());
             match trial.run(&script.events) {
-                Ok(totals) => {
-                    setups += 1;
-                    bytes_verified += totals.bytes_verified;
-                    hits_checked += totals.hits_checked;
-                    hits_waived += totals.hits_waived;
-                }
+                Ok(totals) => runs.push(totals),
                 Err(found)
                     if found.violation.symptom == Symptom::Refused && trial.setup.may_refuse =>
                 {
@@ -180,16 +180,27 @@ impl Case {
                     return Ok(CaseOutcome::Failed(Failure::of_run(&trial, shrunk, rule)));
                 }
             }
+            sets_a_trap |= script
+                .events
+                .iter()
+                .any(|event| matches!(event, Event::Inject(fault) if fault.lies_in_wait()));
         }
-        if hits_checked == 0 && hits_waived > 0 {
+
+        let sum = |count: fn(&Totals) -> u64| runs.iter().map(count).sum::<u64>();
+        let (bytes_verified, is_first) =
+            (sum(|run| run.bytes_verified), name == super::cases::FIRST_OF_ALL);
+        let nothing_required = sum(|run| run.hits_checked) == 0 && sum(|run| run.hits_waived) > 0;
+        let overflows_on_purpose = self.need == Some(Need::SmallBudget);
+        if nothing_required && !overflows_on_purpose && (is_first || bytes_verified == 0) {
             reason = "its budget is too small for the hits of this case to be required".to_owned();
-            // Otherwise a small enough budget would let a connector that always misses pass.
-            if name == super::cases::FIRST_OF_ALL {
-                return Err(Violation { symptom: Symptom::MissedHit, seen: reason });
-            }
-        } else if setups > 0 {
-            return Ok(CaseOutcome::Passed { setups, bytes_verified });
+        } else if !runs.is_empty() && sets_a_trap && sum(|run| run.strikes) == 0 {
+            reason = "the connector ran no job, copy or call that the case's fault could strike"
+                .to_owned();
+        } else if !runs.is_empty() {
+            return Ok(CaseOutcome::Passed { setups: runs.len(), bytes_verified });
         }
+        // Otherwise a small budget or a huge chunk would let a connector that always misses pass.
+        require!(!is_first, MissedHit, "{reason}");
         Ok(CaseOutcome::Skipped { reason })
     }
 
@@ -209,17 +220,19 @@ impl Case {
         placed
     }
 
-    /// The events for every way that is promised, unless the connector need not serve this cache.
+    /// The events for every way that is promised, or why there are none for this setup.
     fn script(
         &self,
         setup: &Setup,
         kit: &Kit,
         capabilities: &Capabilities,
         events: fn(&mut Script),
-    ) -> Result<Option<Script>> {
+    ) -> Result<Result<Script, String>> {
         let shape = setup.shape(Side::Decode, "any", 1)?;
         if shape.rules != [Retention::Full] && !capabilities.serves_hybrid_models() {
-            return Ok(None);
+            return Ok(Err(
+                "the connector handles one full-attention group, and this case has more".to_owned(),
+            ));
         }
         let mut script = Script::new(capabilities, &shape, &kit.subject.origin, kit.seed)?;
         for way in self.ways.iter().filter(|way| way.is_promised(capabilities)) {
@@ -227,6 +240,8 @@ impl Case {
             events(&mut script);
             script.settle();
         }
-        Ok(Some(script))
+        let too_long =
+            || format!("its chunks would need requests of over {LONGEST_REQUEST} tokens");
+        Ok((script.longest() <= LONGEST_REQUEST).then_some(script).ok_or_else(too_long))
     }
 }

@@ -34,7 +34,7 @@ use std::time::Duration;
 use kvrelay::config::unknown_name;
 use kvrelay::connector::{Capabilities, Connector, SingleGroup, SingleGroupConnector};
 use kvrelay::registry::Registry;
-use kvrelay::{Result, error};
+use kvrelay::{Error, Result, error};
 use kvrelay_handoff::{Transport, TransportContext};
 use kvrelay_store::BlockStore;
 pub use report::{CaseOutcome, CaseReport, Conformance, Failure};
@@ -53,6 +53,7 @@ const SEED_VARIABLE: &str = "KVRELAY_SEED";
 pub struct Kit {
     subject: Subject,
     seed: u64,
+    bad_seed: Option<Error>,
     patience: Duration,
     quick: bool,
 }
@@ -74,7 +75,7 @@ impl Kit {
     }
 
     /// Tests the stack that a `kv_transfer_config` describes. Every connector plays `kv_both`,
-    /// handoffs listen on free loopback ports, and the drivers keep their default settings.
+    /// handoffs listen on free loopback ports, and the drivers have the kit's settings.
     pub fn config(json: &str, registry: Registry) -> Result<Self> {
         Subject::config(json, registry).map(Self::of)
     }
@@ -98,9 +99,9 @@ impl Kit {
     }
 
     /// Chooses the tokens, the order of messages and the random traffic. The default is the
-    /// variable `KVRELAY_SEED` if that is a number, and else 0.
+    /// variable `KVRELAY_SEED` if that is set, and else 0.
     pub fn seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
+        Self { seed, bad_seed: None, ..self }
     }
 
     /// The real time after which a wait counts as a hang. The default is 20 seconds.
@@ -131,6 +132,7 @@ impl Kit {
 
     /// Runs the case called `name`.
     pub fn run_case(&self, name: &str) -> Result<CaseReport> {
+        self.check_seed()?;
         let known = cases::ALL.iter().find(|(known, _)| *known == name);
         known.map(|case| self.report(case)).ok_or_else(|| {
             // The list of valid names is too long to be of help.
@@ -140,13 +142,27 @@ impl Kit {
     }
 
     /// Runs every case.
-    pub fn run(&self) -> Conformance {
-        cases::ALL.iter().map(|case| self.report(case)).collect()
+    pub fn run(&self) -> Result<Conformance> {
+        Self::cases().map(|case| self.run_case(case)).collect()
+    }
+
+    fn check_seed(&self) -> Result<()> {
+        self.bad_seed.clone().map_or(Ok(()), Err)
     }
 
     fn of(subject: Subject) -> Self {
-        let seed = std::env::var(SEED_VARIABLE).ok().and_then(|text| text.trim().parse().ok());
-        Self { subject, seed: seed.unwrap_or(0), patience: Duration::from_secs(20), quick: false }
+        let text = std::env::var(SEED_VARIABLE).unwrap_or_default();
+        let seed = if text.is_empty() { Ok(0) } else { text.trim().parse() };
+        let bad_seed = seed
+            .is_err()
+            .then(|| error!(Config, "{SEED_VARIABLE} is `{text}`, which is not a whole number"));
+        Self {
+            subject,
+            bad_seed,
+            seed: seed.unwrap_or(0),
+            patience: Duration::from_secs(20),
+            quick: false,
+        }
     }
 
     fn report(&self, (name, make): &cases::Entry) -> CaseReport {
@@ -208,7 +224,7 @@ macro_rules! __conformance_tests {
     ($($file:ident { $($case:ident)+ })+) => {$($(
         #[test]
         fn $case() {
-            kit_under_test().run_case(stringify!($case)).expect("the kit lists this case").assert_not_failed();
+            kit_under_test().run_case(stringify!($case)).unwrap().assert_not_failed();
         }
     )+)+};
 }

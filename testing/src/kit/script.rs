@@ -7,16 +7,17 @@ use kvrelay::{Result, Retention};
 
 use super::subject::Origin;
 use crate::engine::{Handling, Queue, Shape};
+use crate::faults::TransportFault;
 use crate::scenario::Side;
 use crate::sim::{
     Ask, Event, Fault, Milestone, RankFault, RequestNumber, Route, Tampering, Text, Traffic,
-    Variant,
+    Variant, load_timeout,
 };
 
 /// The most that the kit writes in order to overflow a budget is twice this.
 pub(super) const LARGEST_BUDGET: u64 = 64 << 20;
-/// The drivers' own deadlines have passed by then.
-pub(super) const PAST_EVERY_DEADLINE: Duration = Duration::from_secs(61);
+/// A longer request takes too long to run in every case.
+pub(super) const LONGEST_REQUEST: u32 = 1 << 16;
 /// Prompts are a few of these or of a chunk, so that they span blocks and windows.
 const LEAST_UNIT: u32 = 64;
 
@@ -55,6 +56,8 @@ pub(super) struct Script {
     /// The connector's, or else a time of that order.
     pub(super) lease: Duration,
     pub(super) longest_lease: Duration,
+    /// The drivers' own deadlines have passed by then.
+    pub(super) past_deadlines: Duration,
     pub(super) ranks: u32,
     seed: u64,
     backend_faults: Vec<Fault>,
@@ -75,7 +78,9 @@ impl Script {
         let token_bytes = shape.block_bytes()?.div_ceil(shape.logical_block.into());
         let chunks = [capabilities.chunk(), capabilities.shared_chunk()].into_iter().flatten();
         let snapshots = shape.rules.contains(&Retention::Recurrent).then_some(shape.logical_block);
-        let step = chunks.chain(snapshots).fold(1, num_integer::lcm);
+        let multiple =
+            |step: u64, size: u32| num_integer::lcm(step, size.into()).min(LONGEST_REQUEST.into());
+        let step = chunks.chain(snapshots).fold(1, multiple) as u32;
         let lease = capabilities.lease().unwrap_or(Duration::from_secs(30));
         let budget = capabilities.budget().filter(|budget| *budget <= LARGEST_BUDGET);
         Ok(Self {
@@ -83,6 +88,7 @@ impl Script {
             unit: LEAST_UNIT.next_multiple_of(step),
             lease,
             longest_lease: capabilities.longest_lease().unwrap_or(lease),
+            past_deadlines: load_timeout(capabilities) + Duration::from_secs(1),
             ranks: shape.ranks(),
             seed,
             backend_faults: origin.passing_faults(),
@@ -211,6 +217,13 @@ impl Script {
     pub(super) fn inject(&mut self, fault: Fault) -> Fault {
         self.then(Event::Inject(fault));
         fault
+    }
+
+    /// Holds up the decoder's loads: in flight if there is a transport to wrap, else before that.
+    pub(super) fn hold_up_loads(&mut self) {
+        let in_flight = Fault::Transport(TransportFault::Hung);
+        let before = Fault::Rank(Side::Decode, Some(self.ranks - 1), RankFault::StallLoads);
+        self.inject(if self.backend_faults.contains(&in_flight) { in_flight } else { before });
     }
 
     pub(super) fn on_all_ranks(&mut self, side: Side, fault: RankFault) -> Fault {

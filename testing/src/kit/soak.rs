@@ -41,6 +41,7 @@ impl Kit {
         requests: u64,
         progress: impl Fn(u64) + Send + Sync + 'static,
     ) -> Result<Soak> {
+        self.check_seed()?;
         let (capabilities, progress) = (self.subject.capabilities()?, Arc::new(progress));
         let mut setups = Vec::new();
         for (place, setup) in caches::matrix().into_iter().enumerate() {

@@ -8,6 +8,8 @@ use kvrelay::memory::{Device, DeviceKind, Direction, Host, StridedCopy};
 use kvrelay::{Result, ensure};
 use parking_lot::Mutex;
 
+use super::watch::Watch;
+
 #[derive(Debug, Default)]
 struct State {
     dead: bool,
@@ -17,10 +19,14 @@ struct State {
 }
 
 /// Its lock is held during a copy, so none is under way once it has been killed.
-#[derive(Clone, Debug, Default)]
-pub(super) struct SimulatedDevice(Arc<Mutex<State>>);
+#[derive(Clone, Debug)]
+pub(super) struct SimulatedDevice(Arc<Mutex<State>>, Arc<Watch>);
 
 impl SimulatedDevice {
+    pub(super) fn new(watch: Arc<Watch>) -> Self {
+        Self(Arc::default(), watch)
+    }
+
     pub(super) fn fail_after(&self, copies: Option<u32>) {
         self.0.lock().failing_after = copies;
     }
@@ -45,6 +51,7 @@ impl Device for SimulatedDevice {
         let fails = state.dead || state.failing_after == Some(0);
         state.failing_after = state.failing_after.and_then(|left| left.checked_sub(1));
         state.copies += 1;
+        self.1.struck(fails.into());
         ensure!(!fails, Unavailable, "the simulated device has failed a copy");
         // SAFETY: our caller's promise is the one that it needs.
         unsafe { Host.copy(direction, copies) }

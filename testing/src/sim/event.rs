@@ -68,6 +68,7 @@ pub(crate) enum RankFault {
     StallLoads,
     StallSaves,
     FailLoad,
+    /// Only the next.
     FailSave,
     /// The device fails a copy, after so many more.
     FailCopy(u32),
@@ -115,6 +116,10 @@ pub(crate) enum Event {
     /// Until a job has stalled on this engine, or a wrapper's fault has struck.
     UntilStruck(Side),
     Pass(Duration),
+    /// Lets deadlines pass until the request has ended, whatever transfer or store hangs.
+    Outlast(RequestNumber),
+    /// Lets queued requests renew their leases until those must have ended.
+    OutliveLeases,
     Inject(Fault),
     /// Heals one fault, or else all.
     Heal(Option<Fault>),
@@ -207,6 +212,10 @@ impl fmt::Display for Event {
                 write!(f, "wait until the fault strikes {}", engine_name(side))
             }
             Self::Pass(time) => write!(f, "let {time:?} pass"),
+            Self::Outlast(request) => {
+                write!(f, "let deadlines pass until request {request} has ended")
+            }
+            Self::OutliveLeases => write!(f, "let the longest life of a lease pass"),
             Self::Inject(fault) => write!(f, "inject {fault}"),
             Self::Heal(Some(fault)) => write!(f, "heal {fault}"),
             Self::Heal(None) => write!(f, "heal every fault"),

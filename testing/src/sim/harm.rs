@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::Simulator;
 use super::event::{Fault, RankFault, engine_name};
 use super::violation::{Checked, require};
+use super::{Placement, Simulator};
 use crate::faults::{StoreFault, Switch, TransportFault};
 use crate::scenario::Side;
 
@@ -19,7 +19,11 @@ pub(crate) struct Backends {
 
 impl Backends {
     pub(super) fn has_struck(&self) -> bool {
-        self.store.strikes() + self.transport.strikes() > 0
+        self.strikes() > 0
+    }
+
+    fn strikes(&self) -> u64 {
+        self.store.strikes() + self.transport.strikes()
     }
 }
 
@@ -37,16 +41,41 @@ impl Fault {
         )
     }
 
-    /// Requests may not get on while it lasts.
-    pub(super) fn holds_up(self) -> bool {
-        use RankFault::{Frozen, LateReports, StallLoads, StallSaves};
+    /// It waits for a job, a copy or a call, which may never come.
+    pub(crate) fn lies_in_wait(self) -> bool {
+        use RankFault::{FailCopy, FailLoad, FailSave, StallLoads, StallSaves};
         matches!(
             self,
-            Self::FrozenEngine(_)
-                | Self::Rank(.., StallLoads | StallSaves | Frozen | LateReports)
-                | Self::Store(StoreFault::Hung)
-                | Self::Transport(TransportFault::Hung)
+            Self::Store(_)
+                | Self::Transport(_)
+                | Self::Rank(.., StallLoads | StallSaves | FailLoad | FailSave | FailCopy(_))
         )
+    }
+
+    /// No deadline ends a wait for it.
+    pub(super) fn stops_an_engine(self) -> bool {
+        use RankFault::{Frozen, LateReports, StallSaves};
+        matches!(self, Self::FrozenEngine(_) | Self::Rank(.., StallSaves | Frozen | LateReports))
+    }
+
+    fn side(self) -> Option<Side> {
+        match self {
+            Self::Rank(side, ..) | Self::FrozenEngine(side) | Self::SchedulerPanic(side) => {
+                Some(side)
+            }
+            Self::Store(_) | Self::Transport(_) => None,
+        }
+    }
+
+    /// Requests may not get on while it lasts.
+    pub(super) fn holds_up(self) -> bool {
+        self.stops_an_engine()
+            || matches!(
+                self,
+                Self::Rank(.., RankFault::StallLoads)
+                    | Self::Store(StoreFault::Hung)
+                    | Self::Transport(TransportFault::Hung)
+            )
     }
 }
 
@@ -55,30 +84,27 @@ impl Simulator {
         self.faults.iter().any(|fault| fault.holds_up())
     }
 
-    /// No request that has arrived, and no lease, is owed anything from now on.
-    pub(super) fn excuse_misses(&mut self) {
+    /// Nothing is owed until the engines are at rest again, and messages may be lost.
+    pub(super) fn disturb(&mut self) {
         self.flights.values_mut().for_each(|flight| flight.undisturbed = false);
         self.grants.values_mut().for_each(|grant| grant.sound = false);
         self.accounts.iter_mut().for_each(|account| account.interrupted = true);
         self.promises.forget_all();
-    }
-
-    /// The same for all until the engines are at rest again, and messages may be lost.
-    pub(super) fn disturb(&mut self) {
-        self.excuse_misses();
         (self.disturbed, self.needs_time, self.ever_disturbed) = (true, true, true);
     }
 
     pub(super) fn inject(&mut self, fault: Fault) -> Checked {
-        if let Fault::Rank(side, ..) | Fault::FrozenEngine(side) | Fault::SchedulerPanic(side) =
-            fault
-        {
+        if let Some(side) = fault.side() {
             self.node(side)?;
         }
-        if !fault.is_harmless() {
+        let fails_loads = matches!(fault, Fault::Rank(.., RankFault::FailLoad));
+        if fails_loads && self.setup.placement == Placement::Twin {
+            // The twin owes every hit still.
+            self.accounts.iter_mut().for_each(|account| account.interrupted = true);
+            self.ever_disturbed = true;
+        } else if !fault.is_harmless() {
             // A decoder whose own load fails can still tell its prefiller.
-            let needs_time =
-                self.needs_time || !matches!(fault, Fault::Rank(.., RankFault::FailLoad));
+            let needs_time = self.needs_time || !fails_loads;
             self.disturb();
             self.needs_time = needs_time;
         }
@@ -96,6 +122,7 @@ impl Simulator {
     }
 
     fn switch(&mut self, fault: Fault, on: bool) {
+        self.watch.struck(self.backends.strikes());
         match fault {
             Fault::Store(fault) if on => self.backends.store.set(fault),
             Fault::Store(_) => self.backends.store.heal(),
@@ -137,7 +164,9 @@ impl Simulator {
         node.engine.scheduler.drain(DRAIN);
         self.disturb();
         self.pass(DRAIN)?;
-        if !self.is_held_up() && !self.reads_lost {
+        let is_its_own =
+            |fault: &Fault| fault.holds_up() && fault.side().is_none_or(|of| of == side);
+        if !self.faults.iter().any(is_its_own) && !self.reads_lost {
             let limit =
                 super::waiting::Limit { simulated: Duration::ZERO, ..self.limit_for_requests() };
             let busy = |this: &Self| {

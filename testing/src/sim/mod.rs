@@ -44,6 +44,7 @@ pub(crate) use supervisor::{Stopped, supervise};
 pub(crate) use text::{Text, Variant};
 pub(crate) use traffic::Traffic;
 pub(crate) use violation::{Checked, Symptom, Violation, require};
+pub(crate) use waiting::load_timeout;
 use watch::Watch;
 
 use crate::engine::{Queue, Remains, Shape};
@@ -78,6 +79,8 @@ pub(crate) struct Totals {
     /// Requests that were owed a hit, and got it.
     pub(crate) hits_checked: u64,
     pub(crate) hits_waived: u64,
+    /// Above 0 if a fault that lies in wait has met anything.
+    pub(crate) strikes: u64,
 }
 
 pub(crate) struct Simulator {
@@ -110,6 +113,8 @@ pub(crate) struct Simulator {
     disturbed: bool,
     /// A message may have been lost, so that only a deadline can end a wait.
     needs_time: bool,
+    /// Time has passed, so a connector may be backing off.
+    must_recover: bool,
     backend_failed: bool,
     reads_lost: bool,
     ever_disturbed: bool,
@@ -150,6 +155,7 @@ impl Simulator {
             at_rest: true,
             disturbed: false,
             needs_time: false,
+            must_recover: false,
             backend_failed: false,
             reads_lost: false,
             ever_disturbed: false,
@@ -167,7 +173,11 @@ impl Simulator {
         self.grants.clear();
         self.promises.forget_all();
         self.accounts.iter_mut().for_each(|account| account.texts.clear());
-        Ok(Totals { hits_waived: self.promises.waived, ..self.totals })
+        Ok(Totals {
+            hits_waived: self.promises.waived,
+            strikes: self.watch.strikes(),
+            ..self.totals
+        })
     }
 
     fn apply(&mut self, event: Event) -> Checked {
@@ -184,6 +194,8 @@ impl Simulator {
             Event::Until(request, milestone) => self.until(request, milestone)?,
             Event::UntilStruck(side) => self.until_struck(side)?,
             Event::Pass(time) => self.pass(time)?,
+            Event::Outlast(request) => self.outlast(request)?,
+            Event::OutliveLeases => self.outlive_leases()?,
             Event::Inject(fault) => self.inject(fault)?,
             Event::Heal(only) => self.heal(|fault| only.is_none_or(|only| only == fault)),
             Event::EmptyPrefixCache(side) => self.node(side)?.engine.empty_prefix_cache(),

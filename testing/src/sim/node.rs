@@ -8,11 +8,13 @@ use kvrelay::connector::{Connector, Status};
 use kvrelay::{Error, ErrorKind, RankId, Result};
 use parking_lot::Mutex;
 
+use super::device::SimulatedDevice;
 use super::event::RankFault;
 use super::probe::{Controls, Probe, Treatment};
 use super::process::Process;
 use super::setup::Placement;
 use super::station::Station;
+use super::waiting::load_timeout;
 use super::watch::Watch;
 use crate::engine::{Engine, Findings, Remains, Shape};
 
@@ -45,12 +47,13 @@ impl Node {
         // Faults strike the first of two twins, so that the other can take over.
         let (first, twin) = (probe(), probe());
         let controls = first.controls.clone();
-        let stack = placement.stack(first, twin);
+        let stack =
+            placement.stack(first, twin).with_load_timeout(load_timeout(&connector.capabilities()));
         let mut origin = || Duration::from_secs(3600 * rng.u64(..1000));
 
         let ranks = (0..shape.ranks()).map(|id| {
             watch.beat();
-            Station::start(shape, &stack, id, origin())
+            Station::start(shape, &stack, id, origin(), SimulatedDevice::new(watch.clone()))
         });
         let (stations, hellos): (Vec<_>, Vec<_>) = ranks.collect::<Result<_>>()?;
         let sizes =
@@ -121,9 +124,7 @@ impl Node {
                 RankFault::StallSaves => {
                     self.controls.lock().rank(id).saves = treat(Treatment::Stall)
                 }
-                RankFault::FailLoad => {
-                    self.controls.lock().rank(id).loads = treat(Treatment::FailOne)
-                }
+                RankFault::FailLoad => self.controls.lock().rank(id).loads = treat(Treatment::Fail),
                 RankFault::FailSave => {
                     self.controls.lock().rank(id).saves = treat(Treatment::FailOne)
                 }

@@ -23,6 +23,7 @@ pub(super) enum Treatment {
     #[default]
     Run,
     Stall,
+    Fail,
     FailOne,
 }
 
@@ -169,8 +170,9 @@ impl ProbedWorker {
         let rank = controls.rank(self.rank);
         panic_if(rank.panics);
         let treatment = *of(rank);
+        self.probe.watch.struck((treatment != Treatment::Run).into());
         match treatment {
-            Treatment::Run => {}
+            Treatment::Run | Treatment::Fail => {}
             Treatment::Stall => rank.stalled += 1,
             Treatment::FailOne => *of(rank) = Treatment::Run,
         }
@@ -188,7 +190,7 @@ impl WorkerConnector for ProbedWorker {
         match self.treatment(|rank| &mut rank.loads) {
             Treatment::Run => self.probe.watch.call("load", || self.half.load(job)),
             Treatment::Stall => self.loads.push(job),
-            Treatment::FailOne => {
+            Treatment::Fail | Treatment::FailOne => {
                 job.finish(Err(error!(Unavailable, "the simulator failed a load")))
             }
         }
@@ -198,7 +200,7 @@ impl WorkerConnector for ProbedWorker {
         match self.treatment(|rank| &mut rank.saves) {
             Treatment::Run => self.probe.watch.call("save", || self.half.save(job)),
             Treatment::Stall => self.saves.push(job),
-            Treatment::FailOne => {
+            Treatment::Fail | Treatment::FailOne => {
                 job.finish(Err(error!(Unavailable, "the simulator failed a save")))
             }
         }

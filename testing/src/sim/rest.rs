@@ -7,13 +7,13 @@ use kvrelay::ErrorKind;
 use super::event::{Ask, Fault, Milestone, RankFault, RequestNumber, Route, engine_name};
 use super::node::Node;
 use super::violation::{Checked, require};
-use super::waiting::{LONGEST_WAIT, Limit};
+use super::waiting::Limit;
 use super::{Placement, SIDES, Simulator};
 use crate::engine::{Handling, Queue, Standing};
 use crate::scenario::Side;
 
-/// After a fault has healed, a connector has so long to serve again.
-const RECOVERY: Duration = Duration::from_secs(60);
+/// A longest life of more leases than this takes too many turns to check.
+const MOST_RENEWED_LEASES: u32 = 200;
 /// A pool so large that a handshake of a byte a block stands out.
 pub(crate) const HUGE_POOL: u32 = 1 << 18;
 
@@ -50,8 +50,8 @@ impl Simulator {
                 self.kill(side);
             }
         }
-        if std::mem::take(&mut self.disturbed) {
-            self.pass(RECOVERY)?;
+        if std::mem::take(&mut self.disturbed) | std::mem::take(&mut self.must_recover) {
+            self.recover()?;
         }
         Ok(())
     }
@@ -60,7 +60,7 @@ impl Simulator {
         let simulated = match self.capabilities.lease() {
             _ if !self.time_must_pass() => Duration::ZERO,
             Some(lease) if !self.backend_failed => lease + lease / 4,
-            lease => LONGEST_WAIT + 2 * lease.unwrap_or_default(),
+            _ => self.longest_wait(),
         };
         let limit = Limit { real: self.patience, simulated, renewed: false };
         self.wait(limit, |this| this.nodes.iter().flatten().all(Node::is_at_rest))?;
@@ -74,6 +74,29 @@ impl Simulator {
             require!(pins == 0, Leak, "{pins} pins are still on in {name}, {waited}");
             require!(false, Hang, "{name} still has work pending, {waited}");
         }
+        Ok(())
+    }
+
+    /// Lets queued requests renew their leases past their longest life, when they must have ended.
+    pub(super) fn outlive_leases(&mut self) -> Checked {
+        let (Some(lease), Some(longest)) =
+            (self.capabilities.lease(), self.capabilities.longest_lease())
+        else {
+            return Ok(());
+        };
+        if self.is_held_up() || longest > MOST_RENEWED_LEASES * lease {
+            return Ok(());
+        }
+        self.disturb();
+        let (slice, end) = (lease / 4, self.now + longest + lease / 4);
+        while self.now < end && !slice.is_zero() {
+            self.lull()?;
+            self.move_clocks(slice);
+        }
+        let limit = Limit { real: self.patience, simulated: Duration::ZERO, renewed: false };
+        let let_go = self
+            .wait(limit, |this| this.nodes[Side::Prefill as usize].iter().all(Node::is_at_rest))?;
+        require!(let_go, Leak, "a lease still stands after its longest life, {longest:?}");
         Ok(())
     }
 

@@ -43,8 +43,9 @@ impl Station {
         stack: &Stack,
         id: u32,
         origin: Duration,
+        device: SimulatedDevice,
     ) -> Result<(Self, Hello)> {
-        let (process, device) = (Process::start(origin)?, SimulatedDevice::default());
+        let process = Process::start(origin)?;
         let rank = Rank::on_device(shape, &process.host(stack)?, id, device.clone())?;
         let hello = rank.worker.hello();
         let station = Self {

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use kvrelay::connector::Capabilities;
+
 use super::event::{Milestone, RequestNumber, engine_name};
 use super::violation::{Checked, require};
 use super::{SIDES, Simulator};
@@ -10,8 +12,10 @@ use crate::scenario::Side;
 
 /// More turns than any exchange between two processes takes.
 const QUIET_TURNS: u32 = 24;
-/// Within so long, every deadline of the drivers and of a connector should have come.
-pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(160);
+/// Within so long of the load timeout, every deadline of a connector's own should have come.
+const LONGEST_WAIT: Duration = Duration::from_secs(100);
+/// After a fault has healed, a connector has so long to serve again.
+const RECOVERY: Duration = Duration::from_secs(60);
 /// Time passes in so many slices, unless a claim must be renewed meanwhile.
 const SLICES: u32 = 8;
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
@@ -20,6 +24,11 @@ const LONGEST_NAP: Duration = Duration::from_millis(2);
 /// client library that pauses before it tries again.
 const CREEP: u32 = 20;
 const MOST_CREEP: Duration = Duration::from_millis(250);
+
+/// Long enough that a lease runs out first, so that the driver hides no stale read.
+pub(crate) fn load_timeout(capabilities: &Capabilities) -> Duration {
+    Duration::from_secs(60).max(4 * capabilities.lease().unwrap_or_default())
+}
 
 /// How long a wait may take.
 #[derive(Clone, Copy)]
@@ -76,7 +85,7 @@ impl Simulator {
             } else if idle < QUIET_TURNS {
                 idle += 1;
             } else if passed < limit.simulated {
-                self.excuse_misses();
+                self.disturb();
                 self.move_clocks(limit.simulated / SLICES);
                 (idle, passed) = (0, passed + limit.simulated / SLICES);
             } else {
@@ -91,11 +100,13 @@ impl Simulator {
         Ok(true)
     }
 
+    pub(super) fn longest_wait(&self) -> Duration {
+        LONGEST_WAIT + load_timeout(&self.capabilities)
+    }
+
     /// The limit for requests to get on. With every peer sound, no time passes.
     pub(super) fn limit_for_requests(&self) -> Limit {
-        let lease = self.capabilities.lease().unwrap_or_default();
-        let simulated =
-            if self.time_must_pass() { LONGEST_WAIT + 2 * lease } else { Duration::ZERO };
+        let simulated = if self.time_must_pass() { self.longest_wait() } else { Duration::ZERO };
         Limit { real: self.patience, simulated, renewed: true }
     }
 
@@ -121,6 +132,23 @@ impl Simulator {
         Ok(())
     }
 
+    /// Lets deadlines pass until a request has ended, although its transfers or its store hang.
+    pub(super) fn outlast(&mut self, request: RequestNumber) -> Checked {
+        if self.faults.iter().any(|fault| fault.stops_an_engine()) {
+            return Ok(());
+        }
+        self.disturb();
+        let ended = self
+            .wait(self.limit_for_requests(), |this| this.has_reached(request, Milestone::Ended))?;
+        require!(
+            ended,
+            Hang,
+            "request {request} is stuck at {:?}, past every deadline",
+            self.standing(request)
+        );
+        Ok(())
+    }
+
     pub(super) fn until_struck(&mut self, side: Side) -> Checked {
         let struck = |this: &Self| {
             this.backends.has_struck()
@@ -131,6 +159,13 @@ impl Simulator {
                     .is_some_and(|node| node.controls.lock().has_stalled_jobs())
         };
         self.wait(self.limit_under_faults(), struck).map(drop)
+    }
+
+    /// One leap, since a call that began between two slices could time out in the second.
+    pub(super) fn recover(&mut self) -> Checked {
+        self.promises.forget_all();
+        self.move_clocks(RECOVERY);
+        (0..QUIET_TURNS).try_for_each(|_| self.turn().map(drop))
     }
 
     /// Takes turns until nothing moves, before or after a nap that lets other threads and the
@@ -153,6 +188,8 @@ impl Simulator {
         }
         // What is kept may expire, and only a request that has not begun has no deadline running.
         self.promises.forget_all();
+        // A thread or a server may be at work, and then its deadline passes.
+        (self.must_recover, self.ever_disturbed) = (true, true);
         for flight in
             self.flights.values_mut().filter(|flight| flight.queue != Some(Queue::BeforeLookup))
         {
@@ -174,7 +211,7 @@ impl Simulator {
         Ok(())
     }
 
-    fn move_clocks(&mut self, time: Duration) {
+    pub(super) fn move_clocks(&mut self, time: Duration) {
         self.now += time;
         self.nodes.iter_mut().flatten().for_each(|node| node.pass(time));
         self.excuse_old_handles();

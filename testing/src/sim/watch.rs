@@ -11,6 +11,8 @@ const CALLS_TO_JUDGE: u32 = 8;
 #[derive(Debug, Default)]
 pub(crate) struct Watch {
     beats: AtomicU64,
+    /// Jobs, copies and calls that a fault has met.
+    strikes: AtomicU64,
     event: AtomicUsize,
     call: Mutex<Option<&'static str>>,
     counts_sleeps: AtomicBool,
@@ -25,6 +27,14 @@ impl Watch {
 
     pub(super) fn beats(&self) -> u64 {
         self.beats.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn struck(&self, times: u64) {
+        self.strikes.fetch_add(times, Ordering::Relaxed);
+    }
+
+    pub(super) fn strikes(&self) -> u64 {
+        self.strikes.load(Ordering::Relaxed)
     }
 
     pub(super) fn begin_event(&self, index: usize) {

@@ -31,8 +31,8 @@ pub(super) fn k03_blocks_are_wanted_under_a_stalled_load() -> Case {
 
 pub(super) fn k03_a_read_lands_after_its_abort() -> Case {
     Case::new("A read that cannot be cancelled lands while another request runs.", |s| {
-        let ask = s.usual();
-        s.inject(Fault::Transport(crate::faults::TransportFault::Hung));
+        let ask = s.loadable(2 * s.unit + 1);
+        s.hold_up_loads();
         abort_and_reuse(s, ask, ask.text.len);
     })
     .for_handoffs()
@@ -45,7 +45,20 @@ fn abort_and_reuse(s: &mut Script, ask: Ask, next_len: u32) {
     s.then(Abort(request));
     let text = s.text(next_len);
     s.bring(Ask::new(text, Route::Direct(Decode)).generating(40), Running);
+    s.then(Turns(4));
     s.then(Heal(None));
+}
+
+pub(super) fn k03_a_load_lands_after_its_deadline() -> Case {
+    Case::new("A load hangs past its deadline, and lands when other requests have run.", |s| {
+        let ask = s.loadable(2 * s.unit + 1);
+        s.hold_up_loads();
+        let request = s.submit(ask);
+        s.then(UntilStruck(Decode));
+        s.then(Outlast(request));
+        let other = s.other_traffic(Decode, ask.text.len);
+        s.until(other, Ended);
+    })
 }
 
 pub(super) fn k03_vllm_52360() -> Case {
@@ -65,16 +78,9 @@ pub(super) fn k03_vllm_52360() -> Case {
 
 pub(super) fn k03_sglang_35049() -> Case {
     Case::new("A transfer into 31 pages is aborted, and the next request needs 32.", |s| {
-        for turns in [2, 4, 6, 8] {
-            let ask = s.loadable(31 * 16);
-            let request = s.bring(ask, Loading);
-            s.then(Turns(turns));
-            s.on_all_ranks(Decode, Slow);
-            s.then(Abort(request));
-            let text = s.text(32 * 16);
-            s.bring(Ask::new(text, Route::Direct(Decode)).generating(10), Ended);
-            s.settle();
-        }
+        let ask = s.loadable(31 * 16 + 1);
+        s.hold_up_loads();
+        abort_and_reuse(s, ask, 32 * 16 - 40);
     })
     .on([caches::dense().with(json!({"num_blocks": 76}))])
 }

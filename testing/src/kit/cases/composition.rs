@@ -3,7 +3,7 @@
 use super::words::*;
 
 pub(super) fn k11_a_twin_takes_over() -> Case {
-    Case::new("The first of two twins fails a load, and must not take the second with it.", |s| {
+    Case::new("The first of two twins fails its loads, and the second must give the hit.", |s| {
         let ask = s.usual();
         s.on_all_ranks(Decode, FailLoad);
         s.serve(ask);

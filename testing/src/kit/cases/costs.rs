@@ -22,10 +22,9 @@ pub(super) fn k18_a_frozen_backend() -> Case {
 pub(super) fn k18_a_hung_store() -> Case {
     let events = |s: &mut Script| {
         s.inject(Fault::Store(StoreFault::Hung));
-        for _ in 0..8 {
-            s.other_traffic(Decode, s.unit + 1);
-        }
+        let requests = [(); 8].map(|()| s.other_traffic(Decode, s.unit + 1));
         s.then(Lull);
+        requests.into_iter().for_each(|request| s.then(Outlast(request)));
     };
     thrifty("Requests are looked up while the store hangs.", events, caches::dense())
         .for_tiers()

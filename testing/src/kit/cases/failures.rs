@@ -92,7 +92,8 @@ pub(super) fn k05_vllm_50687() -> Case {
     Case::new("With 5 cache groups, one copy of a load fails.", |s| {
         for copies in 0..5 {
             let ask = s.usual();
-            s.on_all_ranks(Decode, FailCopy(copies));
+            // A network may write past the decoder's device, and then only the prefiller's copies.
+            s.on_all_ranks(if s.way == Way::Handoff { Prefill } else { Decode }, FailCopy(copies));
             s.serve(ask);
         }
         fail_each_rank(s);

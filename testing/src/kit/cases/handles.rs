@@ -60,6 +60,16 @@ pub(super) fn k04_a_queued_request_keeps_its_lease() -> Case {
     .for_handoffs()
 }
 
+pub(super) fn k04_no_lease_outlives_its_longest_life() -> Case {
+    Case::new("A request stays queued, and renews its lease, for longer than any may last.", |s| {
+        let (_, ask) = s.handle(s.unit + 5);
+        s.submit(ask.queued(BeforeLookup));
+        s.then(OutliveLeases);
+    })
+    .for_handoffs()
+    .on([caches::dense()])
+}
+
 pub(super) fn k04_a_replayed_handle() -> Case {
     Case::new(
         "A handle comes again after it was used, altered, and with another prompt.",

@@ -31,7 +31,7 @@ pub(super) fn k06_lmcache_4133() -> Case {
     Case::new(
         "A hit of 768 tokens waits in the queue while other traffic overflows the tier.",
         |s| {
-            let ask = s.loadable(769);
+            let ask = s.loadable(768.max(s.unit) + 1);
             s.bring(ask.queued(AfterLookup), Offered);
             s.flood();
         },

@@ -29,7 +29,7 @@ mod words {
     pub(super) use crate::engine::Queue::{AfterLookup, BeforeLookup};
     pub(super) use crate::kit::caches;
     pub(super) use crate::kit::case::{Case, Need};
-    pub(super) use crate::kit::script::{PAST_EVERY_DEADLINE, Script};
+    pub(super) use crate::kit::script::{Script, Way};
     pub(super) use crate::scenario::Side::{Decode, Prefill};
     pub(super) use crate::sim::Event::*;
     pub(super) use crate::sim::Milestone::*;
@@ -60,6 +60,7 @@ macro_rules! __with_cases {
                 k03_blocks_are_wanted_under_a_stalled_save
                 k03_blocks_are_wanted_under_a_stalled_load
                 k03_a_read_lands_after_its_abort
+                k03_a_load_lands_after_its_deadline
                 k03_vllm_52360
                 k03_sglang_35049
                 k03_vllm_45096
@@ -70,6 +71,7 @@ macro_rules! __with_cases {
                 k04_a_lease_expires_during_the_read
                 k04_a_read_outlasts_its_lease
                 k04_a_queued_request_keeps_its_lease
+                k04_no_lease_outlives_its_longest_life
                 k04_a_replayed_handle
                 k04_aws_do_eks_84
                 k04_vllm_50326

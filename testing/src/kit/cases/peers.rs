@@ -38,7 +38,7 @@ pub(super) fn k13_the_prefiller_freezes() -> Case {
         let ask = s.usual();
         s.bring(ask, Loading);
         s.inject(Fault::FrozenEngine(Prefill));
-        s.then(Pass(PAST_EVERY_DEADLINE.max(2 * s.lease)));
+        s.then(Pass(s.past_deadlines.max(2 * s.lease)));
         s.serves_again();
     })
     .for_handoffs()
@@ -66,7 +66,9 @@ pub(super) fn k13_dynamo_9344() -> Case {
         |s| {
             let (queued, loading) = (s.usual(), s.usual());
             s.bring(queued.queued(AfterLookup), Offered);
+            s.hold_up_loads();
             s.bring(loading, Loading);
+            s.then(UntilStruck(Decode));
             s.then(ShutDown(Prefill));
             s.serves_again();
         },

@@ -16,16 +16,21 @@ pub(super) fn k12_a_silent_rank() -> Case {
     Case::new("A rank's load stays silent past every deadline, and the request goes on.", |s| {
         let ask = s.usual();
         s.on_last_rank(Decode, StallLoads);
-        s.submit(ask);
+        let request = s.submit(ask);
         s.then(UntilStruck(Decode));
-        s.then(Pass(PAST_EVERY_DEADLINE));
+        s.then(Outlast(request));
         s.serves_again();
     })
 }
 
 pub(super) fn k12_vllm_57104() -> Case {
     Case::new("Of 7 blocks one request loads 4 and another 3, and each then needs one more.", |s| {
-        let asks = [4, 3].map(|blocks| s.loadable(blocks * 256 + 1));
+        let asks = [4, 3].map(|blocks| {
+            // Saves may pin half of this pool, so a tier is given the prompt in two goes.
+            let ask = s.loadable(2 * 256 + 1).of_len(blocks * 256 + 1);
+            s.serve(s.saving(ask.text));
+            ask
+        });
         for ask in asks {
             s.submit(ask);
         }
@@ -55,7 +60,7 @@ pub(super) fn k12_vllm_46283() -> Case {
             let request = s.submit(ask);
             s.then(Lull);
             s.then(Abort(request));
-            s.then(Pass(PAST_EVERY_DEADLINE));
+            s.then(Pass(s.past_deadlines));
             s.then(Kill(Prefill));
         },
     )

@@ -11,7 +11,8 @@ fn suffer(s: &mut Script, fault: StoreFault) {
     let requests = [s.submit(old), s.submit(s.saving(new))];
     if fault == StoreFault::Hung {
         s.then(UntilStruck(Decode));
-        s.then(Pass(2 * PAST_EVERY_DEADLINE));
+        requests.into_iter().for_each(|request| s.then(Outlast(request)));
+        s.then(Pass(s.past_deadlines));
     }
     requests.into_iter().for_each(|request| s.until(request, Ended));
     s.then(Lull);

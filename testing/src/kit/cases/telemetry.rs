@@ -14,13 +14,16 @@ pub(super) fn k16_a_missed_prefill_is_counted() -> Case {
 }
 
 pub(super) fn k16_lmcache_2912() -> Case {
-    Case::new("A prompt of 17,050 tokens hits 768, is preempted, and then hits 8,448.", |s| {
-        let ask = s.loadable(769).of_len(17_050);
-        let request = s.bring(ask, Running);
-        s.then(Preempt(request));
-        s.then(Requeue(request));
-        s.then(Lull);
-    })
+    Case::new(
+        "A prompt of 17,050 tokens hits 768, is preempted at 8,448, and is counted once.",
+        |s| {
+            let ask = s.loadable(769).of_len(17_050);
+            let request = s.bring(ask, Running);
+            s.then(Preempt(request));
+            s.then(Requeue(request));
+            s.then(Lull);
+        },
+    )
     .for_tiers()
     .on([Setup::new("dense", json!([caches::attention(1)])).with(json!({"max_step_tokens": 7680}))])
 }
