@@ -2,6 +2,7 @@
 
 mod conform;
 mod print;
+mod sweep;
 
 use std::io::{Write, stdout};
 use std::path::PathBuf;
@@ -43,6 +44,8 @@ enum Command {
     Check(CheckArgs),
     /// Runs the conformance kit on a kv_transfer_config.
     Conform(conform::Args),
+    /// Shows how much of a trace a cache serves, by capacity and eviction policy.
+    Sweep(sweep::Args),
     /// One replica of a run.
     #[command(hide = true)]
     Replica,
@@ -96,6 +99,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run(args, registry),
         Command::Check(args) => check(args, &registry),
         Command::Conform(args) => conform::conform(args, registry),
+        Command::Sweep(args) => sweep::sweep(args),
         Command::Replica => kvrelay_testing::serve_replica(&registry).map(|()| ExitCode::SUCCESS),
     });
     outcome.unwrap_or_else(|error| {

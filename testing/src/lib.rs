@@ -46,7 +46,7 @@ mod sim;
 pub use check::{EngineSummary, PlanSummary, RankPlan, RankRead, ShardRead, check};
 pub use kit::Kit;
 pub use run::{Engines, Latency, Launcher, Report, RequestCounts, run, serve_replica};
-pub use scenario::Scenario;
+pub use scenario::{Scenario, TracePrompt};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/conformance.md")]

@@ -1,18 +1,24 @@
-//! What the tier holds, how much that takes, and what goes next.
+//! What the tier holds, and how much that takes.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use hashlink::LinkedHashMap;
 use kvrelay_core::connector::Link;
 use kvrelay_core::{GroupId, Key, Payload};
 
+use crate::eviction::{EntryId, Policy, Shelf};
 use crate::messages::{SlotCopy, SlotId};
 
 /// An entry is one group's tokens, under the key of the position where they end.
 pub(crate) type EntryKey = (Key, GroupId);
+
+/// Short, as policies remember many. Of two keys with one id, only the first is kept.
+fn id_of((key, group): EntryKey) -> EntryId {
+    let head = key.as_bytes().first_chunk().copied().unwrap_or_default();
+    EntryId(u64::from_le_bytes(head) ^ group.index() as u64)
+}
 
 struct Account {
     used: AtomicU64,
@@ -44,10 +50,6 @@ impl Entry {
     pub(crate) fn is_ready(&self) -> bool {
         self.ready.load(Ordering::Relaxed)
     }
-
-    pub(crate) fn mark_ready(&self) {
-        self.ready.store(true, Ordering::Relaxed);
-    }
 }
 
 impl Drop for Entry {
@@ -58,8 +60,7 @@ impl Drop for Entry {
 }
 
 pub(crate) struct Index {
-    /// Least recently used first.
-    entries: LinkedHashMap<EntryKey, Arc<Entry>>,
+    entries: Shelf<Arc<Entry>>,
     /// For the start of a chunk, where the entries end that lie inside it.
     tails: HashMap<Key, Vec<u32>>,
     account: Arc<Account>,
@@ -68,10 +69,10 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    pub(crate) fn new(budget: u64, link: Link) -> Self {
+    pub(crate) fn new(budget: u64, policy: Policy, link: Link) -> Self {
         let account = Arc::new(Account { used: AtomicU64::new(0), link });
         Self {
-            entries: LinkedHashMap::new(),
+            entries: Shelf::new(policy, budget),
             tails: HashMap::new(),
             account,
             budget,
@@ -80,7 +81,7 @@ impl Index {
     }
 
     pub(crate) fn get(&self, key: EntryKey) -> Option<&Arc<Entry>> {
-        self.entries.get(&key)
+        self.entries.get(id_of(key)).filter(|entry| entry.key == key)
     }
 
     /// The positions inside the chunk that starts at `anchor` at which some prompt has entries.
@@ -99,23 +100,15 @@ impl Index {
         anchor: Option<Key>,
         bytes: u64,
     ) -> Option<Arc<Entry>> {
-        let mut short = self
-            .account
-            .used
-            .load(Ordering::Relaxed)
-            .saturating_add(bytes)
-            .saturating_sub(self.budget);
-        let mut unpinned = self.entries.values().filter(|entry| Arc::strong_count(entry) == 1);
-        let mut victims = Vec::new();
-        while short > 0 {
-            let victim = unpinned.next()?;
-            short = short.saturating_sub(victim.bytes);
-            victims.push(victim.clone());
+        if bytes > self.budget || self.entries.get(id_of(key)).is_some() {
+            return None;
         }
-        if !victims.is_empty() {
-            self.account.link.count("evictions", victims.len() as u64);
+        while self.account.used.load(Ordering::Relaxed) > self.budget - bytes {
+            let victim = self.entries.victim(|_, entry| Arc::strong_count(entry) > 1)?;
+            let victim = self.entries.get(victim)?.clone();
+            self.remove(&victim);
+            self.account.link.count("evictions", 1);
         }
-        victims.into_iter().for_each(|victim| self.remove(&victim));
 
         self.slots_made += 1;
         self.account.used.fetch_add(bytes, Ordering::Relaxed);
@@ -132,15 +125,18 @@ impl Index {
             ready: AtomicBool::new(false),
             account,
         });
-        self.entries.insert(key, entry.clone());
+        self.entries.insert(id_of(key), bytes, entry.clone());
         Some(entry)
     }
 
-    /// Marks a prefix's entries as just used, tail first, so that its head is the last to go.
-    pub(crate) fn touch(&mut self, prefix: impl DoubleEndedIterator<Item = EntryKey>) {
-        for key in prefix.rev() {
-            self.entries.to_back(&key);
-        }
+    /// Every rank has saved the entry, so lookups may find it.
+    pub(crate) fn mark_ready(&mut self, entry: &Arc<Entry>) {
+        entry.ready.store(true, Ordering::Relaxed);
+    }
+
+    /// Marks a prefix as just used. The same request has reported its first `repeated` entries before.
+    pub(crate) fn touch(&mut self, prefix: &[EntryKey], repeated: usize) {
+        self.entries.used(prefix.iter().enumerate().map(|(at, key)| (id_of(*key), at < repeated)));
     }
 
     /// Removes this very entry, and not one that has taken its key since.
@@ -148,7 +144,7 @@ impl Index {
         if !self.get(entry.key).is_some_and(|current| Arc::ptr_eq(current, entry)) {
             return;
         }
-        self.entries.remove(&entry.key);
+        self.entries.remove(id_of(entry.key));
         if let Some(anchor) = entry.anchor
             && let Some(positions) = self.tails.get_mut(&anchor)
             && let Some(place) = positions.iter().position(|end| *end == entry.tokens.end)

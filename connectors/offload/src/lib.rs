@@ -1,8 +1,9 @@
 //! `OffloadingConnector`: keeps prompts' KV in host memory, under a budget of real bytes.
 //!
-//! Each rank keeps its own shard. The scheduler half has the index, and evicts the least recently
-//! used entry, a prefix's tail before its head.
+//! Each rank keeps its own shard. The scheduler half has the index, and an [`eviction`] policy
+//! chooses what leaves it.
 
+pub mod eviction;
 mod index;
 mod messages;
 mod scheduler;
@@ -18,19 +19,18 @@ use kvrelay_core::registry::{FromConfig, Registration, Role};
 use kvrelay_core::{GroupId, Result};
 use serde::Deserialize;
 
+use crate::eviction::Policy;
+
 const NAME: &str = "OffloadingConnector";
+/// What an entry costs beside its buffers: 384 in the index and 640 in the policy.
+const INDEX_OVERHEAD: u64 = 1024;
+/// And in each rank's table and allocator.
+const RANK_OVERHEAD: u64 = 192;
 
 kvrelay_core::register!(OffloadingConnector::REGISTRATION);
 
 type Bytes = Bounded<1, { 1 << 50 }>;
 type ChunkTokens = Bounded<1, { 1 << 20 }>;
-
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum EvictionPolicy {
-    #[default]
-    Lru,
-}
 
 /// The `kv_connector_extra_config` of an [`OffloadingConnector`].
 #[derive(Clone, Debug, Deserialize)]
@@ -39,8 +39,7 @@ pub struct OffloadConfig {
     cpu_bytes_to_use: Bytes,
     #[serde(default = "default_chunk")]
     block_size: ChunkTokens,
-    #[serde(default, rename = "eviction_policy")]
-    _eviction_policy: EvictionPolicy,
+    eviction_policy: Option<String>,
 }
 
 fn default_chunk() -> ChunkTokens {
@@ -52,6 +51,7 @@ fn default_chunk() -> ChunkTokens {
 pub struct OffloadingConnector {
     budget: u64,
     chunk: u32,
+    policy: Policy,
 }
 
 impl OffloadingConnector {
@@ -61,7 +61,11 @@ impl OffloadingConnector {
     /// A tier of at most `bytes`, for all ranks together, with chunks of 256 tokens.
     pub fn new(bytes: u64) -> Result<Self> {
         let bytes = Bytes::new(bytes).map_err(|error| error.context("cpu_bytes_to_use"))?;
-        Ok(Self { budget: bytes.get(), chunk: default_chunk().get_u32() })
+        Ok(Self {
+            budget: bytes.get(),
+            chunk: default_chunk().get_u32(),
+            policy: Policy::default(),
+        })
     }
 
     /// Keeps prompts in chunks of `tokens`. What is left after the last whole chunk is not kept.
@@ -70,13 +74,25 @@ impl OffloadingConnector {
             ChunkTokens::new(tokens.into()).map_err(|error| error.context("block_size"))?;
         Ok(Self { chunk: tokens.get_u32(), ..self })
     }
+
+    /// Evicts by `policy`, which need not be registered.
+    #[must_use]
+    pub fn with_eviction(self, policy: Policy) -> Self {
+        Self { policy, ..self }
+    }
 }
 
 impl FromConfig for OffloadingConnector {
     type Config = OffloadConfig;
 
     fn from_config(config: OffloadConfig, _: Role) -> Result<Self> {
-        Ok(Self { budget: config.cpu_bytes_to_use.get(), chunk: config.block_size.get_u32() })
+        let policy = config.eviction_policy.as_deref().map(Policy::named).transpose();
+        let policy = policy.map_err(|error| error.context("eviction_policy"))?.unwrap_or_default();
+        Ok(Self {
+            budget: config.cpu_bytes_to_use.get(),
+            chunk: config.block_size.get_u32(),
+            policy,
+        })
     }
 }
 

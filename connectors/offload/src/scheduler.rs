@@ -1,6 +1,6 @@
 //! The scheduler half: which entries a request can use, and which it adds.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -16,11 +16,8 @@ use kvrelay_core::{
 };
 
 use crate::index::{Entry, EntryKey, Index};
-use crate::{OffloadingConnector, packings};
+use crate::{INDEX_OVERHEAD, OffloadingConnector, RANK_OVERHEAD, packings};
 
-/// What an entry costs beside its buffers: in the index, and in each rank's table and allocator.
-const INDEX_OVERHEAD: u64 = 320;
-const RANK_OVERHEAD: u64 = 96;
 /// A save ends as a whole, so a smaller one frees its blocks sooner.
 const ENTRIES_PER_SAVE: usize = 32;
 const SAVES_PER_POOL: usize = 8;
@@ -40,6 +37,8 @@ struct Keeping {
     chunks_done: u32,
     /// Pinned while the prompt runs, so that its tail cannot evict its head.
     pins: Entries,
+    /// What it has loaded, pinned until the prompt's own pins take over.
+    loaded: Entries,
     /// The prompt's entries, head first.
     prefix: Vec<EntryKey>,
     /// The tier had no room, and a prefix with a hole is of no use.
@@ -65,7 +64,7 @@ impl Offloader {
             budget: connector.budget,
             link: context.link(),
             packings: Vec::new(),
-            index: Index::new(connector.budget, context.link()),
+            index: Index::new(connector.budget, connector.policy, context.link()),
             keeping: HashMap::new(),
         }
     }
@@ -79,11 +78,7 @@ impl Offloader {
 
     /// Keeps the prompt's new chunks up to `computed`, and what its snapshots need.
     fn keep(&mut self, request: &RequestView, computed: u32, available: &Coverage) -> Vec<Save> {
-        let mut keeping = self.keeping.remove(&request.id()).unwrap_or_default();
-        if keeping.attempt != request.attempt() {
-            self.release(&mut keeping);
-            keeping = Keeping { attempt: request.attempt(), ..Keeping::default() };
-        }
+        let mut keeping = self.take_keeping(request);
         let prompt = request.prompt_len();
         let chunks = computed.min(prompt) / self.chunk;
         let mut points: Vec<_> =
@@ -108,11 +103,30 @@ impl Offloader {
         self.batch(fresh)
     }
 
-    /// Unpins the prompt's entries as the most recently used.
+    fn take_keeping(&mut self, request: &RequestView) -> Keeping {
+        let mut keeping = self.keeping.remove(&request.id()).unwrap_or_default();
+        if keeping.attempt != request.attempt() {
+            self.release(&mut keeping);
+            keeping = Keeping { attempt: request.attempt(), ..Keeping::default() };
+        }
+        keeping
+    }
+
+    /// Unpins the prompt's entries as the most recently used. A policy hears of a load and of the
+    /// saves after it at once, or it would take one request for two.
     fn release(&mut self, keeping: &mut Keeping) {
-        if !keeping.pins.is_empty() {
-            keeping.prefix.extend(keeping.pins.drain(..).map(|entry| entry.key));
-            self.index.touch(keeping.prefix.iter().copied());
+        if keeping.pins.is_empty() && keeping.loaded.is_empty() {
+            return;
+        }
+        let mut entries: Entries = keeping.pins.drain(..).chain(keeping.loaded.drain(..)).collect();
+        entries.sort_by_key(|entry| entry.tokens.end);
+        let mut seen: HashSet<_> = keeping.prefix.iter().copied().collect();
+        let repeated = keeping.prefix.len();
+        keeping
+            .prefix
+            .extend(entries.iter().map(|entry| entry.key).filter(|key| seen.insert(*key)));
+        if keeping.prefix.len() > repeated {
+            self.index.touch(&keeping.prefix, repeated);
         }
     }
 
@@ -249,7 +263,7 @@ impl SchedulerConnector for Offloader {
         }
     }
 
-    fn start_load(&mut self, _: &RequestView, load: &Load<'_>) -> Result<Task> {
+    fn start_load(&mut self, request: &RequestView, load: &Load<'_>) -> Result<Task> {
         let offered = load
             .guard::<Entries>()
             .ok_or_else(|| error!(Misuse, "the offer is another connector's"))?;
@@ -270,7 +284,9 @@ impl SchedulerConnector for Offloader {
             }
         }
         copies.reverse();
-        self.index.touch(offered.iter().map(|entry| entry.key));
+        let mut keeping = self.take_keeping(request);
+        keeping.loaded.extend(used.iter().cloned());
+        self.keeping.insert(request.id(), keeping);
         Ok(Task::new(&copies).with_memo(Memo::Loading(used)))
     }
 
@@ -289,7 +305,7 @@ impl SchedulerConnector for Offloader {
     fn job_ended(&mut self, mut outcome: Outcome) {
         match (outcome.take_memo(), outcome.result()) {
             (Some(Memo::Saving(entries)), JobResult::Done) => {
-                entries.iter().for_each(|entry| entry.mark_ready())
+                entries.iter().for_each(|entry| self.index.mark_ready(entry))
             }
             (Some(Memo::Saving(entries)), _)
             | (Some(Memo::Loading(entries)), JobResult::Failed(_)) => {

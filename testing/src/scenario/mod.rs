@@ -10,6 +10,7 @@ pub(crate) use engine::{ConvLayout, EngineConfig, Layout, TCP_CONNECTOR, is_hand
 use kvrelay::config::Json;
 use kvrelay::{Result, ensure, error};
 use serde::{Deserialize, Serialize};
+pub use trace::TracePrompt;
 pub(crate) use workload::{Action, Fault, PlannedRequest, Text, Workload};
 
 use crate::model::Model;

@@ -1,5 +1,6 @@
 //! Mooncake traces: one JSON object a line.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
@@ -23,7 +24,48 @@ struct Line {
     hash_ids: Vec<u64>,
 }
 
+/// A prompt of a Mooncake trace, as a cache of whole chunks sees it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TracePrompt {
+    /// Its length, at least 1.
+    pub tokens: u32,
+    /// A number for each whole chunk. Two are equal only if all before them is equal too.
+    pub chunks: Vec<u64>,
+}
+
+impl TracePrompt {
+    /// The tokens in a chunk.
+    pub const CHUNK_TOKENS: u32 = TOKENS_PER_HASH;
+
+    /// Reads a trace's prompts, or the first `limit` of them.
+    pub fn read_all(path: &Path, limit: Option<u64>) -> Result<Vec<Self>> {
+        let mut numbers = HashMap::new();
+        let prompt = |line: Line| {
+            let tokens = line.input_length.get_u32();
+            let whole = line.hash_ids.into_iter().take((tokens / TOKENS_PER_HASH) as usize);
+            let chunks = whole.scan(0, |before, id| {
+                let next = numbers.len() as u64 + 1;
+                *before = *numbers.entry((*before, id)).or_insert(next);
+                Some(*before)
+            });
+            Self { tokens, chunks: chunks.collect() }
+        };
+        Ok(lines(path, limit)?.into_iter().map(prompt).collect())
+    }
+}
+
 pub(super) fn read(path: &Path, limit: Option<u64>) -> Result<Vec<PlannedRequest>> {
+    let request = |line: Line| PlannedRequest {
+        text: Text::of_trace(line.input_length.get_u32(), TOKENS_PER_HASH, &line.hash_ids),
+        output_tokens: line.output_length.get_u32().max(1),
+        salt: None,
+        prefill: true,
+    };
+    Ok(lines(path, limit)?.into_iter().map(request).collect())
+}
+
+fn lines(path: &Path, limit: Option<u64>) -> Result<Vec<Line>> {
     let unreadable = |cause| error!(Config, "cannot read {}: {cause}", path.display());
     let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
     let (mut requests, mut line) = (Vec::new(), Vec::new());
@@ -49,7 +91,7 @@ pub(super) fn read(path: &Path, limit: Option<u64>) -> Result<Vec<PlannedRequest
     Ok(requests)
 }
 
-fn parse(line: &[u8]) -> Result<Option<PlannedRequest>> {
+fn parse(line: &[u8]) -> Result<Option<Line>> {
     ensure!(
         (line.len() as u64) < MAX_LINE_BYTES,
         Config,
@@ -83,11 +125,5 @@ fn parse(line: &[u8]) -> Result<Option<PlannedRequest>> {
         "hash_ids has {} ids, and an input_length of {len} needs {expected}",
         hash_ids.len()
     );
-    let text = Text::of_trace(len, TOKENS_PER_HASH, &hash_ids);
-    Ok(Some(PlannedRequest {
-        text,
-        output_tokens: output_length.get_u32().max(1),
-        salt: None,
-        prefill: true,
-    }))
+    Ok(Some(Line { input_length, output_length, hash_ids }))
 }

@@ -1,0 +1,162 @@
+//! The default policy. It sorts entries into classes by reuse and by their place in a conversation,
+//! and measures how soon each class comes back. No class is favoured beforehand.
+
+use std::collections::HashMap;
+
+use hashlink::{LinkedHashMap, LinkedHashSet};
+
+use super::returns::Returns;
+use super::{Candidates, EntryId, Eviction, Use};
+
+/// Time is traffic over the budget, so nothing depends on the tier's size or the request rate.
+const EPOCHS_PER_BUDGET: u64 = 4;
+/// Without ghosts, what is evicted early could never show that it comes back.
+const GHOSTS_PER_ENTRY: usize = 4;
+/// The estimates are noisy, so the oldest entry goes unless it is worth this many times another.
+const MARGIN: f32 = 2.0;
+
+/// A new entry's class is its turn and how much its prompt added. A reused one's is its uses.
+const TURN_CLASSES: u8 = 4;
+const LENGTH_CLASSES: u8 = 5;
+const NEW_CLASSES: u8 = TURN_CLASSES * LENGTH_CLASSES;
+const USE_CLASSES: u8 = 6;
+const CLASSES: usize = (NEW_CLASSES + USE_CLASSES) as usize;
+
+#[derive(Clone, Copy)]
+struct Record {
+    /// Orders all uses.
+    stamp: u64,
+    epoch: u32,
+    weight: f32,
+    class: u8,
+    /// Its reuses, counted on from the turn that added it.
+    uses: u8,
+    /// If its last prompt ended with it: that prompt's turn in its conversation, from 0.
+    ended_turn: Option<u8>,
+}
+
+pub(super) struct Learned {
+    held: HashMap<EntryId, Record>,
+    /// By class, oldest first.
+    queues: Vec<LinkedHashSet<EntryId>>,
+    ghosts: LinkedHashMap<EntryId, Record>,
+    returns: Returns,
+    budget: u64,
+    stamp: u64,
+    epoch: u32,
+    /// How far the epoch has come. It ends at `budget`.
+    progress: u64,
+}
+
+/// 0, 1, 2 to 3, 4 to 7 and so on, numbered from 0.
+fn magnitude(count: usize) -> u8 {
+    (usize::BITS - count.leading_zeros()) as u8
+}
+
+impl Learned {
+    pub(super) fn new(budget: u64) -> Self {
+        Self {
+            held: HashMap::new(),
+            queues: vec![LinkedHashSet::new(); CLASSES],
+            ghosts: LinkedHashMap::new(),
+            returns: Returns::new(CLASSES),
+            budget: budget.max(1),
+            stamp: 0,
+            epoch: 0,
+            progress: 0,
+        }
+    }
+
+    fn record(&self, id: EntryId) -> Option<&Record> {
+        self.held.get(&id).or_else(|| self.ghosts.get(&id))
+    }
+
+    fn age(&self, record: &Record) -> usize {
+        self.epoch.wrapping_sub(record.epoch) as usize
+    }
+
+    fn take_held(&mut self, id: EntryId) -> Option<Record> {
+        let record = self.held.remove(&id)?;
+        self.queues[usize::from(record.class)].remove(&id);
+        Some(record)
+    }
+
+    fn unwatch(&mut self, record: Record, returned: bool) {
+        self.returns.unwatch(record.class, record.weight, self.age(&record), returned);
+    }
+
+    /// The prompt's turn, and the class and uses of each of its entries.
+    fn classify(&self, prefix: &[Use]) -> (u8, Vec<(u8, u8)>) {
+        let records: Vec<_> = prefix.iter().map(|entry| self.record(entry.id)).collect();
+        let added = records.iter().rev().take_while(|record| record.is_none()).count();
+        // A next turn goes on from the end of a prompt. Any other only shares a head with one.
+        let deepest = prefix.iter().zip(&records).rev().find_map(|(it, old)| Some((it, (*old)?)));
+        let turn = deepest
+            .and_then(|(entry, old)| Some(old.ended_turn?.saturating_add((!entry.repeated).into())))
+            .unwrap_or(0);
+        let new_class = magnitude(turn.into()).min(TURN_CLASSES - 1) * LENGTH_CLASSES
+            + (magnitude(added) / 2).min(LENGTH_CLASSES - 1);
+        let classes = prefix.iter().zip(records).map(|(entry, record)| match record {
+            None => (new_class, turn),
+            Some(record) if entry.repeated => (record.class, record.uses),
+            Some(record) => {
+                let uses = record.uses.saturating_add(1).max(turn);
+                (NEW_CLASSES + magnitude(uses.into()).min(USE_CLASSES) - 1, uses)
+            }
+        });
+        (turn, classes.collect())
+    }
+
+    fn pass_time(&mut self, bytes: u64) {
+        self.progress += bytes.min(self.budget) * EPOCHS_PER_BUDGET;
+        while self.progress >= self.budget {
+            self.progress -= self.budget;
+            self.epoch = self.epoch.wrapping_add(1);
+            self.returns.end_epoch();
+        }
+    }
+}
+
+impl Eviction for Learned {
+    fn used(&mut self, prefix: &[Use]) {
+        let (turn, classes) = self.classify(prefix);
+        let mut peers = [0.0f32; CLASSES];
+        classes.iter().for_each(|(class, _)| peers[usize::from(*class)] += 1.0);
+        let mut ended_turn = Some(turn);
+        for (entry, (class, uses)) in prefix.iter().zip(classes).rev() {
+            if let Some(old) = self.take_held(entry.id).or_else(|| self.ghosts.remove(&entry.id)) {
+                self.unwatch(old, !entry.repeated);
+            }
+            // A prompt's entries come back together, so n of them are less than n observations.
+            let weight = peers[usize::from(class)].sqrt().recip();
+            self.returns.watch(class, weight);
+            self.stamp += 1;
+            let (stamp, epoch, ended_turn) = (self.stamp, self.epoch, ended_turn.take());
+            self.held.insert(entry.id, Record { stamp, epoch, weight, class, uses, ended_turn });
+            self.queues[usize::from(class)].insert(entry.id);
+        }
+        self.pass_time(prefix.iter().filter(|it| !it.repeated).map(|it| it.bytes).sum());
+    }
+
+    fn victim(&mut self, candidates: &Candidates<'_>) -> Option<EntryId> {
+        let fronts = self.queues.iter().filter_map(|queue| {
+            let id = candidates.oldest(queue)?;
+            let record = self.held.get(&id)?;
+            Some((id, record.stamp, self.returns.worth(record.class, self.age(record))))
+        });
+        let fronts: Vec<_> = fronts.collect();
+        let oldest = fronts.iter().min_by_key(|(_, stamp, _)| stamp)?;
+        let poorest = fronts.iter().min_by(|a, b| a.2.total_cmp(&b.2).then(a.1.cmp(&b.1)))?;
+        Some(if poorest.2 * MARGIN < oldest.2 { poorest.0 } else { oldest.0 })
+    }
+
+    fn removed(&mut self, id: EntryId) {
+        let Some(record) = self.take_held(id) else { return };
+        self.ghosts.insert(id, record);
+        while self.ghosts.len() > GHOSTS_PER_ENTRY * self.held.len()
+            && let Some((_, forgotten)) = self.ghosts.pop_front()
+        {
+            self.unwatch(forgotten, false);
+        }
+    }
+}

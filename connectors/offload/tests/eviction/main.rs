@@ -1,0 +1,5 @@
+//! The built-in policies and a stranger's, under the kit and on made-up traffic.
+
+mod kit;
+mod liar;
+mod traffic;
