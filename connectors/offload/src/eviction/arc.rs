@@ -4,7 +4,8 @@ use hashlink::LinkedHashMap;
 
 use super::{Candidates, EntryId, Eviction, Use};
 
-/// The paper's bound is in bytes, which would let many small ghosts stand beside few large entries.
+/// For each ghost queue. A bound in bytes alone would let many small ghosts stand beside
+/// few large entries.
 const GHOSTS_PER_ENTRY: usize = 2;
 
 /// Oldest first.
@@ -23,10 +24,6 @@ impl Queue {
 
     fn take(&mut self, id: EntryId) -> Option<u64> {
         self.sizes.remove(&id).inspect(|bytes| self.bytes -= bytes)
-    }
-
-    fn pop(&mut self) -> bool {
-        self.sizes.pop_front().inspect(|(_, bytes)| self.bytes -= bytes).is_some()
     }
 }
 
@@ -60,14 +57,17 @@ impl AdaptiveReplacement {
         true
     }
 
+    /// Each ghost queue may stand for a whole budget. The paper counts `once` against its ghosts,
+    /// which leaves it none when most prompts are new, and so nothing to adapt by.
     fn forget(&mut self) {
-        while self.once.bytes + self.once_ghosts.bytes > self.budget && self.once_ghosts.pop() {}
-        let rest = self.once.bytes + self.once_ghosts.bytes + self.often.bytes;
-        while rest + self.often_ghosts.bytes > 2 * self.budget && self.often_ghosts.pop() {}
         let most = GHOSTS_PER_ENTRY * (self.once.sizes.len() + self.often.sizes.len());
-        while self.once_ghosts.sizes.len() + self.often_ghosts.sizes.len() > most
-            && (self.once_ghosts.pop() || self.often_ghosts.pop())
-        {}
+        for ghosts in [&mut self.once_ghosts, &mut self.often_ghosts] {
+            while (ghosts.bytes > self.budget || ghosts.sizes.len() > most)
+                && let Some((_, bytes)) = ghosts.sizes.pop_front()
+            {
+                ghosts.bytes -= bytes;
+            }
+        }
     }
 }
 

@@ -36,7 +36,7 @@ fn every_policy_passes_the_cases_that_evict() {
 
 #[test]
 fn an_unknown_policy_is_refused_with_the_nearest_name() {
-    let refusal = kit("lur").unwrap_err().to_string();
+    let refusal = kit("LRU").unwrap_err().to_string();
     assert!(
         refusal.contains("eviction_policy") && refusal.contains("nearest is `lru`"),
         "{refusal}"
