@@ -3,6 +3,7 @@
 mod conform;
 mod print;
 mod store;
+mod sweep;
 
 use std::io::{Write, stdout};
 use std::path::PathBuf;
@@ -45,6 +46,8 @@ enum Command {
     Conform(conform::Args),
     /// Lists, checks or prunes a StoreConnector's store.
     Store(store::Args),
+    /// Shows how much of a trace a cache serves, by capacity and eviction policy.
+    Sweep(sweep::Args),
     /// One replica of a run.
     #[command(hide = true)]
     Replica,
@@ -99,6 +102,7 @@ fn main() -> ExitCode {
         Command::Check(args) => check(args, &registry),
         Command::Conform(args) => conform::conform(args, registry),
         Command::Store(args) => store::store(args),
+        Command::Sweep(args) => sweep::sweep(args),
         Command::Replica => kvrelay_testing::serve_replica(&registry).map(|()| ExitCode::SUCCESS),
     });
     outcome.unwrap_or_else(|error| {
