@@ -87,6 +87,18 @@ impl Client {
         self.call(caller, "delete", async { self.store.delete(names).await }).await
     }
 
+    /// Waits for `retry_after`, and tries the store. A failure does not keep other calls from it.
+    pub(crate) async fn answers_after_a_rest(&self) -> bool {
+        tokio::time::sleep(self.retry_after).await;
+        let read = async { self.store.get(&[Read::new(ObjectName::PROBE, 0..1)]).await };
+        let answer = tokio::time::timeout(self.timeout, AssertUnwindSafe(read).catch_unwind());
+        let answers = matches!(answer.await, Ok(Ok(Ok(answers))) if answers.len() == 1);
+        if answers {
+            *self.avoided_until.lock() = None;
+        }
+        answers
+    }
+
     async fn call<T>(
         &self,
         caller: &impl Caller,

@@ -12,6 +12,9 @@ use kvrelay_core::{Error, Result, ensure};
 pub struct ObjectName([u8; 32]);
 
 impl ObjectName {
+    /// What is read to see whether a store answers. Nothing is written under it.
+    pub(crate) const PROBE: Self = Self([0; 32]);
+
     /// The name with these bytes.
     pub const fn from_bytes(bytes: [u8; 32]) -> Self {
         Self(bytes)

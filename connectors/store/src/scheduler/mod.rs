@@ -1,6 +1,7 @@
 //! The scheduler half. It has no index: others change the store, so each attempt asks it.
 
 mod attempt;
+mod health;
 mod search;
 mod survey;
 

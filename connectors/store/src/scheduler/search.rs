@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use kvrelay_core::connector::{Link, Status};
+use kvrelay_core::connector::Link;
 use kvrelay_core::{ErrorKind, Key, Result};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
+use super::health::Health;
 use crate::client::{Caller, Client};
 use crate::format::marks::Stretch;
 use crate::format::{Class, Classes, Entry, Found, Header, MAX_HEADER_BYTES};
@@ -51,6 +52,7 @@ pub(super) struct Answer {
 #[derive(Clone)]
 pub(super) struct Searcher {
     client: Arc<Client>,
+    health: Arc<Health>,
     link: Link,
     closed: CancellationToken,
     pub(super) turns: Arc<Semaphore>,
@@ -63,7 +65,17 @@ pub(super) struct Searcher {
 impl Searcher {
     pub(super) fn new(client: Client, chunk: u32, link: Link, closed: CancellationToken) -> Self {
         let (client, turns) = (Arc::new(client), Arc::new(Semaphore::new(CONCURRENT_SEARCHES)));
-        Self { client, link, closed, turns, chunk, classes: Classes::default(), namespace: 0 }
+        let health = Health::new(client.clone(), link.clone(), closed.clone());
+        Self {
+            client,
+            health,
+            link,
+            closed,
+            turns,
+            chunk,
+            classes: Classes::default(),
+            namespace: 0,
+        }
     }
 
     pub(super) fn link(&self) -> &Link {
@@ -82,12 +94,12 @@ impl Searcher {
             Question::Snapshots(points) => self.snapshots(points).await,
         };
         match &answer {
-            Ok(_) => self.link.set_status(Status::Healthy),
+            Ok(_) => self.health.answered(),
             Err(error) if error.kind() == ErrorKind::Stopped => {}
             Err(error) => {
                 tracing::debug!(%error, "a lookup in the store failed");
                 self.link.count("lookups_failed", 1);
-                self.link.set_status(Status::Unhealthy(error.clone()));
+                self.health.failed(error.clone());
             }
         }
         answer.unwrap_or_default()

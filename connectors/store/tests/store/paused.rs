@@ -131,6 +131,27 @@ async fn a_request_that_is_rewound_is_looked_up_again() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn health_comes_back_with_no_request() {
+    let store = Arc::new(Map { hangs: true.into(), ..Map::default() });
+    let mut engine = Engine::new(&store);
+    let request = engine.add();
+    assert!(engine.lookup(&request).await.is_none());
+    drop(request);
+    let mut health_after = async |seconds| {
+        tokio::time::sleep(Duration::from_secs(seconds)).await;
+        engine.steps().await;
+        let health = engine.scheduler.health();
+        (health.is_healthy(), health.total("lookups_failed"), health.total("probes_failed"))
+    };
+    // The lookup fails after 10 s, and a probe after each 15 more.
+    assert_eq!(health_after(41).await, (false, 1, 2));
+    store.hangs.store(false, Ordering::Relaxed);
+    assert_eq!(health_after(5).await, (true, 1, 2));
+    store.hangs.store(true, Ordering::Relaxed);
+    assert_eq!(health_after(60).await, (true, 1, 2), "a healthy store is not probed");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_hang_is_noticed_after_its_request_has_gone_and_is_then_forgiven() {
     let store = Arc::new(Map { hangs: true.into(), ..Map::default() });
     let mut engine = Engine::new(&store);
