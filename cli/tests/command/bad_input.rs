@@ -121,3 +121,12 @@ fn a_missing_file_or_a_bad_argument_is_named() {
 fn a_build_without_nixl_says_how_to_get_it() {
     assert_both_commands_refuse(example_text("multi-offload-nixl"), &["--features nixl"]);
 }
+
+#[cfg(not(any(feature = "s3", feature = "valkey")))]
+#[test]
+fn a_build_without_a_store_backend_names_its_feature() {
+    for (url, feature) in [("s3://bucket", "`s3`"), ("rediss://localhost", "`valkey`")] {
+        let scenario = example_text("store-write").replace("kv-store", url);
+        assert_both_commands_refuse(scenario, &["turn on the feature", feature]);
+    }
+}

@@ -7,8 +7,8 @@ use kvrelay_core::config::unknown_name;
 use kvrelay_core::{Result, ensure, error};
 use parking_lot::Mutex;
 
-use crate::BlockStore;
 use crate::directory::DIRECTORY;
+use crate::{BlockStore, server};
 
 static REGISTERED: Mutex<Vec<Backend>> = Mutex::new(Vec::new());
 
@@ -26,7 +26,16 @@ impl Location {
             Some((scheme, rest)) if scheme.chars().all(in_scheme) => {
                 format!("{}://{rest}", scheme.to_ascii_lowercase())
             }
-            _ => format!("{}://{url}", DIRECTORY.scheme),
+            // As a path, a mistyped URL would make a folder with the password in its name.
+            other => {
+                let scheme = url.split_once(':').map(|(scheme, _)| scheme.to_ascii_lowercase());
+                ensure!(
+                    other.is_none() && scheme.as_deref().and_then(server::feature_of).is_none(),
+                    Config,
+                    "it does not start with SCHEME://. If it is a path, put `file://` before it"
+                );
+                format!("{}://{url}", DIRECTORY.scheme)
+            }
         };
         Ok(Self { url })
     }
@@ -50,6 +59,9 @@ impl Location {
         let (scheme, known) = (self.scheme(), Backend::known(&REGISTERED.lock()));
         let mut claims = known.iter().filter(|backend| backend.scheme == scheme);
         let backend = claims.next().ok_or_else(|| {
+            if let Some(feature) = server::feature_of(scheme) {
+                return error!(Config, "this build has no `{scheme}` backend: turn on the feature `{feature}` of kvrelay-store, or of kvrelay-cli for the command");
+            }
             let unknown = unknown_name("scheme", scheme, known.iter().map(|each| each.scheme));
             error!(Config, "{unknown}. A plugin is found only if the program names its crate, as in `use the_plugin as _;`")
         })?;
@@ -107,7 +119,8 @@ impl Backend {
 
     fn known(registered: &[Self]) -> Vec<Self> {
         let linked = inventory::iter::<Self>.into_iter().copied();
-        [DIRECTORY].into_iter().chain(linked).chain(registered.iter().copied()).collect()
+        let built_in = [DIRECTORY].into_iter().chain(server::BUILT.iter().copied());
+        built_in.chain(linked).chain(registered.iter().copied()).collect()
     }
 }
 

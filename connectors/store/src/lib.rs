@@ -3,9 +3,11 @@
 //! Engines of any TP, PP, block size and layout read what the others wrote. Any fault of the
 //! store is a counted miss.
 //!
-//! A directory is built in. Another backend implements [`BlockStore`], which is a map from names
-//! to bytes, and claims a URL scheme with [`register_backend!`]. The format, the checksums, the
-//! deadlines and hybrid models are this crate's business.
+//! A directory is built in, and the features `valkey` and `s3` add those servers.
+//!
+//! Another backend implements [`BlockStore`], which is a map from names to bytes, and claims a URL
+//! scheme with [`register_backend!`]. The format, the checksums, the deadlines and hybrid models
+//! are this crate's business.
 
 mod backend;
 mod client;
@@ -15,6 +17,7 @@ mod format;
 mod name;
 mod orders;
 mod scheduler;
+mod server;
 mod store;
 mod worker;
 

@@ -1,0 +1,174 @@
+//! S3 and its likes: an object for each object, laid out as in a directory.
+
+mod cause;
+mod settings;
+
+use std::fmt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::TryStreamExt;
+use futures_util::future::try_join_all;
+use kvrelay_core::{Error, ErrorKind, Result, error};
+use object_store::aws::AmazonS3;
+use object_store::list::{PaginatedListOptions, PaginatedListStore};
+use object_store::path::Path;
+use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
+use settings::Settings;
+use tokio::sync::Semaphore;
+
+use super::start;
+use crate::{BlockStore, Listing, Location, ObjectInfo, ObjectName, Read};
+
+/// Each takes a connection.
+const CONCURRENT_REQUESTS: usize = 32;
+/// Past any object's end, and within what a server parses.
+const LAST_OFFSET: u64 = 1 << 50;
+
+type Answer<T> = object_store::Result<T>;
+
+struct S3 {
+    client: AmazonS3,
+    bucket: String,
+    prefix: Path,
+    turns: Semaphore,
+}
+
+pub(super) fn open(location: &Location) -> Result<Arc<dyn BlockStore>> {
+    let Settings { builder, bucket, prefix } = Settings::parse(location)?;
+    start::provide_cryptography();
+    let build = || -> Result<S3> {
+        let client = builder.clone().build();
+        let client = client.map_err(|cause| error!(Config, "{}", cause::describe(&cause)))?;
+        let turns = Semaphore::new(CONCURRENT_REQUESTS);
+        Ok(S3 { client, bucket: bucket.clone(), prefix: prefix.clone(), turns })
+    };
+    start::check(build()?.greet())?;
+    Ok(Arc::new(build()?))
+}
+
+impl S3 {
+    /// Asks for an object that is not there. Without the right to list, S3 refuses that too, and
+    /// would turn every miss into an error.
+    async fn greet(&self) -> Result<()> {
+        let Err(cause) = self.client.get(&self.path(ObjectName::PROBE)).await else {
+            return Ok(());
+        };
+        let words = cause::describe(&cause);
+        if matches!(cause, object_store::Error::NotFound { .. }) && !words.contains("NoSuchBucket")
+        {
+            return Ok(());
+        }
+        let refused = cause::is_refusal(&words);
+        Err(Error::new(if refused { ErrorKind::Config } else { ErrorKind::Unavailable }, words))
+    }
+
+    fn path(&self, name: ObjectName) -> Path {
+        self.folder(name.as_bytes()[0]).join(format!("{name}.kv"))
+    }
+
+    fn folder(&self, first_byte: u8) -> Path {
+        self.prefix.clone().join(format!("{first_byte:02x}"))
+    }
+
+    fn info(&self, object: ObjectMeta) -> Option<ObjectInfo> {
+        let name = object.location.filename()?.strip_suffix(".kv")?.parse().ok()?;
+        let info = ObjectInfo::new(name, object.size).written_at(object.last_modified.into());
+        (object.location == self.path(name)).then_some(info)
+    }
+
+    async fn in_turn<T>(&self, request: impl Future<Output = Answer<T>>) -> Result<T> {
+        let _turn = self.turns.acquire().await;
+        request.await.map_err(|cause| error!(Unavailable, "{}", cause::describe(&cause)))
+    }
+
+    async fn read(&self, read: &Read) -> Answer<Option<Vec<u8>>> {
+        let (path, range) = (self.path(read.name), read.within(LAST_OFFSET));
+        if range.is_empty() {
+            return Ok(found(self.client.head(&path).await)?.map(|_| Vec::new()));
+        }
+        let options = GetOptions { range: Some(range.into()), ..GetOptions::default() };
+        let answer = match found(self.client.get_opts(&path, options).await) {
+            Ok(Some(answer)) => answer,
+            Ok(None) => return Ok(None),
+            // A range that starts past the end is an error, which servers word in several ways.
+            Err(cause) => {
+                return match found(self.client.head(&path).await) {
+                    Ok(None) => Ok(None),
+                    Ok(Some(object)) if read.within(object.size).is_empty() => Ok(Some(Vec::new())),
+                    _ => Err(cause),
+                };
+            }
+        };
+        let (mut bytes, len) = (Vec::new(), answer.range.end.saturating_sub(answer.range.start));
+        // Only a hint: the length is the server's word.
+        let _ = bytes.try_reserve_exact(usize::try_from(len).unwrap_or(0));
+        let mut pieces = answer.into_stream();
+        while let Some(piece) = pieces.try_next().await? {
+            bytes.extend_from_slice(&piece);
+        }
+        Ok(Some(bytes))
+    }
+
+    async fn write(&self, (name, bytes): (ObjectName, Vec<u8>)) -> Answer<()> {
+        self.client.put(&self.path(name), bytes.into()).await.map(drop)
+    }
+
+    async fn remove(&self, name: ObjectName) -> Answer<()> {
+        found(self.client.delete(&self.path(name)).await).map(drop)
+    }
+}
+
+fn found<T>(answer: Answer<T>) -> Answer<Option<T>> {
+    match answer {
+        Err(object_store::Error::NotFound { .. }) => Ok(None),
+        answer => answer.map(Some),
+    }
+}
+
+#[async_trait]
+impl BlockStore for S3 {
+    async fn get(&self, reads: &[Read]) -> Result<Vec<Option<Vec<u8>>>> {
+        try_join_all(reads.iter().map(|read| self.in_turn(self.read(read)))).await
+    }
+
+    async fn put(&self, objects: Vec<(ObjectName, Vec<u8>)>) -> Result<()> {
+        let writes = objects.into_iter().map(|object| self.in_turn(self.write(object)));
+        try_join_all(writes).await.map(drop)
+    }
+
+    async fn delete(&self, names: &[ObjectName]) -> Result<()> {
+        try_join_all(names.iter().map(|name| self.in_turn(self.remove(*name)))).await.map(drop)
+    }
+
+    /// A folder at a time, so that whatever else the bucket holds is not walked.
+    async fn list(&self, page: Option<&str>) -> Result<Listing> {
+        let page = page.unwrap_or("00").split_at_checked(2);
+        let (folder, token) = page
+            .and_then(|(folder, token)| Some((u8::from_str_radix(folder, 16).ok()?, token)))
+            .ok_or_else(|| error!(Misuse, "no listing of S3 names that page"))?;
+        let prefix = format!("{}/{folder:02x}", self.folder(folder));
+        let options = PaginatedListOptions {
+            delimiter: Some("/".into()),
+            page_token: (!token.is_empty()).then(|| token.to_owned()),
+            ..PaginatedListOptions::default()
+        };
+        let page = self.in_turn(self.client.list_paginated(Some(&prefix), options)).await?;
+        let next = match page.page_token.filter(|token| !token.is_empty()) {
+            Some(token) => Some(format!("{folder:02x}{token}")),
+            None => folder.checked_add(1).map(|next| format!("{next:02x}")),
+        };
+        let objects = page.result.objects.into_iter().filter_map(|object| self.info(object));
+        Ok(Listing::new(objects.collect(), next))
+    }
+}
+
+impl fmt::Debug for S3 {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (bucket, prefix) = (&self.bucket, self.prefix.as_ref());
+        f.debug_struct("S3")
+            .field("bucket", bucket)
+            .field("prefix", &prefix)
+            .finish_non_exhaustive()
+    }
+}

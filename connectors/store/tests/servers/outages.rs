@@ -1,0 +1,127 @@
+//! A server that hangs, stops or fills up costs hits only while it does.
+
+use std::time::{Duration, Instant};
+
+use kvrelay_testing::Report;
+use pretty_assertions::assert_eq;
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::rig::{Cluster, S3, Server, Valkey};
+use crate::{CHUNK, TOKEN_BYTES, dense, loaded, run_with, scenario, store};
+
+const IO_TIMEOUT: Duration = Duration::from_secs(3);
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+/// So many chunks that every node of a cluster has some.
+const TOKENS: u64 = 12 * CHUNK;
+
+/// Serves each of `texts` on one engine.
+fn serve(url: &str, texts: &[u64], before: impl FnMut(u64)) -> Report {
+    let keys = json!({"url": url, "io_timeout_s": IO_TIMEOUT.as_secs(), "retry_after_s": RETRY_AFTER.as_secs_f64()});
+    let prompts: Vec<_> = texts.iter().map(|text| (*text, TOKENS + 1)).collect();
+    let report = run_with(scenario(dense(), store(keys), &prompts), before);
+    assert_eq!(report.bytes_verified, loaded(&report) * TOKEN_BYTES);
+    assert_eq!(report.warnings, [""; 0], "it must end healthy");
+    report
+}
+
+/// A prompt is written and hits, and misses while the server is harmed. Then another is written
+/// and hits.
+fn outage<S: Server>(server: &mut S, name: &str, harm: fn(&mut S), heal: fn(&mut S)) -> Report {
+    let (mut harmed, mut waited) = (Instant::now(), Duration::MAX);
+    let report = serve(&server.url(name), &[1, 1, 1, 2, 2], |request| match request {
+        2 => {
+            harm(server);
+            harmed = Instant::now();
+        }
+        3 => {
+            waited = harmed.elapsed();
+            heal(server);
+            server.wait_until_ready();
+            std::thread::sleep(RETRY_AFTER);
+        }
+        _ => {}
+    });
+    assert_eq!((loaded(&report), report.counter("lookups_failed")), (2 * TOKENS, 1), "{report:#?}");
+    // One deadline for the lookup and one for the saves, and some time for a busy machine.
+    assert!(waited < 3 * IO_TIMEOUT, "{name}: {waited:?}");
+    report
+}
+
+fn hangs_and_stops(mut server: impl Server) {
+    let hung = outage(
+        &mut server,
+        "hung",
+        |server| server.process().signal(Signal::STOP),
+        |server| server.process().signal(Signal::CONT),
+    );
+    assert_eq!((hung.counter("store_timeouts"), hung.counter("store_errors")), (2, 0), "{hung:#?}");
+
+    let stopped = outage(
+        &mut server,
+        "stopped",
+        |server| server.process().kill(),
+        |server| server.process().start_again(),
+    );
+    assert!(stopped.counter("store_errors") >= 2, "{stopped:#?}");
+    assert_eq!(stopped.counter("store_timeouts"), 0, "{stopped:#?}");
+}
+
+/// `node` refuses writes during the second to fourth of six requests.
+fn fills_up(url: &str, node: &Valkey) {
+    let report = serve(url, &[1, 1, 2, 2, 3, 3], |request| match request {
+        1 => node.ask("CONFIG SET maxmemory 1"),
+        4 => node.ask("CONFIG SET maxmemory 0"),
+        _ => {}
+    });
+    // What it had still hits. Of the second text, other nodes may have taken the first chunks.
+    assert!((2 * TOKENS..3 * TOKENS).contains(&loaded(&report)), "{report:#?}");
+    assert_eq!(report.counter("lookups_failed") + report.counter("store_timeouts"), 0);
+    assert!(report.counter("store_errors") >= 2, "{report:#?}");
+}
+
+#[test]
+fn valkey() {
+    let server = Valkey::start();
+    fills_up(&server.url("full"), &server);
+    hangs_and_stops(server);
+}
+
+#[test]
+fn cluster() {
+    let cluster = Cluster::start();
+    fills_up(&cluster.url("full"), &cluster.nodes[0]);
+    hangs_and_stops(cluster);
+}
+
+#[test]
+fn s3() {
+    hangs_and_stops(S3::start());
+}
+
+#[test]
+fn a_connection_that_the_server_closed_costs_no_hit() {
+    let server = Valkey::start();
+    let report = serve(&server.url("idle"), &[1, 1, 1], |request| {
+        if request == 2 {
+            assert_eq!(server.ask::<u64>("CLIENT KILL TYPE normal"), 2);
+        }
+    });
+    assert_eq!((loaded(&report), report.counter("store_errors")), (2 * TOKENS, 0));
+}
+
+#[test]
+fn an_engine_starts_while_its_server_is_down() {
+    let servers: [Box<dyn Server>; 3] =
+        [Box::new(Valkey::with_password()), Box::new(Cluster::start()), Box::new(S3::start())];
+    for mut server in servers {
+        server.process().kill();
+        let report = serve(&server.url("late"), &[1, 2, 2], |request| {
+            if request == 1 {
+                server.process().start_again();
+                server.wait_until_ready();
+            }
+        });
+        assert_eq!((loaded(&report), report.counter("lookups_failed")), (TOKENS, 1), "{report:#?}");
+    }
+}
