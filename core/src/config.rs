@@ -13,7 +13,7 @@ use crate::{Error, Result, ensure, error};
 /// A piece of JSON that remembers where in its document it stands.
 ///
 /// As a field of a typed value, it keeps that field for later; [`at`](Self::at) tells it its path.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Json {
     value: Value,
     path: String,
@@ -124,6 +124,13 @@ pub fn unknown_name<'a>(what: &str, name: &str, valid: impl IntoIterator<Item = 
             valid.join(", ")
         ),
         None => error!(Config, "unknown {what} `{name}`; none is valid here"),
+    }
+}
+
+// A URL in a config may hold a password.
+impl fmt::Debug for Json {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Json").field("path", &self.path).finish_non_exhaustive()
     }
 }
 

@@ -25,6 +25,7 @@ fn a_save_pins_at_once_and_reads_only_after_its_step() {
     assert_nothing(rig.collect());
     assert_eq!(rig.b.save_on(0), [STALE; 6]);
     assert_eq!(blocks(&rig.collect().unpins), [1, 0]);
+    assert_eq!(rig.connector("b").counters["bytes_saved"], 2 * 6);
     assert_eq!((&rig.a.state().outcomes[..], &rig.b.state().outcomes[..]), (&[][..], &[Done][..]));
     rig.assert_idle();
 }

@@ -45,6 +45,7 @@ broken! {
     a_stopped_load_that_never_ends: tier(NeverEndsAStoppedLoad).patience(SHORT_PATIENCE) => k03_blocks_are_wanted_under_a_stalled_load, 2, "pins are still on";
     no_release_after_a_local_hit: handoff(NeverReleasesAnUnusedClaim).patience(SHORT_PATIENCE) => k02_vllm_18632, 2, "still on in the prefiller";
     a_lease_longer_than_promised: handoff(EndsLeasesLaterThanPromised).patience(SHORT_PATIENCE) => k13_the_decoder_dies, 2, "12.5s after";
+    a_lease_past_its_longest_life: handoff(RenewsLongerThanPromised).patience(SHORT_PATIENCE) => k04_no_lease_outlives_its_longest_life, 2, "longest life";
     an_offer_before_its_save: tier(OffersBeforeTheSaveHasEnded) => k03_blocks_are_wanted_under_a_stalled_save, 3, "bytes are wrong";
     a_write_outside_its_job: tier(WritesOutsideItsJob) => random_traffic_under_faults, 3, "bytes are wrong";
     no_claim_while_queued: handoff(ClaimsOnlyAtTheLookup) => k04_a_queued_request_keeps_its_lease, 4, "its prefiller has";

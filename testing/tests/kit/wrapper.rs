@@ -20,6 +20,7 @@ pub(crate) enum Flaw {
     ClaimsOnlyAtTheLookup,
     EndsLeasesSoonerThanPromised,
     EndsLeasesLaterThanPromised,
+    RenewsLongerThanPromised,
     PairsOnlyWithEqualBlocks,
     KnowsOnlyItsFirstPeer,
 }
@@ -44,13 +45,14 @@ impl Connector for Wrapper {
     }
 
     fn capabilities(&self) -> Capabilities {
-        let promise = |seconds| {
+        let promise = |lease, longest| {
             Capabilities::default()
-                .hands_off(Duration::from_secs(seconds), Duration::from_secs(600))
+                .hands_off(Duration::from_secs(lease), Duration::from_secs(longest))
         };
         match self.flaw {
-            Some(Flaw::EndsLeasesSoonerThanPromised) => promise(120),
-            Some(Flaw::EndsLeasesLaterThanPromised) => promise(10),
+            Some(Flaw::EndsLeasesSoonerThanPromised) => promise(120, 600),
+            Some(Flaw::EndsLeasesLaterThanPromised) => promise(10, 600),
+            Some(Flaw::RenewsLongerThanPromised) => promise(30, 90),
             _ => self.tcp.capabilities(),
         }
     }
