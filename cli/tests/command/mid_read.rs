@@ -142,7 +142,8 @@ fn a_killed_decoder_s_claim_lapses_and_frees_the_prefiller_s_blocks() {
         // So it was the dead one's that kept the lease, and only until it lapsed.
         let counts = ["/counters/leases_granted", "/leases_expired", "/failed_loads"];
         assert_eq!(counts.map(|count| number(&report, count)), [3, 1, 0], "{report:#}");
-        assert!(report["seconds"].as_f64().unwrap() < LONGEST_LEASE as f64);
+        // The rest of the run takes well under a second, and this leaves it room on a busy machine.
+        assert!(report["seconds"].as_f64().unwrap() < 6.0 * WAIT_SECONDS as f64, "{report:#}");
     });
 }
 

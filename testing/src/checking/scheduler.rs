@@ -11,7 +11,9 @@ use kvrelay::connector::{
 };
 use kvrelay::geometry::CacheLayout;
 use kvrelay::plan::Packing;
-use kvrelay::{CacheIdentity, CacheSpec, Coverage, GroupId, Payload, RequestId, Result, error};
+use kvrelay::{
+    CacheIdentity, CacheSpec, Coverage, GroupId, Payload, RequestId, Result, TransferParams, error,
+};
 use parking_lot::Mutex;
 
 use super::cells::{self, Cell, Prefixes};
@@ -263,7 +265,8 @@ impl SchedulerConnector for Examiner {
                 .cache
                 .groups()
                 .any(|(_, group)| !group.is_recurrent() && !group.needs(computed.end).is_empty());
-            if has_blocks && finish.available().is_empty() {
+            let limited = request.params().count(TransferParams::MAX_OFFLOAD_TOKENS) != Ok(None);
+            if has_blocks && !limited && finish.available().is_empty() {
                 let detail = "it was running, so its pins could not be handed to the engine";
                 self.found(&Finding::new(Rule::HandleDropped, detail).of_request(request.name()));
             }

@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use tokio::io::DuplexStream;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
-use crate::wire::Address;
 use crate::wire::network::{Network, Port, Stream};
+use crate::wire::{Address, Strangers};
 
 const FIRST_FREE_PORT: u16 = 1000;
 const WINDOW_BYTES: usize = 64 << 10;
@@ -22,6 +22,7 @@ const WINDOW_BYTES: usize = 64 << 10;
 pub(crate) struct MemoryNetwork {
     ports: Mutex<HashMap<u16, UnboundedSender<io::Result<DuplexStream>>>>,
     dialled: Mutex<Vec<Address>>,
+    strangers: Strangers,
 }
 
 impl MemoryNetwork {
@@ -38,6 +39,10 @@ impl MemoryNetwork {
 
 #[async_trait]
 impl Network for MemoryNetwork {
+    fn strangers(&self) -> &Strangers {
+        &self.strangers
+    }
+
     fn bind(&self, _: &str, port: u16) -> io::Result<Port> {
         let mut ports = self.ports.lock();
         let mut wanted = if port == 0 { FIRST_FREE_PORT..=u16::MAX } else { port..=port };

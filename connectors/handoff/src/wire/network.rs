@@ -1,15 +1,18 @@
 //! The only code that opens sockets and resolves names, so that tests and fuzzers can do neither.
 
 use std::net::SocketAddr;
+use std::sync::LazyLock;
 use std::{fmt, io};
 
 use async_trait::async_trait;
 use futures_util::StreamExt;
 use futures_util::stream::{BoxStream, poll_fn};
+use rustix::process::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::Address;
+use super::limits::MAX_CONNECTIONS;
+use super::{Address, Strangers};
 
 pub(crate) trait Duplex: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 
@@ -32,6 +35,8 @@ pub(crate) trait Network: fmt::Debug + Send + Sync {
     async fn connect(&self, address: &Address) -> io::Result<Stream>;
 
     async fn resolve(&self, name: &Address) -> io::Result<Vec<Address>>;
+
+    fn strangers(&self) -> &Strangers;
 }
 
 /// The system's TCP and resolver.
@@ -45,6 +50,14 @@ fn without_delay(stream: TcpStream) -> io::Result<Stream> {
 
 #[async_trait]
 impl Network for Sockets {
+    fn strangers(&self) -> &Strangers {
+        static STRANGERS: LazyLock<Strangers> = LazyLock::new(|| {
+            let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+            Strangers::with_room_for((descriptors / 4).min(MAX_CONNECTIONS as u64) as usize)
+        });
+        &STRANGERS
+    }
+
     fn bind(&self, host: &str, port: u16) -> io::Result<Port> {
         let socket = std::net::TcpListener::bind((host, port))?;
         socket.set_nonblocking(true)?;

@@ -1,4 +1,3 @@
-use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -52,7 +51,7 @@ impl Listener {
             Ok(incoming) => incoming,
             Err(cause) => return tracing::error!(%cause, "the handoff port cannot be served"),
         };
-        let (mut connections, mut strangers) = (JoinSet::new(), Strangers::default());
+        let (mut connections, strangers) = (JoinSet::new(), self.settings.network.strangers());
         while let Some(accepted) = incoming.next().await {
             while connections.try_join_next().is_some() {}
             match accepted {
@@ -76,37 +75,6 @@ impl Listener {
                     tokio::time::sleep(ACCEPT_PAUSE).await;
                 }
             }
-        }
-    }
-}
-
-/// The connections that have yet to prove the secret, oldest first. Each is closed when its
-/// sender is dropped, and drops its receiver when its greeting is over.
-#[derive(Default)]
-struct Strangers(VecDeque<oneshot::Sender<Infallible>>);
-
-impl Strangers {
-    fn add(&mut self) -> oneshot::Receiver<Infallible> {
-        self.forget_greeted();
-        let (stay, evicted) = oneshot::channel();
-        self.0.push_back(stay);
-        evicted
-    }
-
-    /// Says whether there was one.
-    fn evict_oldest(&mut self) -> bool {
-        self.forget_greeted();
-        self.0.pop_front().is_some()
-    }
-
-    fn evict_older_half(&mut self) {
-        self.0.retain(|stranger| !stranger.is_closed());
-        self.0.drain(..self.0.len() / 2);
-    }
-
-    fn forget_greeted(&mut self) {
-        while self.0.front().is_some_and(oneshot::Sender::is_closed) {
-            self.0.pop_front();
         }
     }
 }

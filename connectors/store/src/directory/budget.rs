@@ -34,7 +34,7 @@ impl Files {
         let tally = self.lock_tally()?;
         let used = match read(&tally).filter(|used| *used <= room) {
             Some(used) => used,
-            None => self.evict_down_to(room - room / SLACK)?,
+            None => self.evict_to_fit(room)?,
         };
         if used > room {
             return Err(too_large());
@@ -78,8 +78,8 @@ impl Files {
         }
     }
 
-    /// Returns the bytes that are left.
-    fn evict_down_to(&self, target: u64) -> io::Result<u64> {
+    /// Returns the bytes that are left. If no eviction could bring them within `room`, none goes.
+    fn evict_to_fit(&self, room: u64) -> io::Result<u64> {
         // Drafts come first, so that one that is published meanwhile counts twice and not never.
         let mut used = BLOCK_BYTES + self.live_drafts()?.iter().map(on_disk).sum::<u64>();
         let mut objects = Vec::new();
@@ -93,13 +93,18 @@ impl Files {
         for folder in folders.chain([self.incoming(), self.root.clone()]) {
             used += found(fs::metadata(folder))?.as_ref().map_or(0, on_disk);
         }
+        if used - objects.iter().map(|(.., bytes)| bytes).sum::<u64>() > room {
+            return Ok(used);
+        }
         objects.sort_unstable();
         for (_, name, bytes) in objects {
-            if used <= target {
+            if used <= room - room / SLACK {
                 break;
             }
-            self.remove(name)?;
-            used -= bytes;
+            // One that cannot be deleted, such as another user's, must not stop every write.
+            if self.remove(name).is_ok() {
+                used -= bytes;
+            }
         }
         Ok(used)
     }
@@ -116,4 +121,21 @@ fn read(tally: &File) -> Option<u64> {
 /// A draft has its length before it has its blocks.
 fn on_disk(file: &Metadata) -> u64 {
     file.len().next_multiple_of(BLOCK_BYTES).max(file.blocks() * 512)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ObjectName;
+
+    #[test]
+    fn a_write_that_could_never_fit_evicts_nothing() {
+        let root = tempfile::tempdir().unwrap();
+        let files = Files { root: root.path().to_owned(), max_bytes: Some(4 << 20) };
+        files.publish(ObjectName::from_bytes([1; 32]), b"kept").unwrap();
+        let _draft_of_another_writer = files.create_within(2 << 20, 4 << 20).unwrap();
+        let refusal = files.publish(ObjectName::from_bytes([2; 32]), &vec![0; 3 << 20]);
+        assert_eq!(refusal.unwrap_err().kind(), ErrorKind::StorageFull);
+        assert_eq!(files.objects_in(1).unwrap().count(), 1);
+    }
 }
