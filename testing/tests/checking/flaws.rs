@@ -49,6 +49,7 @@ fn no_habit_of_a_right_engine_is_a_finding_or_keeps_a_block() {
         DrainsAndMovesMemory,
         DrainsAtOnce,
         LeapsInTime,
+        KeepsSomePromptsPrivate,
     ] {
         for steps in [2, 4, 9] {
             let checker = CheckingConnector::new().holding_for(steps).unwrap();

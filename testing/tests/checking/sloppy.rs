@@ -50,6 +50,7 @@ pub(crate) enum Quirk {
     DrainsAndMovesMemory,
     DrainsAtOnce,
     LeapsInTime,
+    KeepsSomePromptsPrivate,
 }
 
 struct Active {
@@ -178,9 +179,15 @@ impl Engine {
 
     fn add(&mut self, name: &'static str, text: u32, prompt: usize, output: usize) {
         let tokens = Prompt::new(vec![text; prompt]);
+        let private = self.has(Quirk::KeepsSomePromptsPrivate) && text.is_multiple_of(2);
+        let params = kvrelay::TransferParams::from_json(if private {
+            r#"{"max_offload_tokens": 0}"#
+        } else {
+            "{}"
+        });
         self.active.push(Active {
             name,
-            request: self.scheduler.add_request(name, tokens, Default::default()).unwrap(),
+            request: self.scheduler.add_request(name, tokens, params).unwrap(),
             tables: vec![Vec::new(); 2],
             position: None,
             load: None,
