@@ -193,7 +193,7 @@ impl Case {
         let overflows_on_purpose = self.need == Some(Need::SmallBudget);
         if nothing_required && !overflows_on_purpose && (is_first || bytes_verified == 0) {
             reason = "its budget is too small for the hits of this case to be required".to_owned();
-        } else if !runs.is_empty() && sets_a_trap && sum(|run| run.strikes) == 0 {
+        } else if !runs.is_empty() && rule.is_some() && sets_a_trap && sum(|run| run.strikes) == 0 {
             reason = "the connector ran no job, copy or call that the case's fault could strike"
                 .to_owned();
         } else if !runs.is_empty() {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::event::{Fault, RankFault, engine_name};
+use super::node::Node;
 use super::violation::{Checked, require};
 use super::{Placement, Simulator};
 use crate::faults::{StoreFault, Switch, TransportFault};
@@ -110,6 +111,9 @@ impl Simulator {
         }
         self.backend_failed |= matches!(fault, Fault::Store(_) | Fault::Transport(_));
         self.reads_lost |= fault == Fault::Transport(TransportFault::Panics);
+        if let Fault::Rank(side, _, RankFault::Dead | RankFault::Panic) = fault {
+            self.spare_connecting_peers(side);
+        }
         self.totals.faults += 1;
         self.faults.push(fault);
         self.switch(fault, true);
@@ -153,6 +157,7 @@ impl Simulator {
     pub(super) fn kill(&mut self, side: Side) {
         let Some(node) = self.nodes[side as usize].take() else { return };
         self.upset(side);
+        self.spare_connecting_peers(side);
         self.remains.extend(self.watch.call("drop", || node.kill()));
         let before = self.flights.len();
         self.flights.retain(|_, flight| flight.side != side);
@@ -184,6 +189,13 @@ impl Simulator {
         }
         self.kill(side);
         Ok(())
+    }
+
+    /// UCX can abort the process if its peer goes in the middle of a connect, and here that process
+    /// is the kit's. So a death comes between the other engine's blocking calls.
+    fn spare_connecting_peers(&mut self, dying: Side) {
+        let other = &mut self.nodes[1 - dying as usize];
+        other.iter_mut().filter(|_| !self.at_rest).for_each(Node::finish_blocking_calls);
     }
 
     /// An engine forgets all that it has. If nothing was under way, that excuses no miss.

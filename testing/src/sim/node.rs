@@ -98,6 +98,10 @@ impl Node {
         self.stations.iter_mut().for_each(|station| station.pass(time));
     }
 
+    pub(super) fn finish_blocking_calls(&mut self) {
+        self.stations.iter_mut().for_each(Station::finish_blocking_calls);
+    }
+
     pub(super) fn is_at_rest(&self) -> bool {
         !self.engine.must_step()
             && self.engine.blocks_in_use() == 0

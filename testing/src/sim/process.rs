@@ -1,9 +1,11 @@
 //! A simulated process: its clock and its I/O move only when the simulator moves them.
 
+use std::sync::mpsc;
 use std::time::Duration;
 
 use kvrelay::connector::Runtime;
 use kvrelay::{ManualClock, Result, Stack, error};
+use tokio::sync::oneshot;
 use tokio::task::yield_now;
 
 /// A blocking call that outlasts its process by this long is left behind.
@@ -52,6 +54,28 @@ impl Process {
                 tokio::time::advance(unseen).await
             }
             yield_now().await;
+        });
+    }
+
+    /// Runs it until its `spawn_blocking` calls have returned, or have taken too long.
+    pub(super) fn finish_blocking_calls(&mut self) {
+        let Some(runtime) = &self.runtime else { return };
+        let ((finished, has_finished), (give_up, given_up)) =
+            (mpsc::channel::<()>(), oneshot::channel::<()>());
+        std::thread::scope(|scope| {
+            let timer = scope.spawn(move || {
+                let _ = has_finished.recv_timeout(LONGEST_EXIT);
+                drop(give_up);
+            });
+            // Paused time skips ahead only when no blocking call is under way.
+            runtime.block_on(async {
+                tokio::select! {
+                    () = tokio::time::sleep(Duration::from_millis(1)) => {}
+                    _ = given_up => {}
+                }
+            });
+            drop(finished);
+            let _ = timer.join();
         });
     }
 

@@ -71,6 +71,10 @@ impl Station {
         self.process.pass(time);
     }
 
+    pub(super) fn finish_blocking_calls(&mut self) {
+        self.process.finish_blocking_calls();
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         self.batches.is_empty() && !self.rank.as_ref().is_some_and(Rank::has_queued)
     }
