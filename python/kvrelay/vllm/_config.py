@@ -1,5 +1,6 @@
 """From vLLM's `--kv-transfer-config` to a stack's."""
 
+import difflib
 import importlib.util
 import json
 import os
@@ -10,35 +11,20 @@ from typing import Any
 
 import torch
 
-from kvrelay import Error
+from kvrelay import Error, connectors
+from kvrelay.vllm import _keys, _policy, _tiers
+from kvrelay.vllm._keys import EXTRA as _EXTRA
 
-_MODULE = "kvrelay.vllm"
-_EXTRA = "kv_connector_extra_config"
 HANDOFFS = ("NixlConnector", "TcpConnector")
-_COPYING = ("MultiConnector", "OffloadingConnector", "StoreConnector", "TcpConnector")
-
-# Keys of vLLM's connectors that tune what has no counterpart here, or ask for what always holds.
-_IGNORED = {
-    "": ("kv_port", "enable_permute_local_kv"),
-    "NixlConnector": ("num_threads",),
-    "OffloadingConnector": ("canonical_layout", "async_init", "self_describing_kv_events"),
-}
-# Keys of theirs of which one value says what happens here.
-_FIXED: dict[str, dict[str, object]] = {
-    "NixlConnector": {
-        "transfer_mode": "pull",
-        "enforce_handshake_compat": True,
-        "bidirectional_kv_xfer": False,
-        "mamba_checkpoint_backoff": False,
-    },
-    "OffloadingConnector": {
-        "spec_name": "CPUOffloadingSpec",
-        "access_mode": "readwrite",
-        "offload_prompt_only": True,
-        "store_threshold": 0,
-        "sync_load_budget_bytes": 0,
-    },
-}
+_COPYING = (
+    "MultiConnector",
+    "OffloadingConnector",
+    "SimpleCPUOffloadConnector",
+    "StoreConnector",
+    "TcpConnector",
+)
+# Names of vLLM's that become one of kvrelay's connectors.
+ALIASES = ("NixlPullConnector", "SimpleCPUOffloadConnector")
 
 
 @dataclass(frozen=True)
@@ -56,9 +42,7 @@ def translate(vllm_config: Any) -> Config:
     extra = dict(given.kv_connector_extra_config)
     model_name = _take_text(extra, "model_name") or vllm_config.model_config.model
     weights_version = _take_text(extra, "weights_version")
-    keys = ("kv_connector", "kv_role", "engine_id", "kv_load_failure_policy", "kv_buffer_device")
-    root = {key: getattr(given, key) for key in keys} | {_EXTRA: extra}
-    return Config(_connector(root, "", vllm_config), model_name, weights_version)
+    return Config(_stack(vllm_config, extra), model_name, weights_version)
 
 
 def kinds_by_name(connector: Any) -> Iterator[tuple[str, str]]:
@@ -75,6 +59,18 @@ def registers_memory(kv_transfer_config: Any) -> bool:
     return any(kind not in _COPYING for _, kind in kinds_by_name(vars(kv_transfer_config)))
 
 
+def unknown_connector(name: str, path: str = "") -> Error:
+    if name == "NixlPushConnector":
+        return _keys.refused(f"{path}kv_connector", name, _keys.PULL_INSTEAD)
+    names = sorted({"MultiConnector", *connectors(), *ALIASES})
+    advice = f"kvrelay has no such connector. Write one of {', '.join(names)}"
+    if nearest := difflib.get_close_matches(name, names, n=1, cutoff=0.85):
+        advice += f". The nearest is {nearest[0]}"
+    else:
+        advice += '. For another project\'s connector, leave out "kvrelay.vllm"'
+    return _keys.refused(f"{path}kv_connector", name, advice)
+
+
 def _take_text(extra: dict[str, Any], key: str) -> str:
     value = extra.pop(key, None)
     if not isinstance(value, str | None):
@@ -82,51 +78,59 @@ def _take_text(extra: dict[str, Any], key: str) -> str:
     return value or ""
 
 
-def _connector(given: Any, path: str, vllm_config: Any) -> Any:
-    """What is malformed passes through, since the stack's own errors name its path."""
+def _stack(vllm_config: Any, extra: dict[str, Any]) -> dict[str, Any]:
+    given = vllm_config.kv_transfer_config
+    keys = ("kv_connector", "kv_role", "engine_id", "kv_buffer_device")
+    root = {key: getattr(given, key) for key in keys} | {_EXTRA: extra}
+    policies: dict[str, Any] = {}
+    stack: dict[str, Any] = _connector(root, "", vllm_config, policies)
+    not_tiers = (*HANDOFFS, "MultiConnector")
+    tiers = [name for name, kind in kinds_by_name(stack) if kind not in not_tiers]
+    return stack | {_policy.KEY: _policy.settle(given, policies, tiers)}
+
+
+def _connector(given: Any, path: str, vllm_config: Any, policies: dict[str, Any]) -> Any:
+    """Moves each child's failure policy to `policies`, under its path.
+
+    What is malformed passes through, since the stack's own errors name its path.
+    """
     if not isinstance(given, dict):
         return given
-    config = {key: value for key, value in given.items() if key not in _IGNORED[""]}
-    if (module := config.pop("kv_connector_module_path", None)) not in (None, _MODULE):
-        raise Error(
-            f"{path}kv_connector_module_path: it is `{module}`, "
-            "and the children of kvrelay's MultiConnector must be kvrelay's"
+    config = _keys.apply(_keys.CONNECTOR, given, path)
+    if _policy.KEY in config:
+        policies[f"{path}{_policy.KEY}"] = config.pop(_policy.KEY)
+    kind, extra = config.get("kv_connector"), config.get(_EXTRA) or {}
+    if not (isinstance(kind, str) and isinstance(extra, dict)):
+        return config
+    if kind not in ("MultiConnector", *connectors(), *ALIASES):
+        raise unknown_connector(kind, path)
+    buffer = config.pop("kv_buffer_device", None)
+    # A connector that only copies has no transfer buffer, in vLLM or here.
+    if kind not in _COPYING and buffer not in (None, vllm_config.device_config.device_type):
+        advice = (
+            f"the cache is on `{vllm_config.device_config.device_type}`, from where kvrelay moves "
+            "KV. Remove the key, or use TcpConnector, which goes through host memory"
         )
-    device = vllm_config.device_config.device_type
-    if (buffer := config.pop("kv_buffer_device", None)) not in (None, device):
-        raise Error(
-            f"{path}kv_buffer_device: it is `{buffer}`, and the cache is on `{device}`. "
-            "kvrelay moves KV from where it is; TcpConnector goes through host memory"
-        )
-    extra = config.get(_EXTRA) or {}
-    if isinstance(extra, dict):
-        kind = str(config.get("kv_connector"))
-        config[_EXTRA] = _extra(kind, extra, f"{path}{_EXTRA}.", vllm_config)
-    return config
+        raise _keys.refused(f"{path}kv_buffer_device", buffer, advice)
 
-
-def _extra(kind: str, given: dict[str, Any], path: str, vllm_config: Any) -> dict[str, Any]:
-    extra = {key: value for key, value in given.items() if key not in _IGNORED.get(kind, ())}
-    for key, only in _FIXED.get(kind, {}).items():
-        if (value := extra.pop(key, None)) not in (None, only):
-            raise Error(
-                f"{path}{key}: it is {json.dumps(value)}, "
-                f"and kvrelay supports only {json.dumps(only)}"
-            )
+    path = f"{path}{_EXTRA}."
     if kind == "MultiConnector" and isinstance(children := extra.get("connectors"), list):
-        extra["connectors"] = [
-            _connector(child, f"{path}connectors[{index}].", vllm_config)
+        children = [
+            _connector(child, f"{path}connectors[{index}].", vllm_config, policies)
             for index, child in enumerate(children)
         ]
-    if kind == "OffloadingConnector" and (blocks := extra.pop("blocks_per_chunk", None)):
-        if not isinstance(blocks, int) or "block_size" in extra:
-            raise Error(f"{path}blocks_per_chunk: give a whole number here, or block_size alone")
-        extra["block_size"] = blocks * vllm_config.cache_config.block_size
+        extra = extra | {"connectors": children}
+    elif kind == "OffloadingConnector":
+        kind, extra = _tiers.offloading(extra, path, vllm_config)
+    elif kind == "SimpleCPUOffloadConnector":
+        kind, extra = _tiers.simple_cpu_offload(extra, path, vllm_config)
+    elif kind in ("NixlConnector", "NixlPullConnector"):
+        kind, extra = "NixlConnector", _keys.apply(_keys.NIXL, extra, path)
+        if not os.environ.get("KVRELAY_NIXL_LIBRARY"):
+            extra.setdefault("library_path", find_nixl())
     if kind in HANDOFFS:
-        extra.setdefault("data_parallel_index", vllm_config.parallel_config.data_parallel_index)
-    if kind == "NixlConnector" and not os.environ.get("KVRELAY_NIXL_LIBRARY"):
-        extra.setdefault("library_path", find_nixl())
-    return extra
+        extra = {"data_parallel_index": vllm_config.parallel_config.data_parallel_index} | extra
+    return config | {"kv_connector": kind, _EXTRA: extra}
 
 
 def find_nixl() -> str | None:

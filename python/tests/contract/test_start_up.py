@@ -20,7 +20,7 @@ import kvrelay
     ("config", "cause"),
     [
         (offload(cpu_bytes_to_us=1), "cpu_bytes_to_us.*cpu_bytes_to_use"),
-        (offload(spec_name="TieringOffloadingSpec"), 'spec_name: .*only "CPUOffloadingSpec"'),
+        (offload(spec_name="MySpec"), "spec_name: .*one of CPUOffloadingSpec"),
         (offload(blocks_per_chunk=2), "blocks_per_chunk"),
         (store("memory://vendor"), "memory"),
         (offload(model_name=5), "model_name: it is 5"),
