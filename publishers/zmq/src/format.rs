@@ -1,9 +1,11 @@
 //! vLLM's `KVEventBatch` in MessagePack: an array of the time, the events and the rank.
+//!
+//! No event has `ownership`, because Dynamo drops an event with an owner that it does not know.
 
 use std::time::SystemTime;
 
 use kvrelay_core::Retention;
-use kvrelay_core::events::{BlockHash, CacheEvent, Change, Medium, Stored};
+use kvrelay_core::events::{BlockHash, CacheEvent, Change, Stored};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -29,16 +31,12 @@ enum Event<'a> {
         #[serde(skip_serializing_if = "Option::is_none")]
         kv_cache_spec_sliding_window: Option<u32>,
         #[serde(skip_serializing_if = "Option::is_none")]
-        ownership: Option<&'a str>,
-        #[serde(skip_serializing_if = "Option::is_none")]
         lookahead_token_ids: Option<Vec<Vec<u32>>>,
     },
     BlockRemoved {
         block_hashes: Vec<Hash<'a>>,
         medium: &'static str,
         group_idx: u32,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        ownership: Option<&'a str>,
     },
     AllBlocksCleared,
 }
@@ -61,8 +59,6 @@ impl Format {
 
     fn event(self, event: &CacheEvent) -> Option<Event<'_>> {
         let medium = event.medium.as_str();
-        // It tells a stack's stores apart.
-        let ownership = (event.medium == Medium::Storage).then_some(&*event.connector);
         Some(match &event.change {
             Change::Stored(blocks) => {
                 let (kind, window) = match blocks.retention {
@@ -82,7 +78,6 @@ impl Format {
                     group_idx: blocks.group.get(),
                     kv_cache_spec_kind: kind,
                     kv_cache_spec_sliding_window: window,
-                    ownership,
                     lookahead_token_ids: lookaheads(blocks),
                 }
             }
@@ -90,7 +85,6 @@ impl Format {
                 block_hashes: blocks.hashes.iter().map(|hash| self.hash(hash)).collect(),
                 medium,
                 group_idx: blocks.group.get(),
-                ownership,
             },
             Change::Cleared => Event::AllBlocksCleared,
             _ => return None,

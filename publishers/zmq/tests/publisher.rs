@@ -105,9 +105,9 @@ fn a_batch_has_the_fields_of_vllm() {
     let expected = json!([
         {"type": "BlockStored", "block_hashes": [258, 3], "parent_block_hash": 4, "token_ids": [10, 11, 12, 13],
          "block_size": 2, "lora_id": null, "medium": "STORAGE", "lora_name": "sql", "group_idx": 1,
-         "kv_cache_spec_kind": "sliding_window", "kv_cache_spec_sliding_window": 9, "ownership": "disk",
+         "kv_cache_spec_kind": "sliding_window", "kv_cache_spec_sliding_window": 9,
          "lookahead_token_ids": [[12], [14]]},
-        {"type": "BlockRemoved", "block_hashes": [3], "medium": "STORAGE", "group_idx": 1, "ownership": "disk"},
+        {"type": "BlockRemoved", "block_hashes": [3], "medium": "STORAGE", "group_idx": 1},
         {"type": "AllBlocksCleared"},
     ]);
     assert_eq!((events, rank), (expected, 3));

@@ -1,4 +1,7 @@
-"""The tiers' cache events, in vLLM's own classes."""
+"""The tiers' cache events, in vLLM's own classes.
+
+They leave `ownership` empty, because Dynamo drops an event with an owner that it does not know.
+"""
 
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -70,7 +73,6 @@ class Events:
             lora_id=lora.adapter_id if lora else None,
             lora_name=lora.name if lora else None,
             medium=event["medium"],
-            ownership=event["connector"],
             extra_keys=to_event_extra_keys([block.keys for block in extras]),
             group_idx=event["group"],
             kv_cache_spec_kind="mamba" if group.recurrent else kind,
@@ -80,9 +82,4 @@ class Events:
 
 def _removed(event: "_Event") -> Any:
     hashes = [maybe_convert_block_hash(block) for block in event["hashes"]]
-    return BlockRemoved(
-        block_hashes=hashes,
-        medium=event["medium"],
-        ownership=event["connector"],
-        group_idx=event["group"],
-    )
+    return BlockRemoved(block_hashes=hashes, medium=event["medium"], group_idx=event["group"])

@@ -119,11 +119,12 @@ def test_an_index_of_the_events_equals_the_tiers(tmp_path: Path, context: Any) -
         report = json.loads(run.communicate(timeout=PATIENCE_S)[0])
         assert run.returncode == 0
 
-    index: dict[Any, set[Any]] = {("CPU", None): set(), ("STORAGE", "disk"): set()}
+    index: dict[Any, set[Any]] = {"CPU": set(), "STORAGE": set()}
     stored: Counter[Any] = Counter()
     chains = {None}
     for event in events:
-        tier, hashes = index[event.medium, event.ownership], set(event.block_hashes)
+        assert event.ownership is None, "Dynamo would drop the event"
+        tier, hashes = index[event.medium], set(event.block_hashes)
         if isinstance(event, BlockStored):
             assert not tier & hashes and all(isinstance(each, int) for each in hashes)
             assert (event.block_size, len(event.token_ids)) == (BLOCK, BLOCK * len(hashes))
@@ -138,10 +139,10 @@ def test_an_index_of_the_events_equals_the_tiers(tmp_path: Path, context: Any) -
     assert stored == {"CPU": 40 * CHUNK, "STORAGE": 40 * CHUNK, "roots": 20}
     assert len(chains) == 1 + 30, "both tiers name the same three parents in each prompt"
     assert report["counters"]["bytes_saved"] == 80 * CHUNK_BYTES
-    assert len(index["CPU", None]) * BLOCK == 6 * CHUNK
+    assert len(index["CPU"]) * BLOCK == 6 * CHUNK
     # With one rank, a chunk is one file.
     files = len(list(tmp_path.glob("kv/*/*.kv")))
-    assert 0 < files < 40 and len(index["STORAGE", "disk"]) * BLOCK == files * CHUNK
+    assert 0 < files < 40 and len(index["STORAGE"]) * BLOCK == files * CHUNK
 
 
 def test_a_replay_repeats_what_was_published(tmp_path: Path, context: Any) -> None:
