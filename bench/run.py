@@ -34,7 +34,8 @@ ROOT = Path(__file__).parents[1]
 
 
 def peer_command(row: str) -> list[str | Path]:
-    subprocess.run([ROOT / "scripts/setup-python", "peers"], stdout=sys.stderr, check=True)
+    if subprocess.run([ROOT / "scripts/setup-python", "peers"], stdout=sys.stderr).returncode:
+        raise child.Failed(f"the environment for the row {row} cannot be installed")
     return [ROOT / ".tools/vllm-peers/bin/python", ROOT / "bench/vllm_ttft.py", row]
 
 
@@ -57,6 +58,14 @@ def line(row: str, result: dict[str, float]) -> str:
     return f"{row:22}{ours:10.3f}{baseline:10.3f}{result['ratio']:8.2f}{result['target']:8}{missed}"
 
 
+def finish(results: dict[str, dict], as_json: bool) -> None:
+    """Exits with status 1 if a row has failed, once the other rows have been printed."""
+    if as_json:
+        print(json.dumps(results, indent=2))
+    if errors := [result["error"] for result in results.values() if "error" in result]:
+        sys.exit("\n".join(errors))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("program", help=argparse.SUPPRESS)
@@ -65,10 +74,15 @@ def main() -> None:
     parser.add_argument("--peers", action="store_true", help="add the rows with vLLM's servers")
     parser.add_argument("--scaling", action="store_true", help="instead: idle cost, and growth")
     arguments = parser.parse_intermixed_args()
+
+    def say(text: str) -> None:
+        if not arguments.json:
+            print(text, flush=True)
+
     if arguments.scaling:
         if arguments.rows or arguments.peers:
             parser.error("--scaling takes no rows")
-        scaling.main(arguments.program, arguments.json)
+        finish(scaling.measure(arguments.program, say), arguments.json)
         return
     if unknown := [row for row in arguments.rows if row not in TARGETS]:
         parser.error(f"there is no row {unknown[0]}; choose from {', '.join(TARGETS)}")
@@ -76,12 +90,16 @@ def main() -> None:
     rows = arguments.rows or [row for row in TARGETS if row not in PEER_ROWS]
     if arguments.peers:
         rows += [row for row in PEER_ROWS if row not in rows]
-    if arguments.json:
-        print(json.dumps({row: measure(arguments.program, row) for row in rows}, indent=2))
-        return
-    print(f"{'ms':22}{'ours':>10}{'baseline':>10}{'ratio':>8}{'target':>8}", flush=True)
+    say(f"{'ms':22}{'ours':>10}{'baseline':>10}{'ratio':>8}{'target':>8}")
+    results = {}
     for row in rows:
-        print(line(row, measure(arguments.program, row)), flush=True)
+        try:
+            results[row] = measure(arguments.program, row)
+            say(line(row, results[row]))
+        except child.Failed as failure:
+            results[row] = {"error": str(failure)}
+            say(f"{row:22}{'failed':>10}")
+    finish(results, arguments.json)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """An idle stack's cost, and what ten times the size costs: medians of runs taken in turn."""
 
-import json
 import statistics
+from collections.abc import Callable
 
 import child
 
@@ -54,25 +54,38 @@ def line(name: str, tenth: dict[str, float], whole: dict[str, float]) -> str:
     return f"{name:32}{whole['size']:10,}{''.join(cells)}{mark(met)}"
 
 
-def main(program: str, as_json: bool) -> None:
-    def say(text: str) -> None:
-        if not as_json:
-            print(text, flush=True)
-
-    idle = run(program, "idle")
+def idle_lines(idle: dict[str, float]) -> str:
     share = idle["share_of_a_core"]
-    say(f"two idle stacks: {share:.2%} of a core{mark(share < 0.01)}")
+    lines = [f"two idle stacks: {share:.2%} of a core{mark(share < 0.01)}"]
     for what, seconds in (
         ("an empty step", idle["step_seconds"]),
         ("  beside 10,000 requests", idle["step_seconds_beside_10000_requests"]),
     ):
-        say(f"{what}: {seconds * 1e9:.0f} ns{mark(seconds < 1e-6)}")
+        lines.append(f"{what}: {seconds * 1e9:.0f} ns{mark(seconds < 1e-6)}")
+    return "\n".join(lines)
+
+
+def measure(program: str, say: Callable[[str], None]) -> dict[str, dict]:
+    """Each row's figures, or its `error`."""
+    results: dict[str, dict] = {}
+
+    def record_failure(name: str, failure: child.Failed) -> None:
+        results[name] = {"error": str(failure)}
+        say(f"{name:32}{'failed':>10}")
+
+    try:
+        results["idle"] = run(program, "idle")
+        say(idle_lines(results["idle"]))
+    except child.Failed as failure:
+        record_failure("idle", failure)
     heads = "".join(f"{head:>10}{'x':>7}" for head in ("ms", "MB", "1 more, us"))
     say(f"\n{'x is against a tenth the size':32}{'size':>10}{heads}")
-    results: dict[str, object] = {"idle": idle}
     for what, size, connectors in WORKLOADS:
         for connector in connectors:
-            results[f"{what} {connector}"] = grown = grow(program, what, connector, size)
-            say(line(f"{what} {connector}", **grown))
-    if as_json:
-        print(json.dumps(results, indent=2))
+            name = f"{what} {connector}"
+            try:
+                results[name] = grow(program, what, connector, size)
+                say(line(name, **results[name]))
+            except child.Failed as failure:
+                record_failure(name, failure)
+    return results
