@@ -17,7 +17,7 @@ from pathlib import Path
 
 from prompts import register
 from server import SMOL, SOURCES, new_salt
-from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 from vllm_sides import LMCacheOffload, OurHandoff, OurOffload, VllmHandoff
 
 ROWS = {
@@ -48,9 +48,9 @@ class Reply:
 
 
 def make_prompts():
-    tokenizer = Tokenizer.from_pretrained(SMOL)
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
     return [
-        Prompt(tokenizer.encode(register(150, password)).ids[-PROMPT_TOKENS:], password)
+        Prompt(tokenizer.encode(register(150, password))[-PROMPT_TOKENS:], password)
         for password in PASSWORDS
     ]
 

@@ -16,7 +16,8 @@ from pathlib import Path
 from configs import patient
 from prometheus_client.parser import text_string_to_metric_families
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The hub's name, unless a folder has the model's files.
+SMOL = os.environ.get("KVRELAY_TEST_MODEL") or "HuggingFaceTB/SmolLM2-135M-Instruct"
 SOURCES = ("local_compute", "local_cache_hit", "external_kv_transfer")
 PATIENCE_S = 600
 _SHUTDOWN_S = 20
@@ -113,6 +114,10 @@ class Service:
         self.signal(signal.SIGKILL)
         self._process.wait()
 
+    def chat(self, messages, salt, **fields):
+        body = {"model": "model", "messages": messages, "temperature": 0, "cache_salt": salt}
+        return self._send("POST", "/v1/chat/completions", json.dumps(body | fields))
+
     def _send(self, method, path, body=None):
         connection = HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)
         connection.request(method, path, body, {"Content-Type": "application/json"})
@@ -183,3 +188,22 @@ class Server(Service):
     def empty_own_cache(self):
         self.wait_for_free_blocks()
         assert self._send("POST", "/reset_prefix_cache").getresponse().status == 200
+
+
+class Router(Service):
+    """`vllm-router`, which sends each request to a prefiller and then to the next decoder."""
+
+    def __init__(self, log, prefillers, decoders):
+        port = free_port()
+        command = [
+            *("vllm-router", "--vllm-pd-disaggregation", "--policy", "round_robin"),
+            *("--host", "127.0.0.1", "--port", port),
+            *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
+            *("--worker-startup-check-interval", 1, "--health-check-timeout-secs", PATIENCE_S),
+            # A retry would hide a request that has failed.
+            "--disable-retries",
+        ]
+        for flag, servers in (("--prefill", prefillers), ("--decode", decoders)):
+            for server in servers:
+                command += [flag, f"http://127.0.0.1:{server.port}"]
+        super().__init__(log, port, *command)
