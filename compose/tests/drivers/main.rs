@@ -1,5 +1,6 @@
 //! The two drivers, with scripted connectors whose jobs each test ends by hand.
 
+mod complete_loads;
 mod config;
 mod containment;
 mod fences;

@@ -139,7 +139,14 @@ impl Script {
 
     /// Gives a device the first block of the oldest load on `rank`, and lets go of the job.
     pub(crate) fn start_transfer(&self, rank: usize) -> InFlight {
-        let (mut job, state) = (self.take_load(rank), self.state());
+        let mut job = self.take_load(rank);
+        let transfer = self.transfer_first_block(&mut job, rank);
+        job.finish(Ok(()));
+        transfer
+    }
+
+    pub(crate) fn transfer_first_block(&self, job: &mut LoadJob, rank: usize) -> InFlight {
+        let state = self.state();
         let plan = PeerPlan::for_rank(
             state.layout.as_ref().unwrap(),
             &state.rank_layouts[&rank],
@@ -147,12 +154,10 @@ impl Script {
             Fabric::Descriptors,
         );
         let remote = RemoteBlocks::new(GroupId::new(0), 0..4, vec![RemoteBlockId::new(0)]);
-        let transfer = job.start_transfer(&plan.unwrap().routes()[0], 0..4, &[remote]).unwrap();
-        job.finish(Ok(()));
-        transfer
+        job.start_transfer(&plan.unwrap().routes()[0], 0..4, &[remote]).unwrap()
     }
 
-    fn packing(&self, rank: usize, group: GroupId) -> Packing {
+    pub(crate) fn packing(&self, rank: usize, group: GroupId) -> Packing {
         Packing::new(&self.state().rank_layouts[&rank], group, 1).unwrap()
     }
 

@@ -4,9 +4,9 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::state::{Lane, Shared, lane};
-use crate::geometry::StateBytes;
-use crate::plan::{Route, Run};
+use super::state::Shared;
+use super::written::Target;
+use crate::plan::{Route, RouteRows, Run};
 use crate::{Result, error};
 
 /// Addresses in the cache that a device may be writing to.
@@ -18,15 +18,14 @@ use crate::{Result, error};
 pub struct InFlight {
     job: Arc<Shared>,
     runs: Vec<Run>,
-    lane: Lane,
+    rows: RouteRows,
     tokens: Range<u32>,
-    bytes: StateBytes,
     stopped: bool,
 }
 
 impl InFlight {
     pub(super) fn new(job: Arc<Shared>, route: &Route, tokens: Range<u32>, runs: Vec<Run>) -> Self {
-        Self { job, runs, lane: lane(route), tokens, bytes: route.bytes.clone(), stopped: false }
+        Self { job, runs, rows: route.rows.clone(), tokens, stopped: false }
     }
 
     /// What to read from the peer. [`Run::local`] is an address in this rank's cache.
@@ -41,9 +40,7 @@ impl InFlight {
     pub unsafe fn stopped(mut self, result: Result<()>) {
         self.stopped = true;
         match result {
-            Ok(()) => self
-                .job
-                .count_written(self.lane, self.tokens.clone(), |tokens| self.bytes.of(tokens)),
+            Ok(()) => self.job.record_write(Target::Route(self.rows.clone()), self.tokens.clone()),
             Err(error) => self.job.fail(error),
         }
     }

@@ -3,8 +3,8 @@
 use std::ops::{Deref, Range};
 
 use super::row_plans::RowPlans;
-use super::state::{Lane, lane};
 use super::writers::{Claim, Writers};
+use super::written::Target;
 use super::{InFlight, Job, JobOrder};
 use crate::memory::{Direction, End};
 use crate::plan::{Blocks, Moves, Packing, RemoteBlocks, Route, Row, Rows, RunList};
@@ -62,9 +62,7 @@ impl LoadJob {
         check_stored(&tokens, &stored)?;
         let cache = self.job.blocks(&packing.layout, packing.group, &tokens)?;
         self.unpack(&packing.unpack, &tokens, (buffer, packing.blocks(&stored)), cache)?;
-        self.job.shared.count_written(Lane::Group(packing.group), tokens, |tokens| {
-            packing.layout.bytes(packing.group, tokens)
-        });
+        self.job.shared.record_write(Target::Group(packing.group), tokens);
         Ok(())
     }
 
@@ -84,13 +82,13 @@ impl LoadJob {
         let cache = self.job.blocks(layout, group, &tokens)?;
         let claim = Claim::new(rows, layout.group(group)?.table_span(&tokens));
         let key = (rows.to_vec(), buffer.len());
-        let rows = Rows::new(layout, group, rows, &stored, buffer.len() as u64)?;
+        let checked = Rows::new(layout, group, rows, &stored, buffer.len() as u64)?;
         let blocks = Blocks::Rows { first_token: stored.start };
-        let moves = self.plans.get_or_compile(key, || rows.unpack())?;
+        let moves = self.plans.get_or_compile(key, || checked.unpack())?;
         let _turn = self.writers.enter(claim);
         self.unpack(&moves, &tokens, (buffer, blocks), cache)?;
-        for (row, bytes) in rows.sizes() {
-            self.job.shared.count_written(Lane::Row(row.holding, row.nth), tokens.clone(), bytes);
+        for row in rows {
+            self.job.shared.record_write(Target::Row(row.holding, row.nth), tokens.clone());
         }
         Ok(())
     }
@@ -99,7 +97,7 @@ impl LoadJob {
     pub fn write_staged(&mut self, route: &Route, tokens: Range<u32>, buffer: &[u8]) -> Result<()> {
         let cache = self.job.blocks(&route.layout, route.group, &tokens)?;
         self.unpack(&route.unpack, &tokens, (buffer, route.staged_blocks(&tokens)), cache)?;
-        self.job.shared.count_written(lane(route), tokens, |tokens| route.bytes.of(tokens));
+        self.job.shared.record_write(Target::Route(route.rows.clone()), tokens);
         Ok(())
     }
 

@@ -15,6 +15,7 @@ mod row_plans;
 mod save;
 mod state;
 mod writers;
+mod written;
 
 pub use in_flight::InFlight;
 pub use load::LoadJob;

@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,10 +9,11 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::Piece;
+use super::written::{Target, Written};
 use crate::geometry::RankLayout;
 use crate::memory::{Pools, RankMemory};
-use crate::plan::{Blocks, Route};
-use crate::{Error, GroupId, Payload, RankId, Result, SourceId, TokenRanges, ensure, error};
+use crate::plan::Blocks;
+use crate::{Error, GroupId, Payload, Result, SourceId, ensure, error};
 
 /// The driver's end of a job's stop signal.
 #[derive(Clone, Debug, Default)]
@@ -60,23 +61,9 @@ pub struct JobEnd {
     pub notes: Vec<Payload>,
 }
 
-/// A share of the rank's bytes that one kind of write fills.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Lane {
-    Group(GroupId),
-    /// Into a group, from a peer's rank and group.
-    Route(GroupId, RankId, GroupId),
-    /// A holding, and one of its shards.
-    Row(usize, u32),
-}
-
-pub(super) fn lane(route: &Route) -> Lane {
-    Lane::Route(route.group, route.source_rank(), route.source_group)
-}
-
 pub(super) struct Ending {
     pub(super) end: JobEnd,
-    written: HashMap<Lane, TokenRanges>,
+    written: Written,
     report: Option<Box<dyn FnOnce(JobEnd) + Send>>,
 }
 
@@ -84,8 +71,8 @@ pub(super) struct Ending {
 pub(super) struct Shared {
     pub(super) memory: RankMemory,
     pub(super) ending: Mutex<Ending>,
-    /// The bytes that it must have written to succeed.
-    owed: u64,
+    /// What a load must have written to succeed.
+    owed: Vec<(GroupId, Range<u32>)>,
 }
 
 impl Shared {
@@ -97,29 +84,23 @@ impl Shared {
         self.ending.lock().end.bytes += bytes;
     }
 
-    /// Counts what of `tokens` has not been written before, so that a repeat hides no gap.
-    pub(super) fn count_written(
-        &self,
-        lane: Lane,
-        tokens: Range<u32>,
-        bytes: impl Fn(&Range<u32>) -> u64,
-    ) {
-        let Ending { end, written, .. } = &mut *self.ending.lock();
-        let written = written.entry(lane).or_default();
-        let mut new: TokenRanges = [tokens.clone()].into_iter().collect();
-        written.within(tokens.clone()).for_each(|old| new.remove(old));
-        written.insert(tokens);
-        end.bytes += new.iter().map(|tokens| bytes(&tokens)).sum::<u64>();
+    pub(super) fn record_write(&self, target: Target, tokens: Range<u32>) {
+        self.ending.lock().written.add(target, tokens);
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let Ending { end, report, .. } = self.ending.get_mut();
-        if end.error.is_none() && end.bytes < self.owed {
+        let Ending { end, written, report } = self.ending.get_mut();
+        let layout = self.memory.layout();
+        let owed: u64 = self.owed.iter().map(|(group, tokens)| layout.bytes(*group, tokens)).sum();
+        if owed > 0 {
+            end.bytes = written.bytes(layout, &self.owed);
+        }
+        if end.error.is_none() && end.bytes < owed {
             end.error = Some(error!(
                 Misuse,
-                "the load reported success, but wrote {} of its {} bytes", end.bytes, self.owed
+                "the load reported success, but wrote {} of its {owed} bytes", end.bytes
             ));
         }
         if let Some(report) = report.take() {
@@ -154,14 +135,13 @@ impl Job {
                 return None;
             }
         };
-        let owed = if must_write {
-            pieces.iter().map(|piece| layout.bytes(piece.group(), &piece.tokens())).sum()
-        } else {
-            0
+        let owed = match must_write {
+            true => pieces.iter().map(|piece| (piece.group(), piece.tokens())).collect(),
+            false => Vec::new(),
         };
         let ending = Mutex::new(Ending {
             end: JobEnd::default(),
-            written: HashMap::new(),
+            written: Written::default(),
             report: Some(report),
         });
         Some(Self {

@@ -21,6 +21,7 @@ pub use nest::Loop;
 pub(crate) use nest::Nest;
 pub use packing::Packing;
 pub use peer::PeerPlan;
+pub(crate) use route::RouteRows;
 pub use route::{Cost, Fabric, RemoteBlocks, Route, Share};
 pub use rows::Row;
 pub(crate) use rows::Rows;

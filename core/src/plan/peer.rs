@@ -21,7 +21,20 @@ pub(super) struct Holder<'a> {
 pub(super) struct Choice<'a> {
     pub(super) source: Holder<'a>,
     pub(super) target: &'a Part,
+    /// The target's place among its rank's holdings.
+    holding: usize,
     pub(super) shards: Range<u32>,
+}
+
+impl Choice<'_> {
+    /// An opaque part has one row, whatever shards lie in it.
+    pub(super) fn rows(&self) -> (usize, Range<u32>) {
+        let first = self.target.shards.start;
+        match self.target.packing {
+            Some(_) => (self.holding, 0..1),
+            None => (self.holding, self.shards.start - first..self.shards.end - first),
+        }
+    }
 }
 
 /// How one local rank reads its whole cache from a peer. Only the planner makes one.
@@ -66,9 +79,9 @@ impl PeerPlan {
         }
 
         let mut choices: BTreeMap<_, Vec<Choice<'_>>> = BTreeMap::new();
-        for (layer, group, target) in local.parts() {
+        for (holding, (layer, group, target)) in local.parts().enumerate() {
             let holders = holders.get(&(&layer.name, &target.name)).map_or(&[][..], Vec::as_slice);
-            let chosen = choose(holders, group, target, spread).map_err(|error| {
+            let chosen = choose(holders, group, (holding, target), spread).map_err(|error| {
                 error.context(format_args!("layer `{}`, part `{}`", layer.name, target.name))
             })?;
             for choice in chosen {
@@ -100,7 +113,7 @@ impl PeerPlan {
 fn choose<'a>(
     holders: &[Holder<'a>],
     group: &Group,
-    target: &'a Part,
+    (holding, target): (usize, &'a Part),
     spread: usize,
 ) -> Result<Vec<Choice<'a>>> {
     let first = holders.first().ok_or_else(|| {
@@ -131,7 +144,7 @@ fn choose<'a>(
         ensure!(!copies.is_empty(), Incompatible, "no rank of {} holds shard {next}", SIDES[0]);
         let source = *copies[spread % copies.len()];
         let end = source.part.shards.end.min(target.shards.end);
-        chosen.push(Choice { source, target, shards: next..end });
+        chosen.push(Choice { source, target, holding, shards: next..end });
         next = end;
     }
     Ok(chosen)

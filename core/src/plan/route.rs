@@ -1,6 +1,7 @@
 //! The copies between one pair of ranks, and whether to make them directly or through a buffer.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -76,15 +77,19 @@ pub struct Cost {
     pub staged: bool,
 }
 
+/// The local [rows](super::Row) that a route fills: each holding, with some of its shards.
+pub(crate) type RouteRows = Arc<[(usize, Range<u32>)]>;
+
 /// The checked copies from one group of one rank of a peer into one group of a local rank.
 #[derive(Debug)]
 pub struct Route {
     source_rank: RankId,
-    pub(crate) source_group: GroupId,
+    source_group: GroupId,
     shares: Vec<Share>,
     fabric: Fabric,
     staging: Staging,
-    pub(crate) bytes: StateBytes,
+    bytes: StateBytes,
+    pub(crate) rows: RouteRows,
     pub(crate) layout: RankLayout,
     pub(crate) group: GroupId,
     pub(crate) direct: Moves,
@@ -125,6 +130,7 @@ impl Route {
             shares: choices.iter().map(share).collect(),
             unpack: Moves::compile(source.group, unpack)?,
             bytes: direct.state_bytes(),
+            rows: choices.iter().map(Choice::rows).collect(),
             layout: local.clone(),
             fabric,
             staging,

@@ -28,7 +28,7 @@ impl Row {
 /// Rows that fit their rank and their buffer, each with its part in the cache and in the buffer.
 pub(crate) struct Rows<'a> {
     group: &'a Group,
-    pairs: Vec<(Row, &'a Part, Part)>,
+    pairs: Vec<(&'a Part, Part)>,
 }
 
 impl<'a> Rows<'a> {
@@ -57,28 +57,20 @@ impl<'a> Rows<'a> {
                 Misuse,
                 "the buffer has {buffer_bytes} bytes, and a row ends at {end}"
             );
-            Ok((row, part, in_buffer(part, row, buffer_bytes)))
+            Ok((part, in_buffer(part, row, buffer_bytes)))
         };
         let pairs = rows.into_iter().map(pair).collect::<Result<_>>()?;
         Ok(Self { group: layout.group(group)?, pairs })
     }
 
     pub(crate) fn pack(&self) -> Result<Moves> {
-        let pairs = self.pairs.iter().map(|(_, part, row)| (*part, row, row.shards.clone()));
+        let pairs = self.pairs.iter().map(|(part, row)| (*part, row, row.shards.clone()));
         Moves::compile(self.group, pairs)
     }
 
     pub(crate) fn unpack(&self) -> Result<Moves> {
-        let pairs = self.pairs.iter().map(|(_, part, row)| (row, *part, row.shards.clone()));
+        let pairs = self.pairs.iter().map(|(part, row)| (row, *part, row.shards.clone()));
         Moves::compile(self.group, pairs)
-    }
-
-    /// Each row, with what gives its bytes for a range of tokens.
-    pub(crate) fn sizes(&self) -> impl Iterator<Item = (Row, impl Fn(&Range<u32>) -> u64)> {
-        self.pairs.iter().map(|(row, part, _)| {
-            let (stepping, bytes) = (part.stepping(self.group), state_bytes(part));
-            (*row, move |tokens: &Range<u32>| bytes * stepping.states(tokens).len() as u64)
-        })
     }
 }
 
