@@ -1,9 +1,11 @@
+mod fence;
 mod launcher;
 mod waiter;
 
 use std::fmt;
 use std::sync::Arc;
 
+pub use fence::Fence;
 use kvrelay_core::connector::{Hub, WorkerConnector, WorkerContext};
 use kvrelay_core::memory::RankMemory;
 use kvrelay_core::{CacheSpec, RankId, Result, error};
@@ -14,12 +16,6 @@ use waiter::Waiter;
 use crate::Stack;
 use crate::contained::Contained;
 use crate::messages::{FailedLoad, Hello, Report, Step, StepId};
-
-/// A step that the device may still be working on. Saves of that step, and loads of later ones,
-/// wait for [`Worker::end_step`] or [`Worker::end_step_after`].
-#[derive(Debug)]
-#[must_use = "jobs wait until the fence is given to `end_step`"]
-pub struct Fence(Option<StepId>);
 
 /// The driver on one rank. No call waits for a transfer.
 ///
@@ -82,19 +78,19 @@ impl Worker {
     /// Takes a step before its forward pass, and starts its loads. A repeated step is ignored.
     pub fn begin_step(&mut self, mut step: Step) -> Fence {
         if step.id <= self.last_step {
-            return Fence(None);
+            return Fence::new(None, &self.launcher);
         }
         self.last_step = step.id;
         self.failed_loads = std::mem::take(&mut step.failed_loads);
         if let Some(launcher) = &mut *self.launcher.lock() {
             launcher.begin_step(step);
         }
-        Fence(Some(self.last_step))
+        Fence::new(Some(self.last_step), &self.launcher)
     }
 
     /// Says that the device has finished the step's work, the drafter's included.
-    pub fn end_step(&mut self, fence: Fence) {
-        end_step(&self.launcher, fence, Ok(()));
+    pub fn end_step(&mut self, mut fence: Fence) {
+        fence.end(Ok(()));
     }
 
     /// Ends the step when `wait` returns, which it does once the device has finished the step's
@@ -106,11 +102,10 @@ impl Worker {
     /// is [attached](Self::attach) again.
     pub fn end_step_after(
         &mut self,
-        fence: Fence,
+        mut fence: Fence,
         wait: impl FnOnce() -> Result<()> + Send + 'static,
     ) {
-        let launcher = self.launcher.clone();
-        self.waiter.after(wait, move |reached| end_step(&launcher, fence, reached));
+        self.waiter.after(wait, move |reached| fence.end(reached));
     }
 
     /// The jobs that have ended since the last report, if any have.
@@ -126,12 +121,6 @@ impl Worker {
     /// The failed loads that the last step announced. Every rank sees the same.
     pub fn failed_loads(&self) -> &[FailedLoad] {
         &self.failed_loads
-    }
-}
-
-fn end_step(launcher: &Mutex<Option<Launcher>>, fence: Fence, reached: Result<()>) {
-    if let (Some(launcher), Some(step)) = (&mut *launcher.lock(), fence.0) {
-        launcher.end_step(step, reached);
     }
 }
 

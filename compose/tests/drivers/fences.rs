@@ -78,6 +78,19 @@ fn a_wait_that_fails_or_panics_fails_the_jobs_unread() {
 }
 
 #[test]
+fn a_dropped_fence_fails_the_jobs_behind_it_and_shows_in_the_health() {
+    let mut rig = Rig::new(DENSE);
+    let request = rig.running(5);
+    rig.b.want_save(0..4);
+    rig.compute(&request, 5);
+    drop(rig.begin_step());
+    assert_eq!(blocks(&rig.collect().unpins), [0]);
+    assert!(rig.b.state().saves.is_empty());
+    let status = format!("{:?}", rig.scheduler.health().connectors[0].status);
+    assert!(status.contains("dropped its Fence"), "{status}");
+}
+
+#[test]
 fn dropping_a_worker_does_not_wait_for_its_device() {
     let (mut rig, _request, devices) = saving();
     let (ran, has_run) = mpsc::channel();
