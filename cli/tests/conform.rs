@@ -82,6 +82,7 @@ fn a_soak_serves_the_requests_that_it_is_asked_for() {
         number("requests") >= 4000 && number("faults") > 1000 && number("hits_checked") > 400,
         "{report}"
     );
+    assert!(number("short_loads") > 0, "{report}");
     assert_eq!(report["resident_bytes"].as_array().unwrap().len(), 8);
 }
 

@@ -114,6 +114,7 @@ pub(crate) struct Engine {
     spares_saves: bool,
     progress: Vec<(u64, Progress)>,
     tally: Tally,
+    short_loads: u64,
 }
 
 impl Engine {
@@ -121,6 +122,9 @@ impl Engine {
         let spec = shape.spec()?;
         let mut builder =
             Scheduler::builder(stack, &spec).default_failure_policy(shape.failure_policy);
+        if shape.config.short_loads && spec.single_group().is_ok() {
+            builder = builder.accept_short_loads();
+        }
         if !shape.config.kv_events_config.is_null() {
             builder = builder.events(Default::default());
         }
@@ -136,6 +140,7 @@ impl Engine {
             spares_saves: shape.config.num_blocks.is_none(),
             progress: Vec::new(),
             tally: Tally::default(),
+            short_loads: 0,
         })
     }
 

@@ -68,6 +68,14 @@ impl Engine {
                 active.stage = Stage::Running;
                 self.checks.append(&mut active.sequence.checks);
             }
+            LoadResult::Short(tokens)
+                if self.shape.config.short_loads && active.sequence.can_resume_after(tokens) =>
+            {
+                active.sequence.resume_after(tokens);
+                active.stage = Stage::Running;
+                self.checks.append(&mut active.sequence.checks);
+                self.short_loads += 1;
+            }
             LoadResult::Failed(_, FailurePolicy::Recompute) => {
                 active.sequence.release(&mut self.pool);
                 active.stage = Stage::Waiting;

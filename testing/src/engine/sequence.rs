@@ -222,6 +222,21 @@ impl Sequence {
         }));
     }
 
+    /// Whether a short load may end after `tokens`: at a whole block before the hit's end.
+    pub(super) fn can_resume_after(&self, tokens: u32) -> bool {
+        tokens < self.position && tokens.is_multiple_of(self.block_size)
+    }
+
+    /// After a short load. The later blocks stay in the table, and their KV is computed in place.
+    pub(super) fn resume_after(&mut self, tokens: u32) {
+        self.position = tokens;
+        self.checks.retain(|check| match check {
+            Work::VerifyLoaded(span) => span.first_token < tokens,
+            Work::VerifyKept(_) => true,
+            _ => false,
+        });
+    }
+
     /// How many more blocks a step up to `end` takes.
     pub(super) fn blocks_to_reach(&self, end: u32) -> usize {
         let more = |table: &Table| match table.is_recurrent() {
@@ -268,8 +283,8 @@ impl Sequence {
                 let places = self.places(&(self.position..end));
                 let blocks = &mut self.tables[group].blocks;
                 blocks.resize(blocks.len().max(places.start as usize), None);
-                blocks.resize_with(places.end as usize, || pool.allocate());
-                let blocks = blocks[places.start as usize..]
+                blocks.resize_with(blocks.len().max(places.end as usize), || pool.allocate());
+                let blocks = blocks[places.start as usize..places.end as usize]
                     .iter()
                     .flatten()
                     .map(|block| block.get())

@@ -118,6 +118,10 @@ impl Engine {
             || self.pool.has_poison()
     }
 
+    pub(crate) fn short_loads(&self) -> u64 {
+        self.short_loads
+    }
+
     pub(crate) fn preemptions(&self) -> u64 {
         self.tally.preemptions
     }

@@ -205,6 +205,7 @@ impl Case {
     }
 
     /// Each setup in each placement, or for a quick run in one that turns with the case and seed.
+    /// Half of them accept short loads, and which half turns likewise.
     fn placed_setups(&self, name: &str, kit: &Kit) -> Vec<Setup> {
         let turn = name.bytes().map(usize::from).sum::<usize>().wrapping_add(kit.seed as usize) % 8;
         let mut placed = Vec::new();
@@ -213,7 +214,10 @@ impl Case {
             let in_half = !self.on_matrix || (place + place / 4 + turn) % 2 == 0;
             for (number, placement) in self.placements.iter().enumerate() {
                 if !kit.quick || (in_half && number == (place + turn / 2) % self.placements.len()) {
-                    placed.push(setup.clone().changed(|setup| setup.placement = *placement));
+                    placed.push(setup.clone().changed(|setup| {
+                        setup.placement = *placement;
+                        setup.short_loads |= (number + place / 4 + turn / 4) % 2 == 1;
+                    }));
                 }
             }
         }

@@ -24,6 +24,8 @@ pub struct Soak {
     pub tokens_skipped: u64,
     /// The requests that were owed a hit, and got it.
     pub hits_checked: u64,
+    /// The loads that failed midway, after which an engine resumed from the blocks that had come.
+    pub short_loads: u64,
     /// The bytes that were loaded and found right.
     pub bytes_verified: u64,
     /// For each setup, this process's resident bytes after three quarters of the requests and at
@@ -88,9 +90,12 @@ impl Kit {
     }
 }
 
-/// Spreads the placements, short steps, a prefix cache and unequal engines over the matrix.
+/// Spreads the placements, short steps, short loads, a prefix cache and unequal engines over the
+/// matrix.
 fn vary(setup: Setup, place: usize) -> Setup {
     let setup = setup.changed(|setup| setup.placement = Placement::ALL[(place + place / 4) % 4]);
+    // The caches of one group are at places 0, 3, 4 and 7: one dense and one MLA accept them.
+    let setup = setup.changed(|setup| setup.short_loads = (2..6).contains(&place));
     let setup = setup.with(json!({"max_step_tokens": 100, "prefix_caching": place % 2 == 1}));
     if place.is_multiple_of(3) {
         setup.on(Side::Decode, json!({"tp": 1, "block_size": 32, "layout": "LBNHC"}))
@@ -104,6 +109,7 @@ impl Soak {
         self.requests += totals.requests;
         self.faults += totals.faults;
         self.tokens_skipped += totals.tokens_skipped;
+        self.short_loads += totals.short_loads;
         self.hits_checked += totals.hits_checked;
         self.bytes_verified += totals.bytes_verified;
         self.resident_bytes.extend(<[u64; 2]>::try_from(resident));

@@ -56,6 +56,9 @@ pub(crate) struct EngineConfig {
     pub(crate) prefix_caching: bool,
     pub(crate) num_blocks: Option<Bounded<1, { 1 << 26 }>>,
     pub(crate) max_step_tokens: Tokens,
+    /// After a load that fails midway, resumes from its whole blocks, as vLLM does. It applies only
+    /// to a cache of one full-attention group.
+    pub(crate) short_loads: bool,
     /// Also checks the bytes that no transfer should have touched.
     pub(crate) audit: bool,
     pub(crate) kv_transfer_config: Json,
@@ -76,6 +79,7 @@ impl Default for EngineConfig {
             prefix_caching: true,
             num_blocks: None,
             max_step_tokens: Bounded::of::<8192>(),
+            short_loads: false,
             audit: false,
             kv_transfer_config: Json::default(),
             kv_events_config: Json::default(),

@@ -79,6 +79,7 @@ pub(crate) struct Totals {
     pub(crate) requests: u64,
     pub(crate) faults: u64,
     pub(crate) tokens_skipped: u64,
+    pub(crate) short_loads: u64,
     pub(crate) bytes_verified: u64,
     /// Requests that were owed a hit, and got it.
     pub(crate) hits_checked: u64,

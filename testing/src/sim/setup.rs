@@ -53,6 +53,8 @@ pub(crate) struct Setup {
     pub(crate) placement: Placement,
     pub(crate) drafter: bool,
     pub(crate) sparse_snapshots: bool,
+    /// The engines accept short loads, if their cache is one full-attention group.
+    pub(crate) short_loads: bool,
     pub(crate) failure_policy: FailurePolicy,
     /// A connector may refuse to start with this cache, or to move it between unequal engines.
     pub(crate) may_refuse: bool,
@@ -71,6 +73,7 @@ impl Setup {
             drafter: false,
             failure_policy: FailurePolicy::Recompute,
             sparse_snapshots: false,
+            short_loads: false,
             may_refuse: false,
             thrifty: false,
         }
@@ -100,7 +103,8 @@ impl Setup {
         let model = Json::parse(&json!({"name": model, "layers": self.layers}).to_string())?;
         let model = Model::read(&model, Path::new(""))?;
         // Without a prefix cache a freed block is poisoned at once, and every hit is a connector's.
-        let mut keys = json!({"prefix_caching": false, "audit": true});
+        let mut keys =
+            json!({"prefix_caching": false, "audit": true, "short_loads": self.short_loads});
         for (key, value) in self.engines[side as usize].as_object().into_iter().flatten() {
             keys[key] = value.clone();
         }
@@ -133,6 +137,9 @@ impl fmt::Display for Setup {
         }?;
         if self.drafter {
             write!(f, ", with a drafter")?;
+        }
+        if self.short_loads {
+            write!(f, ", accepting short loads")?;
         }
         if self.failure_policy == FailurePolicy::Fail {
             write!(f, ", failing a request whose load fails")?;

@@ -50,8 +50,10 @@ impl Simulator {
         for side in sides {
             let findings = &mut self.accounts[side as usize].findings;
             let Some(node) = &mut self.nodes[side as usize] else { continue };
-            let verified_before = findings.bytes_verified;
+            let (verified_before, short_before) =
+                (findings.bytes_verified, node.engine.short_loads());
             moved |= node.turn(&mut self.rng, findings)?;
+            self.totals.short_loads += node.engine.short_loads() - short_before;
             self.totals.bytes_verified += findings.bytes_verified - verified_before;
             require!(
                 findings.bytes_wrong == 0,
