@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use kvrelay_core::{Result, ensure, error};
+use kvrelay_core::{Error, ErrorKind, Result, ensure, error};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -16,6 +16,7 @@ use crate::{BlockStore, Delivery, ObjectName, Read, Write};
 pub(crate) const READS_PER_CALL: usize = 256;
 /// A delivery may be far longer, so its deadline starts again after each so many bytes.
 const BYTES_PER_DEADLINE: u64 = 2 << 20;
+const GET: &str = "get";
 
 /// Whom a call is for: a job or a lookup.
 pub(crate) trait Caller: Sync {
@@ -24,6 +25,15 @@ pub(crate) trait Caller: Sync {
 
     /// Resolves when the answer is no longer wanted.
     fn called_off(&self) -> impl Future<Output = ()> + Send;
+
+    /// When the caller began, if it calls the store even within `retry_after` of an earlier
+    /// timeout. A load does: the scheduler has promised its tokens to a request.
+    fn insists_since(&self) -> Option<Instant> {
+        None
+    }
+
+    /// Hears that a read has failed, or that any call has timed out.
+    fn cannot_read(&self, _: &Error) {}
 }
 
 /// How far a delivery has come.
@@ -38,8 +48,9 @@ pub(crate) struct Client {
     store: Arc<dyn BlockStore>,
     timeout: Duration,
     retry_after: Duration,
-    /// A store that hangs is left alone until then, or every request would wait for it in turn.
-    avoided_until: Mutex<Option<Instant>>,
+    /// A store that hangs is left alone for `retry_after` from then, or every request would wait
+    /// for it in turn.
+    last_timeout: Mutex<Option<Instant>>,
 }
 
 impl Client {
@@ -48,7 +59,7 @@ impl Client {
         timeout: Duration,
         retry_after: Duration,
     ) -> Self {
-        Self { store, timeout, retry_after, avoided_until: Mutex::new(None) }
+        Self { store, timeout, retry_after, last_timeout: Mutex::new(None) }
     }
 
     /// Exactly one answer for each read.
@@ -67,7 +78,7 @@ impl Client {
                     }
                 }
             };
-            all.extend(self.call(caller, "get", get).await?);
+            all.extend(self.call(caller, GET, get).await?);
         }
         let bytes = all.iter().flatten().map(|bytes| bytes.len() as u64).sum();
         if bytes > 0 {
@@ -107,7 +118,7 @@ impl Client {
             ensure!(owed == 0, Protocol, "{owed} reads got no answer");
             Ok(())
         };
-        let result = self.call_from(|| progress.lock().deadline_from, caller, "get", deliver).await;
+        let result = self.call_from(|| progress.lock().deadline_from, caller, GET, deliver).await;
         let bytes = progress.lock().bytes;
         if bytes > 0 {
             caller.count("store_bytes_read", bytes);
@@ -133,14 +144,19 @@ impl Client {
         self.call(caller, "delete", async { self.store.delete(names).await }).await
     }
 
+    /// Waits for `retry_after`.
+    pub(crate) async fn rest(&self) {
+        tokio::time::sleep(self.retry_after).await;
+    }
+
     /// Waits for `retry_after`, and tries the store. A failure does not keep other calls from it.
     pub(crate) async fn answers_after_a_rest(&self) -> bool {
-        tokio::time::sleep(self.retry_after).await;
+        self.rest().await;
         let read = async { self.store.get(&[Read::new(ObjectName::PROBE, 0..1)]).await };
         let answer = tokio::time::timeout(self.timeout, AssertUnwindSafe(read).catch_unwind());
         let answers = matches!(answer.await, Ok(Ok(Ok(answers))) if answers.len() == 1);
         if answers {
-            *self.avoided_until.lock() = None;
+            *self.last_timeout.lock() = None;
         }
         answers
     }
@@ -163,8 +179,12 @@ impl Client {
         operation: &str,
         call: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let now = Instant::now();
-        if self.avoided_until.lock().is_some_and(|until| now < until) {
+        // A load that was already queued at the timeout gives up too, or each would wait in turn.
+        let holds_back = |timeout: Instant| {
+            Instant::now() < timeout + self.retry_after
+                && caller.insists_since().is_none_or(|began| began < timeout)
+        };
+        if self.last_timeout.lock().is_some_and(holds_back) {
             caller.count("store_calls_skipped", 1);
             return Err(error!(Unavailable, "the store has just timed out, and is not asked yet"));
         }
@@ -189,21 +209,23 @@ impl Client {
             Ok(Ok(Err(cause))) => ("store_errors", error!(Unavailable, "{cause}")),
             Ok(Err(_)) => ("store_errors", error!(Unavailable, "the backend panicked")),
             Err(deadline) => {
-                let mut until = self.avoided_until.lock();
-                *until = (*until).max(Some(deadline + self.retry_after));
+                let mut last = self.last_timeout.lock();
+                *last = (*last).max(Some(deadline));
                 let timeout = self.timeout;
                 ("store_timeouts", error!(TimedOut, "no answer within io_timeout_s, {timeout:?}"))
             }
         };
         caller.count(counter, 1);
-        Err(error.context(format_args!("the store's {operation}")))
+        let error = error.context(format_args!("the store's {operation}"));
+        if operation == GET || error.kind() == ErrorKind::TimedOut {
+            caller.cannot_read(&error);
+        }
+        Err(error)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use kvrelay_core::ErrorKind;
-
     use super::*;
     use crate::{Listing, async_trait};
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kvrelay_core::GroupId;
+use kvrelay_core::{Error, GroupId};
 use serde::{Deserialize, Serialize};
 
 use crate::format::{Classes, Entry};
@@ -11,13 +11,20 @@ use crate::format::{Classes, Entry};
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Briefing {
     pub(crate) classes: Classes,
-    /// Cache events are on, so jobs are to note what is [`Gone`].
+    /// Cache events are on, so jobs are to note what is [gone](Note::Gone).
     pub(crate) tells_of_losses: bool,
 }
 
-/// A job's note: the names of objects that it evicted, or found missing or damaged.
+/// What a job tells the scheduler, however it ends.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Gone(pub(crate) Vec<[u8; 32]>);
+pub(crate) enum Note {
+    /// The names of objects that it evicted, or found missing or damaged.
+    Gone(Vec<[u8; 32]>),
+    /// The first objects of entries in which it found damage that it could not delete.
+    StillDamaged(Vec<[u8; 32]>),
+    /// A read failed or a call timed out, so a load on this rank would probably fail.
+    CannotRead(Error),
+}
 
 /// What to take from one entry. A load's payload is a list of them.
 #[derive(Debug, Serialize, Deserialize)]
@@ -28,6 +35,7 @@ pub(crate) struct LoadOrder {
 }
 
 /// An entry to write, unless the store has it undamaged. A save's payload is a list of them.
+/// A save with an empty list is a probe: it only shows whether every rank can read the store.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct SaveOrder {
     pub(crate) class: usize,

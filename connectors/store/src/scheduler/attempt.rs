@@ -19,6 +19,8 @@ pub(super) struct Attempt {
     pub(super) loaded: BTreeSet<Slot>,
     /// A load of this request has failed, so nothing that a lookup sees is taken on trust.
     pub(super) suspicious: bool,
+    /// The store had some of its prompt, which was not offered because a rank cannot read.
+    pub(super) offer_withheld: bool,
     /// Where it began to compute.
     pub(super) resumed_at: Option<u32>,
     points: SavePoints,

@@ -1,42 +1,117 @@
-//! Says whether the store serves. A host may send no request to an unhealthy engine, so after a
-//! failure the store is asked until it answers.
+//! Tracks whether the scheduler and the ranks can use the store, and reports it as the status.
+//!
+//! A host may send no request to an unhealthy engine, so the status recovers without requests:
+//! after a failed lookup the scheduler probes the store until it answers, and a rank's failure
+//! counts against the status for `retry_after_s`.
 
 use std::sync::Arc;
 
 use kvrelay_core::Error;
-use kvrelay_core::connector::{Link, Status};
+use kvrelay_core::connector::{Link, Runtime, Status};
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::ranks::{Ranks, Work};
 use crate::client::Client;
+
+/// A period in which nothing changed about the store's health. What a lookup or a job found in
+/// an earlier epoch is out of date.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Epoch(u64);
+
+#[derive(Default)]
+struct State {
+    epoch: Epoch,
+    /// Why the last lookup failed, until a lookup or a probe succeeds.
+    lookup_error: Option<Error>,
+    /// Keeps the scheduler's probes running while there is a `lookup_error`.
+    probing: Option<DropGuard>,
+    ranks: Ranks,
+    /// Keeps the timer running that ends the pause after a rank's failure.
+    pause: Option<DropGuard>,
+}
 
 pub(super) struct Health {
     client: Arc<Client>,
     link: Link,
+    runtime: Runtime,
     closed: CancellationToken,
-    /// The status changes only under this lock, so it is never unhealthy with nobody probing.
-    probing: Mutex<Option<DropGuard>>,
+    /// The status changes only under this lock, so it always agrees with the state.
+    state: Mutex<State>,
 }
 
 impl Health {
-    pub(super) fn new(client: Arc<Client>, link: Link, closed: CancellationToken) -> Arc<Self> {
-        Arc::new(Self { client, link, closed, probing: Mutex::new(None) })
+    pub(super) fn new(
+        client: Arc<Client>,
+        link: Link,
+        runtime: Runtime,
+        closed: CancellationToken,
+    ) -> Arc<Self> {
+        Arc::new(Self { client, link, runtime, closed, state: Mutex::default() })
     }
 
+    pub(super) fn epoch(&self) -> Epoch {
+        self.state.lock().epoch
+    }
+
+    /// Whether a load may be offered to the ranks.
+    pub(super) fn ranks_can_read(&self) -> bool {
+        self.state.lock().ranks.can_read()
+    }
+
+    /// The scheduler's lookup or probe has succeeded.
     pub(super) fn answered(&self) {
-        let mut probing = self.probing.lock();
-        *probing = None;
-        self.link.set_status(Status::Healthy);
+        self.update(|state| {
+            state.probing = None;
+            if state.lookup_error.take().is_some() {
+                state.epoch.0 += 1;
+            }
+        });
     }
 
-    /// It is called on the runtime.
+    /// The scheduler's lookup has failed.
     pub(super) fn failed(self: &Arc<Self>, error: Error) {
-        let mut probing = self.probing.lock();
-        self.link.set_status(Status::Unhealthy(error));
-        probing.get_or_insert_with(|| {
-            let stop = self.closed.child_token();
-            tokio::spawn(stop.clone().run_until_cancelled_owned(self.clone().probe()));
-            stop.drop_guard()
+        self.update(|state| {
+            state.epoch.0 += 1;
+            state.lookup_error = Some(error);
+            // The fault is the store's and not a rank's, so the scheduler will see it end.
+            state.ranks.forget_failure();
+            state.probing.get_or_insert_with(|| self.spawn(self.clone().probe()));
+        });
+    }
+
+    /// Whether to send the ranks a probe now. If so, [`job_ended`](Self::job_ended) must follow.
+    pub(super) fn start_rank_probe(&self) -> bool {
+        let state = &mut *self.state.lock();
+        let started = state.ranks.start_probe();
+        if started {
+            self.report(state);
+        }
+        started
+    }
+
+    /// A job that began in `epoch` has succeeded, has ended with a rank that could not read the
+    /// store, or says nothing about the store (`None`).
+    pub(super) fn job_ended(
+        self: &Arc<Self>,
+        work: Work,
+        epoch: Epoch,
+        access: Option<Result<(), Error>>,
+    ) {
+        if work == Work::Save && !matches!(access, Some(Err(_))) {
+            return;
+        }
+        self.update(|state| {
+            state.ranks.job_ended(work);
+            match access.filter(|_| epoch == state.epoch && state.lookup_error.is_none()) {
+                None => {}
+                Some(Ok(())) => state.ranks.succeeded(),
+                Some(Err(error)) => {
+                    state.epoch.0 += 1;
+                    state.ranks.failed(work, error);
+                    state.pause = Some(self.spawn(self.clone().end_pause(state.epoch)));
+                }
+            }
         });
     }
 
@@ -45,5 +120,33 @@ impl Health {
             self.link.count("probes_failed", 1);
         }
         self.answered();
+    }
+
+    async fn end_pause(self: Arc<Self>, epoch: Epoch) {
+        self.client.rest().await;
+        self.update(|state| {
+            if state.epoch == epoch {
+                state.ranks.end_pause();
+            }
+        });
+    }
+
+    /// Runs `task` until the guard or the connector is dropped.
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> DropGuard {
+        let stop = self.closed.child_token();
+        let task = stop.clone().run_until_cancelled_owned(task);
+        self.runtime.spawn(async move { task.await.unwrap_or_default() });
+        stop.drop_guard()
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        let state = &mut *self.state.lock();
+        change(state);
+        self.report(state);
+    }
+
+    fn report(&self, state: &State) {
+        let error = state.lookup_error.as_ref().or(state.ranks.error());
+        self.link.set_status(error.cloned().map_or(Status::Healthy, Status::Unhealthy));
     }
 }

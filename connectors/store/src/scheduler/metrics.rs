@@ -2,7 +2,7 @@
 
 use kvrelay_core::connector::{Link, Metric};
 
-const COUNTERS: [(&str, Metric); 15] = [
+const COUNTERS: [(&str, Metric); 16] = [
     (
         "evictions",
         Metric::new(
@@ -55,6 +55,13 @@ const COUNTERS: [(&str, Metric); 15] = [
         Metric::new(
             "kvrelay_store_probe_failures_total",
             "Probes that found the store still failing.",
+        ),
+    ),
+    (
+        "offers_withheld",
+        Metric::new(
+            "kvrelay_store_offers_withheld_total",
+            "Hits that were not offered, because a rank had failed to read the store.",
         ),
     ),
     (

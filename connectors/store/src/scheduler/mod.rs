@@ -1,15 +1,18 @@
 //! The scheduler half. It has no index: others change the store, so each attempt asks it.
 
 mod attempt;
+mod damaged;
 mod health;
 mod herald;
 mod metrics;
+mod ranks;
 mod search;
 mod survey;
 
 use std::collections::HashMap;
 
 use attempt::Attempt;
+use health::Epoch;
 use herald::{Herald, Notice};
 use kvrelay_core::connector::{
     Finish, Intent, JobResult, Load, Lookup, Offer, Outcome, Parting, Progress, RequestView,
@@ -18,6 +21,7 @@ use kvrelay_core::connector::{
 use kvrelay_core::events::Medium;
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::{CacheIdentity, CacheSpec, Coverage, Payload, RequestId, Result, ensure};
+use ranks::Work;
 use search::{Held, Searcher};
 use survey::Survey;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -25,14 +29,19 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::ObjectName;
 use crate::client::Client;
 use crate::format::Class;
-use crate::orders::{Briefing, Gone, LoadOrder, SaveOrder};
+use crate::orders::{Briefing, LoadOrder, Note, SaveOrder};
 
 /// The driver's budget counts blocks, and any number of saves may hold the same ones.
 const MAX_OPEN_SAVES: usize = 4096;
 
-enum Memo {
-    Saving(Vec<Notice>),
-    Loading,
+/// What the scheduler keeps about a job until it ends.
+struct Memo {
+    work: Work,
+    epoch: Epoch,
+    /// The first objects of the entries that a save writes.
+    heads: Vec<ObjectName>,
+    /// Those entries' cache events.
+    notices: Vec<Notice>,
 }
 
 pub(crate) struct Keeper {
@@ -54,11 +63,11 @@ impl Keeper {
     ) -> Result<Self> {
         metrics::export(&context.link());
         let herald = |announcer| Herald::new(announcer, context.link(), announced_entries);
-        let closed = CancellationToken::new();
+        let (runtime, closed) = (context.runtime()?, CancellationToken::new());
         Ok(Self {
             cache: context.cache().clone(),
-            searcher: Searcher::new(client, chunk, context.link(), closed.clone()),
-            runtime: context.runtime()?,
+            searcher: Searcher::new(client, chunk, context.link(), runtime.clone(), closed.clone()),
+            runtime,
             attempts: HashMap::new(),
             open_saves: 0,
             herald: context.announcer(Medium::Storage).map(herald),
@@ -83,9 +92,23 @@ impl Keeper {
             let notices = batch.iter().filter_map(|SaveOrder { class, entry, .. }| {
                 Some(self.herald.as_ref()?.describe(request, &self.searcher, *class, entry))
             });
-            Save::new(coverage, Task::new(&batch).with_memo(Memo::Saving(notices.collect())))
+            let heads = batch.iter().map(|order| order.entry.head()).collect();
+            let memo = Memo { heads, notices: notices.collect(), ..self.memo(Work::Save) };
+            Save::new(coverage, Task::new(&batch).with_memo(memo))
         };
         batches.into_iter().map(save).collect()
+    }
+
+    /// A job that shows whether every rank can read the store, if that is in doubt.
+    fn probe_ranks(&self) -> Option<Save> {
+        self.searcher.health.start_rank_probe().then(|| {
+            let task = Task::new(&Vec::<SaveOrder>::new()).with_memo(self.memo(Work::Probe));
+            Save::new(Coverage::new(), task)
+        })
+    }
+
+    fn memo(&self, work: Work) -> Memo {
+        Memo { work, epoch: self.searcher.health.epoch(), heads: Vec::new(), notices: Vec::new() }
     }
 }
 
@@ -115,14 +138,21 @@ impl SchedulerConnector for Keeper {
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
         let (searcher, runtime) = (&self.searcher, &self.runtime);
-        let survey = &mut current(&mut self.attempts, request).survey;
-        survey.take_if(|survey| !survey.is_of(request));
+        let Attempt { survey, offer_withheld, .. } = current(&mut self.attempts, request);
+        survey.take_if(|survey| {
+            !survey.is_of(request) || survey.is_outdated(searcher.health.epoch())
+        });
         let survey = survey
             .get_or_insert_with(|| Survey::start(request, searcher, runtime, self.herald.as_ref()));
         survey.advance(request, searcher, runtime, self.herald.as_mut());
         if survey.is_pending() {
             Lookup::pending()
         } else if survey.coverage.is_empty() {
+            Lookup::miss()
+        } else if !searcher.health.ranks_can_read() {
+            if !std::mem::replace(offer_withheld, true) {
+                searcher.link().count("offers_withheld", 1);
+            }
             Lookup::miss()
         } else {
             Offer::new(survey.coverage.clone()).into()
@@ -147,12 +177,16 @@ impl SchedulerConnector for Keeper {
         }
         ensure!(left.is_empty(), Unavailable, "the request has changed since the offer was made");
         orders.reverse();
-        Ok(Task::new(&orders).with_memo(Memo::Loading))
+        Ok(Task::new(&orders).with_memo(self.memo(Work::Load)))
     }
 
     fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save> {
-        current(&mut self.attempts, request).resumed_at.get_or_insert(progress.tokens().start);
-        self.keep(request, progress.tokens().end, progress.available())
+        let resumed_at = &mut current(&mut self.attempts, request).resumed_at;
+        let is_first_step = resumed_at.is_none();
+        resumed_at.get_or_insert(progress.tokens().start);
+        let probe = if is_first_step { self.probe_ranks() } else { None };
+        let saves = self.keep(request, progress.tokens().end, progress.available());
+        probe.into_iter().chain(saves).collect()
     }
 
     fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
@@ -162,25 +196,35 @@ impl SchedulerConnector for Keeper {
     }
 
     fn job_ended(&mut self, mut outcome: Outcome) {
-        let mut saved = Vec::new();
-        match (outcome.take_memo(), outcome.result()) {
-            (Some(Memo::Saving(notices)), result) => {
-                self.open_saves = self.open_saves.saturating_sub(1);
-                if *result == JobResult::Done {
-                    saved = notices;
+        let Some(Memo { work, epoch, heads, notices }) = outcome.take_memo() else { return };
+        let Searcher { health, damaged, .. } = &self.searcher;
+        let done = *outcome.result() == JobResult::Done;
+        let (mut gone, mut access) = (Vec::new(), done.then_some(Ok(())));
+        for note in outcome.notes().iter().flat_map(Payload::decode) {
+            match note {
+                Note::Gone(names) => gone.extend(names.into_iter().map(ObjectName::from_bytes)),
+                Note::StillDamaged(heads) => {
+                    heads.into_iter().for_each(|head| damaged.insert(ObjectName::from_bytes(head)))
                 }
+                Note::CannotRead(error) => access = Some(Err(error.context("on a rank"))),
             }
-            (Some(Memo::Loading), JobResult::Failed(_)) => {
+        }
+        health.job_ended(work, epoch, access);
+        match (work, outcome.result()) {
+            (Work::Save, _) => self.open_saves = self.open_saves.saturating_sub(1),
+            (Work::Probe, JobResult::Failed(_)) => self.searcher.link().count("probes_failed", 1),
+            (Work::Load, JobResult::Failed(_)) => {
                 if let Some(attempt) = self.attempts.get_mut(&outcome.request()) {
                     attempt.suspicious = true;
                 }
             }
             _ => {}
         }
+        if done {
+            heads.into_iter().for_each(|head| damaged.remove(head));
+        }
         if let Some(herald) = &mut self.herald {
-            let notes = outcome.notes().iter().flat_map(Payload::decode::<Gone>);
-            let gone: Vec<_> = notes.flat_map(|gone| gone.0).map(ObjectName::from_bytes).collect();
-            herald.job_ended(saved, &gone);
+            herald.job_ended(if done { notices } else { Vec::new() }, &gone);
         }
     }
 

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use kvrelay_core::connector::{Link, RequestView};
+use kvrelay_core::connector::{Link, RequestView, Runtime};
 use kvrelay_core::{ErrorKind, Key, Result};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
+use super::damaged::DamagedEntries;
 use super::health::Health;
 use crate::client::{Caller, Client};
 use crate::format::marks::Stretch;
@@ -65,7 +66,8 @@ impl Answer {
 #[derive(Clone)]
 pub(super) struct Searcher {
     client: Arc<Client>,
-    health: Arc<Health>,
+    pub(super) health: Arc<Health>,
+    pub(super) damaged: DamagedEntries,
     link: Link,
     closed: CancellationToken,
     pub(super) turns: Arc<Semaphore>,
@@ -78,12 +80,19 @@ pub(super) struct Searcher {
 }
 
 impl Searcher {
-    pub(super) fn new(client: Client, chunk: u32, link: Link, closed: CancellationToken) -> Self {
+    pub(super) fn new(
+        client: Client,
+        chunk: u32,
+        link: Link,
+        runtime: Runtime,
+        closed: CancellationToken,
+    ) -> Self {
         let (client, turns) = (Arc::new(client), Arc::new(Semaphore::new(CONCURRENT_SEARCHES)));
-        let health = Health::new(client.clone(), link.clone(), closed.clone());
+        let health = Health::new(client.clone(), link.clone(), runtime, closed.clone());
         Self {
             client,
             health,
+            damaged: DamagedEntries::default(),
             link,
             closed,
             turns,
@@ -205,6 +214,7 @@ impl Searcher {
         for ((((point, _), class), head), found) in slots.into_iter().zip(heads).zip(headers) {
             let content = match found {
                 None => continue,
+                Some(Found::Header(_)) if self.damaged.contains(head) => None,
                 Some(Found::Header(header)) => {
                     Entry::read(&self.classes[class], head, point, header).map(Held::Whole)
                 }

@@ -7,6 +7,7 @@ use kvrelay_core::{Coverage, Key};
 use tokio::sync::oneshot::error::TryRecvError;
 use tokio::sync::oneshot::{self, Receiver};
 
+use super::health::Epoch;
 use super::herald::{Herald, Moment};
 use super::search::{Answer, Held, Question, Searcher, Slot};
 use crate::format::marks::Stretch;
@@ -18,6 +19,8 @@ pub(super) struct Survey {
     awaited: Option<(Moment, Receiver<Answer>)>,
     pub(super) held: BTreeMap<Slot, Held>,
     pub(super) coverage: Coverage,
+    /// When its last answer was taken in.
+    answered_in: Epoch,
 }
 
 impl Survey {
@@ -34,11 +37,23 @@ impl Survey {
         let stretches: Vec<_> = Stretch::over(with_state, |at| request.key(at)).collect();
         let awaited = (!ends.is_empty() || !stretches.is_empty())
             .then(|| ask(Question::Chunks { ends, stretches }, searcher, runtime, herald));
-        Self { subject, awaited, held: BTreeMap::new(), coverage: Coverage::new() }
+        Self {
+            subject,
+            awaited,
+            held: BTreeMap::new(),
+            coverage: Coverage::new(),
+            answered_in: Epoch::default(),
+        }
     }
 
     pub(super) fn is_of(&self, request: &RequestView) -> bool {
         self.subject == subject(request)
+    }
+
+    /// Whether the store has failed or recovered since this found its entries. A request that
+    /// waited for blocks meanwhile must ask again, or it would load from a store that is down.
+    pub(super) fn is_outdated(&self, now: Epoch) -> bool {
+        !self.is_pending() && !self.coverage.is_empty() && self.answered_in != now
     }
 
     pub(super) fn is_pending(&self) -> bool {
@@ -58,6 +73,7 @@ impl Survey {
             Err(TryRecvError::Empty) => return,
             answer => answer.unwrap_or_default(),
         };
+        self.answered_in = searcher.health.epoch();
         for (class, entry) in answer.entries() {
             let groups = &searcher.classes[class].groups;
             self.coverage.extend(groups.iter().map(|group| (*group, entry.tokens.clone())));

@@ -4,6 +4,7 @@ mod load;
 mod running;
 mod save;
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use kvrelay_core::connector::{Runtime, WorkerConnector, WorkerContext};
@@ -16,11 +17,11 @@ use running::Running;
 use tokio::sync::Semaphore;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::ObjectName;
 use crate::client::Client;
 use crate::directory::Evictions;
 use crate::format::{Class, Classes, Place, StoredRow};
-use crate::orders::{Briefing, Gone};
+use crate::orders::{Briefing, Note, SaveOrder};
+use crate::{ObjectName, Read};
 
 const CONCURRENT_LOADS: usize = 4;
 
@@ -41,7 +42,7 @@ impl Rank {
     fn tell_of_losses(&self, job: &Job, gone: impl IntoIterator<Item = ObjectName>) {
         let mut gone = gone.into_iter().peekable();
         if self.tells_of_losses && gone.peek().is_some() {
-            job.note(Payload::encode(&Gone(gone.map(|name| *name.as_bytes()).collect())));
+            job.note(Payload::encode(&Note::Gone(gone.map(|name| *name.as_bytes()).collect())));
         }
     }
 
@@ -52,6 +53,12 @@ impl Rank {
             job.count("evictions", evicted.count);
             self.tell_of_losses(job, evicted.names);
         }
+    }
+
+    /// Makes one read in the way that a load does.
+    async fn probe(&self, job: &Running<SaveJob>) -> Result<()> {
+        let reads = vec![Read::new(ObjectName::PROBE, 0..1)];
+        self.client.deliver(job, reads, |_| ControlFlow::Continue(())).await
     }
 
     fn class(&self, index: usize) -> Result<&Class> {
@@ -126,6 +133,7 @@ impl WorkerConnector for Mover {
         let (rank, turns) = (self.rank.clone(), self.loads.clone());
         let job = Running::new(job, self.closed.clone());
         self.runtime.spawn(async move {
+            let job = job.insisting();
             let result = job.in_turn(&turns, load::run(&rank, &job)).await;
             job.end(|job| job.finish(result)).await;
         });
@@ -135,12 +143,19 @@ impl WorkerConnector for Mover {
         let (rank, turns) = (self.rank.clone(), self.saves.clone());
         let job = Running::new(job, self.closed.clone());
         self.runtime.spawn(async move {
-            let save = async {
-                let result = save::run(&rank, &job).await;
-                rank.tell_of_evictions(&job);
-                result
+            let orders = job.orders::<SaveOrder>();
+            let is_probe = orders.as_ref().is_ok_and(Vec::is_empty);
+            let job = if is_probe { job.insisting() } else { job };
+            let result = if is_probe {
+                rank.probe(&job).await
+            } else {
+                let save = async {
+                    let result = save::run(&rank, &job, orders?).await;
+                    rank.tell_of_evictions(&job);
+                    result
+                };
+                job.in_turn(&turns, save).await
             };
-            let result = job.in_turn(&turns, save).await;
             job.end(|job| job.finish(result)).await;
         });
     }

@@ -4,20 +4,23 @@ use std::ops::Deref;
 use std::sync::{Arc, Weak};
 
 use kvrelay_core::job::Job;
-use kvrelay_core::{Result, ensure, error};
+use kvrelay_core::{Error, Payload, Result, ensure, error};
 use serde::de::DeserializeOwned;
 use tokio::sync::{RwLock, Semaphore};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use crate::client::Caller;
 use crate::delivery::INLINE_BYTES;
+use crate::orders::Note;
 
 pub(super) struct Running<J> {
     job: Arc<J>,
     loan: Loan<J>,
     /// The worker half has been dropped.
     closed: CancellationToken,
+    insists_since: Option<Instant>,
 }
 
 /// A job for a thread that may hang in the store. The job ends without waiting for that thread,
@@ -36,7 +39,13 @@ impl<J: Deref<Target = Job>> Loan<J> {
 impl<J: Deref<Target = Job> + Send + Sync + 'static> Running<J> {
     pub(super) fn new(job: J, closed: CancellationToken) -> Self {
         let job = Arc::new(job);
-        Self { loan: Loan(Arc::new(RwLock::new(Arc::downgrade(&job)))), job, closed }
+        let loan = Loan(Arc::new(RwLock::new(Arc::downgrade(&job))));
+        Self { loan, job, closed, insists_since: None }
+    }
+
+    /// Makes the job call the store even if an earlier job has just timed out.
+    pub(super) fn insisting(self) -> Self {
+        Self { insists_since: Some(Instant::now()), ..self }
     }
 
     pub(super) fn orders<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
@@ -101,5 +110,13 @@ impl<J: Deref<Target = Job> + Send + Sync> Caller for Running<J> {
 
     async fn called_off(&self) {
         self.closed.run_until_cancelled(self.until_stop_requested()).await;
+    }
+
+    fn insists_since(&self) -> Option<Instant> {
+        self.insists_since
+    }
+
+    fn cannot_read(&self, error: &Error) {
+        self.note(Payload::encode(&Note::CannotRead(error.clone())));
     }
 }

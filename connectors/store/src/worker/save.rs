@@ -40,8 +40,7 @@ struct Draft {
     rows: Vec<(GroupId, Row)>,
 }
 
-pub(super) async fn run(rank: &Rank, job: &Running<SaveJob>) -> Result<()> {
-    let orders: Vec<SaveOrder> = job.orders()?;
+pub(super) async fn run(rank: &Rank, job: &Running<SaveJob>, orders: Vec<SaveOrder>) -> Result<()> {
     let (mut duties, mut marked) = (Vec::new(), BTreeSet::new());
     for order in &orders {
         let class = rank.class(order.class)?;

@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::rig::{Cluster, S3, Server, Valkey};
-use crate::{CHUNK, TOKEN_BYTES, dense, loaded, run_with, scenario, store};
+use crate::{CHUNK, TOKEN_BYTES, dense, loaded, run, run_with, scenario, store, try_run};
 
 const IO_TIMEOUT: Duration = Duration::from_secs(3);
 const RETRY_AFTER: Duration = Duration::from_millis(100);
@@ -97,6 +97,34 @@ fn cluster() {
 #[test]
 fn s3() {
     hangs_and_stops(S3::start());
+}
+
+#[test]
+fn a_server_that_is_frozen_under_load_fails_only_the_loads_in_flight() {
+    const AT_ONCE: u64 = 8;
+    const REQUESTS: u64 = 200;
+    let mut server = Valkey::start();
+    let keys = json!({"url": server.url("frozen"), "io_timeout_s": IO_TIMEOUT.as_secs(), "retry_after_s": 600});
+    let mut load = scenario(dense(), store(keys), &[(1, 1500); REQUESTS as usize]);
+    run(scenario(dense(), load["decode"]["kv_transfer_config"].clone(), &[(1, 1500)]));
+    load["workload"]["concurrency"] = AT_ONCE.into();
+    load["decode"]["kv_transfer_config"]["kv_load_failure_policy"] = "fail".into();
+
+    let (process, mut was_frozen) = (server.process(), false);
+    let freeze = |ended| {
+        if ended >= 50 && !std::mem::replace(&mut was_frozen, true) {
+            process.signal(Signal::STOP);
+            std::thread::sleep(IO_TIMEOUT + Duration::from_millis(500));
+            process.signal(Signal::CONT);
+        }
+    };
+    let report = try_run(load, freeze).unwrap();
+    assert!(report.requests.failed <= AT_ONCE, "{report:#?}");
+    assert_eq!(
+        (report.requests.completed + report.requests.failed, report.bytes_wrong),
+        (REQUESTS, 0)
+    );
+    assert!(loaded(&report) >= 50 * 5 * CHUNK, "{report:#?}");
 }
 
 #[test]

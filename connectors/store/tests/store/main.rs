@@ -1,5 +1,6 @@
 //! The connector inside the reference engine, which checks every byte that a load delivers.
 
+mod agreement;
 mod config;
 mod damage;
 mod directory;

@@ -17,10 +17,13 @@ use parking_lot::Mutex;
 
 #[derive(Debug, Default)]
 pub(crate) struct Map {
-    objects: Mutex<HashMap<ObjectName, Vec<u8>>>,
-    hangs: AtomicBool,
+    pub(crate) objects: Mutex<HashMap<ObjectName, Vec<u8>>>,
+    pub(crate) hangs: AtomicBool,
     /// Deliveries go to `stuck`, as to a thread in a mount that hangs.
-    sticks: AtomicBool,
+    pub(crate) sticks: AtomicBool,
+    /// Deliveries fail, as on a rank that cannot reach the store. Lookups still succeed.
+    pub(crate) refuses_loads: AtomicBool,
+    pub(crate) read_only: AtomicBool,
     stuck: Mutex<Vec<Delivery>>,
 }
 
@@ -35,6 +38,7 @@ impl BlockStore for Map {
     }
 
     async fn deliver(&self, delivery: Delivery) -> Result<()> {
+        ensure!(!self.refuses_loads.load(Ordering::Relaxed), Unavailable, "connection refused");
         if !self.sticks.load(Ordering::Relaxed) {
             return delivery.by_one_get(self).await;
         }
@@ -43,12 +47,14 @@ impl BlockStore for Map {
     }
 
     async fn put(&self, writes: Vec<Write>) -> Result<()> {
+        ensure!(!self.read_only.load(Ordering::Relaxed), Unavailable, "read-only file system");
         self.objects.lock().extend(writes.into_iter().map(|write| (write.name, write.bytes)));
         Ok(())
     }
 
     async fn delete(&self, _: &[ObjectName]) -> Result<()> {
-        unreachable!("nothing is damaged")
+        assert!(self.read_only.load(Ordering::Relaxed), "nothing is damaged");
+        Err(error!(Unavailable, "read-only file system"))
     }
 
     async fn list(&self, _: Option<&str>) -> Result<Listing> {
@@ -68,7 +74,7 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    fn new(store: &Arc<Map>) -> Self {
+    pub(crate) fn new(store: &Arc<Map>) -> Self {
         Self::sized(store, 64, 4)
     }
 
@@ -116,11 +122,11 @@ impl Engine {
         loads
     }
 
-    fn add(&mut self) -> Request {
+    pub(crate) fn add(&mut self) -> Request {
         self.scheduler.add_request("r", Prompt::new([7; 9]), TransferParams::default()).unwrap()
     }
 
-    async fn lookup(&mut self, request: &Request) -> Option<Hit> {
+    pub(crate) async fn lookup(&mut self, request: &Request) -> Option<Hit> {
         self.scheduler.lookup(request, &Coverage::new()).unwrap();
         self.steps().await;
         self.scheduler.lookup(request, &Coverage::new()).unwrap()
@@ -136,7 +142,14 @@ impl Engine {
     }
 
     /// Serves the prompt, and returns the tokens that it skipped.
-    async fn serve(&mut self) -> u32 {
+    pub(crate) async fn serve(&mut self) -> u32 {
+        let skipped = self.start_serving().await;
+        assert!(!self.scheduler.has_pending_work());
+        skipped
+    }
+
+    /// The same, but jobs may still run when the request has finished.
+    pub(crate) async fn start_serving(&mut self) -> u32 {
         let (request, tables) = (self.add(), vec![(0..3).map(BlockId::new).collect::<Vec<_>>()]);
         let hit = self.lookup(&request).await.unwrap();
         let skipped = hit.tokens();
@@ -145,7 +158,6 @@ impl Engine {
         drop(self.scheduler.computed(&request, 9, &tables, &[]).unwrap());
         drop(self.scheduler.request_finished(request, Ending::Completed, &tables, &[]));
         self.steps().await;
-        assert!(!self.scheduler.has_pending_work());
         skipped
     }
 }

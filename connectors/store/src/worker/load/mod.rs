@@ -10,12 +10,13 @@ use batches::{Batches, Fetch};
 use futures_util::future::join_all;
 use intake::{Flaw, Intake, Troubles};
 use kvrelay_core::job::LoadJob;
-use kvrelay_core::{Result, error};
+use kvrelay_core::{Payload, Result, error};
 use parking_lot::Mutex;
 
 use super::Rank;
 use super::running::Running;
 use crate::ObjectName;
+use crate::orders::{LoadOrder, Note};
 
 /// The calls that a load has under way. They share its `batch_bytes`.
 const MAX_LANES: u64 = 4;
@@ -76,6 +77,22 @@ async fn give_up_on(
     }
     if let Err(error) = rank.client.delete(job, &damaged).await {
         tracing::debug!(%error, "damaged objects were not deleted");
+        job.note(Payload::encode(&Note::StillDamaged(entries_with(rank, job, &damaged)?)));
     }
     result
+}
+
+/// The first objects of the job's entries that have any of `objects`.
+fn entries_with(
+    rank: &Rank,
+    job: &Running<LoadJob>,
+    objects: &[ObjectName],
+) -> Result<Vec<[u8; 32]>> {
+    let mut heads = Vec::new();
+    for LoadOrder { class, entry, .. } in job.orders()? {
+        if entry.objects(rank.class(class)?).any(|object| objects.contains(&object.name)) {
+            heads.push(*entry.head().as_bytes());
+        }
+    }
+    Ok(heads)
 }
