@@ -8,6 +8,7 @@
 //! | Write a connector | [`connector`], then [`job`] |
 //! | Make it known by name | [`registry`] |
 //! | Tell routers what a tier holds | [`events`] |
+//! | Log a warning that may repeat | [`warn_limited!`] |
 //! | See what counts as a hit | [`hit`] |
 //! | See how two layouts pair | [`plan`] |
 //!
@@ -25,6 +26,7 @@ pub mod hit;
 mod ids;
 pub mod job;
 mod key;
+mod log_limit;
 pub mod memory;
 mod params;
 mod payload;
@@ -41,6 +43,8 @@ pub use ids::{
 #[doc(hidden)]
 pub use inventory as __inventory;
 pub use key::{Key, Prompt};
+#[doc(hidden)]
+pub use log_limit::{LogLimit, LogMeter};
 pub use params::TransferParams;
 pub use payload::Payload;
 
