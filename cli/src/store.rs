@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use clap::{ArgGroup, Subcommand};
 use indicatif::{HumanBytes, HumanCount, ProgressIterator};
 use kvrelay::{Result, error};
-use kvrelay_store::{Condition, Inventory, ObjectInfo};
+use kvrelay_store::{Condition, Inventory, ObjectInfo, Obstacle};
 use serde::Serialize;
 
 use crate::{EXIT_FAULT_FOUND, progress_bar, show};
@@ -32,7 +32,8 @@ enum Action {
         /// The url of a StoreConnector.
         url: String,
     },
-    /// Reads every object and checks its checksums. The exit status is 1 if one is damaged.
+    /// Reads every object and checks its checksums. The exit status is 1 if one is damaged, or if
+    /// something else stands in the place of an object or of its folder.
     Verify {
         /// The url of a StoreConnector.
         url: String,
@@ -46,7 +47,7 @@ enum Action {
 struct Prune {
     /// The url of a StoreConnector.
     url: String,
-    /// Those whose checksums fail.
+    /// Those whose checksums fail, and whatever stands in the place of an object or of its folder.
     #[arg(long, group = "what")]
     damaged: bool,
     /// Those older than this, as in 90s, 30m, 12h or 7d.
@@ -79,6 +80,9 @@ struct Verified {
     sound: u64,
     newer: u64,
     damaged: Vec<String>,
+    /// A sentence for each. One in an object's place is also among the damaged.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    obstacles: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -101,7 +105,7 @@ pub(crate) fn store(Args { action, json }: Args) -> Result<ExitCode> {
         Action::Verify { .. } => {
             let verified = store.verify(&objects)?;
             show(stdout(), &verified, json, print_verified)?;
-            if !verified.damaged.is_empty() {
+            if !verified.damaged.is_empty() || !verified.obstacles.is_empty() {
                 return Ok(ExitCode::from(EXIT_FAULT_FOUND));
             }
         }
@@ -144,6 +148,10 @@ impl Store {
                 _ => {}
             }
         }
+        let obstacles = self.wait(self.inventory.obstacles())?;
+        let displaced = obstacles.iter().filter_map(Obstacle::object);
+        verified.damaged.extend(displaced.map(|name| name.to_string()));
+        verified.obstacles = obstacles.iter().map(Obstacle::to_string).collect();
         Ok(verified)
     }
 
@@ -170,7 +178,13 @@ impl Store {
         for names in doomed.chunks(DELETES_PER_CALL).filter(|_| !wanted.dry_run) {
             self.wait(self.inventory.delete(names))?;
         }
-        Ok(Pruned { deleted: doomed.len(), bytes_deleted, bytes_left, dry_run: wanted.dry_run })
+        let obstacles =
+            if wanted.damaged { self.wait(self.inventory.obstacles())? } else { Vec::new() };
+        let deleted = doomed.len() + obstacles.len();
+        for obstacle in obstacles.into_iter().filter(|_| !wanted.dry_run) {
+            self.wait(self.inventory.clear(obstacle))?;
+        }
+        Ok(Pruned { deleted, bytes_deleted, bytes_left, dry_run: wanted.dry_run })
     }
 }
 
@@ -197,8 +211,9 @@ fn print_listed(listed: &Listed) -> String {
     format!("{lines}{} objects, {}", HumanCount(listed.count as u64), HumanBytes(listed.bytes))
 }
 
-fn print_verified(Verified { sound, newer, damaged }: &Verified) -> String {
-    let lines: String = damaged.iter().map(|name| format!("{name} is damaged\n")).collect();
+fn print_verified(Verified { sound, newer, damaged, obstacles }: &Verified) -> String {
+    let lines = damaged.iter().map(|name| format!("{name} is damaged\n"));
+    let lines: String = lines.chain(obstacles.iter().map(|line| format!("{line}\n"))).collect();
     format!("{lines}{sound} sound, {} damaged, {newer} of a newer format", damaged.len())
 }
 

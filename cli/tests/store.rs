@@ -143,6 +143,33 @@ fn verify_finds_damage_and_prune_deletes_only_that() {
 }
 
 #[test]
+fn verify_names_what_stands_in_the_place_of_an_object_or_a_folder_and_prune_clears_it() {
+    let folder = Folder::with_a_store();
+    let objects = &folder.objects()[..2];
+    objects.iter().for_each(|path| fs::remove_file(path).unwrap());
+    assert!(Command::new("mkfifo").arg(&objects[0]).status().unwrap().success());
+    fs::create_dir(&objects[1]).unwrap();
+    let folders = (0..=255).map(|byte| folder.0.path().join(format!("kv/{byte:02x}")));
+    let unused = folders.into_iter().find(|path| !path.exists()).unwrap();
+    fs::write(&unused, "a letter").unwrap();
+
+    let verified = folder.json("store verify kv", 1);
+    assert_eq!((&verified["sound"], verified["damaged"].as_array().unwrap().len()), (&json!(2), 2));
+    let text =
+        String::from_utf8(folder.command("store verify kv").output().unwrap().stdout).unwrap();
+    for (path, kind) in [(&objects[0], "a FIFO"), (&objects[1], "a folder"), (&unused, "a file")] {
+        let path = path.strip_prefix(&folder.0).unwrap().display();
+        assert!(text.contains(&format!("{path} is {kind} where")), "{text}");
+    }
+
+    assert_eq!(folder.json("store prune kv --damaged --dry-run", 0)["deleted"], 3);
+    assert_eq!(folder.json("store verify kv", 1), verified);
+    assert_eq!(folder.json("store prune kv --damaged", 0)["deleted"], 3);
+    assert_eq!(folder.json("store verify kv", 0), json!({"sound": 2, "newer": 0, "damaged": []}));
+    assert!(folder.all().iter().any(|path| fs::read(path).is_ok_and(|bytes| bytes == b"a letter")));
+}
+
+#[test]
 fn prune_deletes_the_oldest_first() {
     let folder = Folder::with_a_store();
     let objects = folder.objects();

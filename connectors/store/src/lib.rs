@@ -27,6 +27,8 @@ pub use async_trait::async_trait;
 pub use backend::{Backend, Location, open};
 pub use connector::{StoreConfig, StoreConnector};
 pub use delivery::Delivery;
+#[doc(hidden)]
+pub use directory::Obstacle;
 pub use name::ObjectName;
 pub use store::{BlockStore, Listing, ObjectInfo, Read, Write};
 #[doc(hidden)]

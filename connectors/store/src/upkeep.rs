@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use kvrelay_core::Result;
 
+use crate::directory::{self, Directory, Obstacle};
 use crate::format::{Found, Header, Object, PREAMBLE_BYTES, is_ours};
-use crate::{BlockStore, Location, ObjectInfo, ObjectName, Read, directory};
+use crate::{BlockStore, Location, ObjectInfo, ObjectName, Read};
 
 /// What a check of one object has found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,26 +26,45 @@ pub enum Condition {
 
 /// A store that is opened to be listed, checked or pruned. Engines may use it meanwhile.
 #[derive(Debug)]
-pub struct Inventory(Arc<dyn BlockStore>);
+pub struct Inventory {
+    store: Arc<dyn BlockStore>,
+    /// The same store, if it is a directory.
+    directory: Option<Arc<Directory>>,
+}
 
 impl Inventory {
     /// Opens the store at `url`. A directory must exist, and need not be writable.
     pub fn open(url: &str) -> Result<Self> {
         let location = Location::parse(url)?;
-        if directory::is_at(&location) {
-            directory::open_existing(&location)
-        } else {
-            location.open()
+        if !directory::is_at(&location) {
+            return Ok(Self { store: location.open()?, directory: None });
         }
-        .map(Self)
+        let directory = Arc::new(directory::open_existing(&location)?);
+        Ok(Self { store: directory.clone(), directory: Some(directory) })
+    }
+
+    /// What stands in the place of an object or of its folder. Only a directory has any.
+    pub async fn obstacles(&self) -> Result<Vec<Obstacle>> {
+        match &self.directory {
+            Some(directory) => directory.obstacles().await,
+            None => Ok(Vec::new()),
+        }
+    }
+
+    /// Deletes an obstacle, or renames it if it may hold somebody's data.
+    pub async fn clear(&self, obstacle: Obstacle) -> Result<()> {
+        match &self.directory {
+            Some(directory) => directory.clear(obstacle).await,
+            None => Ok(()),
+        }
     }
 
     /// Every object, in order of their names.
     pub async fn objects(&self) -> Result<Vec<ObjectInfo>> {
-        let mut listing = self.0.list(None).await?;
+        let mut listing = self.store.list(None).await?;
         let mut objects = listing.objects;
         while let Some(page) = listing.next {
-            listing = self.0.list(Some(&page)).await?;
+            listing = self.store.list(Some(&page)).await?;
             objects.append(&mut listing.objects);
         }
         objects.sort_unstable_by_key(|object| object.name);
@@ -54,7 +74,7 @@ impl Inventory {
 
     /// Reads a whole object, and checks it.
     pub async fn check(&self, name: ObjectName) -> Result<Condition> {
-        let bytes = self.0.get(&[Read::new(name, 0..u64::MAX)]).await?.pop().flatten();
+        let bytes = self.store.get(&[Read::new(name, 0..u64::MAX)]).await?.pop().flatten();
         let Some(bytes) = bytes else { return Ok(Condition::Gone) };
         Ok(match Header::parse(name, &bytes) {
             Found::Header(header) if Object::new(name, &header).is_sound(&bytes) => {
@@ -69,12 +89,13 @@ impl Inventory {
     /// Whether an object is neither [newer](Condition::Newer) nor [foreign](Condition::Foreign),
     /// which its first bytes tell.
     pub async fn may_delete(&self, name: ObjectName) -> Result<bool> {
-        let start = self.0.get(&[Read::new(name, 0..PREAMBLE_BYTES as u64)]).await?.pop().flatten();
+        let start =
+            self.store.get(&[Read::new(name, 0..PREAMBLE_BYTES as u64)]).await?.pop().flatten();
         Ok(start.is_some_and(|start| is_ours(&start)))
     }
 
     /// Deletes objects. Engines miss what they held, and write it again.
     pub async fn delete(&self, names: &[ObjectName]) -> Result<()> {
-        self.0.delete(names).await
+        self.store.delete(names).await
     }
 }

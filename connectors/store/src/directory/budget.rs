@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::files::{Files, found, making_its_folder};
+use super::obstacles::{Expected, make_way};
 
 /// A file takes whole blocks, and so may the folder that lists it.
 const BLOCK_BYTES: u64 = 4096;
@@ -49,6 +50,7 @@ impl Files {
 
     /// A writer without a budget counts nothing, so the next that has one must measure.
     pub(super) fn void_tally(&self) -> io::Result<()> {
+        make_way(&self.tally_path(), Expected::File)?;
         found(File::options().write(true).truncate(true).open(self.tally_path())).map(drop)
     }
 
@@ -57,6 +59,7 @@ impl Files {
     }
 
     fn lock_tally(&self) -> io::Result<File> {
+        make_way(&self.tally_path(), Expected::File)?;
         let open = |path: &Path| {
             File::options().read(true).write(true).create(true).truncate(false).open(path)
         };

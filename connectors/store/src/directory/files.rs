@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use super::Evictions;
+use super::close::close;
+use super::obstacles::{Expected, Obstacle, make_way};
 use crate::ObjectName;
 use crate::format::{PREAMBLE_BYTES, is_ours};
 
@@ -22,8 +24,12 @@ pub(super) struct Files {
 }
 
 pub(super) enum Opened {
-    File { file: File, size: u64 },
-    Forbidden,
+    File {
+        file: File,
+        size: u64,
+    },
+    /// It is forbidden, or is no plain file.
+    Unreadable,
     Missing,
 }
 
@@ -71,14 +77,20 @@ impl Files {
     /// Opens an object, and marks it as used.
     pub(super) fn open(&self, name: ObjectName) -> io::Result<Opened> {
         let path = self.path(name);
+        // Opening a FIFO would wait for a writer, and opening a device may set it off.
+        match found(fs::metadata(&path))? {
+            None => return Ok(Opened::Missing),
+            Some(entry) if !entry.is_file() => return Ok(Opened::Unreadable),
+            Some(_) => {}
+        }
         let opened = match found(File::open(&path)) {
-            Err(cause) if cause.kind() == ErrorKind::PermissionDenied && path.is_file() => {
-                return Ok(Opened::Forbidden);
+            Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
+                return Ok(Opened::Unreadable);
             }
             opened => opened?,
         };
         let Some(file) = opened else { return Ok(Opened::Missing) };
-        let metadata = file.metadata()?;
+        let Some(metadata) = found(file.metadata())? else { return Ok(Opened::Missing) };
         if self.max_bytes.is_some() && is_older(&metadata, FRESH_FOR) {
             // Only its owner may. Another user's object ages as if it were not read.
             let _ = file.set_modified(SystemTime::now());
@@ -93,12 +105,21 @@ impl Files {
             None => self.create()?,
         };
         let written = file.write_all(bytes);
-        // A network file system sends the bytes when the file is closed.
-        drop(file);
         written
-            .and_then(|()| making_its_folder(&self.path(name), |path| fs::rename(&draft, path)))
+            .and(close(file))
+            .and_then(|()| self.move_into_place(&draft, name))
             .inspect(|()| self.evictions.written(name))
             .inspect_err(|_| drop(fs::remove_file(&draft)))
+    }
+
+    fn move_into_place(&self, draft: &Path, name: ObjectName) -> io::Result<()> {
+        let path = self.path(name);
+        let rename = || making_its_folder(&path, |path| fs::rename(draft, path));
+        rename().or_else(|_| {
+            make_way(&self.folder(name.as_bytes()[0]), Expected::Folder)?;
+            make_way(&path, Expected::File)?;
+            rename()
+        })
     }
 
     pub(super) fn holds_ours(&self, name: ObjectName) -> bool {
@@ -108,14 +129,15 @@ impl Files {
     }
 
     pub(super) fn remove(&self, name: ObjectName) -> io::Result<()> {
-        found(fs::remove_file(self.path(name))).map(drop)
+        let path = self.path(name);
+        found(fs::remove_file(&path)).map(drop).or_else(|cause| {
+            Obstacle::at(&path, Expected::File)?.map_or(Err(cause), |obstacle| obstacle.clear())
+        })
     }
 
     /// A new file, whose random name no other process on any machine has.
     pub(super) fn create(&self) -> io::Result<(PathBuf, File)> {
-        let mut name = [0; 32];
-        getrandom::fill(&mut name).map_err(|cause| io::Error::other(cause.to_string()))?;
-        let path = self.incoming().join(format!("{}.part", ObjectName::from_bytes(name)));
+        let path = self.incoming().join(format!("{}.part", random_name()?));
         let file = making_its_folder(&path, |path| File::create_new(path))?;
         Ok((path, file))
     }
@@ -131,32 +153,56 @@ impl Files {
     }
 }
 
+pub(super) fn random_name() -> io::Result<ObjectName> {
+    let mut name = [0; 32];
+    getrandom::fill(&mut name).map_err(|cause| io::Error::other(cause.to_string()))?;
+    Ok(ObjectName::from_bytes(name))
+}
+
 /// The plain files in `folder` that have an object's name and `suffix`. No other is ours.
 fn named_files(folder: &Path, suffix: &str) -> io::Result<Vec<(PathBuf, ObjectName, Metadata)>> {
-    let mut files = Vec::new();
-    for file in found(fs::read_dir(folder))?.into_iter().flatten() {
-        let file = file?;
+    let mut files = named_entries(folder, suffix)?;
+    files.retain(|(.., entry)| entry.is_file());
+    Ok(files)
+}
+
+/// Whatever has an object's name and `suffix` in `folder`. Links are not followed.
+pub(super) fn named_entries(
+    folder: &Path,
+    suffix: &str,
+) -> io::Result<Vec<(PathBuf, ObjectName, Metadata)>> {
+    let mut entries = Vec::new();
+    for entry in found(fs::read_dir(folder))?.into_iter().flatten() {
+        // The folder itself may be deleted meanwhile.
+        let Some(entry) = found(entry)? else { break };
         let name =
-            file.file_name().to_str().and_then(|name| name.strip_suffix(suffix)?.parse().ok());
+            entry.file_name().to_str().and_then(|name| name.strip_suffix(suffix)?.parse().ok());
         if let Some(name) = name
-            && let Some(metadata) = found(file.metadata())?.filter(Metadata::is_file)
+            && let Some(metadata) = found(entry.metadata())?
         {
-            files.push((file.path(), name, metadata));
+            entries.push((entry.path(), name, metadata));
         }
     }
-    Ok(files)
+    Ok(entries)
 }
 
 fn is_older(file: &Metadata, than: Duration) -> bool {
     matches!(file.modified().map(|at| at.elapsed()), Ok(Ok(age)) if age > than)
 }
 
+/// Turns the errors that mean "there is no such file" into `None`.
 pub(super) fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
+    let is_absence = |cause: &io::Error| match cause.kind() {
+        ErrorKind::NotFound => true,
         // A stranger's file may have the name of one of our folders.
-        Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-            Ok(None)
-        }
+        ErrorKind::NotADirectory => true,
+        // Another client of a network file system has deleted it.
+        ErrorKind::StaleNetworkFileHandle => true,
+        // A link leads to itself.
+        _ => cause.raw_os_error() == Some(libc::ELOOP),
+    };
+    match result {
+        Err(cause) if is_absence(&cause) => Ok(None),
         result => result.map(Some),
     }
 }

@@ -1,18 +1,22 @@
 //! The built-in backend: a file for each object, published by a rename.
 
 mod budget;
+mod close;
 mod evictions;
 mod files;
+mod obstacles;
 mod reader;
 
 use std::fs::Metadata;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use async_trait::async_trait;
 pub(crate) use evictions::Evictions;
 use files::Files;
 use kvrelay_core::{Result, ensure, error};
+pub use obstacles::Obstacle;
 use reader::Reader;
 use tokio::sync::Semaphore;
 
@@ -26,9 +30,11 @@ pub(crate) const DIRECTORY: Backend =
 
 /// A thread in a hung mount cannot be called back, so only this many are risked.
 const THREADS: usize = 16;
+/// The longest that a hung mount delays start-up.
+const START_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
-struct Directory {
+pub(crate) struct Directory {
     files: Arc<Files>,
     threads: Arc<Semaphore>,
 }
@@ -43,18 +49,26 @@ pub(crate) fn open(
     evictions: Evictions,
 ) -> Result<Arc<dyn BlockStore>> {
     let (path, directory) = (location.rest(), Directory::new(location, max_bytes, evictions)?);
-    directory
-        .files
-        .prepare()
-        .map_err(|cause| error!(Config, "cannot write to the directory `{path}`: {cause}"))?;
+    let (files, (prepared, outcome)) = (directory.files.clone(), mpsc::channel());
+    std::thread::Builder::new()
+        .spawn(move || drop(prepared.send(files.prepare())))
+        .map_err(|cause| error!(Unavailable, "cannot try the directory `{path}`: {cause}"))?;
+    match outcome.recv_timeout(START_TIMEOUT) {
+        Ok(outcome) => outcome
+            .map_err(|cause| error!(Config, "cannot write to the directory `{path}`: {cause}"))?,
+        Err(_) => tracing::warn!(
+            path,
+            "the store's directory has not answered for {START_TIMEOUT:?}, and lookups miss until it does"
+        ),
+    }
     Ok(Arc::new(directory))
 }
 
 /// It makes and changes nothing.
-pub(crate) fn open_existing(location: &Location) -> Result<Arc<dyn BlockStore>> {
+pub(crate) fn open_existing(location: &Location) -> Result<Directory> {
     let directory = Directory::new(location, None, Evictions::default())?;
     ensure!(directory.files.root.is_dir(), Config, "there is no directory `{}`", location.rest());
-    Ok(Arc::new(directory))
+    Ok(directory)
 }
 
 impl Directory {
@@ -67,6 +81,14 @@ impl Directory {
             files: Arc::new(Files { root, max_bytes, evictions }),
             threads: Arc::new(Semaphore::new(THREADS)),
         })
+    }
+
+    pub(crate) async fn obstacles(&self) -> Result<Vec<Obstacle>> {
+        self.on_a_thread(Files::obstacles).await
+    }
+
+    pub(crate) async fn clear(&self, obstacle: Obstacle) -> Result<()> {
+        self.on_a_thread(move |_| obstacle.clear()).await
     }
 
     async fn on_a_thread<T: Send + 'static>(

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 
-use super::files::{Files, Opened};
+use super::files::{Files, Opened, found};
 use crate::{Delivery, ObjectName, Read};
 
 pub(super) struct Reader<'a> {
@@ -49,10 +49,11 @@ impl<'a> Reader<'a> {
                 let len = usize::try_from(range.end - range.start).unwrap_or(usize::MAX);
                 self.buffer.try_reserve_exact(len.saturating_sub(self.buffer.len()))?;
                 self.buffer.resize(len.max(self.buffer.len()), 0);
-                fill(&mut self.buffer[..len], file, range.start).map(Some)
+                // On NFS an open file goes stale when another client deletes it.
+                found(fill(&mut self.buffer[..len], file, range.start))
             }
             // One object that cannot be read is a damaged one, and no fault of the whole store.
-            Opened::Forbidden => Ok(Some(0)),
+            Opened::Unreadable => Ok(Some(0)),
             Opened::Missing => Ok(None),
         }
     }

@@ -11,6 +11,7 @@ mod draw;
 mod events;
 mod full_disk;
 mod golden;
+mod obstacles;
 mod outages;
 mod paused;
 mod scale;
