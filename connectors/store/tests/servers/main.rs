@@ -6,6 +6,7 @@ mod figures;
 mod keys;
 mod kit;
 mod outages;
+mod resharding;
 mod rig;
 mod tiers;
 

@@ -7,7 +7,6 @@ use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::cluster::ClusterClient;
-use redis::cluster_async::ClusterConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{
     AsyncConnectionConfig, Client, ConnectionInfo, FromRedisValue, Pipeline, RedisResult,
@@ -15,6 +14,7 @@ use redis::{
 };
 use tokio::sync::OnceCell;
 
+use super::cluster::Cluster;
 use super::settings::Settings;
 
 /// A cluster's client tries every node before it serves, so a dead one must not take all the time.
@@ -26,7 +26,7 @@ const CLUSTER_RETRY_WAIT_MS: (u64, u64) = (10, 50);
 #[derive(Clone)]
 pub(super) enum Connection {
     Server(MultiplexedConnection),
-    Cluster(ClusterConnection),
+    Cluster(Cluster),
 }
 
 impl Connection {
@@ -38,7 +38,7 @@ impl Connection {
     async fn query<T: FromRedisValue>(self, pipeline: &Pipeline) -> RedisResult<T> {
         match self {
             Self::Server(mut server) => pipeline.query_async(&mut server).await,
-            Self::Cluster(mut cluster) => pipeline.query_async(&mut cluster).await,
+            Self::Cluster(cluster) => cluster.query(pipeline).await,
         }
     }
 }
@@ -110,7 +110,9 @@ impl Line {
     async fn connect(&self) -> RedisResult<Connection> {
         match &self.target {
             Target::Server(server) => connect(server).await.map(Connection::Server),
-            Target::Cluster(nodes) => nodes.get_async_connection().await.map(Connection::Cluster),
+            Target::Cluster(nodes) => {
+                nodes.get_async_connection().await.map(Cluster::new).map(Connection::Cluster)
+            }
         }
     }
 }

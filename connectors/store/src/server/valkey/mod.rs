@@ -1,5 +1,6 @@
 //! Valkey or Redis: a string for each object.
 
+mod cluster;
 mod line;
 mod scan;
 mod settings;

@@ -41,7 +41,8 @@ pub(super) async fn page(
     scan.arg("COUNT").arg(KEYS_PER_PAGE).arg("TYPE").arg("string");
     let (answer, primaries) = match connection {
         Connection::Server(mut server) => (scan.query_async(&mut server).await?, Vec::new()),
-        Connection::Cluster(mut cluster) => {
+        Connection::Cluster(cluster) => {
+            let mut cluster = cluster.connection;
             let slot = Slot::new(at.slot).ok_or((redis::ErrorKind::Client, "no such slot"))?;
             let route = Route::with_slot(slot, SlotAddr::Master);
             let node = RoutingInfo::SingleNode(SingleNodeRoutingInfo::SpecificNode(route));

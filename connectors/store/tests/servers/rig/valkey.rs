@@ -47,6 +47,16 @@ impl Valkey {
         ask(&self.address(), command).unwrap()
     }
 
+    /// Runs many commands in one pipeline.
+    pub(crate) fn ask_all(&self, commands: impl Iterator<Item = String>) {
+        let mut pipeline = redis::pipe();
+        for command in commands {
+            pipeline.add_command(redis::Cmd::new()).arg(command.split(' ').collect::<Vec<_>>());
+        }
+        let client = redis::Client::open(self.address()).unwrap();
+        pipeline.exec(&mut client.get_connection().unwrap()).unwrap();
+    }
+
     fn address(&self) -> String {
         let login = if self.locked { format!(":{SECRET_IN_URL}@") } else { String::new() };
         format!("redis://{login}127.0.0.1:{}", self.port)
