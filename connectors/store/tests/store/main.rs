@@ -1,5 +1,6 @@
 //! The connector inside the reference engine, which checks every byte that a load delivers.
 
+mod agreement;
 mod config;
 mod damage;
 mod directory;
@@ -10,6 +11,7 @@ mod draw;
 mod events;
 mod full_disk;
 mod golden;
+mod obstacles;
 mod outages;
 mod paused;
 mod scale;
