@@ -3,16 +3,11 @@
 use pretty_assertions::assert_eq;
 use serde_json::json;
 
-use crate::harness::{TRANSPORTS, example, number, run, with};
-
-const SEEDS_VARIABLE: &str = "KVRELAY_CHURN_SEEDS";
-const DEFAULT_SEEDS: u64 = 2;
+use crate::harness::{TRANSPORTS, count_from, example, number, run, with};
 
 #[test]
 fn churn_fails_no_request_and_leaks_no_block_and_handoffs_resume() {
-    let seeds = std::env::var(SEEDS_VARIABLE).map_or(DEFAULT_SEEDS, |text| text.parse().unwrap());
-    assert!(seeds > 0, "{SEEDS_VARIABLE} is 0");
-    for seed in 0..seeds {
+    for seed in 0..count_from("KVRELAY_CHURN_SEEDS", 2) {
         TRANSPORTS.iter().for_each(|transport| churn(transport, seed));
     }
 }

@@ -38,6 +38,13 @@ pub(crate) fn number(json: &Value, pointer: &str) -> u64 {
     json.pointer(pointer).and_then(Value::as_u64).unwrap_or_else(|| panic!("no {pointer}: {json}"))
 }
 
+/// How often a test repeats something: `default`, unless `variable` asks for a longer run.
+pub(crate) fn count_from(variable: &str, default: u64) -> u64 {
+    let count = std::env::var(variable).map_or(default, |text| text.parse().unwrap());
+    assert!(count > 0, "{variable} is 0");
+    count
+}
+
 /// A working directory that holds `scenario.json`.
 pub(crate) struct Folder(TempDir);
 
@@ -53,11 +60,15 @@ impl Folder {
         self
     }
 
-    /// The command, in a process group of its own that its replicas will share.
     pub(crate) fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_kvrelay"));
-        command.args(arguments.split(' ')).current_dir(&self.0).process_group(0);
+        self.prepare(command.args(arguments.split(' ')));
         command
+    }
+
+    /// Has `command` run here, in a process group of its own that its replicas will share.
+    pub(crate) fn prepare<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        command.current_dir(&self.0).process_group(0)
     }
 
     pub(crate) fn kvrelay(&self, arguments: &str) -> Outcome {

@@ -6,6 +6,7 @@ mod churn;
 mod discovery;
 mod faults;
 mod harness;
+mod isolation;
 mod metrics;
 mod mid_read;
 #[cfg(feature = "nixl")]

@@ -12,16 +12,18 @@ const LOADED_BYTES: u64 = 99 * 2 * kv_bytes(4, 16);
 /// A healthy step of a handoff takes milliseconds. This leaves it room on a busy machine.
 const WAIT_SECONDS: u64 = 5;
 
-/// A connector, and the transports that UCX may use under it.
-type Path = (&'static str, &'static str);
+/// A connector, the transports that UCX may use under it, and whether UCX emulates reads over TCP.
+type Path = (&'static str, &'static str, bool);
 
 /// Over shared memory a NIXL read needs nothing of the prefiller's process, and over TCP it does.
 const PATHS: &[Path] = &[
-    ("TcpConnector", "all"),
+    ("TcpConnector", "all", false),
     #[cfg(feature = "nixl")]
-    ("NixlConnector", "all"),
+    ("NixlConnector", "all", false),
     #[cfg(feature = "nixl")]
-    ("NixlConnector", "tcp"),
+    ("NixlConnector", "tcp", false),
+    #[cfg(feature = "nixl")]
+    ("NixlConnector", "tcp", true),
 ];
 
 /// They run side by side, since they mostly wait.
@@ -34,11 +36,12 @@ fn on_every_path(test: impl Fn(Path) + Sync) {
     });
 }
 
-fn scenario((connector, _): Path, requests: u64, faults: Value) -> Value {
+fn scenario((connector, _, is_emulated): Path, requests: u64, faults: Value) -> Value {
     let workload =
         json!({"requests": [{"prompt_tokens": 100, "count": requests}], "faults": faults});
     let scenario = with(example("window-edges", connector), "/workload", workload);
-    with_keys(scenario, "decode", json!({"lookup_timeout_s": 60}))
+    let emulation = if is_emulated { json!({"ucx_tcp_emulation": true}) } else { json!({}) };
+    with_keys(with_keys(scenario, "decode", emulation), "decode", json!({"lookup_timeout_s": 60}))
 }
 
 fn with_keys(mut scenario: Value, side: &str, keys: Value) -> Value {
@@ -54,7 +57,7 @@ fn during_read(action: &str, engine: &str, after_requests: u64) -> Value {
 
 /// The report of a sound run in which one fault struck with a read half done.
 #[track_caller]
-fn report_of((_, ucx): Path, scenario: &Value) -> Value {
+fn report_of((_, ucx, _): Path, scenario: &Value) -> Value {
     let folder = Folder::new(scenario);
     let outcome = folder.finish(folder.command("run scenario.json --json").env("UCX_TLS", ucx));
     let report = outcome.sound_report();
@@ -67,7 +70,7 @@ fn report_of((_, ucx): Path, scenario: &Value) -> Value {
 }
 
 #[track_caller]
-fn assert_costs_one_recompute((connector, _): Path, report: &Value, requests: u64, expired: u64) {
+fn assert_costs_one_recompute((connector, ..): Path, report: &Value, requests: u64, expired: u64) {
     let counts = ["/failed_loads", "/remote_prefills_missed", "/leases_expired"];
     assert_eq!(counts.map(|count| number(report, count)), [1, 1, expired], "{report:#}");
     assert_eq!(report["requests"], json!({"completed": requests, "aborted": 0, "failed": 0}));
@@ -128,7 +131,7 @@ fn a_read_that_hangs_on_a_frozen_prefiller_lets_go_when_that_is_killed() {
 #[test]
 fn a_killed_decoder_s_claim_lapses_and_frees_the_prefiller_s_blocks() {
     const LONGEST_LEASE: u64 = 600;
-    on_every_path(|path @ (connector, _)| {
+    on_every_path(|path @ (connector, ..)| {
         // A restarted decoder knows no peer, so it reads only once its claim stands.
         let restart = json!({"after_requests": 0, "action": "restart", "engine": "decode"});
         let scenario = scenario(path, 3, json!([restart, during_read("kill", "decode", 0)]));

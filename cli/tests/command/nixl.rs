@@ -1,5 +1,9 @@
-//! A NIXL that cannot be used stops the run with advice, where its bindings would abort.
+//! A NIXL that cannot be used stops the run with advice, where its bindings or UCX would abort.
+//! One that has only TCP to a prefiller leaves the bytes to kvrelay's own TCP path.
 
+use std::process::Command;
+
+use pretty_assertions::assert_eq;
 use serde_json::json;
 
 use crate::harness::{Folder, example, run, with};
@@ -18,6 +22,41 @@ fn a_library_that_is_missing_or_is_not_nixl_gets_install_advice() {
         folder
             .finish(folder.command("run scenario.json --json").env("KVRELAY_NIXL_LIBRARY", library))
             .assert_refused(&["cannot load NIXL", cause, "pip install", "scripts/setup"]);
+    }
+}
+
+#[test]
+fn too_few_file_descriptors_are_refused_with_advice() {
+    let folder = Folder::new(example("window-edges", "NixlConnector"));
+    for limit in 20..=26 {
+        let mut command = Command::new("sh");
+        let script = format!(r#"ulimit -n {limit} && exec "$0" run scenario.json --json"#);
+        command.args(["-c", &script, env!("CARGO_BIN_EXE_kvrelay")]);
+        let outcome = folder.finish(folder.prepare(&mut command));
+        outcome.assert_refused(&["free file descriptors", "raise `ulimit -n`"]);
+    }
+}
+
+#[test]
+fn reads_that_ucx_would_emulate_over_tcp_take_our_own_path_and_the_log_and_the_health_say_so() {
+    for (transports, emulation, reason) in [
+        ("all", false, None),
+        ("tcp", true, None),
+        ("tcp", false, Some("UCX_TLS leaves UCX only TCP")),
+        // Only a trial read shows that UCX's other shared-memory transports are of no use.
+        ("^cma", false, Some("UCX has neither RDMA nor shared memory")),
+    ] {
+        let extra = json!({"ucx_tcp_emulation": emulation});
+        let folder = Folder::new(with(example("window-edges", "NixlConnector"), EXTRA, extra));
+        let mut command = folder.command("run scenario.json --json");
+        let outcome = folder.finish(command.env("UCX_TLS", transports));
+        let report = outcome.flawless_report();
+        assert_eq!(report["engines"]["decode"]["by_connector"], json!({"NixlConnector": 1192}));
+        let (counters, warnings) = (&report["counters"], &report["warnings"]);
+        let over_tcp = reason.map(|_| &counters["bytes_pulled"]);
+        assert_eq!(counters.get("bytes_pulled_over_tcp"), over_tcp, "{transports}");
+        assert_eq!(warnings.to_string().contains("own TCP path"), reason.is_some(), "{warnings}");
+        assert!(reason.is_none_or(|reason| outcome.mentions(reason)), "{outcome:?}");
     }
 }
 

@@ -9,6 +9,7 @@
 
 mod config;
 mod decode;
+mod fallback;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzzing;

@@ -73,11 +73,11 @@ impl Transport for Tcp {
     }
 
     async fn connect(&self, peer: &RemoteRank) -> Result<Box<dyn Channel>> {
-        Ok(Box::new(TcpChannel(peer.client.clone())))
+        Ok(peer.tcp_channel())
     }
 }
 
-struct TcpChannel(Arc<Client>);
+pub(crate) struct TcpChannel(pub(crate) Arc<Client>);
 
 impl TcpChannel {
     async fn receive(&self, read: &Read) -> Result<()> {

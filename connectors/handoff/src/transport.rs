@@ -8,12 +8,14 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::future::{BoxFuture, Shared};
-use kvrelay_core::Result;
 use kvrelay_core::job::InFlight;
-use kvrelay_core::memory::{HostBuffer, Pools};
+use kvrelay_core::memory::{DeviceKind, HostBuffer, Pools};
 use kvrelay_core::plan::{Fabric, Run};
+use kvrelay_core::{Error, Result};
 
+use crate::fallback::Fallback;
 use crate::secret::Nonce;
+use crate::tcp::TcpChannel;
 use crate::wire::Client;
 
 /// What a [`Transport`] is opened with.
@@ -61,6 +63,7 @@ pub struct RemoteRank {
     pub(crate) description: Vec<u8>,
     pub(crate) regions: Vec<u64>,
     pub(crate) client: Arc<Client>,
+    pub(crate) fallback: Fallback,
 }
 
 impl RemoteRank {
@@ -72,6 +75,27 @@ impl RemoteRank {
     /// The size of each of its regions. Every run lies within one.
     pub fn regions(&self) -> &[u64] {
         &self.regions
+    }
+
+    /// Has this rank's reads into `landing` take kvrelay's own TCP path, which every prefill rank
+    /// serves. Call it in [`Transport::connect`], for memory that the transport cannot safely read
+    /// into. The log gives `reason`, and the health has a remark.
+    ///
+    /// Reads that would have landed in a device's memory are staged on the host instead.
+    pub fn fall_back_to_tcp(&self, landing: DeviceKind, reason: &str) {
+        self.fallback.set(landing, reason);
+    }
+
+    /// The same for all of this rank's reads. [`Transport::connect`] returns the channel.
+    pub fn use_only_tcp(&self, reason: &str) -> Box<dyn Channel> {
+        self.fall_back_to_tcp(DeviceKind::Host, reason);
+        self.fall_back_to_tcp(DeviceKind::Other, reason);
+        self.tcp_channel()
+    }
+
+    /// Its reads must land in host memory.
+    pub(crate) fn tcp_channel(&self) -> Box<dyn Channel> {
+        Box::new(TcpChannel(self.client.clone()))
     }
 }
 
@@ -155,6 +179,30 @@ impl Read {
             Some(Target::Part(_)) | None => None,
         };
         StoppedRead { result, buffer }
+    }
+
+    /// Fails a read that may still be writing. Its memory stays in quarantine until the peer's
+    /// process has ended: its port refuses connections, or has taken none for `engine_ttl`.
+    ///
+    /// # Safety
+    /// Nothing will write to the runs' addresses on behalf of this read once that process has ended.
+    pub async unsafe fn stopped_with_peer(self, error: Error) -> StoppedRead {
+        let (peer, is_part) = (self.peer.clone(), matches!(self.target, Some(Target::Part(_))));
+        let address = peer.address();
+        tracing::warn!(peer = %address, %error, "a failed read keeps its memory until the peer ends");
+        let result = Err(error.clone());
+        let quarantine = async move {
+            peer.until_gone().await;
+            // SAFETY: the peer's process has ended, which our caller has promised to be enough.
+            unsafe { self.stopped(Err(error)) }
+        };
+        if is_part {
+            // The whole read gives up the memory as soon as its part returns.
+            return quarantine.await;
+        }
+        // Returning now frees the read's turn, so that later loads from this peer can go on.
+        tokio::spawn(quarantine);
+        StoppedRead { result, buffer: None }
     }
 }
 

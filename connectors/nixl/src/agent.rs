@@ -2,12 +2,10 @@
 
 #![allow(unsafe_code)]
 
-use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
 
-use kvrelay_core::memory::{DeviceKind, HostBuffer, Pools};
-use kvrelay_core::{Error, Result, ensure, error};
+use kvrelay_core::memory::{DeviceBuffer, DeviceKind, HostBuffer, Pools};
+use kvrelay_core::{Error, Result, error};
 use kvrelay_handoff::TransportContext;
 use nixl_sys::{
     Agent, AgentConfig, MemType, MemoryRegion, NixlDescriptor, NixlError, RegistrationHandle,
@@ -16,16 +14,21 @@ use nixl_sys::{
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::{NixlConfig, library};
+use crate::reach::{Hardware, Reach};
+use crate::remote::{Span, post, prepare, wait};
+use crate::remotes::Remotes;
+use crate::settings::UcxSettings;
+use crate::stop::Writer;
+use crate::{NixlConfig, descriptors, library};
 
 pub(crate) const UCX: &str = "UCX";
-/// The progress thread waits for events this long. With 0 it spins on a whole core.
-const PROGRESS_WAIT_US: u64 = 100_000;
+pub(crate) const LIBFABRIC: &str = "LIBFABRIC";
 
 pub(crate) fn failed(operation: &str) -> impl FnOnce(NixlError) -> Error {
     move |cause| error!(Unavailable, "NIXL could not {operation}: {cause}")
 }
 
+/// It is encoded with its fields' names, so that an older release skips those that it lacks.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Description {
     #[serde(with = "serde_bytes")]
@@ -33,6 +36,8 @@ pub(crate) struct Description {
     /// The address of each region.
     pub(crate) bases: Vec<u64>,
     pub(crate) place: Place,
+    #[serde(default)]
+    pub(crate) reach: Option<Reach>,
 }
 
 /// Whose memory an address is: the host's, or that of the GPU with this ordinal.
@@ -94,25 +99,20 @@ impl NixlDescriptor for Region {
     }
 }
 
-/// Held for a channel's first read from one remote agent.
-pub(crate) type Connecting = Arc<Mutex<()>>;
-
-/// A remote agent that NIXL has loaded.
-struct Loaded {
-    metadata: Vec<u8>,
-    connecting: Connecting,
-    channels: usize,
-}
-
-/// Fields drop in order: the pools are deregistered before they may be freed.
+/// Fields drop in order: memory is deregistered before it may be freed.
 pub(crate) struct Registered {
     _registrations: Vec<RegistrationHandle>,
     pub(crate) agent: Agent,
-    remotes: Mutex<HashMap<String, Loaded>>,
-    place: Place,
+    pub(crate) remotes: Remotes,
+    pub(crate) reach: Reach,
+    pub(crate) writer: Writer,
+    pub(crate) place: Place,
     pub(crate) pools: Pools,
-    /// Where a new channel's first read lands. Nothing reads it.
-    pub(crate) scratch: HostBuffer,
+    /// Where reads of one byte land. Nothing uses what they bring.
+    host_scratch: HostBuffer,
+    gpu_scratch: Option<DeviceBuffer>,
+    #[cfg(test)]
+    pub(crate) posts: std::sync::atomic::AtomicUsize,
 }
 
 impl Registered {
@@ -123,53 +123,47 @@ impl Registered {
     ) -> Result<(Self, Description)> {
         let pools = context.pools;
         let place = Place::of(pools)?;
-        library::load(config.library_path.as_deref())?;
+        let mut ucx = UcxSettings::from_environment(config, context.loopback_only);
+        let reach = Reach::new(&ucx, config.backends == [UCX], &Hardware::detect());
+        // Over RDMA, UCX needs emulation for short reads into a GPU, and without GPUDirect.
+        if !reach.rdma && !config.ucx_tcp_emulation {
+            ucx.forbid_emulation();
+        }
         // UCX chooses its devices, and registers memory, for the thread's CUDA context.
         let _device = pools.enter_device()?;
-
-        // NIXL refuses a peer that comes back under its old name, so no name is used twice.
-        let name = format!(
-            "kvrelay-{:016x}{:016x}",
-            RandomState::new().hash_one(0),
-            RandomState::new().hash_one(1)
-        );
-        let settings = AgentConfig {
-            thread_sync: ThreadSync::Strict,
-            pthr_delay_us: PROGRESS_WAIT_US,
-            ..AgentConfig::default()
-        };
-        let agent = Agent::new_configured(&name, &settings).map_err(failed("create an agent"))?;
-        for backend in &config.backends {
-            create_backend(&agent, backend, config, context.loopback_only).map_err(|cause| {
-                error!(Config, "backends: NIXL could not start `{backend}`: {cause}")
-            })?;
-        }
+        let agent = start_agent(config, &ucx)?;
 
         let mut registrations: Vec<_> = pools
             .regions()
             .map(|(address, bytes)| register(&agent, place, address, bytes))
             .collect::<Result<_>>()?;
         let metadata = agent.get_local_md().map_err(failed("describe the agent"))?;
-        // After the metadata, so that peers do not learn of it.
-        let scratch = HostBuffer::new(1)?;
-        registrations.push(register(
-            &agent,
-            Place::Host,
-            scratch.as_ptr() as usize,
-            scratch.size(),
-        )?);
+        // After the metadata, so that peers do not learn of them.
+        let host_scratch = HostBuffer::new(2)?;
+        let gpu_scratch = (place != Place::Host).then(|| pools.device_buffer(1)).transpose()?;
+        let address = host_scratch.as_ptr() as usize;
+        registrations.push(register(&agent, Place::Host, address, host_scratch.size())?);
+        if let Some(scratch) = &gpu_scratch {
+            registrations.push(register(&agent, place, scratch.as_ptr() as usize, scratch.size())?);
+        }
         let description = Description {
             metadata,
             bases: pools.regions().map(|(address, _)| address as u64).collect(),
             place,
+            reach: Some(reach.clone()),
         };
         let registered = Self {
             _registrations: registrations,
+            remotes: Remotes::new(agent.clone()),
             agent,
-            remotes: Mutex::default(),
+            writer: Writer::new(&config.backends, &ucx, reach.rdma),
+            reach,
             place,
             pools: pools.clone(),
-            scratch,
+            host_scratch,
+            gpu_scratch,
+            #[cfg(test)]
+            posts: 0.into(),
         };
         Ok((registered, description))
     }
@@ -180,82 +174,69 @@ impl Registered {
         if self.pools.regions().any(holds) { self.place } else { Place::Host }
     }
 
-    pub(crate) fn load_remote(&self, metadata: &[u8]) -> Result<(String, Connecting)> {
-        let mut remotes = self.remotes.lock();
-        // When metadata fails to load, NIXL invalidates the agent that it names, which hides that
-        // one's reads without stopping them. An agent's metadata never changes, so NIXL need not
-        // see any that has the name of one in use.
-        let is_named =
-            |name: &str| metadata.windows(name.len().max(1)).any(|text| text == name.as_bytes());
-        if let Some((name, loaded)) = remotes.iter_mut().find(|(name, _)| is_named(name)) {
-            ensure!(
-                loaded.metadata == metadata,
-                Protocol,
-                "the peer's NIXL metadata differs from what its agent sent before"
-            );
-            loaded.channels += 1;
-            return Ok((name.clone(), loaded.connecting.clone()));
-        }
+    /// The address of a spare byte on the host, or in the pools' GPU.
+    pub(crate) fn scratch_in(&self, place: Place) -> u64 {
+        let on_gpu = self.gpu_scratch.as_ref().filter(|_| place != Place::Host);
+        on_gpu.map_or(self.host_scratch.as_ptr(), DeviceBuffer::as_ptr) as u64
+    }
+
+    /// Has NIXL copy one spare byte to another.
+    pub(crate) fn read_from_itself(&self) -> Result<()> {
         let _device = self.pools.enter_device()?;
-        let name =
-            self.agent.load_remote_md(metadata).map_err(failed("load the peer's metadata"))?;
-        let connecting = Connecting::default();
-        let loaded =
-            Loaded { metadata: metadata.to_vec(), connecting: connecting.clone(), channels: 1 };
-        remotes.insert(name.clone(), loaded);
-        Ok((name, connecting))
+        let to = self.scratch_in(Place::Host);
+        let byte = Span { from: to + 1, to, len: 1 };
+        let request = prepare(&self.agent, &self.agent.name(), Place::Host, Place::Host, [byte])?;
+        post(&self.agent, &request)?;
+        wait(&self.agent, &request).map_err(failed("finish a read"))
     }
+}
 
-    #[cfg(test)]
-    pub(crate) fn channels_to(&self, name: &str) -> usize {
-        self.remotes.lock().get(name).map_or(0, |loaded| loaded.channels)
-    }
+fn start_agent(config: &NixlConfig, ucx: &UcxSettings) -> Result<Agent> {
+    // Ranks that are threads of one process must not all count on the same free descriptors.
+    static STARTING: Mutex<()> = Mutex::new(());
+    let _turn = STARTING.lock();
+    descriptors::check_enough_are_free()?;
+    library::load(config.library_path.as_deref())?;
 
-    #[cfg(test)]
-    pub(crate) fn is_connecting_to(&self, name: &str) -> bool {
-        self.remotes.lock().get(name).is_some_and(|loaded| loaded.connecting.is_locked())
+    // NIXL refuses a peer that comes back under its old name, so no name is used twice.
+    let name = format!(
+        "kvrelay-{:016x}{:016x}",
+        RandomState::new().hash_one(0),
+        RandomState::new().hash_one(1)
+    );
+    let settings = AgentConfig {
+        thread_sync: ThreadSync::Strict,
+        pthr_delay_us: progress_delay_us(&config.backends),
+        ..AgentConfig::default()
+    };
+    let agent = Agent::new_configured(&name, &settings).map_err(failed("create an agent"))?;
+    for backend in &config.backends {
+        create_backend(&agent, backend, ucx).map_err(|cause| {
+            error!(Config, "backends: NIXL could not start `{backend}`: {cause}")
+        })?;
     }
+    Ok(agent)
+}
 
-    /// Invalidating a peer hides its reads without stopping them, so it waits for the last channel.
-    pub(crate) fn release_remote(&self, name: &str) {
-        let mut remotes = self.remotes.lock();
-        let Some(loaded) = remotes.get_mut(name) else { return };
-        loaded.channels -= 1;
-        if loaded.channels == 0 {
-            let _device = self.pools.enter_device();
-            remotes.remove(name);
-            if let Err(cause) = self.agent.invalidate_remote_md(name) {
-                tracing::debug!(%cause, "NIXL could not forget a peer");
-            }
-        }
-    }
+/// How long an idle progress thread pauses. With 0 it spins on a whole core.
+///
+/// An event ends UCX's pause early. LIBFABRIC sleeps through its own, and posts reads only after it.
+fn progress_delay_us(backends: &[String]) -> u64 {
+    if backends == [UCX] { 100_000 } else { 10 }
 }
 
 pub(crate) fn create_backend(
     agent: &Agent,
     backend: &str,
-    config: &NixlConfig,
-    loopback_only: bool,
+    ucx: &UcxSettings,
 ) -> Result<(), NixlError> {
     let (_, mut params) = agent.get_plugin_params(backend)?;
     if backend == UCX {
-        for (key, value) in ucx_params(&config.ucx_backend_params, loopback_only) {
-            params.set(&key, &value)?;
+        for (key, value) in ucx.params() {
+            params.set(key, value)?;
         }
     }
     agent.create_backend(backend, &params).map(drop)
-}
-
-/// UCX would listen on every device. A later setting, or `UCX_NET_DEVICES`, overrides ours.
-fn ucx_params(
-    configured: &BTreeMap<String, String>,
-    loopback_only: bool,
-) -> BTreeMap<String, String> {
-    let mut params = configured.clone();
-    if loopback_only {
-        params.entry("engine_config".to_owned()).or_default().insert_str(0, "NET_DEVICES=lo,");
-    }
-    params
 }
 
 pub(crate) fn register(
@@ -277,9 +258,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn other_ucx_settings_leave_it_on_loopback() {
-        let configured = BTreeMap::from([("engine_config".to_owned(), "TLS=tcp".to_owned())]);
-        assert_eq!(ucx_params(&configured, true)["engine_config"], "NET_DEVICES=lo,TLS=tcp");
-        assert_eq!(ucx_params(&configured, false), configured);
+    fn only_a_backend_that_waits_for_events_gets_a_long_progress_delay() {
+        let [ucx, libfabric] = [UCX, LIBFABRIC].map(str::to_owned);
+        let both = [ucx, libfabric];
+        assert_eq!([&both[..1], &both[1..], &both].map(progress_delay_us), [100_000, 10, 10]);
     }
 }

@@ -1,11 +1,21 @@
 //! `NixlConnector`: the prefill-to-decode handoff over NVIDIA's NIXL.
 //!
 //! NIXL is loaded at run time. Without it the connector fails to start, with an error that says
-//! how to install it. It never falls back to another transport.
+//! how to install it.
+//!
+//! UCX's emulation of reads over TCP lets a dying decoder abort its prefiller. So where UCX has
+//! neither RDMA nor shared memory to a prefiller, the bytes take kvrelay's own TCP path, and the
+//! log and the health say so.
 
 mod agent;
 mod channel;
+mod descriptors;
 mod library;
+mod reach;
+mod remote;
+mod remotes;
+mod settings;
+mod stop;
 #[cfg(test)]
 mod tests;
 mod transport;
@@ -24,7 +34,7 @@ const NAME: &str = "NixlConnector";
 kvrelay_core::register!(NixlConnector::REGISTRATION);
 
 /// The `kv_connector_extra_config` of a [`NixlConnector`]: a [`HandoffConfig`], and `backends`,
-/// `ucx_backend_params` and `library_path`.
+/// `ucx_backend_params`, `ucx_tcp_emulation` and `library_path`.
 #[derive(Clone, Debug, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[cfg_attr(feature = "schemars", schemars(!try_from, deny_unknown_fields))]
@@ -42,6 +52,10 @@ pub struct NixlConfig {
     /// Strings passed to the UCX backend.
     #[cfg_attr(feature = "schemars", schemars(default))]
     ucx_backend_params: BTreeMap<String, String>,
+    /// Lets UCX emulate reads over TCP, in the place of kvrelay's own TCP path. A decoder that dies
+    /// can then abort its prefiller.
+    #[cfg_attr(feature = "schemars", schemars(default))]
+    ucx_tcp_emulation: bool,
     /// libnixl_capi.so, or its folder. By default KVRELAY_NIXL_LIBRARY, or the system's search path.
     library_path: Option<PathBuf>,
 }
@@ -57,6 +71,7 @@ impl TryFrom<Json> for NixlConfig {
         Ok(Self {
             backends: json.take("backends")?.unwrap_or_else(default_backends),
             ucx_backend_params: json.take("ucx_backend_params")?.unwrap_or_default(),
+            ucx_tcp_emulation: json.take("ucx_tcp_emulation")?.unwrap_or_default(),
             library_path: json.take("library_path")?,
             handoff: json.read()?,
         })

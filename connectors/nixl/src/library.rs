@@ -15,7 +15,7 @@ const VARIABLE: &str = "KVRELAY_NIXL_LIBRARY";
 
 /// Every function that this crate reaches, less the prefix `nixl_capi_`.
 const FUNCTIONS: &str = "create_configured_agent destroy_agent get_local_md load_remote_md invalidate_remote_md \
-    get_plugin_params destroy_mem_list destroy_params params_add create_backend destroy_backend \
+    check_remote_md get_plugin_params destroy_mem_list destroy_params params_add create_backend destroy_backend \
     create_opt_args destroy_opt_args create_reg_dlist destroy_reg_dlist reg_dlist_add_desc \
     reg_dlist_clear register_mem deregister_mem create_xfer_dlist destroy_xfer_dlist \
     xfer_dlist_add_desc xfer_dlist_clear create_xfer_req post_xfer_req get_xfer_status \

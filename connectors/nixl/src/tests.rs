@@ -2,9 +2,11 @@
 //!
 //! Metadata is only ever cut short or replaced whole, so that it holds no address but our own.
 
+mod disconnects;
 // A link to the handoff's, whose tests use the rest of it.
 #[allow(dead_code)]
 mod engine;
+mod namespaces;
 
 use std::any::Any;
 use std::sync::{Arc, OnceLock};
@@ -24,8 +26,11 @@ use kvrelay_handoff::{Channel, HandoffConnector, RemoteRank, Transport, Transpor
 use kvrelay_testing::Kit;
 use nixl_sys::{Agent, AgentConfig, NotificationMap};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-use crate::agent::{Description, Place, UCX, create_backend, register};
+use crate::agent::{Description, Place, Registered, UCX, create_backend, register};
+use crate::settings::UcxSettings;
 use crate::transport::NixlTransport;
 use crate::{NAME, NixlConfig, NixlConnector};
 
@@ -52,11 +57,25 @@ impl Transport for Misdescribed {
 }
 
 fn engine(describe: impl Fn(Vec<u8>) -> Vec<u8> + Send + Sync + 'static) -> Engine {
-    engine_over(move |transport| describe(transport.description()))
+    engine_over(json!({}), move |transport| describe(transport.description()))
 }
 
-fn engine_over(describe: impl Fn(&NixlTransport) -> Vec<u8> + Send + Sync + 'static) -> Engine {
-    let config = NixlConfig::try_from(Json::default()).unwrap();
+/// An engine with the keys in `extra`, and its agent.
+fn inspected(extra: Value) -> (Engine, Arc<Registered>) {
+    let opened = Arc::new(OnceLock::new());
+    let slot = opened.clone();
+    let engine = engine_over(extra, move |transport| {
+        slot.get_or_init(|| transport.registered.clone());
+        transport.description()
+    });
+    (engine, opened.wait().clone())
+}
+
+fn engine_over(
+    extra: Value,
+    describe: impl Fn(&NixlTransport) -> Vec<u8> + Send + Sync + 'static,
+) -> Engine {
+    let config = NixlConfig::try_from(Json::parse(&extra.to_string()).unwrap()).unwrap();
     let handoff = config.handoff.clone();
     let open = move |context: &TransportContext<'_>| {
         let transport = NixlTransport::open(&config, context)?;
@@ -94,14 +113,13 @@ fn a_malformed_description_costs_a_recompute_and_leaves_other_peers_alone() {
         engine(|_| b"text".to_vec()),
         "description is malformed",
     );
-    let cases: [(Damage, &str); 10] = [
+    let cases: [(Damage, &str); 9] = [
         (|it| it.metadata.clear(), NOT_LOADED),
         (|it| it.metadata.fill(b'x'), NOT_LOADED),
         (|it| it.metadata.truncate(20), NOT_LOADED),
         (|it| it.metadata.truncate(90), NOT_LOADED),
         (|it| it.metadata.truncate(it.metadata.len() / 2), NOT_LOADED),
         (|it| it.metadata.truncate(it.metadata.len() - 10), NOT_LOADED),
-        (|it| it.place = Place::Gpu(3), "NIXL could not prepare a read"),
         (|it| it.bases.clear(), "0 addresses for 1 regions"),
         (|it| it.bases[0] = u64::MAX, "overflows"),
         (|it| it.bases[0] = 4096, "NIXL could not prepare a read"),
@@ -112,26 +130,51 @@ fn a_malformed_description_costs_a_recompute_and_leaves_other_peers_alone() {
     }
 }
 
-#[test]
-fn damaged_metadata_under_the_name_of_a_peer_in_use_does_not_invalidate_that_peer() {
-    let genuine = Arc::new(Mutex::new(Vec::new()));
-    let copy = genuine.clone();
-    let mut healthy = engine(move |description| {
+/// An engine, and the description that it gives to its peers.
+fn described() -> (Engine, Vec<u8>) {
+    let given = Arc::new(Mutex::new(Vec::new()));
+    let copy = given.clone();
+    let engine = engine(move |description| {
         copy.lock().clone_from(&description);
         description
     });
+    let description = given.lock().clone();
+    (engine, description)
+}
+
+#[test]
+fn without_rdma_a_gpu_is_read_into_the_host_over_our_own_tcp_path() {
+    let mut prefiller = engine(|whole| damaged(&whole, |it| it.place = Place::Gpu(3)));
+    let mut decoder = engine(|same| same);
+    assert_eq!(decoder.decode(prompt(1), &prefiller.prefill(prompt(1))), 39);
+    assert_eq!(decoder.counter("bytes_pulled_over_tcp"), 39 * MODEL.token_bytes() as u64);
+}
+
+#[test]
+fn damaged_metadata_under_the_name_of_a_peer_in_use_does_not_invalidate_that_peer() {
+    let (mut healthy, genuine) = described();
     let mut decoder = engine(|same| same);
     assert_eq!(decoder.decode(prompt(2), &healthy.prefill(prompt(2))), 39);
 
-    let cut = damaged(&genuine.lock(), |it| it.metadata.truncate(it.metadata.len() - 10));
+    let cut = damaged(&genuine, |it| it.metadata.truncate(it.metadata.len() - 10));
     assert_costs_a_recompute(&mut decoder, engine(move |_| cut.clone()), "NIXL");
     assert_eq!(decoder.decode(prompt(3), &healthy.prefill(prompt(3))), 39);
+}
+
+/// Without a progress thread, an agent takes a connection and answers only when it is polled.
+fn mute_agent() -> Agent {
+    crate::library::load(None).unwrap();
+    let settings = AgentConfig { enable_prog_thread: false, ..AgentConfig::default() };
+    let mute = Agent::new_configured("mute", &settings).unwrap();
+    let config = NixlConfig::try_from(Json::default()).unwrap();
+    create_backend(&mute, UCX, &UcxSettings::from_environment(&config, true)).unwrap();
+    mute
 }
 
 /// A prefiller whose pools are read through `agent`.
 fn behind(agent: Agent) -> Engine {
     let registrations = Mutex::new(Vec::new());
-    engine_over(move |transport| {
+    engine_over(json!({}), move |transport| {
         let regions = transport.registered.pools.regions();
         let registered = regions.map(|(base, bytes)| register(&agent, Place::Host, base, bytes));
         registrations.lock().extend(registered.map(Result::unwrap));
@@ -142,17 +185,9 @@ fn behind(agent: Agent) -> Engine {
 
 #[test]
 fn a_peer_that_is_mute_as_it_connects_holds_no_block_and_one_thread_and_serves_once_it_answers() {
-    let opened = Arc::new(OnceLock::new());
-    let slot = opened.clone();
-    let mut decoder = engine_over(move |transport| {
-        slot.get_or_init(|| transport.registered.clone());
-        transport.description()
-    });
-    let channels = || opened.wait().channels_to("mute");
-    // Without a progress thread, an agent takes a connection and answers only when it is polled.
-    let settings = AgentConfig { enable_prog_thread: false, ..AgentConfig::default() };
-    let mute = Agent::new_configured("mute", &settings).unwrap();
-    create_backend(&mute, UCX, &NixlConfig::try_from(Json::default()).unwrap(), true).unwrap();
+    let (mut decoder, local) = inspected(json!({}));
+    let channels = || local.remotes.channels_to("mute");
+    let mute = mute_agent();
     let mut prefiller = behind(mute.clone());
 
     for text in 1..=3 {
@@ -162,7 +197,7 @@ fn a_peer_that_is_mute_as_it_connects_holds_no_block_and_one_thread_and_serves_o
         assert!(decoder.start_load(&admitted, hit));
         decoder.until(|_| (channels() > before).then_some(()));
         // The first load's read must be posted before that load is given up.
-        decoder.until(|_| opened.wait().is_connecting_to("mute").then_some(()));
+        decoder.until(|_| local.remotes.is_connecting_to("mute").then_some(()));
         decoder.clock.advance(Duration::from_secs(60));
         assert!(decoder.verdict().is_err());
         assert_eq!(decoder.serve(admitted), 0);
@@ -176,6 +211,39 @@ fn a_peer_that_is_mute_as_it_connects_holds_no_block_and_one_thread_and_serves_o
         mute.get_notifications(&mut NotificationMap::new().unwrap(), None).unwrap();
     });
     assert_eq!(decoder.decode(prompt(4), &prefiller.prefill(prompt(4))), 39);
+}
+
+/// The description of release 0.1.0, which encodes it without its fields' names.
+#[derive(Serialize, Deserialize)]
+struct FirstDescription {
+    #[serde(with = "serde_bytes")]
+    metadata: Vec<u8>,
+    bases: Vec<u64>,
+    place: Place,
+}
+
+#[test]
+fn the_first_release_reads_our_description_and_its_own_serves_us_on_either_path() {
+    let mut prefiller = engine(|ours| {
+        rmp_serde::to_vec(&rmp_serde::from_slice::<FirstDescription>(&ours).unwrap()).unwrap()
+    });
+    for (text, transports) in [(1, "all"), (2, "tcp")] {
+        let params = json!({"engine_config": format!("TLS={transports}")});
+        let (mut decoder, _) = inspected(json!({"ucx_backend_params": params}));
+        assert_eq!(decoder.decode(prompt(text), &prefiller.prefill(prompt(text))), 39);
+        assert_eq!(decoder.counter("bytes_pulled_over_tcp") > 0, transports == "tcp");
+    }
+}
+
+#[test]
+fn an_agent_can_read_from_itself_to_progress_its_worker() {
+    for extra in [
+        json!({}),
+        json!({"ucx_tcp_emulation": true, "ucx_backend_params": {"engine_config": "TLS=tcp"}}),
+    ] {
+        let (_engine, agent) = inspected(extra);
+        agent.read_from_itself().unwrap();
+    }
 }
 
 /// Host memory under another name.

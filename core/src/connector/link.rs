@@ -40,6 +40,9 @@ pub struct SourceStatus {
     pub endpoint: Option<String>,
     /// What it and the driver have counted for it.
     pub counters: BTreeMap<String, u64>,
+    /// What an operator should know of how it serves, such as a slower path that it has taken.
+    #[serde(default)]
+    pub remarks: Vec<String>,
 }
 
 /// What waits for the driver's next step.
@@ -51,11 +54,12 @@ pub struct Mail {
     pub ended_leases: Vec<u64>,
 }
 
-/// The metrics that follow one connector's counters and status.
+/// The metrics and remarks that follow one connector's counters and status.
 #[derive(Default)]
 struct Exported {
     counters: BTreeMap<&'static str, metrics::Counter>,
     healthy: Option<Gauge>,
+    remarks: BTreeMap<&'static str, &'static str>,
 }
 
 #[derive(Default)]
@@ -139,6 +143,7 @@ impl Hub {
             status: Status::Healthy,
             endpoint: None,
             counters: BTreeMap::new(),
+            remarks: Vec::new(),
         });
         (unique, self.link(SourceId::new(sources.len() as u32 - 1)))
     }
@@ -174,6 +179,19 @@ impl Link {
             if let Some(metric) = exported.counters.get(counter) {
                 metric.increment(amount);
             }
+            if let Some(remark) = exported.remarks.get(counter)
+                && !source.remarks.iter().any(|made| made == remark)
+            {
+                source.remarks.push((*remark).to_owned());
+            }
+        });
+    }
+
+    /// Adds `remark` to this connector's [`SourceStatus::remarks`] when it or one of its jobs next
+    /// counts in `counter`. That is how the health shows what only the ranks know.
+    pub fn remark_once_counted(&self, counter: &'static str, remark: &'static str) {
+        self.update(|_, exported| {
+            exported.remarks.insert(counter, remark);
         });
     }
 

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{CopyBuffer, Device, DeviceKind, HostBuffer, StridedCopy};
+use super::{CopyBuffer, Device, DeviceBuffer, DeviceKind, HostBuffer, StridedCopy};
 use crate::geometry::RankLayout;
 use crate::plan::{Blocks, Moves};
 use crate::{GroupId, RegionId, Result, ensure, error};
@@ -189,6 +189,11 @@ impl Pools {
     /// The same for a long-lived buffer that a network writes to by its address.
     pub fn staging_buffer(&self, bytes: u64) -> Result<HostBuffer> {
         self.0.device().pinned_buffer(bytes).map_or_else(|| HostBuffer::new(bytes), Ok)
+    }
+
+    /// Memory of their own kind with any contents, for a transport to try a path without a job.
+    pub fn device_buffer(&self, bytes: u64) -> Result<DeviceBuffer> {
+        self.0.device().allocate(bytes)
     }
 
     /// Lets a library use their device on this thread, until the returned value is dropped.

@@ -41,11 +41,16 @@ impl Life {
     }
 
     fn warnings(&self) -> impl Iterator<Item = String> {
-        self.tally.health.connectors.iter().filter_map(|connector| match &connector.status {
-            Status::NotReady(error) | Status::Unhealthy(error) => {
-                Some(self.locate(&error.clone().in_connector(&connector.name).to_string()))
-            }
-            _ => None,
+        self.tally.health.connectors.iter().flat_map(|connector| {
+            let outage = match &connector.status {
+                Status::NotReady(error) | Status::Unhealthy(error) => {
+                    Some(error.clone().in_connector(&connector.name).to_string())
+                }
+                _ => None,
+            };
+            let remarks =
+                connector.remarks.iter().map(|text| format!("{}: {text}", connector.name));
+            outage.into_iter().chain(remarks).map(|text| self.locate(&text))
         })
     }
 
@@ -183,7 +188,8 @@ pub struct RunReport {
     pub ttft_ms: Option<Latency>,
     /// What went wrong, in words: the first wrong byte, a failed request, a replica that died.
     pub errors: Vec<String>,
-    /// Connectors that were out of service at the end, and a fault that waited for a read in vain.
+    /// Connectors that were out of service at the end, the remarks in their health, and a fault that
+    /// waited for a read in vain.
     pub warnings: Vec<String>,
     faults: Vec<Strike>,
 }
@@ -247,6 +253,11 @@ impl RunReport {
             *self.counters.entry(name.clone()).or_default() += amount;
         }
         self.errors.extend(life.faults());
-        self.warnings.extend(life.warnings());
+        for warning in life.warnings() {
+            // A replica that is restarted would repeat its remarks.
+            if !self.warnings.contains(&warning) {
+                self.warnings.push(warning);
+            }
+        }
     }
 }

@@ -18,6 +18,7 @@ use super::peers::Peers;
 use super::staging::{STAGE_BYTES, StagingPool};
 use super::trap::Trap;
 use crate::config::Settings;
+use crate::fallback::{self, Fallback};
 use crate::handle::LeaseRef;
 use crate::transport::{StopSignal, Target};
 use crate::wire::{Client, Description, RankRequest};
@@ -41,6 +42,13 @@ struct SourceRank {
     remote: RemoteRank,
     channel: OnceCell<Arc<dyn Channel>>,
     turns: Arc<Semaphore>,
+}
+
+/// The channel that one read takes.
+struct Carrier {
+    channel: Arc<dyn Channel>,
+    /// It is kvrelay's own TCP path, in the place of the transport's.
+    is_fallback: bool,
 }
 
 struct Source {
@@ -125,6 +133,7 @@ impl Puller {
                 description: rank.transport,
                 regions: layout.regions().to_vec(),
                 client: Arc::new(Client::new(rank.address, self.peers.settings.clone())),
+                fallback: Fallback::default(),
             },
             channel: OnceCell::new(),
             turns: Arc::new(Semaphore::new(READS_PER_RANK)),
@@ -163,9 +172,13 @@ impl RankPull<'_> {
         tokens: Range<u32>,
         remote: &[RemoteBlocks],
     ) -> Result<()> {
+        // Connecting decides which reads fall back to TCP.
+        self.connect().await?;
+        let device = self.puller.pools.device();
         // A stream is received by the host, which cannot write to a device's memory.
-        let must_stage = self.puller.transport.fabric() == Fabric::Stream
-            && self.puller.pools.device() != DeviceKind::Host;
+        let is_stream = self.puller.transport.fabric() == Fabric::Stream
+            || self.rank.remote.fallback.covers(device);
+        let must_stage = is_stream && device != DeviceKind::Host;
         let cost = if must_stage { route.staged_cost(&tokens)? } else { route.cost(&tokens) };
         if cost.bytes == 0 {
             return Ok(());
@@ -189,9 +202,9 @@ impl RankPull<'_> {
         tokens: Range<u32>,
         remote: &[RemoteBlocks],
     ) -> Result<()> {
-        let (channel, turn) = self.take_turn().await?;
+        let (carrier, turn) = self.take_turn(self.puller.pools.device()).await?;
         let in_flight = self.job.lock().start_transfer(route, tokens, remote)?;
-        self.read(channel, turn, Target::Cache(in_flight)).await?.0.result
+        self.read(carrier, turn, Target::Cache(in_flight)).await?.0.result
     }
 
     async fn read_staged(
@@ -200,14 +213,14 @@ impl RankPull<'_> {
         tokens: Range<u32>,
         remote: &[RemoteBlocks],
     ) -> Result<()> {
-        let (channel, turn) = self.take_turn().await?;
+        let (carrier, turn) = self.take_turn(DeviceKind::Host).await?;
         let Puller { staging, pools, transport, .. } = self.puller;
         let buffer = staging.take(route.buffer_bytes(&tokens), pools, &**transport)?;
         let mut runs = route.staging_runs(&tokens, remote)?;
         runs.iter_mut().for_each(|run| run.local += buffer.memory.as_ptr() as u64);
 
         let (StoppedRead { result, buffer }, _turn) =
-            self.read(channel, turn, Target::Buffer(buffer, runs)).await?;
+            self.read(carrier, turn, Target::Buffer(buffer, runs)).await?;
         result?;
         let mut buffer =
             buffer.ok_or_else(|| error!(Misuse, "the transport answered with another read"))?;
@@ -216,10 +229,21 @@ impl RankPull<'_> {
         Ok(())
     }
 
-    async fn take_turn(&self) -> Result<(Arc<dyn Channel>, OwnedSemaphorePermit)> {
+    async fn connect(&self) -> Result<&Arc<dyn Channel>> {
         let connect =
             || async { self.puller.transport.connect(&self.rank.remote).await.map(Arc::from) };
-        let channel = self.rank.channel.get_or_try_init(connect).await?.clone();
+        self.rank.channel.get_or_try_init(connect).await
+    }
+
+    async fn take_turn(&self, landing: DeviceKind) -> Result<(Carrier, OwnedSemaphorePermit)> {
+        let remote = &self.rank.remote;
+        let is_fallback = remote.fallback.covers(landing);
+        let channel = if is_fallback {
+            remote.fallback.log_once(remote.client.address());
+            remote.tcp_channel().into()
+        } else {
+            self.connect().await?.clone()
+        };
         let turn = self
             .rank
             .turns
@@ -227,19 +251,19 @@ impl RankPull<'_> {
             .acquire_owned()
             .await
             .map_err(|_| error!(Stopped, "the connector has shut down"))?;
-        Ok((channel, turn))
+        Ok((Carrier { channel, is_fallback }, turn))
     }
 
     /// Starts the read before it returns, so that no await lies between a guard and its task.
     fn read(
         &self,
-        channel: Arc<dyn Channel>,
+        Carrier { channel, is_fallback }: Carrier,
         turn: OwnedSemaphorePermit,
         target: Target,
     ) -> impl Future<Output = Result<(StoppedRead, OwnedSemaphorePermit)>> + use<> {
         let read =
             Read::new(self.from.lease, self.rank.remote.client.clone(), target, self.stop.clone());
-        self.count(read.runs());
+        self.count(read.runs(), is_fallback);
         let trap = Trap::take_for(&self.from.address);
         let landed = async move {
             match trap {
@@ -251,9 +275,12 @@ impl RankPull<'_> {
         task.map(|ended| ended.map_err(|cause| error!(Panicked, "the transport failed: {cause}")))
     }
 
-    fn count(&self, runs: &[Run]) {
-        let job = self.job.lock();
-        job.count("bytes_pulled", runs.iter().map(|run| run.len).sum());
+    fn count(&self, runs: &[Run], is_fallback: bool) {
+        let (job, bytes) = (self.job.lock(), runs.iter().map(|run| run.len).sum());
+        job.count("bytes_pulled", bytes);
+        if is_fallback {
+            job.count(fallback::COUNTER, bytes);
+        }
         job.count("runs_pulled", runs.len() as u64);
     }
 }

@@ -1,16 +1,20 @@
+use std::io::ErrorKind;
 use std::sync::Arc;
+use std::time::Duration;
 
 use kvrelay_core::{Error, Result, ensure, error};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::limits::MAX_REPLY_BYTES;
 use super::{Address, Connection, is_loopback};
 use crate::config::Settings;
 
 const MAX_CONNECTIONS: usize = 8;
+const LIVENESS_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Asks one address, over a few connections that each carry one request at a time.
 pub(crate) struct Client {
@@ -64,8 +68,23 @@ impl Client {
         request: &(impl Serialize + Sync),
     ) -> Result<(Reply, Exchange<'_>)> {
         let limit = self.settings.peer_timeout;
-        let attempt = tokio::time::timeout(limit, self.exchange(request)).await;
+        let attempt = timeout(limit, self.exchange(request)).await;
         attempt.map_err(|_| error!(TimedOut, "no answer within peer_timeout_s, {limit:?}"))?
+    }
+
+    /// Resolves when the port refuses a connection, or has taken none for `engine_ttl`, as when its
+    /// machine is gone. The kernel still takes connections for a process that is only frozen.
+    pub(crate) async fn until_gone(&self) {
+        let Settings { network, peer_timeout, peer_ttl, .. } = &*self.settings;
+        let mut last_seen = Instant::now();
+        while last_seen.elapsed() < *peer_ttl {
+            sleep(LIVENESS_INTERVAL).await;
+            match timeout(*peer_timeout, network.connect(&self.address)).await {
+                Ok(Ok(_)) => last_seen = Instant::now(),
+                Ok(Err(cause)) if cause.kind() == ErrorKind::ConnectionRefused => return,
+                Ok(Err(_)) | Err(_) => {}
+            }
+        }
     }
 
     pub(crate) fn locate(&self, error: Error) -> Error {

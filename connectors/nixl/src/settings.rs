@@ -1,0 +1,113 @@
+//! The parameters of NIXL's UCX backend, and the UCX settings that follow from them.
+
+use std::collections::BTreeMap;
+
+use crate::NixlConfig;
+
+/// UCX's settings as `NAME=value,NAME=value`, without the prefix `UCX_`. The last of a name counts.
+const ENGINE_CONFIG: &str = "engine_config";
+/// Whether UCX may emulate a read with messages that the peer answers.
+const EMULATION: &str = "PROTO_EMULATION_ENABLE";
+
+pub(crate) struct UcxSettings {
+    params: BTreeMap<String, String>,
+    variables: BTreeMap<String, String>,
+}
+
+impl UcxSettings {
+    pub(crate) fn from_environment(config: &NixlConfig, loopback_only: bool) -> Self {
+        let variables = std::env::vars_os().filter_map(|(name, value)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        });
+        Self::new(config, loopback_only, variables)
+    }
+
+    fn new(
+        config: &NixlConfig,
+        loopback_only: bool,
+        variables: impl Iterator<Item = (String, String)>,
+    ) -> Self {
+        let variables = variables
+            .filter_map(|(name, value)| Some((name.strip_prefix("UCX_")?.to_owned(), value)));
+        let mut settings =
+            Self { params: config.ucx_backend_params.clone(), variables: variables.collect() };
+        // Without a bound, UCX's registration cache can leak. vLLM sets the same one.
+        settings.set_default("RCACHE_MAX_UNRELEASED", "1024");
+        if loopback_only {
+            // UCX would listen on every device.
+            settings.set_default("NET_DEVICES", "lo");
+        }
+        settings
+    }
+
+    /// What NIXL's UCX backend is created with.
+    pub(crate) fn params(&self) -> &BTreeMap<String, String> {
+        &self.params
+    }
+
+    /// The value that UCX gets for `name`, in NIXL's order of precedence.
+    pub(crate) fn get(&self, name: &str) -> Option<&str> {
+        let configured = || {
+            let settings = self.params.get(ENGINE_CONFIG)?.rsplit(',');
+            settings.filter_map(|setting| setting.split_once('=')).find(|(key, _)| *key == name)
+        };
+        self.variables.get(name).map(String::as_str).or_else(|| Some(configured()?.1))
+    }
+
+    /// A read that UCX would have emulated then fails, with nothing sent.
+    pub(crate) fn forbid_emulation(&mut self) {
+        self.set_default(EMULATION, "n");
+    }
+
+    pub(crate) fn may_emulate(&self) -> bool {
+        let is_no = |value: &str| ["n", "no", "off", "0"].contains(&&*value.to_ascii_lowercase());
+        !self.get(EMULATION).is_some_and(is_no)
+    }
+
+    /// Whether UCX cancels all of an endpoint's operations when one of them fails.
+    pub(crate) fn handles_peer_failure(&self) -> bool {
+        self.params.get("ucx_error_handling_mode").is_none_or(|mode| mode == "peer")
+    }
+
+    /// The operator's `engine_config` and variables override it.
+    fn set_default(&mut self, name: &str, value: &str) {
+        let settings = self.params.entry(ENGINE_CONFIG.to_owned()).or_default();
+        settings.insert_str(0, &format!("{name}={value},"));
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use kvrelay_core::config::Json;
+
+    use super::*;
+
+    pub(crate) fn settings(
+        params: &str,
+        loopback_only: bool,
+        variables: &[(&str, &str)],
+    ) -> UcxSettings {
+        let json = Json::parse(&format!(r#"{{"ucx_backend_params": {params}}}"#)).unwrap();
+        let variables = variables.iter().map(|(name, value)| (name.to_string(), value.to_string()));
+        UcxSettings::new(&json.try_into().unwrap(), loopback_only, variables)
+    }
+
+    #[test]
+    fn other_ucx_settings_keep_it_on_loopback_and_keep_its_registration_cache_bounded() {
+        let given = |loopback_only| {
+            settings(r#"{"engine_config": "TLS=tcp"}"#, loopback_only, &[]).params()[ENGINE_CONFIG]
+                .clone()
+        };
+        assert_eq!(given(true), "NET_DEVICES=lo,RCACHE_MAX_UNRELEASED=1024,TLS=tcp");
+        assert_eq!(given(false), "RCACHE_MAX_UNRELEASED=1024,TLS=tcp");
+    }
+
+    #[test]
+    fn a_variable_overrides_the_config_which_overrides_a_default() {
+        let params = r#"{"engine_config": "NET_DEVICES=eth0"}"#;
+        let variables = [("UCX_NET_DEVICES", "eth1")];
+        assert_eq!(settings("{}", true, &[]).get("NET_DEVICES"), Some("lo"));
+        assert_eq!(settings(params, true, &[]).get("NET_DEVICES"), Some("eth0"));
+        assert_eq!(settings(params, true, &variables).get("NET_DEVICES"), Some("eth1"));
+    }
+}
