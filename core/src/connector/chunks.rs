@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::RequestView;
-use crate::{CacheSpec, Coverage, GroupId};
+use crate::{CacheSpec, Coverage, GroupId, TransferParams};
 
 const ENTRIES_PER_SAVE: usize = 32;
 const SAVES_PER_POOL: usize = 8;
@@ -17,7 +17,8 @@ pub struct SavePoints {
 
 impl SavePoints {
     /// In order: the ends of the prompt's whole chunks within `computed` tokens, and its `available`
-    /// state snapshots. None is given twice for the same reason.
+    /// state snapshots. None is given twice for the same reason, or lies past the request's
+    /// `max_offload_tokens`.
     /// [`CacheSpec::worth_keeping`] says what each group keeps there.
     pub fn advance(
         &mut self,
@@ -27,7 +28,9 @@ impl SavePoints {
         cache: &CacheSpec,
         chunk: u32,
     ) -> Vec<u32> {
-        let prompt = request.prompt_len();
+        // The driver limits `available` too, except at a handoff, whose lease needs all of it.
+        let limit = request.params().number(TransferParams::MAX_OFFLOAD_TOKENS).unwrap_or(Some(0));
+        let prompt = u64::from(request.prompt_len()).min(limit.unwrap_or(u64::MAX)) as u32;
         let chunks = computed.min(prompt).checked_div(chunk).unwrap_or(0);
         let mut points: BTreeSet<_> = (self.chunks_done + 1..=chunks).map(|n| n * chunk).collect();
         self.chunks_done = self.chunks_done.max(chunks);
