@@ -124,6 +124,11 @@ fn drivers_schema() -> Value {
             defaults.quarantine_fraction,
             "The share of the pool that one connector's abandoned loads may pin.",
         ),
+        "media_on_prefiller_only": {
+            "type": "boolean",
+            "default": defaults.media_on_prefiller_only,
+            "description": "The router gives a decoder no media, or dummies in their place.",
+        },
     }})
 }
 

@@ -28,6 +28,7 @@ pub(crate) struct Settings {
     pub(crate) save_wait: Duration,
     pub(crate) save_hold_fraction: f64,
     pub(crate) quarantine_fraction: f64,
+    pub(crate) media_on_prefiller_only: bool,
 }
 
 impl Default for Settings {
@@ -39,6 +40,7 @@ impl Default for Settings {
             save_wait: Duration::from_millis(250),
             save_hold_fraction: 0.5,
             quarantine_fraction: 0.25,
+            media_on_prefiller_only: false,
         }
     }
 }
@@ -61,6 +63,9 @@ impl Settings {
                 .unwrap_or(defaults.save_hold_fraction),
             quarantine_fraction: take_fraction(extra, "quarantine_fraction")?
                 .unwrap_or(defaults.quarantine_fraction),
+            media_on_prefiller_only: extra
+                .take("media_on_prefiller_only")?
+                .unwrap_or(defaults.media_on_prefiller_only),
         })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +46,32 @@ impl CacheIdentity {
     }
 }
 
+/// A run of placeholder tokens, whose KV comes from an image, a sound or a video.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Placeholder {
+    /// Where the run lies in the prompt.
+    pub tokens: Range<u32>,
+    /// A digest of the content.
+    #[serde(with = "serde_bytes")]
+    pub digest: Vec<u8>,
+}
+
+impl Placeholder {
+    /// The `tokens` stand for the content that has this `digest`.
+    pub fn new(tokens: Range<u32>, digest: impl Into<Vec<u8>>) -> Self {
+        Self { tokens, digest: digest.into() }
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Media {
+    first_token: u32,
+    /// The end of its placeholder tokens, if it was given as a [`Placeholder`].
+    end: Option<u32>,
+    digest: Vec<u8>,
+}
+
 /// A request's tokens, with all else about the request that changes its KV.
 #[derive(Clone, Debug, Default)]
 pub struct Prompt {
@@ -52,7 +79,7 @@ pub struct Prompt {
     salt: Option<String>,
     adapter: Option<String>,
     /// Sorted by first token.
-    media: Vec<(u32, Vec<u8>)>,
+    media: Vec<Media>,
 }
 
 impl Prompt {
@@ -79,9 +106,20 @@ impl Prompt {
 
     /// An image, a sound or embeddings that start at `first_token`, by a digest of all the content.
     #[must_use]
-    pub fn media(mut self, first_token: u32, digest: impl Into<Vec<u8>>) -> Self {
-        let at = self.media.partition_point(|(start, _)| *start <= first_token);
-        self.media.insert(at, (first_token, digest.into()));
+    pub fn media(self, first_token: u32, digest: impl Into<Vec<u8>>) -> Self {
+        self.with_media(Media { first_token, end: None, digest: digest.into() })
+    }
+
+    /// The same as [`media`](Self::media), with the same keys, for content that a router may give
+    /// to the prefiller only. A handoff then tells the decoder which tokens it cannot compute.
+    #[must_use]
+    pub fn placeholder(self, Placeholder { tokens, digest }: Placeholder) -> Self {
+        self.with_media(Media { first_token: tokens.start, end: Some(tokens.end), digest })
+    }
+
+    fn with_media(mut self, media: Media) -> Self {
+        let at = self.media.partition_point(|other| other.first_token <= media.first_token);
+        self.media.insert(at, media);
         self
     }
 
@@ -145,6 +183,25 @@ impl KeyChain {
         self.lookahead
     }
 
+    pub(crate) fn placeholders(&self) -> Vec<Placeholder> {
+        let placeholder =
+            |media: &Media| Some(Placeholder::new(media.first_token..media.end?, &*media.digest));
+        self.prompt.media.iter().filter_map(placeholder).collect()
+    }
+
+    /// The chain of the same prompt with other placeholders.
+    pub(crate) fn with_placeholders(&self, placeholders: &[Placeholder]) -> Self {
+        let mut prompt = self.prompt.clone();
+        let mut other_media = std::mem::take(&mut prompt.media);
+        other_media.retain(|media| media.end.is_none());
+        let prompt = placeholders.iter().cloned().fold(prompt, Prompt::placeholder);
+        Self {
+            prompt: other_media.into_iter().fold(prompt, Prompt::with_media),
+            lookahead: self.lookahead,
+            links: RefCell::new(vec![self.links.borrow()[0]]),
+        }
+    }
+
     pub(crate) fn rekey(&mut self, identity: &CacheIdentity) {
         *self = Self::new(identity, std::mem::take(&mut self.prompt));
     }
@@ -155,7 +212,7 @@ impl KeyChain {
 
     pub(crate) fn truncate(&mut self, len: u32) {
         self.prompt.tokens.truncate(len as usize);
-        self.prompt.media.retain(|(start, _)| *start < len);
+        self.prompt.media.retain(|media| media.first_token < len);
         self.links.get_mut().truncate(len as usize / LINK_TOKENS + 1);
     }
 
@@ -181,11 +238,12 @@ impl KeyChain {
         }
         let mut hash = blake3::keyed_hash(&parent.0, &bytes[..(end - start) * 4]);
         let media = &self.prompt.media;
-        let before = |token: usize| media.partition_point(|(first, _)| (*first as usize) < token);
-        for (first, digest) in &media[before(start)..before(end)] {
+        let before =
+            |token: usize| media.partition_point(|item| (item.first_token as usize) < token);
+        for Media { first_token, digest, .. } in &media[before(start)..before(end)] {
             hash = blake3::Hasher::new_derive_key(MEDIA_CONTEXT)
                 .update(hash.as_bytes())
-                .update(&first.to_le_bytes())
+                .update(&first_token.to_le_bytes())
                 .update(digest)
                 .finalize();
         }
@@ -252,6 +310,19 @@ mod tests {
             key(identity(), prompt().media(5, *b"y"), 300),
         ];
         assert_eq!(keys.iter().collect::<HashSet<_>>().len(), keys.len());
+    }
+
+    #[test]
+    fn a_placeholder_has_the_keys_of_media_and_only_it_can_be_replaced() {
+        let photo = Placeholder::new(5..9, *b"photo");
+        let expected = key(identity(), prompt().media(5, *b"photo").media(20, *b"rows"), 300);
+        assert_eq!(
+            key(identity(), prompt().placeholder(photo.clone()).media(20, *b"rows"), 300),
+            expected
+        );
+        let dummy = prompt().placeholder(Placeholder::new(6..9, *b"dummy")).media(20, *b"rows");
+        let replaced = KeyChain::new(&identity(), dummy).with_placeholders(&[photo]);
+        assert_eq!(replaced.key(300), Some(expected));
     }
 
     #[test]

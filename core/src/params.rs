@@ -19,6 +19,9 @@ impl TransferParams {
     pub const DO_REMOTE_PREFILL: &str = "do_remote_prefill";
     /// The key of kvrelay's own field: a handle for each lease, separated by commas.
     pub const HANDLES: &str = "kvrelay_handle";
+    /// The key under which an engine may name the client's call that a prefill belongs to. A call
+    /// with several prompts or samples takes a lease for each, and returns the handle of only one.
+    pub const CALL: &str = "kvrelay_call";
 
     /// The key that limits how many tokens tiers load beyond the engine's own hit.
     pub const MAX_LOAD_TOKENS: &str = "max_load_tokens";

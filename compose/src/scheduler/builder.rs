@@ -83,6 +83,7 @@ impl SchedulerBuilder<'_> {
             cache: cache.clone(),
             settings: stack.settings.clone(),
             abilities,
+            hands_off: stack.root.connector.capabilities().lease().is_some(),
             clock: stack.clock.clone(),
             requests: HashMap::default(),
             dropped: Arc::default(),

@@ -14,6 +14,8 @@ pub struct Hit {
     pub(super) request: (RequestId, u32),
     pub(super) offers: Vec<Offer>,
     pub(super) local: Coverage,
+    /// The engine asked no connector, so a remote prefill is unwanted and not missed.
+    pub(super) local_only: bool,
     cache: CacheSpec,
     tokens: u32,
 }
@@ -110,7 +112,7 @@ impl Scheduler {
     /// the rest of its prompt, as for prompt logprobs, and may still be saved or handed off.
     pub fn local_hit(&mut self, request: &Request, local: &Coverage) -> Result<Hit> {
         self.with_request(request, |this, tracked| {
-            Ok(this.open_hit(tracked, local)?.at_most(u32::MAX))
+            Ok(Hit { local_only: true, ..this.open_hit(tracked, local)? }.at_most(u32::MAX))
         })
     }
 
@@ -126,6 +128,7 @@ impl Scheduler {
             request: (id, tracked.view.attempt()),
             offers: Vec::new(),
             local: local.clone(),
+            local_only: false,
             cache: self.cache.clone(),
             tokens: self.longest_hit(tracked),
         })

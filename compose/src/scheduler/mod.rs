@@ -11,6 +11,7 @@ mod limits;
 mod load;
 mod lookup;
 mod meters;
+mod refusal;
 mod remote_prefill;
 mod request;
 mod save;
@@ -71,8 +72,9 @@ enum Deadline {
 /// For each request:
 ///
 /// 1. [`add_request`](Self::add_request) when it arrives.
-/// 2. [`lookup`](Self::lookup) until it gives a [`Hit`], then allocate and
-///    [`start_load`](Self::start_load), also when there is nothing to load.
+/// 2. [`lookup`](Self::lookup) until it gives a [`Hit`]. End the request if there is a
+///    [`refusal`](Self::refusal). Otherwise allocate and [`start_load`](Self::start_load), also
+///    when there is nothing to load.
 /// 3. If a load started, wait for its [`Verdict`]. After a failure, go back to 2.
 /// 4. [`computed`](Self::computed) for each step that runs it. After
 ///    [`preempt`](Self::preempt), go back to 2.
@@ -88,6 +90,8 @@ pub struct Scheduler {
     cache: CacheSpec,
     settings: Settings,
     abilities: builder::Abilities,
+    /// Whether a connector in the stack can take a remote prefill.
+    hands_off: bool,
     clock: Clock,
 
     requests: HashMap<RequestId, Box<Tracked>>,

@@ -3,6 +3,8 @@
 
 use kvrelay_core::{Error, SourceId, TransferParams, error};
 
+use super::Hit;
+
 pub(super) enum RemotePrefill {
     /// It asked for none, or has resumed with it or with as much from elsewhere.
     Settled,
@@ -48,6 +50,12 @@ impl RemotePrefill {
                 "it was on offer for {reach} tokens, and the engine resumed after {tokens}"
             ));
         }
+    }
+
+    /// Whether it is on offer, and `hit` takes it.
+    pub(super) fn comes_with(&self, hit: &Hit) -> bool {
+        let Self::Awaited { offered_by, .. } = self else { return false };
+        offered_by.iter().any(|(_, reach)| hit.tokens() >= *reach)
     }
 
     /// Why it has not come, if it is still awaited.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use kvrelay_core::connector::{RequestView, Save, SchedulerConnector};
+use kvrelay_core::connector::{Finish, Intent, Placeholder, RequestView, Save, SchedulerConnector};
 use kvrelay_core::hit::HandoffPoint;
 use kvrelay_core::job::Piece;
 use kvrelay_core::{
@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 
 use super::holds::Hold;
 use super::limits::Limits;
+use super::refusal::Media;
 use super::remote_prefill::RemotePrefill;
 use super::{Ending, Scheduler, Usage};
 use crate::messages::{LoadId, StepId};
@@ -94,6 +95,9 @@ pub(super) struct Tracked {
     /// Connectors that have failed it, and are not asked to load for it again.
     pub(super) failed_sources: Vec<SourceId>,
     pub(super) remote_prefill: RemotePrefill,
+    pub(super) media: Media,
+    /// A refusal has been logged and counted.
+    pub(super) refused: bool,
     pub(super) usage: Option<Usage>,
     pub(super) finishing: bool,
 }
@@ -120,9 +124,9 @@ impl Scheduler {
         }
         let id = RequestId::new(self.new_id());
         let view = RequestView::new(id, name.into(), self.cache.identity(), prompt, params);
-        let span = tracing::info_span!("request", %id, name = view.name());
-        let hand_off = span.in_scope(|| self.root.add_request(&view)).hand_off;
+        let (view, span, Intent { hand_off, .. }, media) = self.introduce(view);
         let handoff = self.cache.handoff_point(view.prompt_len()).filter(|_| hand_off);
+        let id = view.id();
         let request = Request {
             id,
             stop_at: handoff.map_or(view.prompt_len(), |point| point.stop),
@@ -137,11 +141,42 @@ impl Scheduler {
             attempt: Attempt::default(),
             failed_sources: Vec::new(),
             remote_prefill,
+            media,
+            refused: false,
             usage: None,
             finishing: false,
         };
         self.requests.insert(id, Box::new(tracked));
         Ok(request)
+    }
+
+    /// Tells the connectors of a new request. If its prefiller had other media, the request takes
+    /// those, so that the KV that arrives is cached under the keys of what it was computed from.
+    fn introduce(&mut self, view: RequestView) -> (RequestView, tracing::Span, Intent, Media) {
+        let span_of = |view: &RequestView| tracing::info_span!("request", id = %view.id(), name = view.name());
+        let span = span_of(&view);
+        let intent = span.in_scope(|| self.root.add_request(&view));
+        let media = Media::of(&view, &intent, self.settings.media_on_prefiller_only);
+        let Some(theirs) =
+            intent.prefillers_placeholders().filter(|it| **it != view.placeholders())
+        else {
+            return (view, span, intent, media);
+        };
+        // Connectors may have started lookups with the request's own keys.
+        let parting = self.root.request_finished(&view, &Finish::new(&Coverage::new(), None));
+        for save in parting.saves {
+            self.drop_save(view.id(), save, "the request has computed nothing");
+        }
+        let view = view.with_placeholders(RequestId::new(self.new_id()), theirs);
+        let span = span_of(&view);
+        let intent = span.in_scope(|| self.root.add_request(&view));
+        (view, span, intent, media)
+    }
+
+    /// The placeholders that are in the request's keys: its prefiller's, if the prefiller had
+    /// other media. The engine's own prefix cache must then go by these too.
+    pub fn placeholders(&mut self, request: &Request) -> Result<Vec<Placeholder>> {
+        Ok(self.tracked(request)?.view.placeholders())
     }
 
     /// Adds generated tokens.

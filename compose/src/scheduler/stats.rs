@@ -95,7 +95,7 @@ pub struct Stats {
     pub lookups_timed_out: u64,
     /// Saves that never ran.
     pub saves_dropped: u64,
-    /// Requests that asked for a remote prefill and ran without one.
+    /// Requests that asked for a remote prefill, and ran or were refused without one.
     pub remote_prefills_missed: u64,
     /// Requests that asked to be handed off and were not.
     pub handoffs_missed: u64,

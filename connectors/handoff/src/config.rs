@@ -13,6 +13,8 @@ use crate::wire::{Address, is_loopback};
 
 const HOST_VARIABLE: &str = "VLLM_NIXL_SIDE_CHANNEL_HOST";
 const PORT_VARIABLE: &str = "VLLM_NIXL_SIDE_CHANNEL_PORT";
+/// Thirty years: no engine runs so long, and sums of it do not overflow.
+const NEVER: Duration = Duration::from_secs(1 << 30);
 
 /// The keys that every handoff connector has in its `kv_connector_extra_config`.
 #[derive(Clone, Debug, Deserialize)]
@@ -26,8 +28,8 @@ pub struct HandoffConfig {
     kv_lease_max_duration: Option<Seconds>,
     /// The wait for each answer from a peer.
     peer_timeout_s: Seconds,
-    /// When an unused peer's connections and plans are dropped.
-    engine_ttl: Seconds,
+    /// When an unused peer's connections and plans are dropped. With 0 or less, never.
+    engine_ttl: f64,
     /// Where it listens. By default VLLM_NIXL_SIDE_CHANNEL_HOST, or 127.0.0.1.
     bind_host: Option<String>,
     /// What peers dial. By default bind_host.
@@ -36,8 +38,10 @@ pub struct HandoffConfig {
     port: Option<Bounded<0, 65535>>,
     /// Each prefill rank listens on this plus its number. By default on a free port.
     first_rank_port: Option<Bounded<1, 65535>>,
-    /// It is added to a fixed port.
+    /// It is added to a fixed port, and times ranks_per_engine to first_rank_port.
     data_parallel_index: Bounded<0, 65535>,
+    /// The ranks of one data-parallel engine: its tensor-parallel size times its pipeline stages.
+    ranks_per_engine: Bounded<1, 1024>,
     /// The host:port of each engine to pair with before reporting healthy.
     #[cfg_attr(feature = "schemars", schemars(with = "Vec<String>"))]
     peers: Vec<Address>,
@@ -51,12 +55,13 @@ impl Default for HandoffConfig {
             kv_lease_duration: Seconds::of_millis::<30_000>(),
             kv_lease_max_duration: None,
             peer_timeout_s: Seconds::of_millis::<10_000>(),
-            engine_ttl: Seconds::of_millis::<3_600_000>(),
+            engine_ttl: 3600.0,
             bind_host: None,
             advertised_host: None,
             port: None,
             first_rank_port: None,
             data_parallel_index: Bounded::of::<0>(),
+            ranks_per_engine: Bounded::of::<1>(),
             peers: Vec::new(),
             shared_secret_file: None,
         }
@@ -75,7 +80,9 @@ pub(crate) struct Settings {
     pub(crate) advertised_host: String,
     /// 0 takes a free one.
     pub(crate) port: u16,
+    /// Of this data-parallel engine.
     first_rank_port: Option<u64>,
+    data_parallel_index: u64,
     pub(crate) peers: Vec<Address>,
     pub(crate) secrets: Secrets,
     pub(crate) network: Arc<dyn Network>,
@@ -84,8 +91,28 @@ pub(crate) struct Settings {
 impl Settings {
     pub(crate) fn rank_port(&self, rank: RankId) -> Result<u16> {
         let port = self.first_rank_port.map_or(0, |first| first + u64::from(rank.get()));
-        u16::try_from(port)
-            .map_err(|_| error!(Config, "first_rank_port plus rank {rank} is {port}, above 65535"))
+        u16::try_from(port).map_err(|_| {
+            error!(
+                Config,
+                "first_rank_port gives rank {rank} of data-parallel engine {} the port {port}, above 65535",
+                self.data_parallel_index
+            )
+        })
+    }
+
+    /// The config's `engine_id` with the data-parallel index, unless vLLM has added that already.
+    pub(crate) fn engine_id(&self, given: &str) -> String {
+        let suffix = format!("_dp{}", self.data_parallel_index);
+        if self.data_parallel_index == 0 || given.ends_with(&suffix) {
+            given.to_owned()
+        } else {
+            format!("{given}{suffix}")
+        }
+    }
+
+    /// How long the requests of one client's call may take to follow each other to an engine.
+    pub(crate) fn sibling_wait(&self) -> Duration {
+        (self.lease / 4).min(Duration::from_secs(2))
     }
 
     pub(crate) fn resolve(
@@ -104,12 +131,14 @@ impl Settings {
             "kv_lease_max_duration is {longest_lease:?}, below kv_lease_duration, {lease:?}"
         );
 
-        let host = variable(HOST_VARIABLE);
-        let bind_host = config.bind_host.or(host.clone()).unwrap_or_else(|| "127.0.0.1".to_owned());
+        let host = variable(HOST_VARIABLE).map(without_brackets);
+        let bind_host = config.bind_host.map(without_brackets).or(host.clone());
+        let bind_host = bind_host.unwrap_or_else(|| "127.0.0.1".to_owned());
         let is_wildcard =
             |host: &str| host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_unspecified());
         let advertised_host = config
             .advertised_host
+            .map(without_brackets)
             .or(host.filter(|_| is_wildcard(&bind_host)))
             .unwrap_or_else(|| bind_host.clone());
         ensure!(
@@ -126,7 +155,9 @@ impl Settings {
                 .into(),
             (None, None) => 0,
         };
-        let port = if base_port == 0 { 0 } else { base_port + config.data_parallel_index.get() };
+        let data_parallel_index = config.data_parallel_index.get();
+        let earlier_ranks = data_parallel_index * config.ranks_per_engine.get();
+        let port = if base_port == 0 { 0 } else { base_port + data_parallel_index };
         let port = u16::try_from(port)
             .map_err(|_| error!(Config, "port plus data_parallel_index is {port}, above 65535"))?;
 
@@ -148,15 +179,30 @@ impl Settings {
             lease,
             longest_lease,
             peer_timeout: config.peer_timeout_s.get(),
-            peer_ttl: config.engine_ttl.get(),
+            peer_ttl: peer_ttl(config.engine_ttl),
             bind_host,
             advertised_host,
             port,
-            first_rank_port: config.first_rank_port.map(Bounded::get),
+            first_rank_port: config.first_rank_port.map(|first| first.get() + earlier_ranks),
+            data_parallel_index,
             peers: config.peers,
             secrets,
             network: Arc::new(Sockets),
         })
+    }
+}
+
+/// vLLM puts the host into a URL, so deployments write an IPv6 address as `[::1]`.
+fn without_brackets(host: String) -> String {
+    let bare = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+    bare.map(str::to_owned).unwrap_or(host)
+}
+
+/// vLLM takes any number for `engine_ttl`, and evicts no peer if it is 0 or less.
+fn peer_ttl(seconds: f64) -> Duration {
+    match Duration::try_from_secs_f64(seconds) {
+        Ok(ttl) if seconds > 0.0 => ttl.clamp(Duration::from_millis(1), NEVER),
+        _ => NEVER,
     }
 }
 
@@ -204,6 +250,41 @@ pub(crate) mod tests {
         let port = |json, rank| resolve(json, &[]).unwrap().rank_port(RankId::new(rank)).ok();
         let fixed = r#"{"first_rank_port": 65533}"#;
         assert_eq!([port("{}", 2), port(fixed, 2), port(fixed, 3)], [Some(0), Some(65535), None]);
+    }
+
+    #[test]
+    fn data_parallel_engines_share_no_port_and_no_id() {
+        let engine = |index| {
+            let keys = r#""port": 5600, "first_rank_port": 5700, "ranks_per_engine": 4"#;
+            resolve(&format!(r#"{{{keys}, "data_parallel_index": {index}}}"#), &[]).unwrap()
+        };
+        let ports = |index| [0, 3].map(|rank| engine(index).rank_port(RankId::new(rank)).unwrap());
+        assert_eq!([0, 1, 2].map(ports), [[5700, 5703], [5704, 5707], [5708, 5711]]);
+        assert_eq!([0, 1].map(|index| engine(index).engine_id("p")), ["p", "p_dp1"]);
+        assert_eq!(engine(1).engine_id("p_dp1"), "p_dp1");
+    }
+
+    #[test]
+    fn an_ipv6_address_may_have_brackets() {
+        let hosts = |json, variables| {
+            let settings = resolve(json, variables).unwrap();
+            [settings.bind_host, settings.advertised_host]
+        };
+        assert_eq!(hosts("{}", &[(HOST_VARIABLE, "[::1]")]), ["::1", "::1"]);
+        assert_eq!(
+            hosts(
+                r#"{"bind_host": "[::]", "advertised_host": "[::1]"}"#,
+                &[(SECRET_VARIABLE, "sixteen-or-more-bytes")]
+            ),
+            ["::", "::1"]
+        );
+    }
+
+    #[test]
+    fn an_engine_ttl_of_zero_or_less_keeps_peers_for_good() {
+        let ttl = |value| resolve(&format!(r#"{{"engine_ttl": {value}}}"#), &[]).unwrap().peer_ttl;
+        assert_eq!(["0", "-1", "-0.5", "1e300"].map(ttl), [NEVER; 4]);
+        assert_eq!(ttl("1000000"), Duration::from_secs(1_000_000));
     }
 
     #[test]

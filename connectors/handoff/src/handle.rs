@@ -2,6 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use kvrelay_core::connector::{Placeholder, RequestView};
 use kvrelay_core::{Key, Result, TransferParams, ensure, error};
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +14,8 @@ use crate::wire::{Address, VERSION, is_loopback, limits};
 pub(crate) const MAX_FIELD_BYTES: usize = 64 << 10;
 /// As many as a stack can have connectors.
 pub(crate) const MAX_HANDLES: usize = 64;
+/// About 160 of vLLM's pictures. Three such handles fit the field.
+const MAX_PLACEHOLDER_BYTES: usize = 15 << 10;
 
 /// Where a lease is kept.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,12 +37,47 @@ pub(crate) struct Handle {
     pub(crate) tokens: u32,
     pub(crate) prefix: Key,
     pub(crate) identity: Key,
+    /// The prompt's placeholders, if it has any. The list is empty if they are too many to carry.
+    /// It follows the other fields as a value of its own, which earlier releases do not read.
+    #[serde(skip)]
+    pub(crate) placeholders: Option<Vec<Placeholder>>,
 }
 
 impl Handle {
     /// `v<wire version>.<body and tag in base64>`
     pub(crate) fn sign(&self, settings: &Settings) -> String {
-        Self::sign_body(rmp_serde::to_vec(self).unwrap_or_default(), settings)
+        let mut body = encode(self);
+        if let Some(placeholders) = &self.placeholders {
+            let list = encode(placeholders);
+            let fits = list.len() <= MAX_PLACEHOLDER_BYTES;
+            body.extend(if fits { list } else { encode(&placeholders[..0]) });
+        }
+        Self::sign_body(body, settings)
+    }
+
+    /// The placeholders with which `request` is the prompt that this handle was made for. There
+    /// are none if it has other tokens, or another salt or adapter.
+    pub(crate) fn placeholders_for(&self, request: &RequestView) -> Option<Vec<Placeholder>> {
+        let is_ours = |request: &RequestView| request.key(self.tokens) == Some(self.prefix);
+        let own = request.placeholders();
+        let Some(listed) = &self.placeholders else { return is_ours(request).then_some(own) };
+        let Some(last) = listed.last() else {
+            // Any token may be one of the unlisted placeholders.
+            let anywhere = Placeholder::new(0..request.prompt_len(), []);
+            return Some(if is_ours(request) { own } else { vec![anywhere] });
+        };
+        let was_appended = |placeholder: &&Placeholder| {
+            let start = placeholder.tokens.start;
+            start >= self.tokens && start > last.tokens.start
+        };
+        let theirs: Vec<_> =
+            listed.iter().chain(own.iter().filter(was_appended)).cloned().collect();
+        let fits = if theirs == own {
+            is_ours(request)
+        } else {
+            is_ours(&request.with_placeholders(request.id(), &theirs))
+        };
+        fits.then_some(theirs)
     }
 
     pub(crate) fn sign_body(mut bytes: Vec<u8>, settings: &Settings) -> String {
@@ -109,7 +147,7 @@ impl Handle {
             "the handle is damaged, forged, or signed with another shared secret"
         );
 
-        let handle: Self = limits::decode(body).map_err(|_| malformed())?;
+        let handle = Self::decode(body).map_err(|_| malformed())?;
         let reachable = settings.secrets.are_set() || is_loopback(&handle.at.address.host);
         ensure!(
             reachable,
@@ -118,6 +156,21 @@ impl Handle {
         );
         Ok(handle)
     }
+
+    fn decode(body: &[u8]) -> Result<Self, rmp_serde::decode::Error> {
+        let mut decoder = rmp_serde::Deserializer::new(body);
+        // It refuses the level that takes its count to 0.
+        decoder.set_max_depth(limits::MAX_NESTING + 1);
+        let mut handle = Self::deserialize(&mut decoder)?;
+        if !decoder.get_ref().is_empty() {
+            handle.placeholders = Some(Vec::deserialize(&mut decoder)?);
+        }
+        Ok(handle)
+    }
+}
+
+fn encode(value: &(impl Serialize + ?Sized)) -> Vec<u8> {
+    rmp_serde::to_vec(value).unwrap_or_default()
 }
 
 pub(crate) fn check_transport(peer: &str, settings: &Settings) -> Result<()> {
@@ -153,6 +206,7 @@ mod tests {
             tokens: 37,
             prefix: key,
             identity: key,
+            placeholders: None,
         }
     }
 
@@ -175,6 +229,22 @@ mod tests {
             Ok(second)
         );
         assert_eq!(find(&format!("junk,{}", first.sign(&settings)), &settings), Ok(first));
+    }
+
+    #[test]
+    fn placeholders_follow_the_fields_that_earlier_releases_read() {
+        let settings = resolve("{}", &[]).unwrap();
+        let plain = handle("first", "127.0.0.1:1");
+        let with = |count| Handle {
+            placeholders: Some(vec![Placeholder::new(3..12, [7; 80]); count]),
+            ..plain.clone()
+        };
+        assert_eq!(find(&with(160).sign(&settings), &settings), Ok(with(160)));
+        assert_eq!(find(&with(1000).sign(&settings), &settings), Ok(with(0)));
+
+        let signed = URL_SAFE_NO_PAD.decode(&with(2).sign(&settings)["v1.".len()..]).unwrap();
+        let body = &signed[..signed.len() - TAG_BYTES];
+        assert_eq!(limits::decode::<Handle>(body).unwrap(), plain);
     }
 
     #[test]

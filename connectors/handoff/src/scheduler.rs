@@ -4,17 +4,18 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use kvrelay_core::connector::{
-    Background, Finish, Intent, JobResult, Link, Load, Lookup, Offer, Outcome, Parting, Progress,
-    RequestView, Runtime, Save, SchedulerConnector, SchedulerContext, Status, Task,
+    Background, Finish, Intent, JobResult, Link, Load, Lookup, Offer, Outcome, Parting,
+    Placeholder, Progress, RequestView, Runtime, Save, SchedulerConnector, SchedulerContext,
+    Status, Task,
 };
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::registry::Role;
 use kvrelay_core::{CacheIdentity, Clock, Key, Payload, RequestId, Result, TransferParams, error};
 
 use crate::config::Settings;
-use crate::decode::{Claim, Pairing, PullOrder, Spares, Standing};
+use crate::decode::{Claim, Pairing, PullOrder, Spares, Standing, another_prompt};
 use crate::handle::{Handle, LeaseRef};
-use crate::prefill::Desk;
+use crate::prefill::{Call, Desk};
 use crate::secret::Nonce;
 use crate::wire::{Address, Description, Listener, RankDescription};
 
@@ -40,6 +41,7 @@ pub(crate) struct HandoffScheduler {
     current: Option<Current>,
     /// For each request that asked for a remote prefill: its claim, or why it has none.
     claims: HashMap<RequestId, (Result<Claim>, Spares)>,
+    newest_request: RequestId,
     background: Vec<Background>,
 }
 
@@ -56,7 +58,7 @@ impl HandoffScheduler {
             engine_id: if context.engine_id().is_empty() {
                 listener.address.to_string()
             } else {
-                context.engine_id().to_owned()
+                settings.engine_id(context.engine_id())
             },
             address: listener.address.clone(),
             spread: u16::from_be_bytes([high, low]),
@@ -65,6 +67,7 @@ impl HandoffScheduler {
             listener: Some(listener),
             current: None,
             claims: HashMap::new(),
+            newest_request: RequestId::new(0),
             settings,
             link,
             runtime,
@@ -94,23 +97,41 @@ impl HandoffScheduler {
         self.current.as_ref().ok_or_else(|| error!(Unavailable, "the engine is still starting"))
     }
 
-    fn claim(&self, request: &RequestView) -> Option<(Result<Claim>, Spares)> {
+    /// Claims the request's lease. If the handle is for the request's tokens, it returns the
+    /// placeholders that the prefiller had.
+    fn claim(&mut self, request: &RequestView) -> Option<Vec<Placeholder>> {
         let Current { identity, pairing, .. } = self.current.as_ref()?;
-        let (handle, others) = Handle::find(request.params(), &self.name, &self.settings);
-        let start = |handle| {
-            Claim::start(
-                handle,
-                request,
-                *identity,
-                pairing.clone(),
-                &self.runtime,
-                self.link.clone(),
-            )
+        let (handle, mut others) = Handle::find(request.params(), &self.name, &self.settings);
+        let prefilled = handle.iter().chain(&others).find_map(|it| it.placeholders_for(request));
+        if prefilled.as_ref().is_some_and(|theirs| *theirs != request.placeholders()) {
+            // The driver adds the request again with those, and the claim is made then.
+            return prefilled;
+        }
+        let for_a_sibling = prefilled.is_none()
+            && handle.iter().chain(&others).any(|handle| {
+                handle.identity == *identity && self.may_have_a_sibling(request, handle)
+            });
+        let spares = |handles| Spares::new(handles, self.settings.clone(), self.runtime.clone());
+        let entry = if for_a_sibling {
+            let reason = handle.as_ref().err().cloned().unwrap_or_else(another_prompt);
+            others.extend(handle);
+            (Err(reason), spares(others).for_a_sibling())
+        } else {
+            let (pairing, link) = (pairing.clone(), self.link.clone());
+            let start =
+                |handle| Claim::start(handle, request, *identity, pairing, &self.runtime, link);
+            (handle.and_then(start), spares(others))
         };
-        Some((
-            handle.and_then(start),
-            Spares::new(others, self.settings.clone(), self.runtime.clone()),
-        ))
+        self.claims.insert(request.id(), entry);
+        prefilled
+    }
+
+    /// vLLM gives all prompts of one call the same params, so the prompt that `handle` was made for
+    /// may be just before or behind `request`. A rejection, whose prompt is `[0]`, is of a whole
+    /// call, and need only wait for a claim that this engine has already sent.
+    fn may_have_a_sibling(&self, request: &RequestView, handle: &Handle) -> bool {
+        let mut claims = self.claims.values().filter_map(|(claim, _)| claim.as_ref().ok());
+        request.tokens() != [0] || claims.any(|claim| claim.handle.at == handle.at)
     }
 
     fn offer(&self, claim: &Claim) -> Result<Lookup> {
@@ -140,6 +161,7 @@ impl HandoffScheduler {
             tokens,
             prefix,
             identity: self.current()?.identity,
+            placeholders: Some(request.placeholders()).filter(|list| !list.is_empty()),
         };
         let params = TransferParams::default()
             .with_flag(TransferParams::DO_REMOTE_PREFILL, true)
@@ -155,7 +177,11 @@ impl HandoffScheduler {
             Task::new(&(lease, prefix)).with_memo(lease),
             self.settings.longest_lease,
         );
-        self.desk.grant(lease, prefix, hold);
+        let call = match request.params().text(TransferParams::CALL) {
+            Ok(Some(name)) => Call::Named(name.to_owned()),
+            _ => Call::Unnamed { prefix, requests: request.id()..=self.newest_request },
+        };
+        self.desk.grant(lease, prefix, call, hold);
         Ok(Parting::default().with_save(save).with_params(params))
     }
 }
@@ -173,14 +199,18 @@ impl SchedulerConnector for HandoffScheduler {
 
     fn add_request(&mut self, request: &RequestView) -> Intent {
         let asks = |key| request.params().flag(key) == Ok(true);
-        if asks(TransferParams::DO_REMOTE_PREFILL) && self.settings.role != Role::Producer {
-            self.claims.extend(self.claim(request).map(|claim| (request.id(), claim)));
-        }
+        self.newest_request = request.id();
+        let mut intent = Intent::default();
         if asks(TransferParams::DO_REMOTE_DECODE) && self.settings.role != Role::Consumer {
-            Intent::hand_off()
-        } else {
-            Intent::default()
+            intent = Intent::hand_off();
         }
+        if asks(TransferParams::DO_REMOTE_PREFILL)
+            && self.settings.role != Role::Producer
+            && let Some(placeholders) = self.claim(request)
+        {
+            intent = intent.prefilled_with(placeholders);
+        }
+        intent
     }
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
@@ -211,7 +241,10 @@ impl SchedulerConnector for HandoffScheduler {
     }
 
     fn computed(&mut self, request: &RequestView, _: &Progress<'_>) -> Vec<Save> {
-        self.claims.remove(&request.id());
+        // A sibling's lease is left alone for as long as the call may last.
+        if self.claims.get(&request.id()).is_some_and(|(_, spares)| !spares.are_for_a_sibling()) {
+            self.claims.remove(&request.id());
+        }
         Vec::new()
     }
 

@@ -39,6 +39,7 @@ pub use task::{JobResult, Outcome, Parting, Save, Task};
 
 use crate::geometry::CacheLayout;
 use crate::job::{LoadJob, SaveJob};
+pub use crate::key::Placeholder;
 use crate::memory::Pools;
 use crate::{CacheIdentity, Payload, Result, SourceId};
 

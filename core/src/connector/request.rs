@@ -1,7 +1,7 @@
 use std::ops::Range;
 
 use crate::events::BlockHash;
-use crate::key::KeyChain;
+use crate::key::{KeyChain, Placeholder};
 use crate::{CacheIdentity, Coverage, Key, Prompt, RequestId, SourceId, TransferParams};
 
 /// A request, as connectors see it.
@@ -46,6 +46,25 @@ impl RequestView {
     /// The key of its first `position` tokens, unless it is too short for that.
     pub fn key(&self, position: u32) -> Option<Key> {
         self.chain.key(position)
+    }
+
+    /// The media that were given by [`Prompt::placeholder`], in order.
+    pub fn placeholders(&self) -> Vec<Placeholder> {
+        self.chain.placeholders()
+    }
+
+    /// The same request as it would have arrived under `id` with other placeholders.
+    #[must_use]
+    pub fn with_placeholders(&self, id: RequestId, placeholders: &[Placeholder]) -> Self {
+        Self {
+            id,
+            name: self.name.clone(),
+            attempt: 0,
+            prompt_len: self.prompt_len,
+            chain: self.chain.with_placeholders(placeholders),
+            block_hashes: Vec::new(),
+            params: self.params.clone(),
+        }
     }
 
     /// Its `kv_transfer_params`.
@@ -123,18 +142,33 @@ impl RequestView {
 pub struct Intent {
     #[doc(hidden)]
     pub hand_off: bool,
+    prefilled_with: Option<Vec<Placeholder>>,
 }
 
 impl Intent {
     /// It will lease the request's KV to a decoder. The driver then tells the engine where to
     /// stop, and holds what the decoder will need until [`Finish::handoff`].
     pub fn hand_off() -> Self {
-        Self { hand_off: true }
+        Self { hand_off: true, ..Self::default() }
+    }
+
+    /// Says that the remote prefill that the request asks for is of the request's own tokens, and
+    /// that the prefiller had these `placeholders`. If they are not the request's, the driver
+    /// finishes the request at once, and adds it again with them under a new id.
+    #[must_use]
+    pub fn prefilled_with(self, placeholders: Vec<Placeholder>) -> Self {
+        Self { prefilled_with: Some(placeholders), ..self }
+    }
+
+    /// What [`prefilled_with`](Self::prefilled_with) was given.
+    pub fn prefillers_placeholders(&self) -> Option<&[Placeholder]> {
+        self.prefilled_with.as_deref()
     }
 
     /// For a composite: adds the intent of its child `_source`.
     pub fn add_child(&mut self, _source: SourceId, child: Self) {
         self.hand_off |= child.hand_off;
+        self.prefilled_with = self.prefilled_with.take().or(child.prefilled_with);
     }
 }
 

@@ -43,6 +43,8 @@ pub(super) struct ActiveLoad {
     name: String,
     tokens: u32,
     local_tokens: u32,
+    /// A short load must reach this far, since the engine cannot compute the tokens before.
+    least_tokens: u32,
     shared: Coverage,
     pieces: Vec<Piece>,
     /// Kept to the end: they pin what is being read, and may take over from one that fails.
@@ -83,6 +85,7 @@ impl Scheduler {
                 "the hit is not from a lookup of this attempt of request {}",
                 request.id()
             );
+            tracked.media.check_setting()?;
             let missing = hit.missing();
             let pieces =
                 BlockFinder { cache: &this.cache, known: [&[], &[]], tables }.pieces(&missing)?;
@@ -119,6 +122,7 @@ impl Scheduler {
             name: tracked.view.name().to_owned(),
             tokens: hit.tokens(),
             local_tokens: hit.local_tokens(),
+            least_tokens: tracked.media.first_computable_token(),
             shared: hit.shared(),
             hold: self.holds.take(&pieces),
             pieces,

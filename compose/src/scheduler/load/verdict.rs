@@ -87,7 +87,9 @@ impl Scheduler {
             && load.jobs.is_empty()
             && policy == FailurePolicy::Recompute;
         match whole_blocks_delivered(&self.cache, load) {
-            tokens if may_be_short && tokens > load.local_tokens => LoadResult::Short(tokens),
+            tokens if may_be_short && tokens > load.local_tokens && tokens >= load.least_tokens => {
+                LoadResult::Short(tokens)
+            }
             _ => LoadResult::Failed(error, policy),
         }
     }

@@ -77,13 +77,26 @@ impl Claim {
 /// ends those that no other connector of the stack has claimed by then.
 pub(crate) struct Spares {
     leases: Vec<LeaseRef>,
+    /// How long after the drop they are ended.
+    delay: Duration,
     settings: Arc<Settings>,
     runtime: Runtime,
 }
 
 impl Spares {
     pub(crate) fn new(handles: Vec<Handle>, settings: Arc<Settings>, runtime: Runtime) -> Self {
-        Self { leases: handles.into_iter().map(|handle| handle.at).collect(), settings, runtime }
+        let leases = handles.into_iter().map(|handle| handle.at).collect();
+        Self { leases, delay: Duration::ZERO, settings, runtime }
+    }
+
+    /// Leaves time for another request to claim them.
+    pub(crate) fn for_a_sibling(mut self) -> Self {
+        self.delay = self.settings.sibling_wait();
+        self
+    }
+
+    pub(crate) fn are_for_a_sibling(&self) -> bool {
+        !self.delay.is_zero()
     }
 }
 
@@ -94,7 +107,11 @@ impl Drop for Spares {
         }
         // One connection at a time and none kept, since a client chooses how many there are.
         let (leases, settings) = (std::mem::take(&mut self.leases), self.settings.clone());
+        let delay = self.delay;
         self.runtime.spawn(async move {
+            if !delay.is_zero() {
+                tokio::time::sleep(delay).await;
+            }
             for LeaseRef { address, lease, .. } in leases {
                 release(&Client::new(address, settings.clone()), lease, None).await;
             }
@@ -108,7 +125,7 @@ async fn release(prefiller: &Client, lease: Nonce, claim: Option<Nonce>) {
     }
 }
 
-fn another_prompt() -> Error {
+pub(crate) fn another_prompt() -> Error {
     error!(Incompatible, "the handle was made for another prompt, salt or adapter")
 }
 

@@ -7,7 +7,7 @@ mod pull;
 mod staging;
 mod trap;
 
-pub(crate) use claim::{Claim, Spares, Standing};
+pub(crate) use claim::{Claim, Spares, Standing, another_prompt};
 pub(crate) use pairing::Pairing;
 pub(crate) use pull::{PullOrder, Puller};
 pub use trap::ReadTrap;

@@ -68,6 +68,7 @@ pub(crate) fn handle(at: LeaseRef) -> Handle {
         tokens: 39,
         prefix: prefix(),
         identity: SMALL.describe().0.identity().fingerprint(),
+        placeholders: None,
     }
 }
 

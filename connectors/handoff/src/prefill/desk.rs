@@ -7,7 +7,7 @@ use kvrelay_core::connector::{Lease, Link};
 use kvrelay_core::{Clock, Key, Result, error};
 use parking_lot::Mutex;
 
-use super::leases::Leases;
+use super::leases::{Call, Leases};
 use crate::config::Settings;
 use crate::secret::Nonce;
 use crate::wire::{Connection, Description, EngineRequest, Service};
@@ -23,7 +23,11 @@ pub(crate) struct Desk {
 impl Desk {
     pub(crate) fn new(settings: &Settings, clock: Clock, link: Link) -> Self {
         Self {
-            leases: Mutex::new(Leases::new(settings.lease, settings.longest_lease)),
+            leases: Mutex::new(Leases::new(
+                settings.lease,
+                settings.longest_lease,
+                settings.sibling_wait(),
+            )),
             description: Mutex::default(),
             clock,
             link,
@@ -45,8 +49,8 @@ impl Desk {
             .ok_or_else(|| error!(Unavailable, "the engine is still starting"))
     }
 
-    pub(crate) fn grant(&self, id: Nonce, prefix: Key, hold: Lease) {
-        self.leases.lock().grant(id, prefix, hold, self.clock.now());
+    pub(crate) fn grant(&self, id: Nonce, prefix: Key, call: Call, hold: Lease) {
+        self.leases.lock().grant(id, prefix, call, hold, self.clock.now());
         self.link.count("leases_granted", 1);
     }
 

@@ -1,16 +1,47 @@
 //! The lease state machine. It is handed the time and does no I/O.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use kvrelay_core::{Key, Result, ensure, error};
+use kvrelay_core::{Key, RequestId, Result, ensure, error};
 
 use crate::secret::Nonce;
 
 const MAX_CLAIMS: usize = 4096;
 
+/// The client's call that a lease was granted for. A call with several prompts or samples takes a
+/// lease for each, and the router gets the handle of only one.
+pub(crate) enum Call {
+    /// As the engine has named it.
+    Named(String),
+    /// The engine names no calls. Requests for one prompt that were in the engine at the same time
+    /// are then taken for one call's samples.
+    Unnamed {
+        prefix: Key,
+        /// From the lease's own request to the last that arrived before it finished.
+        requests: RangeInclusive<RequestId>,
+    },
+}
+
+impl Call {
+    fn is(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Named(ours), Self::Named(theirs)) => ours == theirs,
+            (
+                Self::Unnamed { prefix, requests: ours },
+                Self::Unnamed { prefix: same, requests },
+            ) => prefix == same && ours.start() <= requests.end() && requests.start() <= ours.end(),
+            _ => false,
+        }
+    }
+}
+
 struct Lease<Hold> {
     prefix: Key,
+    call: Call,
+    /// Another lease of its call has been released, so that no decoder is expected for this one.
+    surplus: bool,
     /// Until when each claim stands. Until the first is made, the grant stands in as `None`.
     claims: HashMap<Option<Nonce>, Instant>,
     ends_by: Instant,
@@ -21,24 +52,39 @@ impl<Hold> Lease<Hold> {
     fn stands(&self, now: Instant) -> bool {
         now < self.ends_by && self.claims.values().any(|until| now < *until)
     }
+
+    /// Whether its time is up although a decoder should have released it.
+    fn has_expired(&self, now: Instant) -> bool {
+        !self.stands(now) && !self.surplus
+    }
 }
 
 /// The leases of one prefiller. Each keeps a `Hold`, which is dropped when it ends.
 pub(super) struct Leases<Hold> {
     duration: Duration,
     longest: Duration,
+    /// How long a surplus lease still stands, in case it was another call's after all.
+    surplus_wait: Duration,
     leases: HashMap<Nonce, Lease<Hold>>,
 }
 
 impl<Hold> Leases<Hold> {
-    pub(super) fn new(duration: Duration, longest: Duration) -> Self {
-        Self { duration, longest, leases: HashMap::new() }
+    pub(super) fn new(duration: Duration, longest: Duration, surplus_wait: Duration) -> Self {
+        Self { duration, longest, surplus_wait, leases: HashMap::new() }
     }
 
-    pub(super) fn grant(&mut self, lease: Nonce, prefix: Key, hold: Hold, now: Instant) {
+    pub(super) fn grant(
+        &mut self,
+        lease: Nonce,
+        prefix: Key,
+        call: Call,
+        hold: Hold,
+        now: Instant,
+    ) {
         let claims = HashMap::from([(None, now + self.duration)]);
+        let ends_by = now + self.longest;
         self.leases
-            .insert(lease, Lease { prefix, claims, ends_by: now + self.longest, _hold: hold });
+            .insert(lease, Lease { prefix, call, surplus: false, claims, ends_by, _hold: hold });
     }
 
     /// Makes or renews a claim, and says for how long it stands.
@@ -61,6 +107,7 @@ impl<Hold> Leases<Hold> {
             Unavailable,
             "the lease has {MAX_CLAIMS} claims"
         );
+        lease.surplus = false;
         lease.claims.remove(&None);
         lease.claims.insert(Some(claim), now + self.duration);
         Ok(self.duration)
@@ -73,21 +120,31 @@ impl<Hold> Leases<Hold> {
             && lease.stands(now)
             && lease.claims.remove(&claim).is_some()
             && !lease.stands(now)
+            && let Some(ended) = self.leases.remove(&id)
         {
-            self.leases.remove(&id);
+            self.give_up_the_rest_of(&ended.call, now);
         }
     }
 
-    /// Ends the leases whose time is up, and says how many.
+    fn give_up_the_rest_of(&mut self, call: &Call, now: Instant) {
+        for lease in self.leases.values_mut().filter(|lease| lease.call.is(call)) {
+            if let Some(until) = lease.claims.get_mut(&None).filter(|until| now < **until) {
+                *until = (*until).min(now + self.surplus_wait);
+                lease.surplus = true;
+            }
+        }
+    }
+
+    /// Ends the leases whose time is up, and says how many of them a decoder should have released.
     pub(super) fn expire(&mut self, now: Instant) -> u64 {
-        let before = self.leases.len();
+        let expired = self.leases.values().filter(|lease| lease.has_expired(now)).count();
         self.leases.retain(|_, lease| lease.stands(now));
-        (before - self.leases.len()) as u64
+        expired as u64
     }
 
     /// Ends a lease whatever its claims. Says whether it had outlived its time.
     pub(super) fn revoke(&mut self, lease: Nonce, now: Instant) -> bool {
-        self.leases.remove(&lease).is_some_and(|lease| !lease.stands(now))
+        self.leases.remove(&lease).is_some_and(|lease| lease.has_expired(now))
     }
 
     pub(super) fn clear(&mut self) {
@@ -111,12 +168,18 @@ mod tests {
         CacheIdentity::new(model, Dtype::Bf16).fingerprint()
     }
 
+    fn unnamed(prompt: &str, request: u64, newest: u64) -> Call {
+        let requests = RequestId::new(request)..=RequestId::new(newest);
+        Call::Unnamed { prefix: key(prompt), requests }
+    }
+
     /// A lease of 30 s that lives 100 s at most, its hold, and the time by seconds.
     fn granted() -> (Leases<Arc<()>>, Weak<()>, impl Fn(u64) -> Instant) {
         let (start, hold) = (Instant::now(), Arc::new(()));
         let watch = Arc::downgrade(&hold);
-        let mut leases = Leases::new(Duration::from_secs(30), Duration::from_secs(100));
-        leases.grant(LEASE, key("p"), hold, start);
+        let mut leases =
+            Leases::new(Duration::from_secs(30), Duration::from_secs(100), Duration::from_secs(2));
+        leases.grant(LEASE, key("p"), unnamed("p", 1, 3), hold, start);
         (leases, watch, move |seconds| start + Duration::from_secs(seconds))
     }
 
@@ -184,6 +247,28 @@ mod tests {
         assert_eq!(claim(MAX_CLAIMS, 2).unwrap_err().to_string(), "the lease has 4096 claims");
         assert!(claim(0, 20).is_ok());
         assert!(claim(MAX_CLAIMS, 31).is_ok());
+    }
+
+    #[test]
+    fn the_unclaimed_leases_of_a_call_end_soon_after_the_one_that_was_read() {
+        for (call, claimed, ends) in [
+            (unnamed("p", 2, 3), false, true),
+            (unnamed("p", 2, 3), true, false),
+            (unnamed("p", 4, 4), false, false),
+            (unnamed("other", 2, 3), false, false),
+            (Call::Named("another call".to_owned()), false, false),
+        ] {
+            let (mut leases, _, at) = granted();
+            let (other, hold) = (Nonce([9; 16]), Arc::new(()));
+            leases.grant(other, key("p"), call, hold.clone(), at(0));
+            leases.claim(LEASE, FIRST, key("p"), at(1)).unwrap();
+            leases.release(LEASE, Some(FIRST), at(2));
+            if claimed {
+                leases.claim(other, SECOND, key("p"), at(3)).unwrap();
+            }
+            assert_eq!((leases.expire(at(4)), Arc::strong_count(&hold) == 1), (0, ends));
+            assert_eq!(leases.expire(at(40)), u64::from(!ends));
+        }
     }
 
     #[test]

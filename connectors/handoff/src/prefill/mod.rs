@@ -6,3 +6,4 @@ mod leases;
 
 pub(crate) use desk::Desk;
 pub(crate) use exports::Exports;
+pub(crate) use leases::Call;

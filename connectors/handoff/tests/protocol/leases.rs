@@ -91,6 +91,20 @@ fn the_lease_outlasts_a_sibling_that_is_served_and_one_that_is_rejected() {
 }
 
 #[test]
+fn another_prompt_of_the_same_call_leaves_the_lease_to_its_own() {
+    let (mut prefiller, mut decoder) = pair();
+    let params = prefiller.prefill(prompt(1));
+    let other = decoder.admit(prompt(2), &params);
+    assert_eq!(decoder.load(&other), Ok(0));
+    let _pins = decoder.scheduler.computed(&other.request, 40, &(), &[]).unwrap();
+    // By the end of a whole handoff, a release that the other prompt had sent would have arrived.
+    assert_eq!(decoder.decode(prompt(3), &prefiller.prefill(prompt(3))), 39);
+
+    assert_eq!(decoder.decode(prompt(1), &params), 39);
+    prefiller.until_unpinned();
+}
+
+#[test]
 fn a_queued_request_renews_its_lease_while_an_unclaimed_one_expires() {
     let mut prefiller = Engine::tcp(json!({"kv_lease_duration": 0.06}));
     let mut decoder = Engine::tcp(json!({}));

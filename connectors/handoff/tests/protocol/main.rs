@@ -5,3 +5,4 @@ mod leases;
 mod one_sided;
 mod params;
 mod peers;
+mod refusals;

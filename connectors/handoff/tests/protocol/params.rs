@@ -4,7 +4,7 @@ use kvrelay::{Prompt, TransferParams};
 use pretty_assertions::assert_eq;
 use serde_json::{Value, json};
 
-use crate::engine::{pair, prompt};
+use crate::engine::{Engine, pair, prompt};
 
 fn fields(params: &TransferParams) -> Value {
     serde_json::from_str(&params.to_json()).unwrap()
@@ -110,7 +110,9 @@ fn a_handle_serves_its_own_prefix_alone_and_the_prefiller_lets_go_either_way() {
         ("a salt", prompt(1).salt("tenant"), 0),
         ("an adapter", prompt(1).adapter("lora"), 0),
     ] {
-        let (mut prefiller, mut decoder) = pair();
+        let mut prefiller = Engine::tcp(json!({}));
+        // It waits a quarter of this for the handle's own prompt.
+        let mut decoder = Engine::tcp(json!({"kv_lease_duration": 0.1}));
         assert_eq!(decoder.decode(asked, &prefiller.prefill(prompt(1))), loaded, "{case}");
         let missed = decoder.scheduler.stats().remote_prefills_missed;
         assert_eq!(missed, u64::from(loaded == 0), "{case}");
