@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use kvrelay::connector::Status;
+use kvrelay::connector::{Placeholder, Status};
 use kvrelay::events::EventOptions;
 use kvrelay::{
     BlockId, BlockTables, CacheSpec, Coverage, Ending, ErrorKind, FailurePolicy, GroupId, Hit,
@@ -70,6 +70,8 @@ pub(crate) struct Bridge {
     /// The request that vLLM has parked for each load.
     parked: HashMap<LoadId, String>,
     pub(crate) received: Vec<String>,
+    /// Why the last lookup's request must end with an error, if it must.
+    pub(crate) refusal: Option<String>,
     pub(crate) pins: Vec<u32>,
     pub(crate) unpins: Vec<u32>,
     cache: CacheSpec,
@@ -106,6 +108,7 @@ impl Bridge {
             hits: HashMap::new(),
             parked: HashMap::new(),
             received: Vec::new(),
+            refusal: None,
             pins: Vec::new(),
             unpins: Vec::new(),
             cache,
@@ -140,11 +143,17 @@ impl Bridge {
         Ok(stop_at)
     }
 
+    /// The placeholders in the request's keys, which may be its prefiller's.
+    pub(crate) fn placeholders(&mut self, name: &str) -> Result<Vec<Placeholder>> {
+        self.driver.placeholders(&find(&mut self.requests, name)?.handle)
+    }
+
     pub(crate) fn set_block_hashes(&mut self, name: &str, hashes: &[PyBackedBytes]) -> Result<()> {
         self.driver.append_block_hashes(&find(&mut self.requests, name)?.handle, hashes)
     }
 
     /// The tokens that connectors have beyond vLLM's own `local` ones, once they have answered.
+    /// A request that must not run gets no answer, and leaves a [`refusal`](Self::refusal).
     pub(crate) fn lookup(
         &mut self,
         name: &str,
@@ -161,11 +170,14 @@ impl Bridge {
             true => self.driver.lookup(&tracked.handle, &held)?,
             false => Some(self.driver.local_hit(&tracked.handle, &held)?),
         };
-        Ok(hit.map(|hit| {
-            let external = hit.tokens().saturating_sub(local);
-            self.hits.insert(name.to_owned(), (local, hit));
-            external
-        }))
+        let Some(hit) = hit else { return Ok(None) };
+        if let Some(reason) = self.driver.refusal(&tracked.handle, &hit)? {
+            self.refusal = Some(reason.to_string());
+            return Ok(None);
+        }
+        let external = hit.tokens().saturating_sub(local);
+        self.hits.insert(name.to_owned(), (local, hit));
+        Ok(Some(external))
     }
 
     /// Starts to load `external` tokens of the last lookup, and returns them by connector. vLLM

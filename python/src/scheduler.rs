@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 use std::mem::take;
 
+use kvrelay::connector::Placeholder;
 use kvrelay::{Ending, Prompt, Result, TransferParams};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -18,6 +19,9 @@ struct PromptFields {
     tokens: PyBackedBytes,
     salt: Option<String>,
     adapter: Option<String>,
+    /// The first token, the end and the digest of each.
+    placeholders: Vec<(u32, u32, String)>,
+    /// Other inputs that change the KV from a token on, such as embeddings.
     media: Vec<(u32, String)>,
 }
 
@@ -27,6 +31,9 @@ impl PromptFields {
         let prompt = Prompt::new(Vec::from_iter(tokens));
         let prompt = self.salt.iter().fold(prompt, Prompt::salt);
         let prompt = self.adapter.iter().fold(prompt, Prompt::adapter);
+        let prompt = self.placeholders.iter().fold(prompt, |prompt, (start, end, digest)| {
+            prompt.placeholder(Placeholder::new(*start..*end, digest.as_bytes()))
+        });
         self.media.iter().fold(prompt, |prompt, (at, digest)| prompt.media(*at, digest.as_bytes()))
     }
 }
@@ -71,6 +78,14 @@ impl Scheduler {
         self.bridge.with(py, |bridge| {
             bridge.add_request(name, prompt.prompt(), TransferParams::from_json(params))
         })
+    }
+
+    fn placeholders(&self, py: Python<'_>, name: &str) -> PyResult<Vec<(u32, u32, String)>> {
+        let fields = |Placeholder { tokens, digest, .. }| {
+            (tokens.start, tokens.end, String::from_utf8_lossy(&digest).into_owned())
+        };
+        self.bridge
+            .with(py, |bridge| Ok(bridge.placeholders(name)?.into_iter().map(fields).collect()))
     }
 
     fn set_block_hashes(
@@ -146,6 +161,10 @@ impl Scheduler {
 
     fn take_received(&self) -> PyResult<Vec<String>> {
         self.bridge.peek(|bridge| take(&mut bridge.received))
+    }
+
+    fn take_refusal(&self) -> PyResult<Option<String>> {
+        self.bridge.peek(|bridge| bridge.refusal.take())
     }
 
     fn take_events(&self) -> PyResult<Vec<Event>> {

@@ -2,14 +2,23 @@
 
 import hashlib
 import json
+import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from kvrelay.vllm import _versions
+from kvrelay.vllm._adapters import Adapters
+from kvrelay.vllm._media import Media
+
+_POSITION_DELTA = "mrope_position_delta"
+# vLLM's frontend adds 8 random digits to an id, the prompt's number to that of a completion, and
+# the sample's number in front of both.
+_REQUEST_ID = re.compile(r"(?:\d+_)?(?:(cmpl-.+)-\d+-[0-9a-f]{8}|(.+-[0-9a-f]{8}))", re.DOTALL)
 
 
 @dataclass
@@ -19,7 +28,10 @@ class Prompt:
     tokens: bytes
     salt: str | None
     adapter: str | None
+    placeholders: list[tuple[int, int, str]]
+    """The first token, the end and the digest of each picture, sound and video."""
     media: list[tuple[int, str]]
+    """The other inputs, which no decoder can do without."""
 
 
 @dataclass
@@ -31,21 +43,79 @@ class Progress:
     states: list[tuple[int, int, int]]
 
 
-def prompt_of(request: Any) -> Prompt:
-    tokens = request._all_token_ids
-    lora = request.lora_request
-    media = [
-        (item.mm_position.offset, f"{item.modality} {item.mm_position.length} {item.identifier}")
-        for item in request.mm_features
+class Prompts:
+    """Reads the requests of one engine."""
+
+    def __init__(self, vllm_config: Any) -> None:
+        self._media = Media(vllm_config)
+        self._adapters = Adapters()
+        self._uses_mrope = vllm_config.model_config.uses_mrope
+
+    def read(self, request: Any) -> Prompt:
+        tokens = request._all_token_ids
+        adapter = self._adapters.identify(request.lora_request) if request.lora_request else None
+        if adapter and adapter.replaces_another:
+            # vLLM's prefix cache knows an adapter by name and path, and tiers save what it serves.
+            _hash_as_if(request, cache_salt=json.dumps([adapter.weights, request.cache_salt]))
+        placeholders = [self._media.placeholder(item, tokens) for item in request.mm_features]
+        if not placeholders and (delta := _position_delta(request)):
+            # It stands in for media, so it gives way to the prefiller's list of them.
+            placeholders = [(0, 0, f"positions {delta!r:.100}")]
+        return Prompt(
+            tokens=(tokens if isinstance(tokens, array) else array("i", tokens)).tobytes(),
+            salt=request.cache_salt or None,
+            adapter=adapter.key if adapter else None,
+            placeholders=placeholders,
+            media=list(_other_inputs(request)),
+        )
+
+    def lacks_positions(self, request: Any) -> bool:
+        """Whether the model would place the tokens after the prefiller's media wrongly."""
+        return self._uses_mrope and not request.mm_features and _position_delta(request) is None
+
+
+def hash_with(request: Any, placeholders: list[tuple[int, int, str]]) -> None:
+    """Makes vLLM's prefix cache know the request by its prefiller's media, and not by its own."""
+    features = [
+        MultiModalFeatureSpec(None, "image", digest, PlaceholderRange(start, max(1, end - start)))
+        for start, end, digest in placeholders
     ]
+    _hash_as_if(request, mm_features=features)
+
+
+def _hash_as_if(request: Any, **fields: Any) -> None:
+    """Only the block hashes see `fields`. The model still gets the request's own."""
+    hasher = request._block_hasher
+    if hasher is None:
+        return
+
+    def hash_new_blocks(request: Any) -> Any:
+        own = {name: vars(request)[name] for name in fields}
+        vars(request).update(fields)
+        try:
+            return hasher(request)
+        finally:
+            vars(request).update(own)
+
+    request._block_hasher = hash_new_blocks
+    request.block_hashes.clear()
+    request.update_block_hashes()
+
+
+def _position_delta(request: Any) -> Any:
+    """From 0.35 on, a decoder without a prompt's media shifts its M-RoPE positions by this."""
+    params = request.kv_transfer_params
+    if _versions.release() == "0.32" or not isinstance(params, dict):
+        return None
+    return params.get(_POSITION_DELTA)
+
+
+def _other_inputs(request: Any) -> Iterator[tuple[int, str]]:
     if request.prompt_embeds is not None:
-        media.append((0, _digest_of_embeddings(request)))
-    return Prompt(
-        tokens=(tokens if isinstance(tokens, array) else array("i", tokens)).tobytes(),
-        salt=request.cache_salt or None,
-        adapter=json.dumps([lora.lora_name, lora.lora_path]) if lora else None,
-        media=media,
-    )
+        yield 0, _digest_of_embeddings(request)
+    pooling = (request.pooling_params and request.pooling_params.extra_kwargs) or {}
+    if (token_types := pooling.get("compressed_token_type_ids")) is not None:
+        yield 0, f"token types {token_types}"
 
 
 def _digest_of_embeddings(request: Any) -> str:
@@ -54,10 +124,20 @@ def _digest_of_embeddings(request: Any) -> str:
     return f"embeddings {digest.hexdigest()}"
 
 
+def asks_for(request: Any, flag: str) -> bool:
+    params = request.kv_transfer_params
+    return isinstance(params, dict) and params.get(flag) is True
+
+
 def params_of(request: Any) -> str:
     """They come from a client, and the driver counts what is malformed."""
+    params = request.kv_transfer_params or {}
+    if asks_for(request, "do_remote_decode") and (
+        call := _REQUEST_ID.fullmatch(request.request_id)
+    ):
+        params = params | {"kvrelay_call": call[1] or call[2]}
     try:
-        return json.dumps(request.kv_transfer_params or {})
+        return json.dumps(params)
     except (TypeError, ValueError, RecursionError):
         return ""
 

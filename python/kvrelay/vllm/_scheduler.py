@@ -4,6 +4,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
@@ -14,7 +15,8 @@ from kvrelay.vllm import _versions
 from kvrelay.vllm._config import HANDOFFS, Config, kinds_by_name
 from kvrelay.vllm._events import Events
 from kvrelay.vllm._messages import Step
-from kvrelay.vllm._requests import Progress, Tracked, params_of, prompt_of
+from kvrelay.vllm._refusals import Refusals, calling_scheduler
+from kvrelay.vllm._requests import Progress, Prompts, Tracked, asks_for, hash_with, params_of
 from kvrelay.vllm._versions import Group, logger
 
 # Reading a block table costs time in its length, so generated tokens are declared this seldom.
@@ -45,6 +47,14 @@ class SchedulerHalf:
         self._requests: dict[str, Tracked] = {}
         self._last_admission: dict[str, int] = {}
 
+    @cached_property
+    def _refusals(self) -> Refusals:
+        return Refusals(calling_scheduler(self._manager))
+
+    @cached_property
+    def _prompts(self) -> Prompts:
+        return Prompts(calling_scheduler(self._manager).vllm_config)
+
     def wait_for_peers(self) -> None:
         """vLLM asks no connector for its health, so an engine is held back until it can pair."""
         next_notice = time.monotonic() + 1
@@ -58,10 +68,13 @@ class SchedulerHalf:
         # A streaming session rewrites its prompt as it runs, so it is neither loaded nor saved.
         if request.resumable:
             self.driver.reject(params_of(request))
+            if asks_for(request, "do_remote_prefill") and {*HANDOFFS} & {*self._kinds.values()}:
+                self._refuse(request, "a streaming-input session cannot take a remote prefill")
             return
-        stop_at = self.driver.add_request(
-            request.request_id, prompt_of(request), params_of(request)
-        )
+        prompt = self._prompts.read(request)
+        stop_at = self.driver.add_request(request.request_id, prompt, params_of(request))
+        if asks_for(request, "do_remote_prefill"):
+            self._take_prefillers_media(request, prompt.placeholders)
         tracked = self._requests[request.request_id] = Tracked(request)
         if stop_at < request.num_prompt_tokens and not _versions.must_compute_prompt(request):
             tracked.stop_after(stop_at, self._pool.hash_block_size)
@@ -70,12 +83,18 @@ class SchedulerHalf:
             self.driver.set_block_hashes(request.request_id, request.block_hashes)
 
     def lookup(self, request: Any, local: int) -> int | None:
+        if self._refusals.end_if_refused(request):
+            return None
         tracked = self._requests.get(request.request_id)
         if tracked is None:
             return 0
         tracked.promised = (local, 0)
         may_load = not _versions.must_compute_prompt(request)
-        return self.driver.lookup(request.request_id, tracked.take_new_tokens(), local, may_load)
+        hit = self.driver.lookup(request.request_id, tracked.take_new_tokens(), local, may_load)
+        if hit is None and (reason := self.driver.take_refusal()):
+            self._refusals.add(request, reason)
+            self._refusals.end_if_refused(request)
+        return hit
 
     def admit(self, request: Any, blocks: Any, external: int) -> None:
         tracked = self._requests.get(request.request_id)
@@ -154,6 +173,23 @@ class SchedulerHalf:
 
     def take_events(self) -> list[Any]:
         return self._events.translate(self.driver.take_events()) if self._events else []
+
+    def _take_prefillers_media(self, request: Any, own: list[tuple[int, int, str]]) -> None:
+        placeholders = self.driver.placeholders(request.request_id)
+        if placeholders == own:
+            return
+        hash_with(request, placeholders)
+        if self._prompts.lacks_positions(request):
+            self._refuse(
+                request,
+                "only the prefiller has the prompt's media, and the model's M-RoPE positions "
+                "depend on them. Beside media_on_prefiller_only, the router must give the decoder "
+                "dummies of the same shape, or pass on vLLM 0.35's mrope_position_delta",
+            )
+
+    def _refuse(self, request: Any, reason: str) -> None:
+        logger.warning("kvrelay refuses request %s: %s", request.request_id, reason)
+        self._refusals.add(request, reason)
 
     def _progress(
         self, name: str, scheduled: int, offered: Sequence[tuple[int, int, int]]

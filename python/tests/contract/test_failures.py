@@ -109,3 +109,31 @@ def test_a_load_that_passes_its_deadline_fails(start):
     assert decoder.ask(PROMPT, params).sources == COLD
     assert decoder.counted("load_timeouts") == 1
     prefiller.step()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("handle", ["of a prefiller that has gone", "dropped by the router"])
+def test_a_missed_remote_prefill_obeys_the_fail_policy(start, shape, handle):
+    prefiller = start(model.FULL, producer())
+    decoder = start(model.FULL, consumer(), policy="fail", **shape)
+    params = prefiller.prefill(PROMPT)
+    prefiller.stop()
+    if handle == "dropped by the router":
+        del params["kvrelay_handle"]
+    answer = decoder.serve(PROMPT, params)
+    assert (answer.finish, answer.ran, decoder.counted("remote_prefills_missed")) == (
+        "error",
+        [],
+        1,
+    )
+    assert decoder.serve(PROMPT).sources == COLD
+
+
+def test_the_fail_policy_spares_a_request_that_needs_no_remote_prefill(start):
+    no_handle = {"do_remote_prefill": True}
+    decoder = start(model.FULL, consumer(), policy="fail")
+    assert decoder.serve(PROMPT, no_handle, sampling={"prompt_logprobs": 1}).sources == COLD
+    assert decoder.serve(PROMPT, no_handle).sources == (13, 320, 0)
+    assert decoder.serve(PROMPT + text(16), no_handle).finish == "error"
+    # Its remote prefills are for a connector beside kvrelay's.
+    assert start(model.FULL, offload(), policy="fail").serve(PROMPT, no_handle).sources == COLD

@@ -1,8 +1,12 @@
 """Prefill to decode. The model checks every loaded byte as it computes on."""
 
+import socket
+from unittest import mock
+
 import model
 import pytest
 from configs import consumer, multi, offload, producer, store
+from deployment import Deployment
 from engine import text
 
 import kvrelay
@@ -100,8 +104,121 @@ def test_a_request_rejected_before_admission_ends_its_lease(start):
     assert (prefiller.used_blocks(), prefiller.counted("leases_expired")) == (0, 0)
 
 
+@pytest.mark.parametrize("policy", ["recompute", "fail"])
+@pytest.mark.parametrize("own_prompt", ["first", "last"])
+def test_the_prompts_of_one_call_leave_the_lease_to_the_handles_own(start, own_prompt, policy):
+    prefiller = start(model.FULL, producer())
+    decoder = start(model.FULL, consumer(), policy=policy)
+    params = prefiller.prefill(PROMPT)
+    own = decoder.add(PROMPT, params) if own_prompt == "first" else None
+    others = [decoder.add(text(100, seed), params) for seed in (1, 2)]
+    if own is None:
+        decoder.run_until(lambda: all(answer.finish for answer in others))
+        own = decoder.add(PROMPT, params)
+    decoder.settle()
+    assert own.sources == HANDED_OFF
+    expected = ("length", (100, 0, 0)) if policy == "recompute" else ("error", None)
+    assert [(answer.finish, answer.sources) for answer in others] == [expected] * 2
+    assert decoder.counted("remote_prefills_missed") == 2
+
+
+def prefill_together(prefiller, prompts, names=None):
+    """Returns each request's params. The harness gives no way to name a request but this."""
+    add = prefiller.scheduler.add_request
+    answers = []
+    for prompt, name in zip(prompts, names or [None] * len(prompts), strict=True):
+        with mock.patch.object(prefiller.scheduler, "add_request"):
+            answer = prefiller.add(prompt, {"do_remote_decode": True}, max_tokens=1)
+        answer.request.request_id = name or answer.request.request_id
+        prefiller.answers[answer.request.request_id] = answer
+        add(answer.request)
+        answers.append(answer)
+    prefiller.run_until(lambda: all(answer.finish for answer in answers))
+    prefiller.step()
+    return [answer.params for answer in answers]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "names"),
+    [
+        ([PROMPT] * 3, [f"{sample}_chatcmpl-x-0123abcd" for sample in range(3)]),
+        ([PROMPT, text(50, 1)], ["cmpl-x-0-0123abcd", "cmpl-x-1-4567ef01"]),
+        ([PROMPT] * 3, None),
+    ],
+)
+def test_the_other_leases_of_a_call_end_with_the_one_that_was_read(start, prompts, names):
+    decoder = start(model.FULL, consumer())
+    prefiller = start(model.FULL, producer())
+    params, *_ = prefill_together(prefiller, prompts, names)
+    assert decoder.serve(PROMPT, params).sources == HANDED_OFF
+    prefiller.settle()
+    counts = [prefiller.counted(name) for name in ("leases_granted", "leases_expired")]
+    assert (prefiller.used_blocks(), counts) == (0, [len(prompts), 0])
+
+
+def test_another_calls_lease_for_the_same_prompt_stands(start):
+    decoder = start(model.FULL, consumer(), prefix_caching=False)
+    prefiller = start(model.FULL, producer(), prefix_caching=False)
+    names = ["0_chatcmpl-x-0123abcd", "1_chatcmpl-x-0123abcd", "chatcmpl-x-4567ef01"]
+    first, _, other = prefill_together(prefiller, [PROMPT] * 3, names)
+    decoder.serve(PROMPT, first)
+    prefiller.run_until(lambda: prefiller.used_blocks() <= 21)
+    assert decoder.serve(PROMPT, other).sources == HANDED_OFF
+
+
+@pytest.mark.parametrize("tier", ["offload", "store"])
+def test_a_recurrent_prefill_that_limits_its_tiers_drops_no_save(start, tmp_path, tier):
+    tier = offload() if tier == "offload" else store(tmp_path)
+    prefiller, decoder = start(model.GDN, multi(producer(), tier)), start(model.GDN, consumer())
+    asked = {"do_remote_decode": True, "max_offload_tokens": 0}
+    params = prefiller.ask(PROMPT, asked, max_tokens=1).params
+    prefiller.step()
+    assert decoder.serve(PROMPT, params).sources == HANDED_OFF
+    prefiller.settle()
+    assert (prefiller.counted("saves_dropped"), prefiller.counted("saved_bytes")) == (0, 0)
+
+
+def unused_ports(count):
+    """The first of so many in a row, below those that the kernel gives out by itself."""
+    for first in range(21000, 32000, count):
+        try:
+            for port in range(first, first + count):
+                with socket.socket() as probe:
+                    probe.bind(("127.0.0.1", port))
+        except OSError:
+            continue
+        return first
+    raise AssertionError("no ports are free")
+
+
+def test_data_parallel_engines_share_one_config(start):
+    port = unused_ports(6)
+    config = producer(port=port, first_rank_port=port + 2, ranks_per_engine=2) | {"engine_id": "p"}
+    decoder = start(model.FULL, consumer(), prefix_caching=False)
+    plain, names = Deployment.vllm_config, []
+    for index in range(2):
+
+        def at_index(deployment, index=index):
+            vllm_config = plain(deployment)
+            vllm_config.parallel_config.data_parallel_index = index
+            return vllm_config
+
+        with mock.patch.object(Deployment, "vllm_config", at_index):
+            params = start(model.FULL, config, tp=2).prefill(PROMPT)
+        assert decoder.serve(PROMPT, params).sources == HANDED_OFF
+        names.append((params["remote_engine_id"], params["remote_port"] - port))
+    assert names == [("p", 0), ("p_dp1", 1)]
+
+
+def test_the_side_channel_host_may_have_brackets(start, monkeypatch):
+    monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_HOST", "[127.0.0.1]")
+    prefiller, decoder = (start(model.FULL, role(engine_ttl=0)) for role in (producer, consumer))
+    assert decoder.ask(PROMPT, prefiller.prefill(PROMPT)).sources == HANDED_OFF
+
+
 def test_another_prompt_is_a_counted_miss(start):
-    prefiller, decoder = start(model.FULL, producer()), start(model.FULL, consumer())
+    prefiller = start(model.FULL, producer())
+    decoder = start(model.FULL, consumer(kv_lease_duration=0.1))
     answer = decoder.ask(text(333, seed=1), prefiller.prefill(PROMPT))
     assert (answer.sources, decoder.counted("remote_prefills_missed")) == ((333, 0, 0), 1)
 

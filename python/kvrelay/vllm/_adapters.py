@@ -1,0 +1,109 @@
+"""What names a LoRA adapter's weights in a key."""
+
+import hashlib
+import json
+import os
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+
+from kvrelay.vllm._versions import logger
+
+_TRUST_PATHS = "KVRELAY_TRUST_ADAPTER_PATHS"
+_SETTINGS = "adapter_config.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
+
+_Stamp = list[tuple[int, int, int]]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    key: str
+    weights: str | None = None
+    """A digest of its files, where the scheduler can read them."""
+    replaces_another: bool = False
+    """This engine has seen other weights under its name and path."""
+
+
+@dataclass
+class _Files:
+    """Those behind one of vLLM's adapter ids."""
+
+    stamp: _Stamp
+    weights: str
+    changed: bool = False
+
+
+class Adapters:
+    def __init__(self) -> None:
+        self._trust_paths = os.environ.get(_TRUST_PATHS) == "1"
+        self._files: dict[tuple[int, str], _Files] = {}
+        self._versions: dict[tuple[str, str], set[str]] = {}
+
+    def identify(self, lora: Any) -> Adapter:
+        key = [lora.lora_name, lora.lora_path]
+        if lora.is_3d_lora_weight:
+            key.append("3d")
+        files = None if self._trust_paths else self._look_at(lora)
+        if files is None:
+            return Adapter(json.dumps(key))
+        versions = self._versions.setdefault((lora.lora_name, lora.lora_path), set())
+        versions.add(files.weights)
+        # vLLM tells no connector when it reads an id's files again, so the workers may have either.
+        key.append(f"unknown {uuid.uuid4()}" if files.changed else files.weights)
+        return Adapter(json.dumps(key), files.weights, len(versions) > 1)
+
+    def _look_at(self, lora: Any) -> _Files | None:
+        known = self._files.get((lora.lora_int_id, lora.lora_path))
+        try:
+            paths = _files_in(_folder_of(lora.lora_path))
+            stamp = _stamp_of(paths)
+            if known and known.stamp == stamp:
+                return known
+            weights = _digest_of(paths)
+        except (OSError, ValueError):
+            # A loaded adapter outlives its files, and a remote worker's files may not be here.
+            return known
+        if known is None:
+            known = self._files[lora.lora_int_id, lora.lora_path] = _Files(stamp, weights)
+        elif weights != known.weights:
+            known.changed = True
+            logger.warning(
+                "The files of the adapter %s have changed. kvrelay shares none of its KV until "
+                "it is unloaded and loaded again, or loaded from a new path",
+                lora.lora_name,
+            )
+        known.stamp, known.weights = stamp, weights
+        return known
+
+
+def _folder_of(lora_path: str) -> Path:
+    """As in vLLM, a relative path that does not exist names a repository on the Hub."""
+    folder = Path(os.path.expanduser(lora_path))
+    if folder.is_absolute() or folder.exists():
+        return folder
+    cached = try_to_load_from_cache(lora_path, _SETTINGS)
+    return Path(cached).parent if isinstance(cached, str) else folder
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """The settings, which hold the scale, and the file of weights that vLLM prefers."""
+    weights = next((name for name in _WEIGHTS if (folder / name).is_file()), _WEIGHTS[0])
+    return [folder / _SETTINGS, folder / weights]
+
+
+def _stamp_of(paths: list[Path]) -> _Stamp:
+    return [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in map(Path.stat, paths)]
+
+
+def _digest_of(paths: list[Path]) -> str:
+    """It reads them whole, once for each load, as vLLM itself does between two steps."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,51 @@
+"""Ends one request with an error, whatever `kv_load_failure_policy` says.
+
+vLLM gives a connector no hook for that. Its scheduler does keep the waiting requests that it will
+fail at the end of the step, for grammars that do not compile, and a refused request joins them.
+"""
+
+import inspect
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from kvrelay import Error
+from kvrelay.vllm import _versions
+
+
+def calling_scheduler(kv_cache_manager: Any) -> Any:
+    """The scheduler whose hook is running. vLLM hands a connector only its cache manager."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller: Any = frame.f_locals.get("self")
+        if isinstance(caller, Scheduler) and caller.kv_cache_manager is kv_cache_manager:
+            return caller
+        frame = frame.f_back
+    raise Error("kvrelay's scheduler hooks must be called by vLLM's Scheduler or a subclass of it")
+
+
+class Refusals:
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._reasons: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+
+    def add(self, request: Any, reason: str) -> None:
+        self._reasons[request] = f"kvrelay: {reason}"
+
+    def end_if_refused(self, request: Any) -> bool:
+        """Call it from a lookup, which must then leave the request waiting."""
+        reason = self._reasons.get(request)
+        if reason is None:
+            return False
+        failing = self._scheduler.grammar_compile_error_reqs
+        # vLLM ignores the lookup of a request that skips the cache, as for prompt logprobs.
+        if _versions.release() == "0.32":
+            request.skip_reading_prefix_cache = False
+            failing.add(request.request_id)
+        else:
+            from vllm.outputs import RequestError
+
+            request.prefix_cache_hit_limit = None
+            failing[request.request_id] = RequestError(code="kv_transfer_error", message=reason)
+        return True

@@ -1,0 +1,29 @@
+"""Requests with pictures, for a model that has no encoder."""
+
+import torch
+from vllm.multimodal.inputs import (
+    MultiModalFeatureSpec,
+    MultiModalFieldElem,
+    MultiModalKwargsItem,
+    MultiModalSharedField,
+    PlaceholderRange,
+)
+
+
+def picture(identifier, *, at=3, length=9, is_embed=None, **inputs):
+    """The fields of a request with one picture. Each of `inputs` becomes a tensor of that value."""
+    field = MultiModalSharedField(batch_size=1)
+    elements = {
+        name: MultiModalFieldElem(torch.full((3, 8, 8), value, dtype=torch.bfloat16), field)
+        for name, value in inputs.items()
+    }
+    data = MultiModalKwargsItem(elements) if inputs else None
+    place = PlaceholderRange(at, length, is_embed)
+    return {"mm_features": [MultiModalFeatureSpec(data, "image", identifier, place)]}
+
+
+def without_encoder(engine):
+    engine.scheduler._try_schedule_encoder_inputs = lambda _request, _done, new, budget, **_: (
+        ([], new, budget, [], [])
+    )
+    return engine
