@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,7 +42,8 @@ class Adapters:
         self._files: dict[tuple[int, str], _Files] = {}
         self._versions: dict[tuple[str, str], set[str]] = {}
 
-    def identify(self, lora: Any) -> Adapter:
+    def identify(self, lora: Any, nonce: str) -> Adapter:
+        """The key of an adapter whose weights are unknown holds `nonce`."""
         key = [lora.lora_name, lora.lora_path]
         if lora.is_3d_lora_weight:
             key.append("3d")
@@ -53,7 +53,7 @@ class Adapters:
         versions = self._versions.setdefault((lora.lora_name, lora.lora_path), set())
         versions.add(files.weights)
         # vLLM tells no connector when it reads an id's files again, so the workers may have either.
-        key.append(f"unknown {uuid.uuid4()}" if files.changed else files.weights)
+        key += [files.weights, nonce] if files.changed else [files.weights]
         return Adapter(json.dumps(key), files.weights, len(versions) > 1)
 
     def _look_at(self, lora: Any) -> _Files | None:
@@ -72,8 +72,8 @@ class Adapters:
         elif weights != known.weights:
             known.changed = True
             logger.warning(
-                "The files of the adapter %s have changed. kvrelay shares none of its KV until "
-                "it is unloaded and loaded again, or loaded from a new path",
+                "The files of the adapter %s have changed. kvrelay's tiers serve none of its KV "
+                "until it is unloaded and loaded again, or loaded from a new path",
                 lora.lora_name,
             )
         known.stamp, known.weights = stamp, weights

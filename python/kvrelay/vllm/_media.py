@@ -6,7 +6,6 @@ vLLM's identifier of an item enters a key only if it names the content in every 
 import hashlib
 import os
 import re
-import uuid
 from typing import Any
 
 import torch
@@ -35,16 +34,17 @@ class Media:
         self._metadata = PlaceholderMetadataResolver(vllm_config.model_config)
         self._trust_uuids = os.environ.get(_TRUST_UUIDS) == "1"
 
-    def placeholder(self, item: Any, tokens: Any) -> tuple[int, int, str]:
-        """The first token, the end and the digest of one of a request's `mm_features`."""
+    def placeholder(self, item: Any, tokens: Any, nonce: str) -> tuple[int, int, str]:
+        """The first token, the end and the digest of one of a request's `mm_features`.
+        The digest of an item whose content is unknown holds `nonce`."""
         place = item.mm_position
         start, end = place.offset, place.offset + place.length
-        digest = f"{item.modality} {place.length} {self._name(item)}"
+        digest = f"{item.modality} {place.length} {self._name(item, nonce)}"
         if place.is_embed is not None and not _follows_from(place.is_embed, tokens[start:end]):
             digest += f" mask {hashlib.sha256(bytes(place.is_embed.tolist())).hexdigest()}"
         return start, end, digest
 
-    def _name(self, item: Any) -> str:
+    def _name(self, item: Any, nonce: str) -> str:
         # With an adapter on the encoder, the identifier is the hash behind the adapter's name.
         own = item.mm_hash or item.identifier
         if self._names_content(own):
@@ -52,11 +52,13 @@ class Media:
         if self._has_inputs(item) and (digest := _digest_of_inputs(item)):
             return f"{item.identifier.removesuffix(own)}inputs {digest}"
         logger.warning_once(
-            "kvrelay shares no KV of media that have neither a content hash nor inputs that it "
-            "can hash. If each uuid names one content for good, set %s=1",
+            "kvrelay's tiers serve no KV of media that have neither a content hash nor inputs "
+            "to hash. If each uuid names one content for good, set %s=1",
             _TRUST_UUIDS,
         )
-        return f"unknown {uuid.uuid4()}"
+        # A router gives both engines the same uuid, but each counts for itself.
+        is_uuid = _is_clients_uuid(own) and not _COUNTER.search(own)
+        return f"unknown {nonce} {item.identifier if is_uuid else ''}"
 
     def _has_inputs(self, item: Any) -> bool:
         # vLLM's shared-memory cache leaves an address in place of the inputs.

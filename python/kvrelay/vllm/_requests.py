@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import uuid
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from kvrelay.vllm import _versions
 from kvrelay.vllm._adapters import Adapters
 from kvrelay.vllm._media import Media
 
+_NONCE = "kvrelay_nonce"
 _POSITION_DELTA = "mrope_position_delta"
 # vLLM's frontend adds 8 random digits to an id, the prompt's number to that of a completion, and
 # the sample's number in front of both.
@@ -32,6 +34,8 @@ class Prompt:
     """The first token, the end and the digest of each picture, sound and video."""
     media: list[tuple[int, str]]
     """The other inputs, which no decoder can do without."""
+    for_decoder: dict[str, str]
+    """What a decoder needs in its params to arrive at the same keys."""
 
 
 @dataclass
@@ -52,26 +56,38 @@ class Prompts:
         self._uses_mrope = vllm_config.model_config.uses_mrope
 
     def read(self, request: Any) -> Prompt:
-        tokens = request._all_token_ids
-        adapter = self._adapters.identify(request.lora_request) if request.lora_request else None
+        tokens, lora, nonce = request._all_token_ids, request.lora_request, _nonce_of(request)
+        adapter = self._adapters.identify(lora, nonce) if lora else None
         if adapter and adapter.replaces_another:
             # vLLM's prefix cache knows an adapter by name and path, and tiers save what it serves.
             _hash_as_if(request, cache_salt=json.dumps([adapter.weights, request.cache_salt]))
-        placeholders = [self._media.placeholder(item, tokens) for item in request.mm_features]
+        placeholders = [self._media.placeholder(it, tokens, nonce) for it in request.mm_features]
         if not placeholders and (delta := _position_delta(request)):
             # It stands in for media, so it gives way to the prefiller's list of them.
             placeholders = [(0, 0, f"positions {delta!r:.100}")]
+        names = [adapter.key if adapter else "", *(digest for _, _, digest in placeholders)]
         return Prompt(
             tokens=(tokens if isinstance(tokens, array) else array("i", tokens)).tobytes(),
             salt=request.cache_salt or None,
             adapter=adapter.key if adapter else None,
             placeholders=placeholders,
             media=list(_other_inputs(request)),
+            for_decoder={_NONCE: nonce} if any(nonce in name for name in names) else {},
         )
 
     def lacks_positions(self, request: Any) -> bool:
         """Whether the model would place the tokens after the prefiller's media wrongly."""
         return self._uses_mrope and not request.mm_features and _position_delta(request) is None
+
+
+def _nonce_of(request: Any) -> str:
+    """It keeps KV of unknown content from every request but the two halves of one handoff."""
+    given = asks_for(request, "do_remote_prefill") and request.kv_transfer_params.get(_NONCE)
+    return (
+        given
+        if isinstance(given, str) and len(given) == 32 and given.isalnum()
+        else uuid.uuid4().hex
+    )
 
 
 def hash_with(request: Any, placeholders: list[tuple[int, int, str]]) -> None:
@@ -145,8 +161,9 @@ def params_of(request: Any) -> str:
 class Tracked:
     """A request that the driver knows."""
 
-    def __init__(self, request: Any) -> None:
+    def __init__(self, request: Any, for_decoder: dict[str, str]) -> None:
         self.request = request
+        self.for_decoder = for_decoder
         self.declared = 0
         """The tokens that were final at its last progress."""
         self.promised = (0, 0)

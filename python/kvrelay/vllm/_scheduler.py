@@ -75,7 +75,7 @@ class SchedulerHalf:
         stop_at = self.driver.add_request(request.request_id, prompt, params_of(request))
         if asks_for(request, "do_remote_prefill"):
             self._take_prefillers_media(request, prompt.placeholders)
-        tracked = self._requests[request.request_id] = Tracked(request)
+        tracked = self._requests[request.request_id] = Tracked(request, prompt.for_decoder)
         if stop_at < request.num_prompt_tokens and not _versions.must_compute_prompt(request):
             tracked.stop_after(stop_at, self._pool.hash_block_size)
         if self._events:
@@ -160,7 +160,7 @@ class SchedulerHalf:
         progress = tracked.progress(computed, tables, states)
         params = self.driver.finish(progress, request.status in _COMPLETED)
         self._move_pins()
-        return json.loads(params) if params else None
+        return json.loads(params) | tracked.for_decoder if params else None
 
     def reset(self) -> None:
         if "StoreConnector" in self._kinds.values():

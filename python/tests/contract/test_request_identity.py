@@ -58,14 +58,15 @@ def test_a_number_that_vllm_has_hashed_with_processor_kwargs_is_no_content_hash(
     assert sources == [COLD, COLD]
 
 
-def test_a_picture_is_handed_off_although_its_numbers_differ(start, monkeypatch):
+@pytest.mark.parametrize("inputs", [{"pixel_values": 1}, {}])
+def test_a_picture_is_handed_off_although_its_numbers_differ(start, monkeypatch, inputs):
     # The model takes a picture's identifier for its content.
     def hashes(request, tokens):
         return model.prefix_hashes(SimpleNamespace(**vars(request) | picture("green")), tokens)
 
     monkeypatch.setattr(engine, "prefix_hashes", hashes)
     prefiller, decoder = (without_encoder(start(model.FULL, it)) for it in (producer(), consumer()))
-    first, second = (picture(f"uuid:renderer0-mm-{n}-image-0", pixel_values=1) for n in (1, 2))
+    first, second = (picture(f"uuid:renderer0-mm-{n}-image-0", **inputs) for n in (1, 2))
     params = prefiller.ask(PROMPT, {"do_remote_decode": True}, max_tokens=1, **first).params
     prefiller.step()
     assert decoder.ask(PROMPT, params, **second).sources == (1, 0, 332)
