@@ -1,8 +1,10 @@
 //! What an engine's cache means, apart from where its bytes lie.
 
+mod digests;
 mod group;
 mod identity;
 
+pub use digests::Digests;
 pub use group::{Group, Retention};
 pub(crate) use group::{check_groups, check_span, span};
 pub use identity::{CacheIdentity, Dtype};

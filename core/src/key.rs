@@ -6,11 +6,12 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::CacheIdentity;
+use crate::{CacheIdentity, Digests};
 
-// The version of the key format is part of these two strings.
+// The version of the key format is part of these strings.
 const ROOT_CONTEXT: &str = "kvrelay key v1 root";
 const MEDIA_CONTEXT: &str = "kvrelay key v1 media";
+const DIGESTS_CONTEXT: &str = "kvrelay key v1 digests";
 /// Tokens in one link of the chain: one BLAKE3 chunk.
 const LINK_TOKENS: usize = 256;
 /// Without room after the prompt, the first generated token would move all of it.
@@ -42,7 +43,7 @@ impl fmt::Debug for Key {
 impl CacheIdentity {
     /// A digest that is equal for two identities exactly when their keys are.
     pub fn fingerprint(&self) -> Key {
-        root(self, &Prompt::default())
+        Binding::of(self, &self.digests).apply(root(self, &Prompt::default()))
     }
 }
 
@@ -78,6 +79,7 @@ pub struct Prompt {
     tokens: Vec<u32>,
     salt: Option<String>,
     adapter: Option<String>,
+    adapter_digest: Option<String>,
     /// Sorted by first token.
     media: Vec<Media>,
 }
@@ -101,6 +103,14 @@ impl Prompt {
     #[must_use]
     pub fn adapter(mut self, version: impl Into<String>) -> Self {
         self.adapter = Some(version.into());
+        self
+    }
+
+    /// A digest of the adapter's weights, for an [`adapter`](Self::adapter) that was given by name.
+    /// It works as [an identity's digest](CacheIdentity::digest) does.
+    #[must_use]
+    pub fn adapter_digest(mut self, digest: impl Into<String>) -> Self {
+        self.adapter_digest = Some(digest.into());
         self
     }
 
@@ -153,19 +163,53 @@ fn root(identity: &CacheIdentity, prompt: &Prompt) -> Key {
     Key(hasher.finalize().into())
 }
 
+/// Makes a key depend on digests. It comes after the chain, so one chain gives both the key and the
+/// key that an engine without digests has for the same tokens.
+#[derive(Clone, Copy, Debug)]
+struct Binding(Option<[u8; 32]>);
+
+impl Binding {
+    fn of(identity: &CacheIdentity, digests: &Digests) -> Self {
+        let mut hasher = blake3::Hasher::new_derive_key(DIGESTS_CONTEXT);
+        for (name, digest) in digests.iter().filter(|(_, digest)| !digest.is_empty()) {
+            for text in [name, digest] {
+                hasher.update(&(text.len() as u64).to_le_bytes()).update(text.as_bytes());
+            }
+        }
+        if let Some(number) = identity.private {
+            hasher.update(&number.to_le_bytes());
+        }
+        Self((hasher.count() > 0).then(|| hasher.finalize().into()))
+    }
+
+    fn apply(self, key: Key) -> Key {
+        self.0.map_or(key, |binding| Key(blake3::keyed_hash(&binding, &key.0).into()))
+    }
+}
+
 /// A prompt with the links of its chain, which are hashed when first asked for.
 #[derive(Debug)]
 pub(crate) struct KeyChain {
     prompt: Prompt,
     lookahead: u32,
+    digests: Digests,
+    binding: Binding,
     /// The key after each multiple of `LINK_TOKENS`, from 0.
     links: RefCell<Vec<Key>>,
 }
 
 impl KeyChain {
     pub(crate) fn new(identity: &CacheIdentity, prompt: Prompt) -> Self {
+        let mut digests = identity.digests.clone();
+        if let (Some(adapter), Some(digest)) = (&prompt.adapter, &prompt.adapter_digest) {
+            // Clients see a handle's digests, and an adapter's name may hold a path.
+            let name = blake3::hash(adapter.as_bytes()).to_hex();
+            digests.insert(format!("adapter {}", &name[..32]), digest.clone());
+        }
         Self {
             links: RefCell::new(vec![root(identity, &prompt)]),
+            binding: Binding::of(identity, &digests),
+            digests,
             lookahead: identity.lookahead,
             prompt,
         }
@@ -198,6 +242,8 @@ impl KeyChain {
         Self {
             prompt: other_media.into_iter().fold(prompt, Prompt::with_media),
             lookahead: self.lookahead,
+            digests: self.digests.clone(),
+            binding: self.binding,
             links: RefCell::new(vec![self.links.borrow()[0]]),
         }
     }
@@ -216,7 +262,15 @@ impl KeyChain {
         self.links.get_mut().truncate(len as usize / LINK_TOKENS + 1);
     }
 
+    pub(crate) fn digests(&self) -> &Digests {
+        &self.digests
+    }
+
     pub(crate) fn key(&self, position: u32) -> Option<Key> {
+        self.key_without_digests(position).map(|key| self.binding.apply(key))
+    }
+
+    pub(crate) fn key_without_digests(&self, position: u32) -> Option<Key> {
         let end = position as usize + self.lookahead as usize;
         if end > self.prompt.tokens.len() {
             return None;
@@ -302,6 +356,12 @@ mod tests {
             key(CacheIdentity::new("model", Dtype::Fp8), prompt(), 300),
             key(identity().weights_version("x"), prompt(), 300),
             key(identity().drafter("x", 0, 0), prompt(), 300),
+            key(identity().digest("weights", "x"), prompt(), 300),
+            key(identity().digest("weights", "y"), prompt(), 300),
+            key(identity().digest("config", "x"), prompt(), 300),
+            key(identity().private(), prompt(), 300),
+            key(identity().private(), prompt(), 300),
+            key(identity(), prompt().adapter("x").adapter_digest("x"), 300),
             key(identity(), prompt().salt("x"), 300),
             key(identity(), prompt().salt(""), 300),
             key(identity(), prompt().adapter("x"), 300),
@@ -323,6 +383,19 @@ mod tests {
         let dummy = prompt().placeholder(Placeholder::new(6..9, *b"dummy")).media(20, *b"rows");
         let replaced = KeyChain::new(&identity(), dummy).with_placeholders(&[photo]);
         assert_eq!(replaced.key(300), Some(expected));
+    }
+
+    #[test]
+    fn digests_leave_a_way_to_the_key_without_them() {
+        let plain = key(identity(), prompt().adapter("sql"), 300);
+        let identity = identity().digest("defaults", "");
+        assert_eq!(key(identity.clone(), prompt().adapter("sql"), 300), plain);
+        let chain = KeyChain::new(
+            &identity.digest("weights", "a"),
+            prompt().adapter("sql").adapter_digest("b"),
+        );
+        assert_eq!(chain.key_without_digests(300), Some(plain));
+        assert_eq!(chain.key(300).unwrap().to_string(), "GOLDEN");
     }
 
     #[test]

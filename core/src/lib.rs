@@ -33,7 +33,9 @@ mod payload;
 pub mod plan;
 pub mod registry;
 
-pub use cache::{CacheIdentity, CacheSpec, Dtype, Group, MAX_TOKENS, Retention, SingleGroupProof};
+pub use cache::{
+    CacheIdentity, CacheSpec, Digests, Dtype, Group, MAX_TOKENS, Retention, SingleGroupProof,
+};
 pub use clock::{Clock, ManualClock};
 pub use coverage::{Coverage, TokenRanges};
 pub use error::{Error, ErrorKind, Result};

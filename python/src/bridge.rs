@@ -13,6 +13,7 @@ use kvrelay::{
 use pyo3::FromPyObject;
 use pyo3::pybacked::PyBackedBytes;
 
+use crate::weights::Weights;
 use crate::wire::Greeting;
 
 /// vLLM's stand-in for a block that a window or a state has left.
@@ -245,9 +246,9 @@ impl Bridge {
         Ok(farewell.kv_transfer_params)
     }
 
-    pub(crate) fn reset(&mut self) {
+    pub(crate) fn reset(&mut self, weights: Weights) {
         self.hits.clear();
-        self.driver.reset(self.cache.identity().clone());
+        self.driver.reset(weights.identity(self.cache.identity()));
         self.collect();
     }
 

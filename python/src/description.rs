@@ -1,5 +1,7 @@
 //! A cache as `kvrelay/vllm/_geometry.py` describes it, in JSON.
 
+use std::collections::BTreeMap;
+
 use kvrelay::geometry::{self, Axis, RankLayout};
 use kvrelay::{CacheIdentity, CacheSpec, Dtype, GroupId, RegionId, Result, Retention};
 use serde::{Deserialize, Serialize};
@@ -10,6 +12,7 @@ pub(crate) struct Cache {
     model: String,
     weights_version: String,
     dtype: Dtype,
+    digests: BTreeMap<String, String>,
     num_blocks: u32,
     groups: Vec<Group>,
 }
@@ -32,6 +35,8 @@ impl Cache {
     pub(crate) fn spec(&self) -> Result<CacheSpec> {
         let identity =
             CacheIdentity::new(&self.model, self.dtype).weights_version(&self.weights_version);
+        let digests = self.digests.iter();
+        let identity = digests.fold(identity, |identity, (name, text)| identity.digest(name, text));
         let groups = self.groups.iter().map(|group| group.build(self.num_blocks));
         CacheSpec::new(identity, Vec::from_iter(groups))
     }

@@ -10,6 +10,7 @@ mod plugins;
 mod recorder;
 mod scheduler;
 mod slot;
+mod weights;
 mod wire;
 mod worker;
 

@@ -10,6 +10,7 @@ use crate::bridge::{Bridge, Progress, Tables};
 use crate::events::Event;
 use crate::recorder::{Sample, Samples};
 use crate::slot::Slot;
+use crate::weights::Weights;
 use crate::wire;
 
 /// All that decides a request's KV.
@@ -19,6 +20,7 @@ struct PromptFields {
     tokens: PyBackedBytes,
     salt: Option<String>,
     adapter: Option<String>,
+    adapter_digest: Option<String>,
     /// The first token, the end and the digest of each.
     placeholders: Vec<(u32, u32, String)>,
     /// Other inputs that change the KV from a token on, such as embeddings.
@@ -31,6 +33,7 @@ impl PromptFields {
         let prompt = Prompt::new(Vec::from_iter(tokens));
         let prompt = self.salt.iter().fold(prompt, Prompt::salt);
         let prompt = self.adapter.iter().fold(prompt, Prompt::adapter);
+        let prompt = self.adapter_digest.iter().fold(prompt, Prompt::adapter_digest);
         let prompt = self.placeholders.iter().fold(prompt, |prompt, (start, end, digest)| {
             prompt.placeholder(Placeholder::new(*start..*end, digest.as_bytes()))
         });
@@ -148,9 +151,9 @@ impl Scheduler {
         self.bridge.with(py, |bridge| Ok(bridge.finish(&progress, ending)?.map(|it| it.to_json())))
     }
 
-    fn reset(&self, py: Python<'_>) -> PyResult<()> {
+    fn reset(&self, py: Python<'_>, same_weights: Option<bool>) -> PyResult<()> {
         self.bridge.with(py, |bridge| {
-            bridge.reset();
+            bridge.reset(Weights::from(same_weights));
             Ok(())
         })
     }

@@ -15,7 +15,7 @@ impl Limits {
     pub(super) fn of(params: &TransferParams) -> Self {
         let limit = |key| {
             let limit = params.number(key).unwrap_or_else(|error| {
-                tracing::warn!(%error, "{key} is taken as 0");
+                kvrelay_core::warn_limited!(%error, "{key} is taken as 0");
                 Some(0)
             });
             limit.map(|tokens| tokens.min(MAX_TOKENS.into()) as u32)

@@ -168,7 +168,7 @@ impl Scheduler {
         if !waits && !std::mem::replace(&mut attempt.lookup_timed_out, true) {
             self.stats.lookups_timed_out += 1;
             self.meters.lookups_timed_out.increment(1);
-            tracing::warn!(
+            kvrelay_core::warn_limited!(
                 request = tracked.view.name(),
                 "a connector did not answer a lookup in time"
             );

@@ -66,7 +66,7 @@ impl Scheduler {
                     this.stats.remote_prefills_missed += 1;
                     this.meters.remote_prefills_missed.increment(1);
                 }
-                tracing::warn!(request = tracked.view.name(), %reason, "a request is refused");
+                kvrelay_core::warn_limited!(request = tracked.view.name(), %reason, "a request is refused");
             }
             Ok(refusal)
         })

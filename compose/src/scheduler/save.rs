@@ -86,7 +86,7 @@ impl Scheduler {
     ) -> Farewell {
         // Another scheduler's handle is dropped here, which aborts its request over there.
         if let Err(error) = self.tracked(&request) {
-            tracing::error!(%error, "a request could not be finished");
+            kvrelay_core::error_limited!(%error, "a request could not be finished");
             return Farewell::default();
         }
         let id = request.id();
@@ -112,9 +112,9 @@ impl Scheduler {
         let readable = match blocks.filter(|_| attempt.phase == Phase::Running && !attempt.stale) {
             Some((tables, states)) => {
                 let check = |state: &Snapshot| {
-                    state
-                        .piece(&self.cache, attempt.position)
-                        .inspect_err(|error| tracing::error!(%error, "a final state is ignored"))
+                    state.piece(&self.cache, attempt.position).inspect_err(
+                        |error| kvrelay_core::error_limited!(%error, "a final state is ignored"),
+                    )
                 };
                 self.readable(
                     &tracked,
@@ -198,7 +198,9 @@ impl Scheduler {
                 self.holds.extend(&mut tracked.attempt.kept_hold, &pieces);
                 tracked.attempt.kept.extend(pieces);
             }
-            Err(error) => tracing::error!(%error, "the blocks that a decoder will need are gone"),
+            Err(error) => {
+                kvrelay_core::error_limited!(%error, "the blocks that a decoder will need are gone")
+            }
         }
     }
 
@@ -314,6 +316,6 @@ impl Scheduler {
         };
         self.stats.handoffs_missed += 1;
         self.meters.handoffs_missed.increment(1);
-        tracing::warn!(request = tracked.view.name(), %reason, "a request asked to be handed off and was not");
+        kvrelay_core::warn_limited!(request = tracked.view.name(), %reason, "a request asked to be handed off and was not");
     }
 }

@@ -172,7 +172,7 @@ impl Scheduler {
         if let Some(reason) = tracked.remote_prefill.miss().filter(|_| !served) {
             self.stats.remote_prefills_missed += 1;
             self.meters.remote_prefills_missed.increment(1);
-            tracing::warn!(request = tracked.view.name(), %reason, "a request asked for a remote prefill and got none");
+            kvrelay_core::warn_limited!(request = tracked.view.name(), %reason, "a request asked for a remote prefill and got none");
         }
         tracked.usage = Some(usage);
     }

@@ -35,7 +35,7 @@ fn start() -> Sender<Task> {
     // A task ends in the engine's waker, whose panic must not leave later fences open.
     let run = |task: Task| drop(catch_unwind(AssertUnwindSafe(task)));
     if let Err(cause) = thread.spawn(move || queue.into_iter().for_each(run)) {
-        tracing::warn!(%cause, "cannot start the thread that waits for the device");
+        kvrelay_core::warn_limited!(%cause, "cannot start the thread that waits for the device");
     }
     tasks
 }

@@ -3,7 +3,7 @@
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use kvrelay_core::connector::{Placeholder, RequestView};
-use kvrelay_core::{Key, Result, TransferParams, ensure, error};
+use kvrelay_core::{Digests, Key, Result, TransferParams, ensure, error};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Settings;
@@ -35,30 +35,45 @@ pub(crate) struct Handle {
     pub(crate) at: LeaseRef,
     /// The lease has what a request needs to resume after this many tokens.
     pub(crate) tokens: u32,
+    /// This and `identity` leave out the digests, so that engines with and without them pair.
     pub(crate) prefix: Key,
     pub(crate) identity: Key,
     /// The prompt's placeholders, if it has any. The list is empty if they are too many to carry.
-    /// It follows the other fields as a value of its own, which earlier releases do not read.
+    /// With `digests`, it follows the other fields as a value that earlier releases do not read.
     #[serde(skip)]
     pub(crate) placeholders: Option<Vec<Placeholder>>,
+    #[serde(skip)]
+    pub(crate) digests: Digests,
 }
 
 impl Handle {
     /// `v<wire version>.<body and tag in base64>`
     pub(crate) fn sign(&self, settings: &Settings) -> String {
         let mut body = encode(self);
-        if let Some(placeholders) = &self.placeholders {
-            let list = encode(placeholders);
-            let fits = list.len() <= MAX_PLACEHOLDER_BYTES;
-            body.extend(if fits { list } else { encode(&placeholders[..0]) });
+        if self.placeholders.is_some() || !self.digests.is_empty() {
+            let placeholders = self
+                .placeholders
+                .as_deref()
+                .map(|list| if encode(list).len() <= MAX_PLACEHOLDER_BYTES { list } else { &[] });
+            body.extend(encode(&(placeholders, &self.digests)));
         }
         Self::sign_body(body, settings)
+    }
+
+    /// Whether `request` starts with the prompt that this handle was made for.
+    pub(crate) fn is_for(&self, request: &RequestView) -> bool {
+        request.key_without_digests(self.tokens) == Some(self.prefix)
+    }
+
+    /// Checks that the prefiller had the weights and the adapter that `request` runs with.
+    pub(crate) fn check_digests(&self, request: &RequestView) -> Result<()> {
+        self.digests.check_agrees(request.digests(), ["the prefiller", "the decoder"])
     }
 
     /// The placeholders with which `request` is the prompt that this handle was made for. There
     /// are none if it has other tokens, or another salt or adapter.
     pub(crate) fn placeholders_for(&self, request: &RequestView) -> Option<Vec<Placeholder>> {
-        let is_ours = |request: &RequestView| request.key(self.tokens) == Some(self.prefix);
+        let is_ours = |request: &RequestView| self.is_for(request);
         let own = request.placeholders();
         let Some(listed) = &self.placeholders else { return is_ours(request).then_some(own) };
         let Some(last) = listed.last() else {
@@ -163,7 +178,7 @@ impl Handle {
         decoder.set_max_depth(limits::MAX_NESTING + 1);
         let mut handle = Self::deserialize(&mut decoder)?;
         if !decoder.get_ref().is_empty() {
-            handle.placeholders = Some(Vec::deserialize(&mut decoder)?);
+            (handle.placeholders, handle.digests) = Deserialize::deserialize(&mut decoder)?;
         }
         Ok(handle)
     }
@@ -207,6 +222,7 @@ mod tests {
             prefix: key,
             identity: key,
             placeholders: None,
+            digests: Digests::default(),
         }
     }
 

@@ -83,8 +83,10 @@ impl HandoffScheduler {
                 "the peers have not been checked yet"
             )));
         }
-        let (identity, transport) =
-            (layout.spec().identity().fingerprint(), self.settings.transport.to_owned());
+        let (identity, transport) = (
+            layout.spec().identity().without_digests().fingerprint(),
+            self.settings.transport.to_owned(),
+        );
         let pairing =
             Arc::new(Pairing::new(layout.clone(), self.settings.clone(), self.clock.clone()));
         self.desk.publish(Description { incarnation: Nonce::random()?, transport, layout, ranks });
@@ -148,7 +150,7 @@ impl HandoffScheduler {
     fn grant(&self, request: &RequestView, tokens: u32) -> Result<Parting> {
         let (description, lease) = (self.desk.description()?, Nonce::random()?);
         let prefix = request
-            .key(tokens)
+            .key_without_digests(tokens)
             .ok_or_else(|| error!(Misuse, "the request has no key at token {tokens}"))?;
         let handle = Handle {
             transport: self.settings.transport.to_owned(),
@@ -161,6 +163,7 @@ impl HandoffScheduler {
             tokens,
             prefix,
             identity: self.current()?.identity,
+            digests: request.digests().clone(),
             placeholders: Some(request.placeholders()).filter(|list| !list.is_empty()),
         };
         let params = TransferParams::default()
@@ -218,7 +221,7 @@ impl SchedulerConnector for HandoffScheduler {
         // A rewind or a reset may have changed the prefix since the claim was made.
         let outdated = |claim: &Claim| {
             matches!(claim.standing(), Standing::Good | Standing::Unchecked)
-                && request.key(claim.handle.tokens) != Some(claim.handle.prefix)
+                && !(claim.handle.is_for(request) && claim.handle.check_digests(request).is_ok())
         };
         let answer = match claim {
             Ok(claim) if outdated(claim) => Err(error!(
@@ -235,7 +238,7 @@ impl SchedulerConnector for HandoffScheduler {
         let claim = self.claims.get(&request.id()).and_then(|(claim, _)| claim.as_ref().ok());
         let claim = claim.ok_or_else(|| error!(Misuse, "the request has no claim on a lease"))?;
         let prefix = request
-            .key(claim.handle.tokens)
+            .key_without_digests(claim.handle.tokens)
             .ok_or_else(|| error!(Misuse, "the request is shorter than its lease"))?;
         Ok(Task::new(&PullOrder { from: claim.handle.at.clone(), prefix, spread: self.spread }))
     }
@@ -254,7 +257,7 @@ impl SchedulerConnector for HandoffScheduler {
             return Parting::default();
         };
         self.grant(request, tokens)
-            .inspect_err(|error| tracing::warn!(%error, "no lease could be granted"))
+            .inspect_err(|error| kvrelay_core::warn_limited!(%error, "no lease could be granted"))
             .unwrap_or_default()
     }
 

@@ -66,7 +66,7 @@ impl WorkerConnector for Copier {
     fn message(&mut self, _: SourceId, message: &Payload) {
         match message.decode() {
             Ok(slot) => self.send(Order::Free(slot)),
-            Err(error) => tracing::error!(%error, "a slot could not be freed"),
+            Err(error) => kvrelay_core::error_limited!(%error, "a slot could not be freed"),
         }
     }
 }

@@ -1,8 +1,11 @@
 //! What decides the KV that a prompt gives.
 
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 
 use serde::{Deserialize, Serialize};
+
+use super::Digests;
 
 /// The type of a cached element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -62,6 +65,11 @@ pub struct CacheIdentity {
     pub(crate) drafter: String,
     pub(crate) lookahead: u32,
     pub(crate) holdback: u32,
+    #[serde(default)]
+    pub(crate) digests: Digests,
+    /// A random number in its keys, if it is private.
+    #[serde(default)]
+    pub(crate) private: Option<u64>,
 }
 
 impl CacheIdentity {
@@ -74,6 +82,8 @@ impl CacheIdentity {
             drafter: String::new(),
             lookahead: 0,
             holdback: 0,
+            digests: Digests::default(),
+            private: None,
         }
     }
 
@@ -82,6 +92,35 @@ impl CacheIdentity {
     pub fn weights_version(mut self, version: impl Into<String>) -> Self {
         self.weights_version = version.into();
         self
+    }
+
+    /// Adds a digest of something else that decides the KV, such as the weights' fingerprint under
+    /// the name `weights`. An empty digest stands for a default, and leaves the keys as they are.
+    ///
+    /// Unlike a [`weights_version`](Self::weights_version), a digest can be introduced without a
+    /// loss: the engine still pairs with engines that lack it, and still reads what they stored.
+    #[must_use]
+    pub fn digest(mut self, name: impl Into<String>, digest: impl Into<String>) -> Self {
+        self.digests.insert(name.into(), digest.into());
+        self
+    }
+
+    /// Gives it keys that no other identity has, for weights that nothing identifies, such as
+    /// those that a trainer has updated in memory. Which engines pair does not change.
+    #[must_use]
+    pub fn private(self) -> Self {
+        Self { private: Some(RandomState::new().hash_one(())), ..self }
+    }
+
+    /// Whether it is [`private`](Self::private).
+    pub fn is_private(&self) -> bool {
+        self.private.is_some()
+    }
+
+    /// The identity that it would be without its digests, and if it were not private.
+    #[must_use]
+    pub fn without_digests(&self) -> Self {
+        Self { digests: Digests::default(), private: None, ..self.clone() }
     }
 
     /// Declares a drafter whose KV is cached too. Its KV at a token depends on the next

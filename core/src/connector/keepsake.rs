@@ -30,7 +30,7 @@ impl Drop for Keepsake {
     fn drop(&mut self) {
         let value = self.value.take();
         if catch_unwind(AssertUnwindSafe(|| drop(value))).is_err() {
-            tracing::error!("a connector panicked while its guard or memo was dropped");
+            crate::error_limited!("a connector panicked while its guard or memo was dropped");
         }
     }
 }

@@ -187,6 +187,14 @@ impl Link {
         });
     }
 
+    /// Adds `remark` to this connector's [`SourceStatus::remarks`] if it `holds`, or else removes it.
+    pub fn set_remark(&self, remark: &str, holds: bool) {
+        self.update(|source, _| {
+            source.remarks.retain(|made| made != remark);
+            source.remarks.extend(holds.then(|| remark.to_owned()));
+        });
+    }
+
     /// Adds `remark` to this connector's [`SourceStatus::remarks`] when it or one of its jobs next
     /// counts in `counter`. That is how the health shows what only the ranks know.
     pub fn remark_once_counted(&self, counter: &'static str, remark: &'static str) {

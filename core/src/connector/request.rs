@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use crate::events::BlockHash;
 use crate::key::{KeyChain, Placeholder};
-use crate::{CacheIdentity, Coverage, Key, Prompt, RequestId, SourceId, TransferParams};
+use crate::{CacheIdentity, Coverage, Digests, Key, Prompt, RequestId, SourceId, TransferParams};
 
 /// A request, as connectors see it.
 #[derive(Debug)]
@@ -46,6 +46,17 @@ impl RequestView {
     /// The key of its first `position` tokens, unless it is too short for that.
     pub fn key(&self, position: u32) -> Option<Key> {
         self.chain.key(position)
+    }
+
+    /// The key that an engine without [`digests`](Self::digests) has for the same tokens. It may
+    /// name other weights' KV, so use it only where the digests are compared in another way.
+    pub fn key_without_digests(&self, position: u32) -> Option<Key> {
+        self.chain.key_without_digests(position)
+    }
+
+    /// The digests that its keys cover: those of the cache's identity, and its adapter's.
+    pub fn digests(&self) -> &Digests {
+        self.chain.digests()
     }
 
     /// The media that were given by [`Prompt::placeholder`], in order.

@@ -106,6 +106,7 @@ impl CacheLayout {
             format!("`{}`", theirs.weights_version),
             sides,
         )?;
+        ours.digests.check_agrees(&theirs.digests, sides)?;
         same("the drafter", format!("`{}`", ours.drafter), format!("`{}`", theirs.drafter), sides)?;
         same("the drafter's lookahead", ours.lookahead, theirs.lookahead, sides)?;
         same("the drafter's holdback", ours.holdback, theirs.holdback, sides)?;

@@ -89,7 +89,7 @@ impl Publisher {
         }
         match self.format.batch(events) {
             Ok(batch) => self.log.append(batch),
-            Err(cause) => tracing::error!(%cause, "cache events could not be encoded"),
+            Err(cause) => kvrelay_core::error_limited!(%cause, "cache events could not be encoded"),
         }
     }
 

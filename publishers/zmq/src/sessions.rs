@@ -74,7 +74,9 @@ async fn replay(stream: TcpStream, log: &Log, topic: &[u8]) -> Result<()> {
             },
         };
         let Some(mut next) = first.map(u64::from_be_bytes) else {
-            tracing::warn!("a replay request is not an empty frame and a number of 8 bytes");
+            kvrelay_core::warn_limited!(
+                "a replay request is not an empty frame and a number of 8 bytes"
+            );
             continue;
         };
         let end = log.end();

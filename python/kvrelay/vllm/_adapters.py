@@ -11,7 +11,6 @@ from huggingface_hub import try_to_load_from_cache
 
 from kvrelay.vllm._versions import logger
 
-_TRUST_PATHS = "KVRELAY_TRUST_ADAPTER_PATHS"
 _SETTINGS = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 
@@ -37,8 +36,8 @@ class _Files:
 
 
 class Adapters:
-    def __init__(self) -> None:
-        self._trust_paths = os.environ.get(_TRUST_PATHS) == "1"
+    def __init__(self, fingerprint: bool) -> None:
+        self._fingerprint = fingerprint
         self._files: dict[tuple[int, str], _Files] = {}
         self._versions: dict[tuple[str, str], set[str]] = {}
 
@@ -47,13 +46,14 @@ class Adapters:
         key = [lora.lora_name, lora.lora_path]
         if lora.is_3d_lora_weight:
             key.append("3d")
-        files = None if self._trust_paths else self._look_at(lora)
+        files = self._look_at(lora) if self._fingerprint else None
         if files is None:
             return Adapter(json.dumps(key))
         versions = self._versions.setdefault((lora.lora_name, lora.lora_path), set())
         versions.add(files.weights)
         # vLLM tells no connector when it reads an id's files again, so the workers may have either.
-        key += [files.weights, nonce] if files.changed else [files.weights]
+        if files.changed:
+            key.append(nonce)
         return Adapter(json.dumps(key), files.weights, len(versions) > 1)
 
     def _look_at(self, lora: Any) -> _Files | None:

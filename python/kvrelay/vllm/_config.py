@@ -32,6 +32,7 @@ class Config:
     stack: dict[str, Any]
     model_name: str
     weights_version: str
+    fingerprint_model: bool
 
     def to_json(self) -> str:
         return json.dumps(self.stack)
@@ -42,7 +43,10 @@ def translate(vllm_config: Any) -> Config:
     extra = dict(given.kv_connector_extra_config)
     model_name = _take_text(extra, "model_name") or vllm_config.model_config.model
     weights_version = _take_text(extra, "weights_version")
-    return Config(_stack(vllm_config, extra), model_name, weights_version)
+    fingerprint_model = extra.pop("fingerprint_model", True)
+    if not isinstance(fingerprint_model, bool):
+        raise _keys.refused(f"{_EXTRA}.fingerprint_model", fingerprint_model, "write true or false")
+    return Config(_stack(vllm_config, extra), model_name, weights_version, fingerprint_model)
 
 
 def kinds_by_name(connector: Any) -> Iterator[tuple[str, str]]:

@@ -1,31 +1,19 @@
 """Describes one worker's cache from vLLM's specs and its tensors' strides."""
 
-import hashlib
 import json
-import re
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from kvrelay import Error
-from kvrelay.vllm._config import Config
 from kvrelay.vllm._parts import Layer, Part, attention_parts, recurrent_parts
 from kvrelay.vllm._versions import Group
-
-_CACHE_DTYPES = {
-    "fp8": "fp8",
-    "fp8_e4m3": "fp8",
-    "fp8_e5m2": "fp8_e5m2",
-    "bfloat16": "bf16",
-    "float16": "f16",
-    "float32": "f32",
-}
 
 
 def describe(
     vllm_config: Any,
-    config: Config,
+    identity: dict[str, Any],
     num_blocks: int,
     groups: list[Group],
     tensors: dict[str, torch.Tensor],
@@ -46,7 +34,7 @@ def describe(
     opaque = any(
         part.packing for index, _, parts in placed for part in parts if not groups[index].recurrent
     )
-    cache = _identity(vllm_config, config) | {
+    cache = identity | {
         "num_blocks": num_blocks,
         "groups": [
             {
@@ -66,42 +54,6 @@ def describe(
             "layers": [_layer(layer, index, parts, regions) for index, layer, parts in placed],
         }
     )
-
-
-def _identity(vllm_config: Any, config: Config) -> dict[str, Any]:
-    model = vllm_config.model_config
-    cache_dtype = vllm_config.cache_config.cache_dtype
-    if cache_dtype == "auto":
-        cache_dtype = str(model.dtype).removeprefix("torch.")
-    tags = {
-        "version": config.weights_version,
-        "revision": model.revision,
-        "quantization": model.quantization,
-        "hf_overrides": model.hf_overrides and _digest(model.hf_overrides),
-        "rope": _uses_long_rope(model) and "long",
-        "kv_cache_dtype": cache_dtype not in _CACHE_DTYPES and cache_dtype,
-        "load_format": vllm_config.load_config.load_format == "dummy" and "dummy",
-    }
-    return {
-        "model": config.model_name,
-        "weights_version": " ".join(f"{tag}={value}" for tag, value in tags.items() if value),
-        "dtype": _CACHE_DTYPES.get(cache_dtype, "u8"),
-    }
-
-
-def _digest(settings: object) -> str:
-    """It leaves out the address in an object's text, which differs between processes."""
-    text = re.sub(r" at 0x[0-9a-f]+", "", json.dumps(settings, sort_keys=True, default=repr))
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _uses_long_rope(model: Any) -> bool:
-    """LongRoPE rotates every K by other factors once `--max-model-len` passes the original."""
-    settings = model.hf_text_config
-    rope = getattr(settings, "rope_parameters", None) or {}
-    key = "original_max_position_embeddings"
-    original = rope.get(key) or getattr(settings, key, 0)
-    return rope.get("rope_type") == "longrope" and bool(model.max_model_len > original)
 
 
 def _layers_of(

@@ -39,13 +39,11 @@ class Refusals:
         if reason is None:
             return False
         failing = self._scheduler.grammar_compile_error_reqs
-        # vLLM ignores the lookup of a request that skips the cache, as for prompt logprobs.
+        _versions.obey_lookup(request)
         if _versions.release() == "0.32":
-            request.skip_reading_prefix_cache = False
             failing.add(request.request_id)
         else:
             from vllm.outputs import RequestError
 
-            request.prefix_cache_hit_limit = None
             failing[request.request_id] = RequestError(code="kv_transfer_error", message=reason)
         return True

@@ -30,6 +30,7 @@ class Prompt:
     tokens: bytes
     salt: str | None
     adapter: str | None
+    adapter_digest: str | None
     placeholders: list[tuple[int, int, str]]
     """The first token, the end and the digest of each picture, sound and video."""
     media: list[tuple[int, str]]
@@ -50,9 +51,9 @@ class Progress:
 class Prompts:
     """Reads the requests of one engine."""
 
-    def __init__(self, vllm_config: Any) -> None:
+    def __init__(self, vllm_config: Any, fingerprint_adapters: bool) -> None:
         self._media = Media(vllm_config)
-        self._adapters = Adapters()
+        self._adapters = Adapters(fingerprint_adapters)
         self._uses_mrope = vllm_config.model_config.uses_mrope
 
     def read(self, request: Any) -> Prompt:
@@ -70,6 +71,7 @@ class Prompts:
             tokens=(tokens if isinstance(tokens, array) else array("i", tokens)).tobytes(),
             salt=request.cache_salt or None,
             adapter=adapter.key if adapter else None,
+            adapter_digest=adapter.weights if adapter else None,
             placeholders=placeholders,
             media=list(_other_inputs(request)),
             for_decoder={_NONCE: nonce} if any(nonce in name for name in names) else {},

@@ -17,6 +17,7 @@ from kvrelay.vllm._events import Events
 from kvrelay.vllm._messages import Step
 from kvrelay.vllm._refusals import Refusals, calling_scheduler
 from kvrelay.vllm._requests import Progress, Prompts, Tracked, asks_for, hash_with, params_of
+from kvrelay.vllm._resets import WeightCheck
 from kvrelay.vllm._versions import Group, logger
 
 # Reading a block table costs time in its length, so generated tokens are declared this seldom.
@@ -46,6 +47,8 @@ class SchedulerHalf:
         self._manager = manager
         self._requests: dict[str, Tracked] = {}
         self._last_admission: dict[str, int] = {}
+        self._weight_check = WeightCheck(len(greetings))
+        self._fingerprint_adapters = config.fingerprint_model
 
     @cached_property
     def _refusals(self) -> Refusals:
@@ -53,7 +56,7 @@ class SchedulerHalf:
 
     @cached_property
     def _prompts(self) -> Prompts:
-        return Prompts(calling_scheduler(self._manager).vllm_config)
+        return Prompts(calling_scheduler(self._manager).vllm_config, self._fingerprint_adapters)
 
     def wait_for_peers(self) -> None:
         """vLLM asks no connector for its health, so an engine is held back until it can pair."""
@@ -65,6 +68,9 @@ class SchedulerHalf:
             time.sleep(0.05)
 
     def add(self, request: Any) -> None:
+        if self._weight_check.is_due:
+            self._weight_check.deferred[request.request_id] = request
+            return
         # A streaming session rewrites its prompt as it runs, so it is neither loaded nor saved.
         if request.resumable:
             self.driver.reject(params_of(request))
@@ -83,6 +89,9 @@ class SchedulerHalf:
             self.driver.set_block_hashes(request.request_id, request.block_hashes)
 
     def lookup(self, request: Any, local: int) -> int | None:
+        if self._weight_check.is_due:
+            self._weight_check.hold(request)
+            return None
         if self._refusals.end_if_refused(request):
             return None
         tracked = self._requests.get(request.request_id)
@@ -135,7 +144,7 @@ class SchedulerHalf:
             for name in (dict.fromkeys(offered, 0) | scheduled if offered else scheduled)
             if (update := self._progress(name, scheduled.get(name, 0), offered.get(name, ())))
         ]
-        step = Step(self.driver.step(preempted, progress))
+        step = Step(self.driver.step(preempted, progress), self._weight_check.take_question())
         self._move_pins()
         return step
 
@@ -143,10 +152,14 @@ class SchedulerHalf:
         if (reports := output.kv_connector_worker_meta) and reports.messages:
             self.driver.handle_reports(reports.messages)
             self._move_pins()
+        if reports and (same := self._weight_check.take_in(reports.weight_checks)) is not None:
+            self._resume(same)
         if received := self.driver.take_received():
             output.finished_recving = {*(output.finished_recving or ()), *received}
 
     def finish(self, request: Any, tables: Sequence[list[int]]) -> dict[str, Any] | None:
+        if self._weight_check.deferred.pop(request.request_id, None):
+            self.driver.reject(params_of(request))
         tracked = self._requests.pop(request.request_id, None)
         if tracked is None:
             return None
@@ -163,16 +176,21 @@ class SchedulerHalf:
         return json.loads(params) | tracked.for_decoder if params else None
 
     def reset(self) -> None:
-        if "StoreConnector" in self._kinds.values():
-            logger.warning(
-                "vLLM has reset its connector, as after new weights. Until it restarts, "
-                "this engine shares no KV with the other users of its store"
-            )
-        self.driver.reset()
-        self._move_pins()
+        # Nothing has been admitted since a reset whose check is still due.
+        if not self._weight_check.is_due:
+            self.driver.reset(None)
+            self._move_pins()
+        self._weight_check.reset()
 
     def take_events(self) -> list[Any]:
         return self._events.translate(self.driver.take_events()) if self._events else []
+
+    def _resume(self, same_weights: bool) -> None:
+        self.driver.reset(same_weights)
+        self._move_pins()
+        deferred, self._weight_check.deferred = self._weight_check.deferred, {}
+        for request in deferred.values():
+            self.add(request)
 
     def _take_prefillers_media(self, request: Any, own: list[tuple[int, int, str]]) -> None:
         placeholders = self.driver.placeholders(request.request_id)

@@ -3,16 +3,20 @@
 from collections.abc import Iterator
 from typing import Any
 
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
+
 from kvrelay import Error
 from kvrelay.vllm._config import registers_memory
-from kvrelay.vllm._versions import Group
+from kvrelay.vllm._versions import Group, is_non_causal
 
 _POLICIES = ("FullAttention", "SlidingWindow", "Mamba")
 _DRAFTERS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
 
 
 def check_support(vllm_config: Any, groups: list[Group]) -> None:
-    found = dict.fromkeys([*_in_engine(vllm_config, groups), *_in_cache(groups)])
+    found = dict.fromkeys(
+        [*_in_engine(vllm_config, groups), *_in_cache(groups), *_not_causal(vllm_config, groups)]
+    )
     if found:
         raise Error(f"kvrelay does not support {'; '.join(found)}")
 
@@ -49,5 +53,21 @@ def _in_cache(groups: list[Group]) -> Iterator[str]:
             for spec in group.specs.values():
                 if spec.tokens_per_state != 1:
                     yield f"compressed KV (tokens_per_state {spec.tokens_per_state})"
-                if getattr(spec, "non_causal", False):
-                    yield "attention that is not causal"
+
+
+def _not_causal(config: Any, groups: list[Group]) -> Iterator[str]:
+    """Where a token attends to later ones, two prompts with one prefix do not share its KV."""
+    model = config.model_config
+    layers = config.compilation_config.static_forward_context.values()
+    specs = (spec for group in groups for spec in group.specs.values())
+    signs = {
+        "a prefix LM": any(isinstance(layer, PrefillPrefixLMAttention) for layer in layers)
+        or any(map(is_non_causal, specs))
+        or "PrefixLM" in str(config.scheduler_config.scheduler_cls),
+        "is_causal is false in the model's config": any(
+            settings.to_dict().get("is_causal") is False
+            for settings in (model.hf_config, model.hf_text_config)
+        ),
+        "use_non_causal": config.attention_config.use_non_causal,
+    }
+    return (f"attention that is not causal ({sign})" for sign, seen in signs.items() if seen)

@@ -1,7 +1,7 @@
 """The versions of vLLM that have been tested, and all that differs between them."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import vllm
@@ -57,10 +57,11 @@ def groups(kv_cache_config: Any) -> list[Group]:
 
 def _managed_group(group: Any) -> Group:
     """0.35 keeps a group's policy apart from its layers' specs."""
+    policy = group.manager_cls.__name__.removesuffix("Manager")
     return Group(
-        policy=group.manager_cls.__name__.removesuffix("Manager"),
+        policy=policy,
         block_size=group.block_size,
-        window=getattr(group.manager_config.params, "sliding_window", None),
+        window=group.manager_config.params.sliding_window if policy == "SlidingWindow" else None,
         specs=group.kv_cache_specs,
         transferable=_is_transferable(group) and group.prefix_cacheable,
     )
@@ -88,7 +89,12 @@ def _is_transferable(group: Any) -> bool:
 
 def state_alignment(spec: Any) -> int:
     """0.35 may pad each tensor of a recurrent state."""
-    return int(getattr(spec, "state_alignment", 1))
+    return int(spec.state_alignment) if release() == "0.35" else 1
+
+
+def is_non_causal(spec: Any) -> bool:
+    """0.32 marks the spec of a layer that attends both ways. 0.35 has only the layer's class."""
+    return any(field.name == "non_causal" and spec.non_causal for field in fields(spec))
 
 
 def must_compute_prompt(request: Any) -> bool:
@@ -98,7 +104,20 @@ def must_compute_prompt(request: Any) -> bool:
     return bool(request.skip_reading_prefix_cache)
 
 
+def obey_lookup(request: Any) -> dict[str, Any]:
+    """vLLM admits a request that must compute its prompt even if its lookup says to wait. This
+    makes it wait like any other, and returns the request's fields as they were."""
+    name, value = (
+        ("skip_reading_prefix_cache", False)
+        if release() == "0.32"
+        else ("prefix_cache_hit_limit", None)
+    )
+    before = {name: vars(request)[name]}
+    setattr(request, name, value)
+    return before
+
+
 def prompt_is_token_ids(request: Any) -> list[bool] | None:
     """In a prompt that mixes tokens with embeddings, which positions are tokens."""
-    mask: list[bool] | None = getattr(request, "prompt_is_token_ids", None)
+    mask: list[bool] | None = request.prompt_is_token_ids
     return mask

@@ -8,6 +8,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from kvrelay import Error, _native
 from kvrelay.vllm._config import Config
 from kvrelay.vllm._geometry import describe
+from kvrelay.vllm._identity import digests, identity
+from kvrelay.vllm._loaded_weights import LoadedWeights
 from kvrelay.vllm._messages import Greeting, Reports, Step
 from kvrelay.vllm._versions import Group
 
@@ -33,29 +35,44 @@ class WorkerHalf:
         groups: list[Group],
         tensors: dict[str, torch.Tensor],
     ) -> None:
-        description = describe(vllm_config, config, num_blocks, groups, tensors)
-        self._gpu = _gpu_of(tensors)
         parallel = vllm_config.parallel_config
         rank = parallel.rank % (parallel.tensor_parallel_size * parallel.pipeline_parallel_size)
+        # The scheduler takes the identity from rank 0, so only that rank reads the model's files.
+        model = identity(vllm_config, config)
+        model["digests"] = digests(vllm_config, config) if rank == 0 else {}
+        description = describe(vllm_config, model, num_blocks, groups, tensors)
+        self._gpu = _gpu_of(tensors)
         self.driver = _native.Worker(
             config.to_json(), description, rank, self._gpu, list(tensors.values())
         )
         self._results = KVConnectorTransferResults()
         self._bad_blocks: set[int] = set()
+        self._weights = LoadedWeights()
+        self._weight_checks: list[tuple[int, bool]] = []
+        self._in_step = False
 
     def greeting(self) -> Greeting:
         # No fence covers the warm-up's work on the cache, and the first step may bring a load.
         if self._gpu is not None:
             torch.cuda.synchronize(self._gpu)
+        self._weights.record()
         return Greeting(self.driver.greeting())
 
     def begin_step(self, step: Step) -> None:
+        # With speculation, vLLM 0.32 calls `wait_for_save` on the last pipeline stage only.
+        # The earlier step's work has all been launched by now.
+        if self._in_step:
+            self.end_step()
+        self._in_step = True
+        if step.weight_check is not None:
+            self._weight_checks.append((step.weight_check, self._weights.are_unchanged()))
         failed, short, bad_blocks = self.driver.begin_step(step.message)
         self._results.failed_recving.update(failed)
         self._results.finished_recving.update(failed, short)
         self._bad_blocks.update(bad_blocks)
 
     def end_step(self) -> None:
+        self._in_step = False
         stream = 0 if self._gpu is None else torch.cuda.current_stream(self._gpu).cuda_stream
         self.driver.end_step(stream)
 
@@ -70,4 +87,5 @@ class WorkerHalf:
     def take_reports(self) -> Reports:
         """Even an empty one, or vLLM would skip the hook that gives it the scheduler's verdicts."""
         report = self.driver.take_report()
-        return Reports([report] if report else [])
+        checks, self._weight_checks = self._weight_checks, []
+        return Reports([report] if report else [], checks)

@@ -69,11 +69,16 @@ class Rank:
         ]
         layout = KVCacheLayout[deployment.layout]
         self.tensors = allocate_kv_cache(cache_config, torch.device("cpu"), layout, kernel_sizes)
+        self.model = torch.nn.Linear(8, 3)
         self.connector = KVConnectorFactory.create_connector(
             config, KVConnectorRole.WORKER, cache_config
         )
         with mock.patch.object(runner_calls, "get_kv_transfer_group", lambda: self.connector):
             self.calls = runner_calls.ActiveKVConnector(config, self.tensors)
+
+    def get_model(self):
+        """As vLLM's model runner has it. No KV depends on these weights."""
+        return self.model
 
     def fill(self, blocks, value):
         for tensor in self.tensors.values():

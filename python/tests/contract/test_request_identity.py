@@ -103,7 +103,6 @@ def test_names_that_stand_for_their_content_keep_the_keys_that_stores_hold(monke
     assert read(lora_request=LoRARequest("sql", 1, "/elsewhere")).adapter == '["sql", "/elsewhere"]'
 
     monkeypatch.setenv("KVRELAY_TRUST_MEDIA_UUIDS", "1")
-    monkeypatch.setenv("KVRELAY_TRUST_ADAPTER_PATHS", "1")
     assert read(**picture("uuid:a", pixel_values=1)).placeholders == [(3, 12, "image 9 uuid:a")]
     assert "renderer" not in read(**picture(FIRST_PICTURE)).placeholders[0][2]
     assert read(**adapter(tmp_path, "first")).adapter == f'["sql", "{tmp_path}"]'

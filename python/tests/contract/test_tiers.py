@@ -97,16 +97,6 @@ def test_a_streaming_session_is_left_alone(start):
     engine.abort(session)
 
 
-def test_a_reset_forgets_every_tier_and_leaves_the_store_to_others(start, tmp_path):
-    engine = start(model.FULL, multi(offload(), store(tmp_path)))
-    engine.serve(PROMPT)
-    assert engine.scheduler.reset_prefix_cache(reset_connector=True)
-    assert engine.serve(PROMPT).sources == COLD
-    engine.empty_own_cache()
-    assert engine.serve(PROMPT).sources == WARM
-    assert start(model.FULL, store(tmp_path)).serve(PROMPT).sources == WARM
-
-
 def test_a_forced_reset_restarts_a_running_request(start):
     engine = start(model.WINDOW, offload())
     answer = engine.add(PROMPT, max_tokens=50)

@@ -165,7 +165,7 @@ impl Scheduler {
                     Err(error) => {
                         let error = not_called_off(error);
                         self.hub.link(source).count("jobs_failed", 1);
-                        tracing::warn!(request = load.name, %error, "a connector could not start a load");
+                        kvrelay_core::warn_limited!(request = load.name, %error, "a connector could not start a load");
                         blame(tracked, source, &error);
                         last_error = error;
                     }

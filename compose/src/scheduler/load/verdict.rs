@@ -52,7 +52,7 @@ impl Scheduler {
         {
             self.stats.failed_loads += 1;
             self.meters.failed_loads.increment(1);
-            tracing::warn!(request = load.name, %error, "a load failed");
+            kvrelay_core::warn_limited!(request = load.name, %error, "a load failed");
         }
 
         let awaited = self

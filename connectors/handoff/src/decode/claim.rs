@@ -45,12 +45,14 @@ impl Claim {
         link: Link,
     ) -> Result<Self> {
         let partner = pairing.partner(&handle.at);
-        let ours = request.key(handle.tokens) == Some(handle.prefix);
-        let standing = Arc::new(Mutex::new(match partner.learnt() {
-            Some(Err(refusal)) => Standing::Lost(refusal.clone()),
-            Some(Ok(_)) if ours => Standing::Good,
-            None if ours => Standing::Unchecked,
-            None if handle.identity != identity => Standing::Doomed,
+        let (same_prompt, same_weights) = (handle.is_for(request), handle.check_digests(request));
+        let ours = same_prompt && same_weights.is_ok();
+        let standing = Arc::new(Mutex::new(match (partner.learnt(), same_weights) {
+            (_, Err(refusal)) => Standing::Lost(refusal),
+            (Some(Err(refusal)), _) => Standing::Lost(refusal.clone()),
+            (Some(Ok(_)), _) if ours => Standing::Good,
+            (None, _) if ours => Standing::Unchecked,
+            (None, _) if handle.identity != identity => Standing::Doomed,
             _ => Standing::Lost(another_prompt()),
         }));
         let (release, released) = oneshot::channel();

@@ -69,6 +69,7 @@ pub(crate) fn handle(at: LeaseRef) -> Handle {
         prefix: prefix(),
         identity: SMALL.describe().0.identity().fingerprint(),
         placeholders: None,
+        digests: Default::default(),
     }
 }
 

@@ -72,7 +72,7 @@ impl Desk {
     fn count_expired(&self, leases: u64) {
         if leases > 0 {
             self.link.count("leases_expired", leases);
-            tracing::warn!(leases, "leases expired before a decoder released them");
+            kvrelay_core::warn_limited!(leases, "leases expired before a decoder released them");
         }
     }
 }

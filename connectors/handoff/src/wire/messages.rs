@@ -2,7 +2,7 @@
 
 use kvrelay_core::geometry::{CacheLayout, RankLayout};
 use kvrelay_core::{CacheIdentity, CacheSpec, Key, RegionId, Result, ensure};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Address;
 use super::limits::by_rank;
@@ -47,11 +47,22 @@ pub(crate) struct RankDescription {
 pub(crate) struct Description {
     pub(crate) incarnation: Nonce,
     pub(crate) transport: String,
-    #[serde(deserialize_with = "layout")]
+    #[serde(deserialize_with = "layout", serialize_with = "with_named_identity")]
     pub(crate) layout: CacheLayout,
     /// Empty for an engine that only decodes.
     #[serde(deserialize_with = "by_rank")]
     pub(crate) ranks: Vec<RankDescription>,
+}
+
+/// Structs go as lists of their fields, and a reader refuses a list that is longer than it knows.
+/// The identity has grown, so it goes as a map, whose unknown keys an earlier release skips.
+fn with_named_identity<S: Serializer>(
+    layout: &CacheLayout,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    let cache = layout.spec();
+    let identity = serde_json::to_value(cache.identity()).map_err(serde::ser::Error::custom)?;
+    (identity, cache.resume_step(), layout.ranks()).serialize(serializer)
 }
 
 /// Reads what a [`CacheLayout`] writes, but counts its ranks before it checks them.

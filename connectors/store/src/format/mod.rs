@@ -5,11 +5,13 @@
 //! has a name that every engine can derive, and its header leads to the others.
 
 mod class;
+mod digest_record;
 mod entry;
 pub(crate) mod marks;
 mod object;
 
 pub(crate) use class::{Class, Classes, Place};
+pub(crate) use digest_record::digest_record;
 pub(crate) use entry::{Entry, StoredRow};
 pub(crate) use object::{Found, Header, MAX_HEADER_BYTES, Object, PREAMBLE_BYTES, Run, is_ours};
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use kvrelay_core::connector::{RequestView, SavePoints};
 use kvrelay_core::{CacheSpec, Coverage};
 
-use super::search::{Held, Searcher, Slot};
+use super::search::{Held, Keys, Searcher, Slot};
 use super::survey::Survey;
 use crate::format::{Class, Entry};
 use crate::orders::SaveOrder;
@@ -50,7 +50,7 @@ impl Attempt {
                     Some(_) => return None,
                 };
             let tokens = worth_keeping(cache, class, point, chunk, available)?;
-            let marks = searcher.marks_of(request, class, &tokens);
+            let marks = searcher.marks_of((request, Keys::Current), class, &tokens);
             let entry = Entry::ours(class, class.head(namespace, request.key(point)?), tokens);
             Some(SaveOrder {
                 class: index,

@@ -7,7 +7,7 @@ use hashlink::LinkedHashMap;
 use kvrelay_core::connector::{Link, RequestView};
 use kvrelay_core::events::{Announcement, Announcer, Description};
 
-use super::search::{Answer, Searcher};
+use super::search::{Answer, Keys, Searcher};
 use crate::ObjectName;
 use crate::format::Entry;
 
@@ -53,7 +53,7 @@ impl Herald {
 
     pub(super) fn describe(
         &self,
-        request: &RequestView,
+        (request, keys): (&RequestView, Keys),
         searcher: &Searcher,
         class: usize,
         entry: &Entry,
@@ -63,7 +63,9 @@ impl Herald {
         let groups = class.groups.iter();
         Notice {
             head: entry.head(),
-            objects: objects.chain(searcher.marks_of(request, class, &entry.tokens)).collect(),
+            objects: objects
+                .chain(searcher.marks_of((request, keys), class, &entry.tokens))
+                .collect(),
             groups: groups
                 .filter_map(|group| self.announcer.describe(request, *group, entry.tokens.clone()))
                 .collect(),
@@ -83,7 +85,7 @@ impl Herald {
     /// A lookup that `began` then has its answer. What it saw may be older than what a job did.
     pub(super) fn looked_up(
         &mut self,
-        request: &RequestView,
+        request: (&RequestView, Keys),
         searcher: &Searcher,
         began: Moment,
         answer: &Answer,

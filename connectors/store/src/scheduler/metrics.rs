@@ -2,7 +2,7 @@
 
 use kvrelay_core::connector::{Link, Metric};
 
-const COUNTERS: [(&str, Metric); 16] = [
+const COUNTERS: [(&str, Metric); 17] = [
     (
         "evictions",
         Metric::new(
@@ -76,6 +76,13 @@ const COUNTERS: [(&str, Metric); 16] = [
         ),
     ),
     (
+        "older_objects_refused",
+        Metric::new(
+            "kvrelay_store_older_objects_refused_total",
+            "Lookups that passed over objects without a fingerprint, which other weights have taken as theirs.",
+        ),
+    ),
+    (
         "objects_lost",
         Metric::new(
             "kvrelay_store_objects_lost_total",
@@ -104,6 +111,11 @@ const COUNTERS: [(&str, Metric); 16] = [
         ),
     ),
 ];
+
+pub(super) const PRIVATE: Metric = Metric::new(
+    "kvrelay_store_private",
+    "1 while the engine shares no KV through the store, because its weights have changed.",
+);
 
 pub(super) fn export(link: &Link) {
     COUNTERS.into_iter().for_each(|(counter, metric)| link.export(counter, metric));

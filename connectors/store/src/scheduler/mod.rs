@@ -5,24 +5,27 @@ mod damaged;
 mod health;
 mod herald;
 mod metrics;
+mod older;
 mod ranks;
 mod search;
 mod survey;
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
 
 use attempt::Attempt;
 use health::Epoch;
 use herald::{Herald, Notice};
 use kvrelay_core::connector::{
-    Finish, Intent, JobResult, Load, Lookup, Offer, Outcome, Parting, Progress, RequestView,
+    Finish, Gauge, Intent, JobResult, Load, Lookup, Offer, Outcome, Parting, Progress, RequestView,
     Runtime, Save, SchedulerConnector, SchedulerContext, Task, split_into_saves,
 };
 use kvrelay_core::events::Medium;
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::{CacheIdentity, CacheSpec, Coverage, Payload, RequestId, Result, ensure};
+use older::OlderObjects;
 use ranks::Work;
-use search::{Held, Searcher};
+use search::{Held, Keys, Searcher};
 use survey::Survey;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -33,6 +36,7 @@ use crate::orders::{Briefing, LoadOrder, Note, SaveOrder};
 
 /// The driver's budget counts blocks, and any number of saves may hold the same ones.
 const MAX_OPEN_SAVES: usize = 4096;
+const PRIVATE: &str = "the weights have changed, so what this engine stores is private and it reads nothing of others";
 
 /// What the scheduler keeps about a job until it ends.
 struct Memo {
@@ -51,6 +55,7 @@ pub(crate) struct Keeper {
     attempts: HashMap<RequestId, Attempt>,
     open_saves: usize,
     herald: Option<Herald>,
+    is_private: Gauge,
     _ends_searches: DropGuard,
 }
 
@@ -64,15 +69,31 @@ impl Keeper {
         metrics::export(&context.link());
         let herald = |announcer| Herald::new(announcer, context.link(), announced_entries);
         let (runtime, closed) = (context.runtime()?, CancellationToken::new());
-        Ok(Self {
+        let mut keeper = Self {
             cache: context.cache().clone(),
             searcher: Searcher::new(client, chunk, context.link(), runtime.clone(), closed.clone()),
             runtime,
             attempts: HashMap::new(),
             open_saves: 0,
             herald: context.announcer(Medium::Storage).map(herald),
+            is_private: context.link().gauge(metrics::PRIVATE),
             _ends_searches: closed.drop_guard(),
-        })
+        };
+        keeper.use_names_of(context.cache().identity(), false);
+        Ok(keeper)
+    }
+
+    /// With `own_namespace`, objects get names that no other engine has, although its keys are theirs.
+    fn use_names_of(&mut self, identity: &CacheIdentity, own_namespace: bool) {
+        let searcher = &mut self.searcher;
+        searcher.namespace = if own_namespace { RandomState::new().hash_one(()) | 1 } else { 0 };
+        searcher.older = OlderObjects::of(identity).filter(|_| !own_namespace);
+        let is_private = own_namespace || identity.is_private();
+        self.is_private.set(is_private.into());
+        searcher.link().set_remark(PRIVATE, is_private);
+        if is_private {
+            tracing::warn!("{PRIVATE}");
+        }
     }
 
     fn keep(&mut self, request: &RequestView, computed: u32, available: &Coverage) -> Vec<Save> {
@@ -90,7 +111,12 @@ impl Keeper {
         self.open_saves += batches.len();
         let save = |(coverage, batch): (Coverage, Vec<SaveOrder>)| {
             let notices = batch.iter().filter_map(|SaveOrder { class, entry, .. }| {
-                Some(self.herald.as_ref()?.describe(request, &self.searcher, *class, entry))
+                Some(self.herald.as_ref()?.describe(
+                    (request, Keys::Current),
+                    &self.searcher,
+                    *class,
+                    entry,
+                ))
             });
             let heads = batch.iter().map(|order| order.entry.head()).collect();
             let memo = Memo { heads, notices: notices.collect(), ..self.memo(Work::Save) };
@@ -231,16 +257,9 @@ impl SchedulerConnector for Keeper {
     fn reset(&mut self, identity: &CacheIdentity) {
         // With the old identity the keys stay the same, and the store is not ours alone to clear.
         let same_keys = identity.fingerprint() == self.cache.identity().fingerprint();
-        self.searcher.namespace = if same_keys { private_namespace() } else { 0 };
+        self.use_names_of(identity, same_keys);
         self.cache = self.cache.with_identity(identity.clone());
         self.attempts.clear();
         self.herald.iter_mut().for_each(Herald::clear);
     }
-}
-
-fn private_namespace() -> u64 {
-    tracing::warn!(
-        "a reset kept the cache identity, so this engine shares the store with no other"
-    );
-    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()) | 1
 }

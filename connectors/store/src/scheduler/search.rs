@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::damaged::DamagedEntries;
 use super::health::Health;
+use super::older::{OlderObjects, Probe};
 use crate::client::{Caller, Client};
 use crate::format::marks::Stretch;
 use crate::format::{Class, Classes, Entry, Found, Header, MAX_HEADER_BYTES};
@@ -36,10 +37,27 @@ pub(super) enum Held {
 /// A position with its key.
 pub(super) type Point = (u32, Key);
 
+/// Which of a request's keys name the objects that are searched for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Keys {
+    Current,
+    /// Those of [older objects](super::older).
+    Older,
+}
+
+impl Keys {
+    pub(super) fn at(self, request: &RequestView, position: u32) -> Option<Key> {
+        match self {
+            Self::Current => request.key(position),
+            Self::Older => request.key_without_digests(position),
+        }
+    }
+}
+
 /// Only the scheduler's thread can make keys, so a search takes up to two questions.
 pub(super) enum Question {
     /// Which chunks are there, and where may snapshots be?
-    Chunks { ends: Vec<Point>, stretches: Vec<Stretch> },
+    Chunks { ends: Vec<Point>, stretches: Vec<Stretch>, older: Option<Probe> },
     /// Which of these positions have a snapshot, and what is kept with it?
     Snapshots(Vec<Point>),
 }
@@ -51,6 +69,8 @@ pub(super) struct Answer {
     pub(super) marked: Vec<Range<u32>>,
     /// Objects that turned out missing or of no use, if cache events need to know.
     pub(super) absent: Vec<ObjectName>,
+    /// The store has older objects of the prompt, which this engine may read.
+    pub(super) has_older: bool,
 }
 
 impl Answer {
@@ -75,6 +95,7 @@ pub(super) struct Searcher {
     pub(super) classes: Classes,
     /// Part of every name. It is 0 unless the engine must not see what others have stored.
     pub(super) namespace: u64,
+    pub(super) older: Option<OlderObjects>,
     /// Collects [`Answer::absent`] for one question.
     absent: Option<Arc<Mutex<Vec<ObjectName>>>>,
 }
@@ -99,6 +120,7 @@ impl Searcher {
             chunk,
             classes: Classes::default(),
             namespace: 0,
+            older: None,
             absent: None,
         }
     }
@@ -120,11 +142,11 @@ impl Searcher {
     /// The marks that lead to the entry of `class` that has `tokens`.
     pub(super) fn marks_of(
         &self,
-        request: &RequestView,
+        (request, keys): (&RequestView, Keys),
         class: &Class,
         tokens: &Range<u32>,
     ) -> Vec<ObjectName> {
-        let stretch = Stretch::over(tokens.clone(), |at| request.key(at));
+        let stretch = Stretch::over(tokens.clone(), |at| keys.at(request, at));
         let stretch = class.recurrent.then_some(stretch).into_iter().flatten().next();
         stretch.map(|each| each.marks_of(class, self.namespace, tokens.end - 1)).unwrap_or_default()
     }
@@ -132,7 +154,9 @@ impl Searcher {
     /// A store that fails has nothing.
     pub(super) async fn answer(&self, question: Question) -> Answer {
         let answer = match question {
-            Question::Chunks { ends, stretches } => self.chunks(&ends, stretches).await,
+            Question::Chunks { ends, stretches, older } => {
+                self.chunks(&ends, stretches, older).await
+            }
             Question::Snapshots(points) => self.snapshots(points).await,
         };
         match &answer {
@@ -163,10 +187,21 @@ impl Searcher {
         Ok(answers)
     }
 
-    async fn chunks(&self, ends: &[Point], stretches: Vec<Stretch>) -> Result<Answer> {
-        let (held, marked) =
-            tokio::try_join!(biased; self.attention(ends), self.marked(stretches))?;
-        Ok(Answer { held, marked, absent: Vec::new() })
+    async fn chunks(
+        &self,
+        ends: &[Point],
+        stretches: Vec<Stretch>,
+        older: Option<Probe>,
+    ) -> Result<Answer> {
+        let has_older = async {
+            match older {
+                Some(probe) => probe.run(&self.client, self).await,
+                None => Ok(false),
+            }
+        };
+        let (held, marked, has_older) =
+            tokio::try_join!(biased; self.attention(ends), self.marked(stretches), has_older)?;
+        Ok(Answer { held, marked, has_older, absent: Vec::new() })
     }
 
     async fn snapshots(&self, mut points: Vec<Point>) -> Result<Answer> {

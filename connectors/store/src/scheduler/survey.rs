@@ -9,7 +9,7 @@ use tokio::sync::oneshot::{self, Receiver};
 
 use super::health::Epoch;
 use super::herald::{Herald, Moment};
-use super::search::{Answer, Held, Question, Searcher, Slot};
+use super::search::{Answer, Held, Keys, Question, Searcher, Slot};
 use crate::format::marks::Stretch;
 
 /// It is made once an attempt, so nothing that it has learnt outlives a failed load.
@@ -17,6 +17,10 @@ pub(super) struct Survey {
     /// The request's length and its last key, which change when it grows or rewinds.
     subject: (u32, Option<Key>),
     awaited: Option<(Moment, Receiver<Answer>)>,
+    /// The keys of the search that is under way.
+    keys: Keys,
+    /// A search under the older keys is to follow that under the current ones.
+    older_is_next: bool,
     pub(super) held: BTreeMap<Slot, Held>,
     pub(super) coverage: Coverage,
     /// When its last answer was taken in.
@@ -30,16 +34,11 @@ impl Survey {
         runtime: &Runtime,
         herald: Option<&Herald>,
     ) -> Self {
-        let (subject @ (len, _), chunk) = (subject(request), searcher.chunk);
-        let ends = (1..=len / chunk).map(|chunks| chunks * chunk);
-        let ends: Vec<_> = ends.map_while(|end| Some((end, request.key(end)?))).collect();
-        let with_state = if searcher.states().is_some() { 0..len } else { 0..0 };
-        let stretches: Vec<_> = Stretch::over(with_state, |at| request.key(at)).collect();
-        let awaited = (!ends.is_empty() || !stretches.is_empty())
-            .then(|| ask(Question::Chunks { ends, stretches }, searcher, runtime, herald));
         Self {
-            subject,
-            awaited,
+            subject: subject(request),
+            awaited: ask_for_chunks((request, Keys::Current), searcher, runtime, herald),
+            keys: Keys::Current,
+            older_is_next: false,
             held: BTreeMap::new(),
             coverage: Coverage::new(),
             answered_in: Epoch::default(),
@@ -60,7 +59,8 @@ impl Survey {
         self.awaited.is_some()
     }
 
-    /// Takes in an answer that has come, and asks about the snapshots that it hints at.
+    /// Takes in an answer that has come, and asks about the snapshots or older objects that it
+    /// hints at.
     pub(super) fn advance(
         &mut self,
         request: &RequestView,
@@ -74,19 +74,51 @@ impl Survey {
             answer => answer.unwrap_or_default(),
         };
         self.answered_in = searcher.health.epoch();
-        for (class, entry) in answer.entries() {
-            let groups = &searcher.classes[class].groups;
-            self.coverage.extend(groups.iter().map(|group| (*group, entry.tokens.clone())));
-        }
         if let Some(herald) = &mut herald {
-            herald.looked_up(request, searcher, *began, &answer);
+            herald.looked_up((request, self.keys), searcher, *began, &answer);
         }
-        self.held.extend(answer.held);
+        // An entry under the current keys stands before an older one in the same slot.
+        for (slot @ (_, class), held) in answer.held {
+            if let Held::Whole(entry) = self.held.entry(slot).or_insert(held) {
+                let groups = &searcher.classes[class].groups;
+                self.coverage.extend(groups.iter().map(|group| (*group, entry.tokens.clone())));
+            }
+        }
+        self.older_is_next |= answer.has_older;
+
+        let herald = herald.as_deref();
         let points = answer.marked.into_iter().flatten().map(|last_token| last_token + 1);
-        let points: Vec<_> = points.filter_map(|at| Some((at, request.key(at)?))).collect();
-        self.awaited = (!points.is_empty())
-            .then(|| ask(Question::Snapshots(points), searcher, runtime, herald.as_deref()));
+        let points: Vec<_> =
+            points.filter_map(|at| Some((at, self.keys.at(request, at)?))).collect();
+        self.awaited = if !points.is_empty() {
+            Some(ask(Question::Snapshots(points), searcher, runtime, herald))
+        } else if std::mem::take(&mut self.older_is_next) {
+            self.keys = Keys::Older;
+            ask_for_chunks((request, self.keys), searcher, runtime, herald)
+        } else {
+            None
+        };
     }
+}
+
+/// The first question of a search, unless the request is too short for any entry.
+fn ask_for_chunks(
+    (request, keys): (&RequestView, Keys),
+    searcher: &Searcher,
+    runtime: &Runtime,
+    herald: Option<&Herald>,
+) -> Option<(Moment, Receiver<Answer>)> {
+    let (len, chunk) = (request.tokens().len() as u32, searcher.chunk);
+    let ends = (1..=len / chunk).map(|chunks| chunks * chunk);
+    let ends: Vec<_> = ends.map_while(|end| Some((end, keys.at(request, end)?))).collect();
+    let with_state = if searcher.states().is_some() { 0..len } else { 0..0 };
+    let stretches: Vec<_> = Stretch::over(with_state, |at| keys.at(request, at)).collect();
+    if ends.is_empty() && stretches.is_empty() {
+        return None;
+    }
+    let older = searcher.older.as_ref().filter(|_| keys == Keys::Current);
+    let older = older.and_then(|older| older.probe(request, searcher));
+    Some(ask(Question::Chunks { ends, stretches, older }, searcher, runtime, herald))
 }
 
 fn subject(request: &RequestView) -> (u32, Option<Key>) {

@@ -3,6 +3,7 @@
 mod agreement;
 mod config;
 mod damage;
+mod digests;
 mod directory;
 // The models and engines that the handoff is tested with.
 #[allow(dead_code)]

@@ -62,7 +62,7 @@ impl BlockStore for Map {
     }
 }
 
-fn identity() -> CacheIdentity {
+pub(crate) fn identity() -> CacheIdentity {
     CacheIdentity::new("model", Dtype::U8)
 }
 

@@ -1,0 +1,121 @@
+"""A fingerprint of the weights in a checkpoint's files.
+
+It reads a bounded sample, so a large model takes no longer than a small one. It depends on the
+tensors alone: not on the folder's path, on how safetensors files are split, or on TP.
+"""
+
+import hashlib
+import heapq
+import json
+import os
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import huggingface_hub
+
+# These two decide every fingerprint, and so the keys of stored data.
+_SAMPLES = 4096
+_SAMPLE_BYTES = 16 << 10
+# A network file system answers many reads at once.
+_THREADS = 16
+
+_INDEX = "model.safetensors.index.json"
+_MISTRAL_FILES = "consolidated*.safetensors"
+_SAFETENSORS_FILES = "*.safetensors"
+_OTHER_FILES = ("*.bin", "*.pt", "*.gguf")
+# Trainers leave these beside the weights.
+_NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler")
+
+
+class _Tensor(NamedTuple):
+    name: str
+    file: Path
+    start: int
+    size: int
+
+
+def local_path(model: str, revision: str | None, cache_dir: str | None = None) -> Path | None:
+    """The folder or file of `model`, which is a path or a repository that vLLM has downloaded."""
+    if os.path.exists(model):
+        return Path(model)
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                model,
+                revision=revision,
+                cache_dir=cache_dir,
+                local_files_only=True,
+                ignore_patterns="*",
+            )
+        )
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def fingerprint(path: Path, load_format: str = "auto") -> str | None:
+    """Of the weights that vLLM's `load_format` takes from `path`, or None if there are none."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        by_file = pool.map(_tensors_in, _weight_files(path, load_format))
+        tensors = [tensor for members in by_file for tensor in members]
+        if not tensors:
+            return None
+        sampled = heapq.nsmallest(_SAMPLES, tensors, key=_priority)
+        samples_each = _SAMPLES // len(sampled)
+
+        def digest(share: int) -> list[bytes]:
+            return [_digest(tensor, samples_each) for tensor in sampled[share::_THREADS]]
+
+        digests = sorted(each for share in pool.map(digest, range(_THREADS)) for each in share)
+    return hashlib.sha256(b"%d " % len(tensors) + b"".join(digests)).hexdigest()[:32]
+
+
+def _weight_files(path: Path, load_format: str) -> list[Path]:
+    """In vLLM's order of preference, since a repository may have its weights in two formats."""
+    if path.is_file():
+        return [path]
+    patterns = {
+        "auto": (_MISTRAL_FILES, _SAFETENSORS_FILES, *_OTHER_FILES),
+        "mistral": (_MISTRAL_FILES,),
+        "pt": ("*.pt",),
+        "npcache": ("*.bin",),
+    }.get(load_format, (_SAFETENSORS_FILES, *_OTHER_FILES))
+    for pattern in patterns:
+        files = [file for file in path.glob(pattern) if file.stem not in _NOT_WEIGHTS]
+        if pattern == _SAFETENSORS_FILES and (path / _INDEX).is_file():
+            listed = set(json.loads((path / _INDEX).read_bytes())["weight_map"].values())
+            files = [file for file in files if file.name in listed]
+        if files:
+            return files
+    return []
+
+
+def _tensors_in(file: Path) -> list[_Tensor]:
+    """A file of another format than safetensors counts as one tensor."""
+    if file.suffix != ".safetensors":
+        return [_Tensor("", file, 0, file.stat().st_size)]
+    with file.open("rb") as stream:
+        header_bytes = int.from_bytes(stream.read(8), "little")
+        header = json.loads(stream.read(min(header_bytes, file.stat().st_size)))
+    header.pop("__metadata__", None)
+    spans = ((name, *entry["data_offsets"]) for name, entry in header.items())
+    return [_Tensor(name, file, 8 + header_bytes + start, end - start) for name, start, end in spans]
+
+
+def _priority(tensor: _Tensor) -> tuple[bool, int, str]:
+    """Only mixtures of experts have more tensors than samples. All but their experts are read."""
+    return ".experts." in tensor.name, zlib.crc32(tensor.name.encode()), tensor.name
+
+
+def _digest(tensor: _Tensor, samples: int) -> bytes:
+    """Cuts the tensor into equal stretches, and reads the middle of each. A small one is read whole."""
+    digest = hashlib.sha256(f"{tensor.name} {tensor.size} ".encode())
+    stretch = max(_SAMPLE_BYTES, -(-tensor.size // samples))
+    with tensor.file.open("rb", buffering=0) as stream:
+        for start in range(0, tensor.size, stretch):
+            length = min(stretch, tensor.size - start)
+            count = min(length, _SAMPLE_BYTES)
+            offset = tensor.start + start + (length - count) // 2
+            digest.update(os.pread(stream.fileno(), count, offset))
+    return digest.digest()

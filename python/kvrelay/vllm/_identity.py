@@ -1,0 +1,157 @@
+"""Everything in vLLM's config that changes a token's KV, as the cache's identity."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from kvrelay import Error
+from kvrelay.vllm._checkpoint import fingerprint, local_path
+from kvrelay.vllm._config import Config
+from kvrelay.vllm._versions import logger
+
+_CACHE_DTYPES = {
+    "fp8": "fp8",
+    "fp8_e4m3": "fp8",
+    "fp8_e5m2": "fp8_e5m2",
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "float32": "f32",
+}
+
+# The fields of each digest, by the part of vLLM's config that has them.
+MODEL_CODE = ("code_revision", "model_class_overrides")
+MEDIA_SETTINGS = (
+    "media_io_kwargs",
+    "mm_processor_kwargs",
+    "mm_encoder_attn_dtype",
+    "video_pruning_rate",
+    "video_pruning_method",
+)
+LORA_SETTINGS = (
+    "target_modules",
+    "enable_embedding_modules",
+    "enable_tower_connector_lora",
+    "enable_moe_shared_loras",
+)
+
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+# These say where and by what a config was saved, and nothing of the model.
+_PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
+# These do not read the model's folder, or read files that are cut for one TP.
+_FORMATS_WITHOUT_CHECKPOINT = ("dummy", "sharded_state", "runai_streamer_sharded", "tensorizer")
+
+
+def identity(vllm_config: Any, config: Config) -> dict[str, Any]:
+    """Stored keys hash these three as they are, so a further setting belongs in `digests`."""
+    model = vllm_config.model_config
+    cache_dtype = vllm_config.cache_config.cache_dtype
+    if cache_dtype == "auto":
+        cache_dtype = str(model.dtype).removeprefix("torch.")
+    tags = {
+        "version": config.weights_version,
+        "revision": model.revision,
+        "quantization": model.quantization,
+        "hf_overrides": model.hf_overrides and _digest(model.hf_overrides),
+        "rope": _uses_long_rope(model) and "long",
+        "kv_cache_dtype": cache_dtype not in _CACHE_DTYPES and cache_dtype,
+        "load_format": vllm_config.load_config.load_format == "dummy" and "dummy",
+    }
+    return {
+        "model": config.model_name,
+        "weights_version": " ".join(f"{tag}={value}" for tag, value in tags.items() if value),
+        "dtype": _CACHE_DTYPES.get(cache_dtype, "u8"),
+    }
+
+
+def digests(vllm_config: Any, config: Config) -> dict[str, str]:
+    """Engines pair unless both have a digest of one name and the two differ."""
+    if not config.fingerprint_model:
+        return {}
+    try:
+        found = _of_files(vllm_config)
+    except (OSError, ValueError, KeyError) as cause:
+        raise Error(
+            f"cannot fingerprint the model's files: {cause!r}. To go by `model_name` and "
+            "`weights_version` alone, set `fingerprint_model` to false"
+        ) from cause
+    if "weights" not in found and not config.weights_version:
+        logger.warning(
+            "kvrelay finds no checkpoint files to fingerprint for `%s`. Set `weights_version`, "
+            "and change it with the weights, or other weights' KV may be served",
+            vllm_config.model_config.model,
+        )
+    return found | _of_settings(vllm_config)
+
+
+def _of_files(vllm_config: Any) -> dict[str, str]:
+    model, load = vllm_config.model_config, vllm_config.load_config
+    found = {}
+    checkpoint = local_path(model.model_weights or model.model, model.revision, load.download_dir)
+    if checkpoint and load.load_format not in _FORMATS_WITHOUT_CHECKPOINT:
+        found["weights"] = fingerprint(checkpoint, load.load_format)
+    if folder := local_path(model.hf_config_path or model.model, model.revision):
+        found["config.json"] = _of_json(folder, "config.json") or _of_json(folder, "params.json")
+    if model.multimodal_config and (folder := local_path(model.model, model.revision)):
+        found |= {name: _of_json(folder, name) for name in _PROCESSOR_FILES}
+    return {name: digest for name, digest in found.items() if digest}
+
+
+def _of_json(folder: Path, name: str) -> str | None:
+    if not (folder / name).is_file():
+        return None
+    settings = json.loads((folder / name).read_bytes(), object_hook=_without_provenance)
+    return _digest(settings)
+
+
+def _without_provenance(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in _PROVENANCE}
+
+
+def _of_settings(vllm_config: Any) -> dict[str, str]:
+    """An empty digest stands for the defaults, and does not enter keys."""
+    model = vllm_config.model_config
+    indexer_dtype = vllm_config.attention_config.indexer_kv_dtype
+    found = {
+        "--dtype": str(model.dtype).removeprefix("torch."),
+        "--model-impl": "transformers" if model.using_transformers_backend() else "",
+        "model code": _of_fields(model, MODEL_CODE),
+        "--quantization-config": _of_fields(model, ("quantization_config",)),
+        "indexer_kv_dtype": "" if indexer_dtype == "auto" else indexer_dtype,
+        # `src/weights.rs` sets this one when a reset finds other weights.
+        "updates in memory": "",
+    }
+    # The text of a function says nothing of what the function has changed.
+    if callable(model.hf_overrides):
+        found["--hf-overrides"] = _digest(_without_provenance(model.hf_config.to_dict()))
+    if model.multimodal_config:
+        found["media settings"] = _of_fields(model.multimodal_config, MEDIA_SETTINGS)
+    if vllm_config.lora_config:
+        found["LoRA settings"] = _of_fields(vllm_config.lora_config, LORA_SETTINGS)
+    return found
+
+
+def _of_fields(section: Any, names: tuple[str, ...]) -> str:
+    """Of those fields that are set. A release of vLLM may lack some."""
+    given = {name: value for name, value in vars(section).items() if name in names and value}
+    return _digest(given) if given else ""
+
+
+def _digest(settings: object) -> str:
+    """It leaves out the address in an object's text, which differs between processes."""
+    text = re.sub(r" at 0x[0-9a-f]+", "", json.dumps(settings, sort_keys=True, default=repr))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _uses_long_rope(model: Any) -> bool:
+    """LongRoPE rotates every K by other factors once `--max-model-len` passes the original."""
+    settings = model.hf_text_config.to_dict()
+    rope = settings.get("rope_parameters") or {}
+    key = "original_max_position_embeddings"
+    original = rope.get(key) or settings.get(key, 0)
+    return rope.get("rope_type") == "longrope" and bool(model.max_model_len > original)

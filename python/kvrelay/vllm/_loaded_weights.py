@@ -1,0 +1,71 @@
+"""Tells whether a worker still has the weights that it loaded.
+
+vLLM resets its connector in the same way before an update of the weights, as in reinforcement
+learning, and for a mere pause. Only the model's memory shows which of the two it was.
+"""
+
+import hashlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from vllm.model_executor.parameter import SharedWeightParameter
+
+
+class LoadedWeights:
+    """Make it within `register_kv_caches`, while the model runner is among the callers."""
+
+    def __init__(self) -> None:
+        self._runner = _calling_model_runner()
+        self._at_start: bytes | None = None
+
+    def record(self) -> None:
+        """Call it after the warm-up, which may still rearrange weights. Later calls do nothing."""
+        if self._runner is not None and self._at_start is None:
+            self._at_start = _checksum(self._runner.get_model())
+
+    def are_unchanged(self) -> bool:
+        """Without access to the model, the safe answer is no."""
+        return self._at_start is not None and _checksum(self._runner.get_model()) == self._at_start
+
+
+def _calling_model_runner() -> Any:
+    """vLLM gives a connector no reference to the model or to its runner."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller = frame.f_locals.get("self")
+        if hasattr(type(caller), "get_model"):
+            return caller
+        frame = frame.f_back
+    return None
+
+
+def _checksum(model: torch.nn.Module) -> bytes:
+    """Covers every byte of every parameter. Each is summed on its own device."""
+    sums = [_sum_of(tensor) for weight in model.parameters() for tensor in _plain_tensors(weight)]
+    return hashlib.sha256(repr([int(each) for each in sums]).encode()).digest()
+
+
+def _plain_tensors(weight: Any) -> Iterator[torch.Tensor]:
+    if isinstance(weight, SharedWeightParameter):
+        inner = list(weight.partitions.values())
+    elif is_traceable_wrapper_subclass(weight):
+        inner = [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
+    else:
+        yield weight.detach()
+        return
+    for tensor in inner:
+        yield from _plain_tensors(tensor)
+
+
+def _sum_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Integers add up exactly in any order. Words of 64 bits need no converted copy."""
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    data = tensor.permute(by_stride).contiguous().view(-1)
+    if data.numel() == 0:
+        return torch.zeros((), dtype=torch.int64)
+    data = data.as_strided(data.shape, (1,)).view(torch.uint8)
+    in_words = data.numel() % 8 == 0 and data.storage_offset() % 8 == 0
+    return (data.view(torch.int64) if in_words else data).sum()
