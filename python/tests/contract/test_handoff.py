@@ -113,7 +113,7 @@ def test_the_prompts_of_one_call_leave_the_lease_to_the_handles_own(start, own_p
     own = decoder.add(PROMPT, params) if own_prompt == "first" else None
     others = [decoder.add(text(100, seed), params) for seed in (1, 2)]
     if own is None:
-        decoder.run_until(lambda: all(answer.finish for answer in others))
+        decoder.run_until(lambda: all(answer.ran or answer.finish for answer in others))
         own = decoder.add(PROMPT, params)
     decoder.settle()
     assert own.sources == HANDED_OFF
