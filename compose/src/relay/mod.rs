@@ -26,7 +26,8 @@ pub enum Admission {
     Pending,
     /// [`BlockManager::allocate`] found no room. Ask again when blocks have been freed.
     NoRoom,
-    /// Its load failed, and `kv_load_failure_policy` is `fail`. Finish it as aborted.
+    /// Its load failed and `kv_load_failure_policy` is `fail`, or it is
+    /// [refused](Scheduler::refusal). Finish it as aborted.
     Failed(Error),
 }
 
@@ -115,6 +116,10 @@ impl<B: BlockManager> Relay<B> {
             self.first_lookup_deadline = deadlines.into_iter().flatten().min();
             return Ok(Admission::Pending);
         };
+        if let Some(error) = self.scheduler.refusal(request, &hit)? {
+            self.stages.insert(id, Stage::Failed(error.clone()));
+            return Ok(Admission::Failed(error));
+        }
         if !self.blocks.allocate(id, self.scheduler.tokens(request)?, &hit) {
             return Ok(Admission::NoRoom);
         }

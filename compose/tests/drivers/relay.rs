@@ -8,6 +8,7 @@ use kvrelay::config::Json;
 use kvrelay::events::{Change, EventOptions};
 use kvrelay::registry::Registry;
 use kvrelay::*;
+use kvrelay_handoff as _;
 use kvrelay_offload as _;
 use pretty_assertions::assert_eq;
 use serde_json::{Value, json};
@@ -321,4 +322,21 @@ fn a_tier_announces_its_blocks_to_an_engine_that_asks() {
         matches!(&events[..], [event] if matches!(event.change, Change::Stored(_))),
         "{events:?}"
     );
+}
+
+#[test]
+fn a_missed_remote_prefill_obeys_the_policy() {
+    let admit = |policy: &str| {
+        let config = json!({"kv_connector": "TcpConnector", "kv_load_failure_policy": policy});
+        let cache = rig::cache(DENSE, BLOCKS);
+        let stack = Stack::from_json(&config.to_string(), &cache).unwrap();
+        let (_memory, registered) = Memory::register(&cache);
+        let mut relay = Relay::new(&stack, &cache, registered, Pool::default()).unwrap();
+        let params = TransferParams::from_json(r#"{"do_remote_prefill": true}"#);
+        let request = relay.add_request("r", Prompt::new([7; 12]), params).unwrap();
+        relay.admit(&request).unwrap()
+    };
+    assert_eq!(admit("recompute"), Admission::Ready(0));
+    let Admission::Failed(error) = admit("fail") else { panic!("the request may run") };
+    assert!(error.to_string().contains("got no remote prefill"), "{error}");
 }

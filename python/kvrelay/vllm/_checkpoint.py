@@ -100,7 +100,9 @@ def _tensors_in(file: Path) -> list[_Tensor]:
         header = json.loads(stream.read(min(header_bytes, file.stat().st_size)))
     header.pop("__metadata__", None)
     spans = ((name, *entry["data_offsets"]) for name, entry in header.items())
-    return [_Tensor(name, file, 8 + header_bytes + start, end - start) for name, start, end in spans]
+    return [
+        _Tensor(name, file, 8 + header_bytes + start, end - start) for name, start, end in spans
+    ]
 
 
 def _priority(tensor: _Tensor) -> tuple[bool, int, str]:
@@ -109,7 +111,7 @@ def _priority(tensor: _Tensor) -> tuple[bool, int, str]:
 
 
 def _digest(tensor: _Tensor, samples: int) -> bytes:
-    """Cuts the tensor into equal stretches, and reads the middle of each. A small one is read whole."""
+    """Reads the middle of each of `samples` equal stretches, which covers all of a small tensor."""
     digest = hashlib.sha256(f"{tensor.name} {tensor.size} ".encode())
     stretch = max(_SAMPLE_BYTES, -(-tensor.size // samples))
     with tensor.file.open("rb", buffering=0) as stream:

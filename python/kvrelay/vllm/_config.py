@@ -133,7 +133,11 @@ def _connector(given: Any, path: str, vllm_config: Any, policies: dict[str, Any]
         if not os.environ.get("KVRELAY_NIXL_LIBRARY"):
             extra.setdefault("library_path", find_nixl())
     if kind in HANDOFFS:
-        extra = {"data_parallel_index": vllm_config.parallel_config.data_parallel_index} | extra
+        parallel = vllm_config.parallel_config
+        extra = {
+            "data_parallel_index": parallel.data_parallel_index,
+            "ranks_per_engine": parallel.tensor_parallel_size * parallel.pipeline_parallel_size,
+        } | extra
     return config | {"kv_connector": kind, _EXTRA: extra}
 
 

@@ -27,7 +27,10 @@ def saved(folder, *files):
 def test_the_fingerprint_never_changes(tmp_path):
     """Stored keys cover it."""
     large = {"large": torch.arange(6_000_000, dtype=torch.int32)}
-    assert fingerprint(saved(tmp_path / "model", tensors() | large)) == "GOLDEN"
+    assert (
+        fingerprint(saved(tmp_path / "model", tensors() | large))
+        == "2745fd5275800d3527972665cf452904"
+    )
 
 
 def test_it_depends_on_the_tensors_and_not_on_their_files(tmp_path):

@@ -193,7 +193,7 @@ def unused_ports(count):
 
 def test_data_parallel_engines_share_one_config(start):
     port = unused_ports(6)
-    config = producer(port=port, first_rank_port=port + 2, ranks_per_engine=2) | {"engine_id": "p"}
+    config = producer(port=port, first_rank_port=port + 2) | {"engine_id": "p"}
     decoder = start(model.FULL, consumer(), prefix_caching=False)
     plain, names = Deployment.vllm_config, []
     for index in range(2):

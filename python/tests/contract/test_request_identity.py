@@ -86,7 +86,8 @@ def test_a_shift_of_positions_is_in_the_key(replica):
 
 def read(tokens=PROMPT, pooling=None, **fields):
     config = deployment.Deployment(model.FULL, consumer()).vllm_config()
-    return Prompts(config).read(Request("name", tokens, None, pooling or PoolingParams(), **fields))
+    prompts = Prompts(config, fingerprint_adapters=True)
+    return prompts.read(Request("name", tokens, None, pooling or PoolingParams(), **fields))
 
 
 def test_token_types_are_in_the_key():

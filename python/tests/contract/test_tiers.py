@@ -3,7 +3,7 @@
 import model
 import pytest
 import torch
-from configs import multi, offload, store
+from configs import offload, store
 from deployment import model_config
 from engine import text
 from vllm.lora.request import LoRARequest

@@ -187,7 +187,11 @@ class Server(Service):
 
     def empty_own_cache(self):
         self.wait_for_free_blocks()
-        assert self._send("POST", "/reset_prefix_cache").getresponse().status == 200
+        self.post("/reset_prefix_cache")
+
+    def post(self, path, **body):
+        response = self._send("POST", path, json.dumps(body)).getresponse()
+        assert response.status == 200, f"{response.read()}; see {self.log}"
 
 
 class Router(Service):

@@ -216,6 +216,10 @@ impl Engine {
     fn admit(&mut self, key: u64, draft: &mut Draft) -> Result<bool> {
         let Some((hit, local)) = self.find_hit(key)? else { return Ok(true) };
         let Some(active) = self.active.get_mut(&key) else { return Ok(true) };
+        if let Some(reason) = self.scheduler.refusal(&active.request, &hit)? {
+            self.finish(key, Fate::Failed(reason.to_string()));
+            return Ok(true);
+        }
         let step_end = active.target().min(hit.tokens() + draft.tokens_left);
         if !active.sequence.admit(&self.shape, &mut self.pool, hit.tokens(), step_end) {
             return Ok(false);
