@@ -127,6 +127,25 @@ fn a_server_that_is_frozen_under_load_fails_only_the_loads_in_flight() {
     assert!(loaded(&report) >= 50 * 5 * CHUNK, "{report:#?}");
 }
 
+/// Lookups only read, so the scheduler meets no fault and only the rank times out.
+#[test]
+fn a_rank_that_has_timed_out_alone_fails_no_later_request() {
+    let server = Valkey::start();
+    let keys = json!({"url": server.url("paused"), "io_timeout_s": IO_TIMEOUT.as_secs(), "retry_after_s": 600});
+    let prompts = [1, 2, 1, 1, 1].map(|text| (text, CHUNK + 1));
+    let mut requests = scenario(dense(), store(keys), &prompts);
+    requests["decode"]["kv_transfer_config"]["kv_load_failure_policy"] = "fail".into();
+    let report = run_with(requests, |request| match request {
+        1 => server.ask("CLIENT PAUSE 600000 WRITE"),
+        2 => server.ask("CLIENT UNPAUSE"),
+        _ => {}
+    });
+    // The third request is computed and carries the probe. The last two hit.
+    let counts = ["store_timeouts", "offers_withheld"].map(|name| report.counter(name));
+    assert_eq!((loaded(&report), counts), (2 * CHUNK, [1, 1]), "{report:#?}");
+    assert_eq!(report.bytes_verified, 2 * CHUNK * TOKEN_BYTES);
+}
+
 #[test]
 fn a_connection_that_the_server_closed_costs_no_hit() {
     let server = Valkey::start();
