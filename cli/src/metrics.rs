@@ -2,7 +2,7 @@
 //! figures have been fetched, and would bring a whole HTTP stack.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver};
@@ -23,12 +23,19 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    /// Becomes the process's recorder.
-    pub(crate) fn start(address: SocketAddr) -> Result<Self> {
+    /// Becomes the process's recorder. `address` is a host's name or IP address, and a port.
+    pub(crate) fn start(address: &str) -> Result<Self> {
         let refusal = |cause: &dyn std::fmt::Display| {
             error!(Config, "--metrics: cannot serve on {address}: {cause}")
         };
-        let listener = TcpListener::bind(address).map_err(|cause| refusal(&cause))?;
+        let resolved = address.to_socket_addrs().map_err(|cause| {
+            refusal(&format_args!("{cause}. Give HOST:PORT, as in localhost:9400"))
+        })?;
+        // Only one address of a name is bound, and a scraper is more likely to reach the IPv4 one.
+        let mut resolved: Vec<_> = resolved.collect();
+        resolved.sort_by_key(SocketAddr::is_ipv6);
+        let first = resolved.first().ok_or_else(|| refusal(&"the name has no address"))?;
+        let listener = TcpListener::bind(first).map_err(|cause| refusal(&cause))?;
         let bound = listener.local_addr().map_err(|cause| refusal(&cause))?;
         let metrics = PrometheusBuilder::new()
             .set_buckets(&BUCKETS)
@@ -56,7 +63,7 @@ impl Server {
 
     pub(crate) fn await_final_scrape(&self, within: Duration) {
         if !within.is_zero() {
-            eprintln!("metrics: waiting up to {} s for a last scrape", within.as_secs());
+            eprintln!("metrics: waiting up to {} s for a last scrape", within.as_secs_f64());
             if self.final_scrapes.recv_timeout(within).is_err() {
                 eprintln!("warning: nobody fetched the final metrics");
             }

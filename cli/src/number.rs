@@ -1,6 +1,14 @@
 //! Numbers in flags.
 
+use std::time::Duration;
+
 use kvrelay::config::{Bounded, Json};
+
+/// Reads a duration in seconds, which may have a fraction.
+pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.ok_or("give a number of seconds from 0, as in 60 or 0.5")
+}
 
 /// Reads a size or a count as a config does, so `1e9` is a whole number.
 pub(crate) fn whole<const MIN: u64, const MAX: u64>(text: &str) -> Result<u64, String> {

@@ -1,7 +1,6 @@
 //! `kvrelay run`.
 
 use std::io::stdout;
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -10,7 +9,7 @@ use kvrelay::registry::Registry;
 use kvrelay::{Result, error};
 use kvrelay_testing::{Launcher, RunReport, Scenario};
 
-use crate::number::whole;
+use crate::number::{seconds, whole};
 use crate::{EXIT_FAULT_FOUND, metrics, print, progress_bar, show};
 
 #[derive(clap::Args)]
@@ -23,12 +22,12 @@ pub(crate) struct Args {
     /// Stops after this many requests.
     #[arg(long, value_name = "N", value_parser = whole::<1, { u64::MAX }>)]
     limit: Option<u64>,
-    /// Serves Prometheus metrics at /metrics on this address, as in 127.0.0.1:9400.
+    /// Serves Prometheus metrics at /metrics on this address, as in localhost:9400.
     #[arg(long, value_name = "ADDR")]
-    metrics: Option<SocketAddr>,
+    metrics: Option<String>,
     /// After the report, waits at most this long for one more scrape.
-    #[arg(long, value_name = "SECONDS", default_value_t = 60, requires = "metrics")]
-    metrics_wait: u32,
+    #[arg(long, value_name = "SECONDS", default_value = "60", requires = "metrics", value_parser = seconds)]
+    metrics_wait: Duration,
     /// Prints the report as JSON.
     #[arg(long)]
     json: bool,
@@ -40,7 +39,7 @@ pub(crate) fn run(args: Args, registry: Registry) -> Result<ExitCode> {
     let scenario = args.trace.as_deref().into_iter().try_fold(scenario, Scenario::trace)?;
 
     let launcher = launcher(registry)?;
-    let metrics = args.metrics.map(metrics::Server::start).transpose()?;
+    let metrics = args.metrics.as_deref().map(metrics::Server::start).transpose()?;
     let launcher = if metrics.is_some() { launcher.with_metrics() } else { launcher };
 
     let report = serve(&scenario, &launcher, args.json);
@@ -49,7 +48,7 @@ pub(crate) fn run(args: Args, registry: Registry) -> Result<ExitCode> {
     let report = report.map_err(|error| error.context(args.scenario.display()))?;
     let status = conclude(&report, args.json)?;
     if let Some(metrics) = metrics {
-        metrics.await_final_scrape(Duration::from_secs(args.metrics_wait.into()));
+        metrics.await_final_scrape(args.metrics_wait);
     }
     Ok(status)
 }

@@ -155,6 +155,26 @@ fn an_address_that_is_taken_is_refused() {
     Folder::new(scenario()).kvrelay(&arguments).assert_refused(&["--metrics: cannot serve on"]);
 }
 
+#[test]
+fn a_host_s_name_and_a_fraction_of_a_second_are_accepted() {
+    let folder = Folder::new(scenario());
+    let arguments = "run scenario.json --limit 1 --metrics localhost:0 --metrics-wait 0.5";
+    let output = folder.command(arguments).output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{log}");
+    assert!(log.contains("http://127.0.0.1:") && log.contains("waiting up to 0.5 s"), "{log}");
+}
+
+#[test]
+fn an_address_without_a_port_and_a_wait_that_is_no_duration_are_refused() {
+    let folder = Folder::new(scenario());
+    folder.kvrelay("run scenario.json --metrics localhost").assert_refused(&["Give HOST:PORT"]);
+    for wait in ["-1", "nan", "1e99", "soon"] {
+        let arguments = format!("run scenario.json --metrics localhost:0 --metrics-wait={wait}");
+        folder.kvrelay(&arguments).assert_refused(&["--metrics-wait", "as in 60 or 0.5"]);
+    }
+}
+
 #[cfg(not(feature = "zmq"))]
 #[test]
 fn a_build_without_the_publisher_names_its_feature() {
