@@ -11,6 +11,7 @@ mod metrics;
 mod mid_read;
 #[cfg(feature = "nixl")]
 mod nixl;
+mod repeated_warnings;
 mod saved_files;
 mod scenarios;
 mod schemas;

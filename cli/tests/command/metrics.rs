@@ -29,7 +29,7 @@ fn scenario() -> Value {
     })
 }
 
-fn get(address: &str, path: &str) -> String {
+pub(crate) fn get(address: &str, path: &str) -> String {
     let (mut server, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
     write!(server, "GET {path} HTTP/1.1\r\nHost: {address}\r\n\r\n").unwrap();
     server.read_to_string(&mut answer).unwrap();

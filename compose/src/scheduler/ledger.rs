@@ -291,7 +291,7 @@ impl Scheduler {
     ) {
         if let JobResult::Failed(error) = &result {
             self.hub.link(source).count("jobs_failed", 1);
-            tracing::warn!(%request, connector = self.name(source), %error, "a job failed");
+            kvrelay_core::warn_limited!(%request, connector = self.name(source), %error, "a job failed");
         }
         self.root.job_ended(Outcome::new(source, request, result, memo));
     }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use kvrelay_core::SourceId;
 use kvrelay_core::connector::{Hub, Metric};
+use kvrelay_core::{LogMeter, SourceId};
 use metrics::{
     Counter, Gauge, Histogram, Unit, counter, describe_counter, describe_gauge, describe_histogram,
     gauge, histogram,
@@ -55,6 +55,7 @@ pub(super) struct Meters {
     pub(super) lookup_wait: Histogram,
     pub(super) ranks_gone: Gauge,
     connectors: Vec<ConnectorMeters>,
+    _suppressed_messages: LogMeter,
 }
 
 struct ConnectorMeters {
@@ -141,6 +142,7 @@ impl Meters {
             connectors: sources
                 .map(|(id, source)| ConnectorMeters::register(hub, id, source.name))
                 .collect(),
+            _suppressed_messages: LogMeter::register(),
         }
     }
 

@@ -96,7 +96,7 @@ impl Arena {
     pub(crate) fn take_if_possible(self: &Arc<Self>, bytes: u64) -> Option<HostBuffer> {
         let warn = |error: &_| {
             if !self.warned.swap(true, Ordering::Relaxed) {
-                tracing::warn!(%error, "pinned memory has run out, so some copies will be slower");
+                kvrelay_core::warn_limited!(%error, "pinned memory has run out, so some copies will be slower");
             }
         };
         self.take(bytes).inspect_err(warn).ok()

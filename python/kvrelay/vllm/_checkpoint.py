@@ -6,14 +6,13 @@ tensors alone: not on the folder's path, on how safetensors files are split, or 
 
 import hashlib
 import heapq
-import json
 import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 import huggingface_hub
+import msgspec
 
 # These two decide every fingerprint, and so the keys of stored data.
 _SAMPLES = 4096
@@ -29,7 +28,16 @@ _OTHER_FILES = ("*.bin", "*.pt", "*.gguf")
 _NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler")
 
 
-class _Tensor(NamedTuple):
+# A large model lists 100,000 tensors, which these read several times faster than `json` does.
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+class _HeaderEntry(msgspec.Struct, gc=False):
+    data_offsets: tuple[int, int] = (0, 0)
+
+
+class _Tensor(msgspec.Struct, gc=False):
     name: str
     file: Path
     start: int
@@ -84,7 +92,8 @@ def _weight_files(path: Path, load_format: str) -> list[Path]:
     for pattern in patterns:
         files = [file for file in path.glob(pattern) if file.stem not in _NOT_WEIGHTS]
         if pattern == _SAFETENSORS_FILES and (path / _INDEX).is_file():
-            listed = set(json.loads((path / _INDEX).read_bytes())["weight_map"].values())
+            index = msgspec.json.decode((path / _INDEX).read_bytes(), type=_Index)
+            listed = set(index.weight_map.values())
             files = [file for file in files if file.name in listed]
         if files:
             return files
@@ -97,9 +106,10 @@ def _tensors_in(file: Path) -> list[_Tensor]:
         return [_Tensor("", file, 0, file.stat().st_size)]
     with file.open("rb") as stream:
         header_bytes = int.from_bytes(stream.read(8), "little")
-        header = json.loads(stream.read(min(header_bytes, file.stat().st_size)))
+        text = stream.read(min(header_bytes, file.stat().st_size))
+    header = msgspec.json.decode(text, type=dict[str, _HeaderEntry | None])
     header.pop("__metadata__", None)
-    spans = ((name, *entry["data_offsets"]) for name, entry in header.items())
+    spans = ((name, *entry.data_offsets) for name, entry in header.items() if entry)
     return [
         _Tensor(name, file, 8 + header_bytes + start, end - start) for name, start, end in spans
     ]

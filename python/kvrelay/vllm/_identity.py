@@ -75,10 +75,10 @@ def digests(vllm_config: Any, config: Config) -> dict[str, str]:
         return {}
     try:
         found = _of_files(vllm_config)
-    except (OSError, ValueError, KeyError) as cause:
+    except (OSError, ValueError) as cause:
         raise Error(
-            f"cannot fingerprint the model's files: {cause!r}. To go by `model_name` and "
-            "`weights_version` alone, set `fingerprint_model` to false"
+            f"cannot fingerprint the model's files in `{vllm_config.model_config.model}`: {cause}. "
+            "To go by `model_name` and `weights_version` alone, set `fingerprint_model` to false"
         ) from cause
     if "weights" not in found and not config.weights_version:
         logger.warning(

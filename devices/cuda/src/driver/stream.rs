@@ -84,7 +84,7 @@ impl Stream {
         let _entered = self.context.enter();
         // SAFETY: the stream is ours.
         if let Err(error) = unsafe { call!(cuStreamSynchronize(self.raw())) } {
-            tracing::error!(%error, "the GPU has failed");
+            kvrelay_core::error_limited!(%error, "the GPU has failed");
         }
     }
 
