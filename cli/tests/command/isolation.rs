@@ -53,7 +53,8 @@ fn a_decoder_that_restarts_while_its_prefiller_is_frozen_in_a_read_does_not_abor
         let report = sound_report(&scenario, "tcp");
         assert_eq!(number(&report, "/requests/completed"), 29, "run {run}");
         assert!(loaded_after_fault(&report, 1) >= 499, "run {run}: {report:#}");
-        assert_eq!(report["counters"]["bytes_pulled_over_tcp"], report["counters"]["bytes_pulled"]);
+        let counter = |name| number(&report, &format!("/counters/{name}"));
+        assert!(counter("bytes_pulled_over_tcp") >= counter("bytes_loaded"), "{report:#}");
     }
 }
 
@@ -105,6 +106,9 @@ fn run_mix(connector: &str, ucx_transports: &str) {
             report["failed_loads"]
         );
         assert!(percent >= 33, "{report:#}");
+        // A prefiller that dies as UCX connects must not pass for one without shared memory.
+        let fell_back = report["counters"].get("bytes_pulled_over_tcp").is_some();
+        assert_eq!(fell_back, ucx_transports == "tcp", "{report:#}");
         assert!(loaded_after_fault(&report, faults.len() - 1) >= PROMPT_TOKENS - 1, "{report:#}");
     }
 }

@@ -8,11 +8,11 @@ use parking_lot::Once;
 
 use crate::wire::Address;
 
-/// The part of `bytes_pulled` that took the TCP path.
+/// The part of `bytes_pulled` that arrived over the TCP path.
 pub(crate) const COUNTER: &str = "bytes_pulled_over_tcp";
 const METRIC: Metric = Metric::new(
     "kvrelay_handoff_tcp_fallback_bytes_total",
-    "Pulled bytes that took kvrelay's own TCP path in the place of the transport.",
+    "Pulled bytes that arrived over kvrelay's own TCP path in the place of the transport.",
 );
 const REMARK: &str = "KV has been read over kvrelay's own TCP path, because the transport has no \
     safe path to a prefiller. The log names the prefiller and the reason";
@@ -34,7 +34,7 @@ impl Fallback {
         self.reason(landing).get().is_some()
     }
 
-    /// Called by each read that takes the TCP path. A fallback that no read needs is not logged.
+    /// Called by each read that the TCP path has served. A fallback that no read needs is not logged.
     pub(crate) fn log_once(&self, peer: &Address) {
         self.logged.call_once(|| {
             let reason = self.into_host.get().map(String::as_str);

@@ -238,12 +238,8 @@ impl RankPull<'_> {
     async fn take_turn(&self, landing: DeviceKind) -> Result<(Carrier, OwnedSemaphorePermit)> {
         let remote = &self.rank.remote;
         let is_fallback = remote.fallback.covers(landing);
-        let channel = if is_fallback {
-            remote.fallback.log_once(remote.client.address());
-            remote.tcp_channel().into()
-        } else {
-            self.connect().await?.clone()
-        };
+        let channel =
+            if is_fallback { remote.tcp_channel().into() } else { self.connect().await?.clone() };
         let turn = self
             .rank
             .turns
@@ -260,10 +256,10 @@ impl RankPull<'_> {
         Carrier { channel, is_fallback }: Carrier,
         turn: OwnedSemaphorePermit,
         target: Target,
-    ) -> impl Future<Output = Result<(StoppedRead, OwnedSemaphorePermit)>> + use<> {
+    ) -> impl Future<Output = Result<(StoppedRead, OwnedSemaphorePermit)>> {
         let read =
             Read::new(self.from.lease, self.rank.remote.client.clone(), target, self.stop.clone());
-        self.count(read.runs(), is_fallback);
+        let bytes = self.count(read.runs());
         let trap = Trap::take_for(&self.from.address);
         let landed = async move {
             match trap {
@@ -272,15 +268,23 @@ impl RankPull<'_> {
             }
         };
         let task = tokio::spawn(landed.in_current_span());
-        task.map(|ended| ended.map_err(|cause| error!(Panicked, "the transport failed: {cause}")))
+        task.map(move |ended| {
+            let (stopped, turn) =
+                ended.map_err(|cause| error!(Panicked, "the transport failed: {cause}"))?;
+            // A transport may fall back because the peer has just died, and then this read fails.
+            if is_fallback && stopped.result.is_ok() {
+                self.rank.remote.fallback.log_once(self.rank.remote.client.address());
+                self.job.lock().count(fallback::COUNTER, bytes);
+            }
+            Ok((stopped, turn))
+        })
     }
 
-    fn count(&self, runs: &[Run], is_fallback: bool) {
+    /// Returns the bytes of `runs`.
+    fn count(&self, runs: &[Run]) -> u64 {
         let (job, bytes) = (self.job.lock(), runs.iter().map(|run| run.len).sum());
         job.count("bytes_pulled", bytes);
-        if is_fallback {
-            job.count(fallback::COUNTER, bytes);
-        }
         job.count("runs_pulled", runs.len() as u64);
+        bytes
     }
 }
