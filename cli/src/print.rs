@@ -192,6 +192,7 @@ pub(crate) fn soak(soak: &Soak) -> String {
     let counts = [
         ("requests", soak.requests),
         ("faults", soak.faults),
+        ("short loads", soak.short_loads),
         ("tokens not computed", soak.tokens_skipped),
         ("promised hits checked", soak.hits_checked),
         ("bytes verified", soak.bytes_verified),

@@ -15,6 +15,7 @@ const HOST_VARIABLE: &str = "VLLM_NIXL_SIDE_CHANNEL_HOST";
 const PORT_VARIABLE: &str = "VLLM_NIXL_SIDE_CHANNEL_PORT";
 /// Thirty years: no engine runs so long, and sums of it do not overflow.
 const NEVER: Duration = Duration::from_secs(1 << 30);
+const ENGINE_TTL_S: f64 = 3600.0;
 
 /// The keys that every handoff connector has in its `kv_connector_extra_config`.
 #[derive(Clone, Debug, Deserialize)]
@@ -55,7 +56,7 @@ impl Default for HandoffConfig {
             kv_lease_duration: Seconds::of_millis::<30_000>(),
             kv_lease_max_duration: None,
             peer_timeout_s: Seconds::of_millis::<10_000>(),
-            engine_ttl: 3600.0,
+            engine_ttl: ENGINE_TTL_S,
             bind_host: None,
             advertised_host: None,
             port: None,
@@ -76,6 +77,8 @@ pub(crate) struct Settings {
     pub(crate) longest_lease: Duration,
     pub(crate) peer_timeout: Duration,
     pub(crate) peer_ttl: Duration,
+    /// `peer_ttl`, unless that is for ever: a dead peer's connections and quarantine must still end.
+    pub(crate) longest_silence: Duration,
     pub(crate) bind_host: String,
     pub(crate) advertised_host: String,
     /// 0 takes a free one.
@@ -180,6 +183,11 @@ impl Settings {
             longest_lease,
             peer_timeout: config.peer_timeout_s.get(),
             peer_ttl: peer_ttl(config.engine_ttl),
+            longest_silence: peer_ttl(if config.engine_ttl > 0.0 {
+                config.engine_ttl
+            } else {
+                ENGINE_TTL_S
+            }),
             bind_host,
             advertised_host,
             port,
@@ -282,6 +290,8 @@ pub(crate) mod tests {
 
     #[test]
     fn an_engine_ttl_of_zero_or_less_keeps_peers_for_good() {
+        let settings = resolve(r#"{"engine_ttl": 0}"#, &[]).unwrap();
+        assert_eq!(settings.longest_silence, Duration::from_secs(3600));
         let ttl = |value| resolve(&format!(r#"{{"engine_ttl": {value}}}"#), &[]).unwrap().peer_ttl;
         assert_eq!(["0", "-1", "-0.5", "1e300"].map(ttl), [NEVER; 4]);
         assert_eq!(ttl("1000000"), Duration::from_secs(1_000_000));

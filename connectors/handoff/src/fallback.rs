@@ -38,7 +38,7 @@ impl Fallback {
     pub(crate) fn log_once(&self, peer: &Address) {
         self.logged.call_once(|| {
             let reason = self.into_host.get().map(String::as_str);
-            tracing::warn!(%peer, reason, "reading this prefill rank over kvrelay's own TCP path");
+            kvrelay_core::warn_limited!(%peer, reason, "reading this prefill rank over kvrelay's own TCP path");
         });
     }
 

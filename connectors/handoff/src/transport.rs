@@ -189,7 +189,7 @@ impl Read {
     pub async unsafe fn stopped_with_peer(self, error: Error) -> StoppedRead {
         let (peer, is_part) = (self.peer.clone(), matches!(self.target, Some(Target::Part(_))));
         let address = peer.address();
-        tracing::warn!(peer = %address, %error, "a failed read keeps its memory until the peer ends");
+        kvrelay_core::warn_limited!(peer = %address, %error, "a failed read keeps its memory until the peer ends");
         let result = Err(error.clone());
         let quarantine = async move {
             peer.until_gone().await;

@@ -91,7 +91,7 @@ impl Reach {
         }
     }
 
-    /// A peer of release 0.1.0 does not describe its reach, and may have all that this agent has.
+    /// A peer of the first release does not describe its reach, and may have all that this agent has.
     pub(crate) fn way_to(&self, peer: Option<&Self>) -> Way {
         let peer = peer.unwrap_or(self);
         let is_elsewhere =

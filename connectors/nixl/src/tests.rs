@@ -213,7 +213,7 @@ fn a_peer_that_is_mute_as_it_connects_holds_no_block_and_one_thread_and_serves_o
     assert_eq!(decoder.decode(prompt(4), &prefiller.prefill(prompt(4))), 39);
 }
 
-/// The description of release 0.1.0, which encodes it without its fields' names.
+/// The description of the first release, which encodes it without its fields' names.
 #[derive(Serialize, Deserialize)]
 struct FirstDescription {
     #[serde(with = "serde_bytes")]

@@ -62,11 +62,8 @@ impl Pairing {
     }
 
     /// Keeps the connector's status in step with the configured peers, and retires idle ones.
-    pub(crate) fn watch(self: Arc<Self>, link: Link) -> impl Future<Output = ()> {
-        crate::fallback::export(&link);
-        async move {
-            tokio::join!(self.peers.forget_idle(), self.watch_configured(&link));
-        }
+    pub(crate) async fn watch(self: Arc<Self>, link: Link) {
+        tokio::join!(self.peers.forget_idle(), self.watch_configured(&link));
     }
 
     async fn watch_configured(self: &Arc<Self>, link: &Link) {

@@ -75,9 +75,9 @@ impl Client {
     /// Resolves when the port refuses a connection, or has taken none for `engine_ttl`, as when its
     /// machine is gone. The kernel still takes connections for a process that is only frozen.
     pub(crate) async fn until_gone(&self) {
-        let Settings { network, peer_timeout, peer_ttl, .. } = &*self.settings;
+        let Settings { network, peer_timeout, longest_silence, .. } = &*self.settings;
         let mut last_seen = Instant::now();
-        while last_seen.elapsed() < *peer_ttl {
+        while last_seen.elapsed() < *longest_silence {
             sleep(LIVENESS_INTERVAL).await;
             match timeout(*peer_timeout, network.connect(&self.address)).await {
                 Ok(Ok(_)) => last_seen = Instant::now(),

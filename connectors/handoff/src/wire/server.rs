@@ -66,10 +66,10 @@ impl Listener {
                     });
                 }
                 Ok((_, from)) => {
-                    tracing::warn!(%from, "a connection is refused: {MAX_CONNECTIONS} are open")
+                    kvrelay_core::warn_limited!(%from, "a connection is refused: {MAX_CONNECTIONS} are open")
                 }
                 Err(cause) => {
-                    tracing::warn!(%cause, "a connection could not be accepted");
+                    kvrelay_core::warn_limited!(%cause, "a connection could not be accepted");
                     // Strangers must not keep the last descriptors from a peer.
                     strangers.evict_older_half();
                     tokio::time::sleep(ACCEPT_PAUSE).await;
@@ -94,9 +94,9 @@ async fn converse(
     loop {
         // A peer that has vanished never closes its end, and one that is frozen takes no reply.
         let idle = |_| error!(TimedOut, "the peer has been idle for engine_ttl");
-        let request = timeout(settings.peer_ttl, connection.receive(MAX_REQUEST_BYTES));
+        let request = timeout(settings.longest_silence, connection.receive(MAX_REQUEST_BYTES));
         let request = request.await.map_err(idle)??;
         let answer = service.answer(request, &mut connection);
-        timeout(settings.peer_ttl + settings.peer_timeout, answer).await.map_err(idle)??;
+        timeout(settings.longest_silence + settings.peer_timeout, answer).await.map_err(idle)??;
     }
 }
