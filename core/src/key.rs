@@ -395,7 +395,10 @@ mod tests {
             prompt().adapter("sql").adapter_digest("b"),
         );
         assert_eq!(chain.key_without_digests(300), Some(plain));
-        assert_eq!(chain.key(300).unwrap().to_string(), "GOLDEN");
+        assert_eq!(
+            chain.key(300).unwrap().to_string(),
+            "1d69e729cfb28e02da0d8d9592c5e25689dfd2e9c50ad475640048b098ea99c4"
+        );
     }
 
     #[test]

@@ -13,6 +13,7 @@ use kvrelay::{
 use pyo3::FromPyObject;
 use pyo3::pybacked::PyBackedBytes;
 
+use crate::description;
 use crate::weights::Weights;
 use crate::wire::Greeting;
 
@@ -75,6 +76,7 @@ pub(crate) struct Bridge {
     pub(crate) refusal: Option<String>,
     pub(crate) pins: Vec<u32>,
     pub(crate) unpins: Vec<u32>,
+    described: description::Cache,
     cache: CacheSpec,
     pub(crate) driver: Scheduler,
 }
@@ -92,7 +94,7 @@ impl Bridge {
             Config,
             "kvrelay does not support opaque attention pages on some pipeline stages only"
         );
-        let cache = first.cache.spec()?;
+        let (described, cache) = (first.cache.clone(), first.cache.spec()?);
         let stack = Stack::from_json(config, &cache)?;
         let mut builder =
             Scheduler::builder(&stack, &cache).default_failure_policy(FailurePolicy::Fail);
@@ -112,6 +114,7 @@ impl Bridge {
             refusal: None,
             pins: Vec::new(),
             unpins: Vec::new(),
+            described,
             cache,
         })
     }
@@ -248,7 +251,7 @@ impl Bridge {
 
     pub(crate) fn reset(&mut self, weights: Weights) {
         self.hits.clear();
-        self.driver.reset(weights.identity(self.cache.identity()));
+        self.driver.reset(weights.identity(&self.described));
         self.collect();
     }
 

@@ -32,13 +32,21 @@ impl Cache {
         self.groups.iter().any(|group| group.opaque && !group.recurrent)
     }
 
-    pub(crate) fn spec(&self) -> Result<CacheSpec> {
+    pub(crate) fn has_digest(&self, name: &str) -> bool {
+        self.digests.contains_key(name)
+    }
+
+    /// The identity, with those of its digests whose names are `wanted`.
+    pub(crate) fn identity(&self, wanted: impl Fn(&str) -> bool) -> CacheIdentity {
         let identity =
             CacheIdentity::new(&self.model, self.dtype).weights_version(&self.weights_version);
-        let digests = self.digests.iter();
-        let identity = digests.fold(identity, |identity, (name, text)| identity.digest(name, text));
+        let digests = self.digests.iter().filter(|(name, _)| wanted(name));
+        digests.fold(identity, |identity, (name, digest)| identity.digest(name, digest))
+    }
+
+    pub(crate) fn spec(&self) -> Result<CacheSpec> {
         let groups = self.groups.iter().map(|group| group.build(self.num_blocks));
-        CacheSpec::new(identity, Vec::from_iter(groups))
+        CacheSpec::new(self.identity(|_| true), Vec::from_iter(groups))
     }
 }
 

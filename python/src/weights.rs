@@ -2,6 +2,8 @@
 
 use kvrelay::CacheIdentity;
 
+use crate::description::Cache;
+
 /// `_identity.py` gives this digest as empty, unless the operator has turned digests off.
 const UPDATES: &str = "updates in memory";
 
@@ -25,15 +27,16 @@ impl From<Option<bool>> for Weights {
 }
 
 impl Weights {
-    pub(crate) fn identity(self, loaded: &CacheIdentity) -> CacheIdentity {
+    pub(crate) fn identity(self, loaded: &Cache) -> CacheIdentity {
         match self {
-            // A reset to an equal identity would make a store private. Peers that have this digest
-            // have the same one, so it keeps none from pairing.
-            Self::Unchecked => loaded.clone().digest("reset", "unchecked"),
-            Self::AsLoaded => loaded.clone(),
-            Self::Updated if *loaded == loaded.without_digests() => loaded.clone().private(),
+            // A request that arrives now claims its lease, whichever weights its prefiller has, and
+            // its lookup compares them. The other digest only makes the identity differ from the
+            // last, since a reset to an equal one would make a store private.
+            Self::Unchecked => loaded.identity(|name| name != UPDATES).digest("reset", "unchecked"),
+            Self::AsLoaded => loaded.identity(|_| true),
+            Self::Updated if !loaded.has_digest(UPDATES) => loaded.identity(|_| true).private(),
             // It pairs with other updated engines only. Nothing shows whether they had one update.
-            Self::Updated => loaded.clone().digest(UPDATES, "updated").private(),
+            Self::Updated => loaded.identity(|_| true).digest(UPDATES, "updated").private(),
         }
     }
 }

@@ -27,7 +27,8 @@ fn sound_report(scenario: &Value, ucx_transports: &str) -> Value {
     let outcome = folder.finish(command.env("UCX_TLS", ucx_transports));
     let report = outcome.sound_report();
     // The report misses a replica that aborts just before it is killed.
-    assert!(!outcome.mentions("==== backtrace"), "{outcome:?}");
+    let signs = ["Fatal:", "Assertion", "==== backtrace"];
+    assert!(!signs.into_iter().any(|sign| outcome.mentions(sign)), "{outcome:?}");
     report
 }
 

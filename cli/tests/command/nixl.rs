@@ -39,14 +39,23 @@ fn too_few_file_descriptors_are_refused_with_advice() {
 
 #[test]
 fn reads_that_ucx_would_emulate_over_tcp_take_our_own_path_and_the_log_and_the_health_say_so() {
-    for (transports, emulation, reason) in [
-        ("all", false, None),
-        ("tcp", true, None),
-        ("tcp", false, Some("UCX_TLS leaves UCX only TCP")),
+    for (transports, extra, reason) in [
+        ("all", json!({}), None),
+        ("tcp", json!({"ucx_tcp_emulation": true}), None),
+        ("tcp", json!({}), Some("UCX_TLS leaves UCX only TCP")),
+        // A backend for files carries no read from a peer.
+        ("tcp", json!({"backends": ["UCX", "POSIX"]}), Some("UCX_TLS leaves UCX only TCP")),
+        // An agent that has RDMA keeps emulation on too.
+        (
+            "^cma",
+            json!({"ucx_backend_params": {"engine_config": "PROTO_EMULATION_ENABLE=y"}}),
+            Some("UCX may emulate on this decoder"),
+        ),
+        // Without TCP, UCX emulates over shared memory, which is safe.
+        ("posix,self", json!({"ucx_backend_params": {"ucx_error_handling_mode": "none"}}), None),
         // Only a trial read shows that UCX's other shared-memory transports are of no use.
-        ("^cma", false, Some("UCX has neither RDMA nor shared memory")),
+        ("^cma", json!({}), Some("UCX has neither RDMA nor shared memory")),
     ] {
-        let extra = json!({"ucx_tcp_emulation": emulation});
         let folder = Folder::new(with(example("window-edges", "NixlConnector"), EXTRA, extra));
         let mut command = folder.command("run scenario.json --json");
         let outcome = folder.finish(command.env("UCX_TLS", transports));

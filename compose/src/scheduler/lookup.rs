@@ -16,6 +16,8 @@ pub struct Hit {
     pub(super) local: Coverage,
     /// The engine asked no connector, so a remote prefill is unwanted and not missed.
     pub(super) local_only: bool,
+    /// A connector's pending lookup was not waited for, since the hit could not grow.
+    pub(super) skipped_a_lookup: bool,
     cache: CacheSpec,
     tokens: u32,
 }
@@ -94,6 +96,7 @@ impl Scheduler {
                 return Ok(None);
             }
             this.time_the_wait(tracked);
+            hit.skipped_a_lookup = answer.pending && !tracked.attempt.lookup_timed_out;
             let reach = |offer: &Offer| {
                 let end = offer.coverage.iter().map(|(_, tokens)| tokens.end).max().unwrap_or(0);
                 end.min(longest) / this.cache.resume_step() * this.cache.resume_step()
@@ -129,6 +132,7 @@ impl Scheduler {
             offers: Vec::new(),
             local: local.clone(),
             local_only: false,
+            skipped_a_lookup: false,
             cache: self.cache.clone(),
             tokens: self.longest_hit(tracked),
         })

@@ -165,6 +165,20 @@ fn a_short_load_keeps_its_whole_blocks() {
 }
 
 #[test]
+fn a_load_is_not_short_if_a_skipped_lookup_may_have_more() {
+    let mut rig =
+        Setup { abilities: |engine| engine.accept_short_loads(), ..Setup::default() }.start();
+    // One answer can be pending and have an offer: that of a composite with a slow child.
+    rig.a.offer(0..4);
+    rig.a.state().has_a_slow_child = true;
+    rig.b.offer(0..12);
+    let _request = rig.loading(13);
+    rig.a.deliver();
+    rig.b.fail();
+    assert_eq!(failure(&rig.collect()), (Unavailable, Recompute));
+}
+
+#[test]
 fn a_load_is_short_only_if_the_engine_and_the_policy_allow_it() {
     let failing = Setup {
         policy: Some(Fail),

@@ -31,6 +31,7 @@ pub(crate) const LEASE_LIFE: Duration = Duration::from_secs(30);
 pub(crate) struct State {
     pub(crate) offer: Coverage,
     pub(crate) pending: bool,
+    pub(crate) has_a_slow_child: bool,
     pub(crate) is_prefiller: bool,
     pub(crate) refuses_loads: Option<Error>,
     /// Asked for at the next `computed` or `request_finished`.
@@ -234,6 +235,11 @@ impl SchedulerConnector for Script {
         let offer = Offer::new(state.offer.clone()).keeping(state.offer_guard.clone());
         match *state {
             State { pending: true, .. } => Lookup::pending(),
+            State { has_a_slow_child: true, .. } => {
+                let mut answer = Lookup::from(offer);
+                answer.pending = true;
+                answer
+            }
             State { is_prefiller: true, .. } => offer.of_remote_prefill().into(),
             _ => offer.into(),
         }

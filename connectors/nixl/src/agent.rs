@@ -23,6 +23,9 @@ use crate::{NixlConfig, descriptors, library};
 
 pub(crate) const UCX: &str = "UCX";
 pub(crate) const LIBFABRIC: &str = "LIBFABRIC";
+/// These reach files or object stores, so they never carry a read from a peer.
+const STORAGE_BACKENDS: [&str; 7] =
+    ["POSIX", "GDS", "GDS_MT", "OBJ", "HF3FS", "GUSLI", "AZURE_BLOB"];
 
 pub(crate) fn failed(operation: &str) -> impl FnOnce(NixlError) -> Error {
     move |cause| error!(Unavailable, "NIXL could not {operation}: {cause}")
@@ -106,6 +109,7 @@ pub(crate) struct Registered {
     pub(crate) remotes: Remotes,
     pub(crate) reach: Reach,
     pub(crate) writer: Writer,
+    pub(crate) may_emulate_over_tcp: bool,
     pub(crate) place: Place,
     pub(crate) pools: Pools,
     /// Where reads of one byte land. Nothing uses what they bring.
@@ -124,9 +128,10 @@ impl Registered {
         let pools = context.pools;
         let place = Place::of(pools)?;
         let mut ucx = UcxSettings::from_environment(config, context.loopback_only);
-        let reach = Reach::new(&ucx, config.backends == [UCX], &Hardware::detect());
+        let backends = network_backends(config);
+        let reach = Reach::new(&ucx, backends == [UCX], &Hardware::detect());
         // Over RDMA, UCX needs emulation for short reads into a GPU, and without GPUDirect.
-        if !reach.rdma && !config.ucx_tcp_emulation {
+        if !reach.rdma && !config.ucx_tcp_emulation && ucx.may_emulate_over_tcp() {
             ucx.forbid_emulation();
         }
         // UCX chooses its devices, and registers memory, for the thread's CUDA context.
@@ -156,7 +161,8 @@ impl Registered {
             _registrations: registrations,
             remotes: Remotes::new(agent.clone()),
             agent,
-            writer: Writer::new(&config.backends, &ucx, reach.rdma),
+            writer: Writer::new(&backends, &ucx, reach.rdma),
+            may_emulate_over_tcp: ucx.may_emulate_over_tcp(),
             reach,
             place,
             pools: pools.clone(),
@@ -191,6 +197,11 @@ impl Registered {
     }
 }
 
+fn network_backends(config: &NixlConfig) -> Vec<String> {
+    let is_storage = |name: &&String| STORAGE_BACKENDS.contains(&name.as_str());
+    config.backends.iter().filter(|name| !is_storage(name)).cloned().collect()
+}
+
 fn start_agent(config: &NixlConfig, ucx: &UcxSettings) -> Result<Agent> {
     // Ranks that are threads of one process must not all count on the same free descriptors.
     static STARTING: Mutex<()> = Mutex::new(());
@@ -206,7 +217,7 @@ fn start_agent(config: &NixlConfig, ucx: &UcxSettings) -> Result<Agent> {
     );
     let settings = AgentConfig {
         thread_sync: ThreadSync::Strict,
-        pthr_delay_us: progress_delay_us(&config.backends),
+        pthr_delay_us: progress_delay_us(&network_backends(config)),
         ..AgentConfig::default()
     };
     let agent = Agent::new_configured(&name, &settings).map_err(failed("create an agent"))?;

@@ -64,6 +64,18 @@ impl UcxSettings {
         !self.get(EMULATION).is_some_and(is_no)
     }
 
+    /// Emulation over shared memory does no harm, and is all that UCX has if `UCX_TLS` lacks `tcp`.
+    pub(crate) fn may_emulate_over_tcp(&self) -> bool {
+        let transports = self.get("TLS").unwrap_or("all");
+        let names =
+            |list: &str, wanted: &[&str]| list.split(',').any(|name| wanted.contains(&name));
+        let has_tcp = match transports.strip_prefix('^') {
+            Some(denied) => !names(denied, &["tcp"]),
+            None => names(transports, &["tcp", "all"]),
+        };
+        has_tcp && self.may_emulate()
+    }
+
     /// Whether UCX cancels all of an endpoint's operations when one of them fails.
     pub(crate) fn handles_peer_failure(&self) -> bool {
         self.params.get("ucx_error_handling_mode").is_none_or(|mode| mode == "peer")
@@ -100,6 +112,20 @@ pub(crate) mod tests {
         };
         assert_eq!(given(true), "NET_DEVICES=lo,RCACHE_MAX_UNRELEASED=1024,TLS=tcp");
         assert_eq!(given(false), "RCACHE_MAX_UNRELEASED=1024,TLS=tcp");
+    }
+
+    #[test]
+    fn ucx_emulates_over_tcp_only_if_its_transports_include_tcp() {
+        for (transports, over_tcp) in [
+            ("all", true),
+            ("^cma", true),
+            ("sm,tcp", true),
+            ("posix,self", false),
+            ("^tcp", false),
+        ] {
+            let ucx = settings("{}", false, &[("UCX_TLS", transports)]);
+            assert_eq!(ucx.may_emulate_over_tcp(), over_tcp, "{transports}");
+        }
     }
 
     #[test]

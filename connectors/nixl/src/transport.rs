@@ -17,6 +17,8 @@ use crate::remote::{Failure, Remote};
 use crate::stop::Writer;
 
 const NO_SHARED_MEMORY: &str = "UCX has neither RDMA nor shared memory to the prefiller";
+const PEER_WITHOUT_RDMA: &str =
+    "the prefiller has no RDMA device, and UCX may emulate on this decoder";
 const UNLIKE_MEMORIES: &str = "without RDMA, UCX reads between a GPU and the host only over TCP";
 
 pub(crate) struct NixlTransport {
@@ -135,6 +137,10 @@ impl Transport for NixlTransport {
         match way {
             Way::Nixl => {
                 self.open_channel(described, Place::Host).await.map_err(|failure| failure.error)
+            }
+            // A trial read would succeed by emulation, which this agent keeps for its RDMA peers.
+            Way::SharedMemory if self.registered.may_emulate_over_tcp => {
+                Ok(peer.use_only_tcp(&explain(PEER_WITHOUT_RDMA)))
             }
             Way::SharedMemory => self.try_shared_memory(peer, described).await,
             Way::Tcp(reason) => Ok(peer.use_only_tcp(&explain(reason))),

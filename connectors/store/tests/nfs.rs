@@ -1,7 +1,7 @@
 //! A directory on a network file system, which fails in calls where a local one does not.
 //!
-//! This program defines the C library's `close`, `open64` and `pread64` itself. They behave as on
-//! NFS for files under a folder whose name says so, and pass every other call on to the kernel.
+//! This program defines the C library's `close`, `open64`, `pread64` and `statx` itself. They behave
+//! as on NFS for files under a folder whose name says so, and pass every other call on to the kernel.
 #![cfg(all(target_os = "linux", target_env = "gnu", target_pointer_width = "64"))]
 #![allow(unsafe_code)]
 
@@ -10,7 +10,7 @@ use std::fs;
 use std::path::Path;
 
 use kvrelay::registry::Registry;
-use kvrelay_store as _;
+use kvrelay_store::{ObjectName, Read};
 use kvrelay_testing::{Launcher, RunReport, Scenario};
 use pretty_assertions::assert_eq;
 use serde_json::json;
@@ -18,6 +18,7 @@ use serde_json::json;
 const OVER_QUOTA: &str = "over-quota";
 const STALE_AT_OPEN: &str = "stale-at-open";
 const STALE_AT_READ: &str = "stale-at-read";
+const STALE_MOUNT: &str = "stale-mount";
 const HUNG: &str = "hung-mount";
 
 fn is_under(folder: &str, fd: c_int) -> bool {
@@ -69,6 +70,22 @@ unsafe extern "C" fn pread64(fd: c_int, buffer: *mut c_void, len: usize, offset:
     unsafe { libc::syscall(libc::SYS_pread64, fd, buffer, len, offset) as isize }
 }
 
+#[unsafe(no_mangle)]
+unsafe extern "C" fn statx(
+    folder: c_int,
+    path: *const c_char,
+    flags: c_int,
+    mask: c_uint,
+    out: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller gives a C string, or null to learn whether the call exists.
+    if !path.is_null() && unsafe { CStr::from_ptr(path) }.to_string_lossy().contains(STALE_MOUNT) {
+        return fail_with(libc::ESTALE);
+    }
+    // SAFETY: these are the caller's arguments to the same call.
+    unsafe { libc::syscall(libc::SYS_statx, folder, path, flags, mask, out) as c_int }
+}
+
 /// Serves a prompt of one chunk twice.
 fn serve(store: &Path, max_bytes: Option<u64>) -> RunReport {
     let keys = json!({"url": store, "max_bytes": max_bytes, "lookup_timeout_s": 60});
@@ -115,6 +132,17 @@ fn an_object_that_another_client_has_evicted_is_a_miss() {
         let counts = counts.map(|name| report.counter(name));
         assert_eq!((loaded(&report), counts), (0, [0, 0, 0, 2]), "{stale}");
     }
+}
+
+#[tokio::test]
+async fn a_stale_mount_is_an_error_and_no_miss() {
+    let root = tempfile::tempdir().unwrap();
+    let folder = root.path().join(STALE_MOUNT);
+    fs::create_dir_all(folder.join("incoming")).unwrap();
+    let store = kvrelay_store::open(folder.to_str().unwrap()).unwrap();
+    let read = Read::new(ObjectName::from_bytes([7; 32]), 0..1);
+    let error = store.get(&[read]).await.unwrap_err().to_string();
+    assert!(error.contains("Stale"), "{error}");
 }
 
 #[test]

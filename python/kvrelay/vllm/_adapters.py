@@ -9,6 +9,7 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
+from kvrelay.vllm._checkpoint import fingerprint_of_file
 from kvrelay.vllm._versions import logger
 
 _SETTINGS = "adapter_config.json"
@@ -100,10 +101,5 @@ def _stamp_of(paths: list[Path]) -> _Stamp:
 
 
 def _digest_of(paths: list[Path]) -> str:
-    """It reads them whole, once for each load, as vLLM itself does between two steps."""
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            while chunk := file.read(1 << 20):
-                digest.update(chunk)
-    return digest.hexdigest()
+    """The scheduler waits for it, once for each load of an adapter, so large files are sampled."""
+    return hashlib.sha256("".join(map(fingerprint_of_file, paths)).encode()).hexdigest()

@@ -79,6 +79,11 @@ def fingerprint(path: Path, load_format: str = "auto") -> str | None:
     return hashlib.sha256(b"%d " % len(tensors) + b"".join(digests)).hexdigest()[:32]
 
 
+def fingerprint_of_file(file: Path) -> str:
+    """Of a sample of up to 16 MiB, spread evenly over the file."""
+    return _digest(_Tensor("", file, 0, file.stat().st_size), _SAMPLES // 4).hex()
+
+
 def _weight_files(path: Path, load_format: str) -> list[Path]:
     """In vLLM's order of preference, since a repository may have its weights in two formats."""
     if path.is_file():

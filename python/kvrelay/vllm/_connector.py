@@ -6,7 +6,8 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 
 from kvrelay import Error
-from kvrelay.vllm import _versions
+from kvrelay.vllm import _policy, _versions
+from kvrelay.vllm._callers import calling_scheduler
 from kvrelay.vllm._config import registers_memory, translate
 from kvrelay.vllm._messages import Greeting, Reports, Step
 from kvrelay.vllm._metrics import PromMetrics, Stats
@@ -23,6 +24,9 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._groups = _versions.groups(kv_cache_config)
         check_support(vllm_config, self._groups)
+        self._vllm_scheduler = calling_scheduler()
+        if self._vllm_scheduler is not None:
+            _policy.inherit(vllm_config, self._vllm_scheduler.vllm_config)
         self._config = translate(vllm_config)
         self._scheduler_half: SchedulerHalf | None = None
         self._worker_half: WorkerHalf | None = None
@@ -81,8 +85,10 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             if greetings != self._scheduler_half.greetings:
                 raise Error("kvrelay does not support a KV cache that changes after start-up")
             return
+        if self._vllm_scheduler is None:
+            raise Error("kvrelay's connector must be built by vLLM's Scheduler or a subclass of it")
         self._scheduler_half = SchedulerHalf(
-            self._config, self._groups, self._kv_cache_manager, greetings
+            self._config, self._groups, self._vllm_scheduler, greetings
         )
         self._scheduler_half.wait_for_peers()
 

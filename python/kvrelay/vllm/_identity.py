@@ -114,12 +114,12 @@ def _without_provenance(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _of_settings(vllm_config: Any) -> dict[str, str]:
-    """An empty digest stands for the defaults, and does not enter keys."""
+    """An empty digest is compared at pairing like any other, but does not enter keys."""
     model = vllm_config.model_config
     indexer_dtype = vllm_config.attention_config.indexer_kv_dtype
     found = {
         "--dtype": str(model.dtype).removeprefix("torch."),
-        "--model-impl": "transformers" if model.using_transformers_backend() else "",
+        "--model-impl": "" if model.model_impl == "auto" else model.model_impl,
         "model code": _of_fields(model, MODEL_CODE),
         "--quantization-config": _of_fields(model, ("quantization_config",)),
         "indexer_kv_dtype": "" if indexer_dtype == "auto" else indexer_dtype,

@@ -5,7 +5,6 @@ learning, and for a mere pause. Only the model's memory shows which of the two i
 """
 
 import hashlib
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,12 +12,14 @@ import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from vllm.model_executor.parameter import SharedWeightParameter
 
+from kvrelay.vllm._callers import calling_model_runner
+
 
 class LoadedWeights:
     """Make it within `register_kv_caches`, while the model runner is among the callers."""
 
     def __init__(self) -> None:
-        self._runner = _calling_model_runner()
+        self._runner = calling_model_runner()
         self._at_start: bytes | None = None
 
     def record(self) -> None:
@@ -31,19 +32,8 @@ class LoadedWeights:
         return self._at_start is not None and _checksum(self._runner.get_model()) == self._at_start
 
 
-def _calling_model_runner() -> Any:
-    """vLLM gives a connector no reference to the model or to its runner."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        caller = frame.f_locals.get("self")
-        if hasattr(type(caller), "get_model"):
-            return caller
-        frame = frame.f_back
-    return None
-
-
 def _checksum(model: torch.nn.Module) -> bytes:
-    """Covers every byte of every parameter. Each is summed on its own device."""
+    """A digest of the sum of each parameter's bytes, which is taken on the parameter's device."""
     sums = [_sum_of(tensor) for weight in model.parameters() for tensor in _plain_tensors(weight)]
     return hashlib.sha256(repr([int(each) for each in sums]).encode()).digest()
 

@@ -49,15 +49,17 @@ class Media:
         own = item.mm_hash or item.identifier
         if self._names_content(own):
             return str(item.identifier)
+        # A router gives both engines the same uuid, but each counts for itself.
+        is_uuid = _is_clients_uuid(own) and not _COUNTER.search(own)
         if self._has_inputs(item) and (digest := _digest_of_inputs(item)):
-            return f"{item.identifier.removesuffix(own)}inputs {digest}"
+            # The uuid stays, since vLLM's encoder cache may answer for it with earlier content.
+            name = f"{item.identifier} " if is_uuid else item.identifier.removesuffix(own)
+            return f"{name}inputs {digest}"
         logger.warning_once(
             "kvrelay's tiers serve no KV of media that have neither a content hash nor inputs "
             "to hash. If each uuid names one content for good, set %s=1",
             _TRUST_UUIDS,
         )
-        # A router gives both engines the same uuid, but each counts for itself.
-        is_uuid = _is_clients_uuid(own) and not _COUNTER.search(own)
         return f"unknown {nonce} {item.identifier if is_uuid else ''}"
 
     def _has_inputs(self, item: Any) -> bool:

@@ -14,6 +14,12 @@ from kvrelay.vllm._versions import logger
 KEY = "kv_load_failure_policy"
 
 
+def inherit(own_config: Any, engine_config: Any) -> None:
+    """vLLM's own MultiConnector gives each child a config of its own, with the default policy."""
+    if engine_config.kv_transfer_config.kv_load_failure_policy == "recompute":
+        own_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+
+
 def settle(kv_transfer_config: Any, on_children: dict[str, Any], tiers: Iterable[str]) -> str:
     """The engine's policy, given those on children by their paths, and the names of the tiers."""
     chosen = set(map(str, on_children.values()))

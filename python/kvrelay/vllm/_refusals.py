@@ -4,25 +4,10 @@ vLLM gives a connector no hook for that. Its scheduler does keep the waiting req
 fail at the end of the step, for grammars that do not compile, and a refused request joins them.
 """
 
-import inspect
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from vllm.v1.core.sched.scheduler import Scheduler
-
-from kvrelay import Error
 from kvrelay.vllm import _versions
-
-
-def calling_scheduler(kv_cache_manager: Any) -> Any:
-    """The scheduler whose hook is running. vLLM hands a connector only its cache manager."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        caller: Any = frame.f_locals.get("self")
-        if isinstance(caller, Scheduler) and caller.kv_cache_manager is kv_cache_manager:
-            return caller
-        frame = frame.f_back
-    raise Error("kvrelay's scheduler hooks must be called by vLLM's Scheduler or a subclass of it")
 
 
 class Refusals:

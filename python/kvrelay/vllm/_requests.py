@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm.distributed.kv_transfer.kv_connector import utils as connector_utils
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from kvrelay.vllm import _versions
@@ -17,7 +18,6 @@ from kvrelay.vllm._adapters import Adapters
 from kvrelay.vllm._media import Media
 
 _NONCE = "kvrelay_nonce"
-_POSITION_DELTA = "mrope_position_delta"
 # vLLM's frontend adds 8 random digits to an id, the prompt's number to that of a completion, and
 # the sample's number in front of both.
 _REQUEST_ID = re.compile(r"(?:\d+_)?(?:(cmpl-.+)-\d+-[0-9a-f]{8}|(.+-[0-9a-f]{8}))", re.DOTALL)
@@ -33,6 +33,8 @@ class Prompt:
     adapter_digest: str | None
     placeholders: list[tuple[int, int, str]]
     """The first token, the end and the digest of each picture, sound and video."""
+    for_prefix_cache: list[tuple[int, int, str]] | None
+    """What vLLM's prefix cache must go by instead, if `placeholders` say more than its hashes."""
     media: list[tuple[int, str]]
     """The other inputs, which no decoder can do without."""
     for_decoder: dict[str, str]
@@ -54,7 +56,7 @@ class Prompts:
     def __init__(self, vllm_config: Any, fingerprint_adapters: bool) -> None:
         self._media = Media(vllm_config)
         self._adapters = Adapters(fingerprint_adapters)
-        self._uses_mrope = vllm_config.model_config.uses_mrope
+        self._vllm_config = vllm_config
 
     def read(self, request: Any) -> Prompt:
         tokens, lora, nonce = request._all_token_ids, request.lora_request, _nonce_of(request)
@@ -63,9 +65,14 @@ class Prompts:
             # vLLM's prefix cache knows an adapter by name and path, and tiers save what it serves.
             _hash_as_if(request, cache_salt=json.dumps([adapter.weights, request.cache_salt]))
         placeholders = [self._media.placeholder(it, tokens, nonce) for it in request.mm_features]
-        if not placeholders and (delta := _position_delta(request)):
+        items = zip(placeholders, request.mm_features, strict=True)
+        as_in_vllm = all(digest.endswith(item.identifier) for (*_, digest), item in items)
+        if not placeholders and (delta := _position_delta(self._vllm_config, request)):
+            as_in_vllm = False
             # It stands in for media, so it gives way to the prefiller's list of them.
-            placeholders = [(0, 0, f"positions {delta!r:.100}")]
+            placeholders = [(0, 0, f"positions {delta}")]
+        # Media of unknown content still hit in vLLM's own cache, by vLLM's names for them.
+        without_nonce = [(start, end, text.replace(nonce, "")) for start, end, text in placeholders]
         names = [adapter.key if adapter else "", *(digest for _, _, digest in placeholders)]
         return Prompt(
             tokens=(tokens if isinstance(tokens, array) else array("i", tokens)).tobytes(),
@@ -73,13 +80,18 @@ class Prompts:
             adapter=adapter.key if adapter else None,
             adapter_digest=adapter.weights if adapter else None,
             placeholders=placeholders,
+            for_prefix_cache=None if as_in_vllm else without_nonce,
             media=list(_other_inputs(request)),
             for_decoder={_NONCE: nonce} if any(nonce in name for name in names) else {},
         )
 
     def lacks_positions(self, request: Any) -> bool:
         """Whether the model would place the tokens after the prefiller's media wrongly."""
-        return self._uses_mrope and not request.mm_features and _position_delta(request) is None
+        return (
+            self._vllm_config.model_config.uses_mrope
+            and not request.mm_features
+            and _position_delta(self._vllm_config, request) is None
+        )
 
 
 def _nonce_of(request: Any) -> str:
@@ -93,7 +105,7 @@ def _nonce_of(request: Any) -> str:
 
 
 def hash_with(request: Any, placeholders: list[tuple[int, int, str]]) -> None:
-    """Makes vLLM's prefix cache know the request by its prefiller's media, and not by its own."""
+    """Makes vLLM's prefix cache know the request by `placeholders`, and not by its own media."""
     features = [
         MultiModalFeatureSpec(None, "image", digest, PlaceholderRange(start, max(1, end - start)))
         for start, end, digest in placeholders
@@ -120,12 +132,14 @@ def _hash_as_if(request: Any, **fields: Any) -> None:
     request.update_block_hashes()
 
 
-def _position_delta(request: Any) -> Any:
+def _position_delta(vllm_config: Any, request: Any) -> int | None:
     """From 0.35 on, a decoder without a prompt's media shifts its M-RoPE positions by this."""
-    params = request.kv_transfer_params
-    if _versions.release() == "0.32" or not isinstance(params, dict):
+    if _versions.release() == "0.32" or not request.kv_transfer_params:
         return None
-    return params.get(_POSITION_DELTA)
+    delta: int | None = connector_utils.get_transferred_mrope_position_delta(
+        vllm_config, request.sampling_params
+    )
+    return delta
 
 
 def _other_inputs(request: Any) -> Iterator[tuple[int, str]]:

@@ -8,12 +8,10 @@ from kvrelay.vllm import _versions
 class WeightCheck:
     """vLLM resets its connector before an update of the weights, and says nothing after it. The
     first lookup shows that the engine has resumed, so the ranks are asked only then. Until they
-    have answered, no key can be made, and new requests are kept from the driver."""
+    have answered, no request is admitted."""
 
     def __init__(self, ranks: int) -> None:
         self.is_due = False
-        self.deferred: dict[str, Any] = {}
-        """The requests that have arrived since the reset."""
         self._ranks = ranks
         self._resets = 0
         self._asked = False

@@ -4,7 +4,6 @@ import json
 import time
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
@@ -15,8 +14,16 @@ from kvrelay.vllm import _versions
 from kvrelay.vllm._config import HANDOFFS, Config, kinds_by_name
 from kvrelay.vllm._events import Events
 from kvrelay.vllm._messages import Step
-from kvrelay.vllm._refusals import Refusals, calling_scheduler
-from kvrelay.vllm._requests import Progress, Prompts, Tracked, asks_for, hash_with, params_of
+from kvrelay.vllm._refusals import Refusals
+from kvrelay.vllm._requests import (
+    Progress,
+    Prompt,
+    Prompts,
+    Tracked,
+    asks_for,
+    hash_with,
+    params_of,
+)
 from kvrelay.vllm._resets import WeightCheck
 from kvrelay.vllm._versions import Group, logger
 
@@ -35,28 +42,21 @@ _SOURCES = dict.fromkeys(HANDOFFS, CacheHitSource.P2P) | {
 
 class SchedulerHalf:
     def __init__(
-        self, config: Config, groups: list[Group], manager: Any, greetings: list[bytes]
+        self, config: Config, groups: list[Group], scheduler: Any, greetings: list[bytes]
     ) -> None:
         self.greetings = greetings
-        self._pool = manager.block_pool
+        self._manager = scheduler.kv_cache_manager
+        self._pool = self._manager.block_pool
         hash_size = self._pool.hash_block_size if self._pool.enable_kv_cache_events else None
         self._events = Events(groups, hash_size) if hash_size else None
         self.driver = _native.Scheduler(config.to_json(), greetings, hash_size)
         self._kinds = dict(kinds_by_name(config.stack))
         self._groups = groups
-        self._manager = manager
         self._requests: dict[str, Tracked] = {}
         self._last_admission: dict[str, int] = {}
         self._weight_check = WeightCheck(len(greetings))
-        self._fingerprint_adapters = config.fingerprint_model
-
-    @cached_property
-    def _refusals(self) -> Refusals:
-        return Refusals(calling_scheduler(self._manager))
-
-    @cached_property
-    def _prompts(self) -> Prompts:
-        return Prompts(calling_scheduler(self._manager).vllm_config, self._fingerprint_adapters)
+        self._refusals = Refusals(scheduler)
+        self._prompts = Prompts(scheduler.vllm_config, config.fingerprint_model)
 
     def wait_for_peers(self) -> None:
         """vLLM asks no connector for its health, so an engine is held back until it can pair."""
@@ -68,9 +68,6 @@ class SchedulerHalf:
             time.sleep(0.05)
 
     def add(self, request: Any) -> None:
-        if self._weight_check.is_due:
-            self._weight_check.deferred[request.request_id] = request
-            return
         # A streaming session rewrites its prompt as it runs, so it is neither loaded nor saved.
         if request.resumable:
             self.driver.reject(params_of(request))
@@ -79,8 +76,7 @@ class SchedulerHalf:
             return
         prompt = self._prompts.read(request)
         stop_at = self.driver.add_request(request.request_id, prompt, params_of(request))
-        if asks_for(request, "do_remote_prefill"):
-            self._take_prefillers_media(request, prompt.placeholders)
+        self._hash_as_in_keys(request, prompt)
         tracked = self._requests[request.request_id] = Tracked(request, prompt.for_decoder)
         if stop_at < request.num_prompt_tokens and not _versions.must_compute_prompt(request):
             tracked.stop_after(stop_at, self._pool.hash_block_size)
@@ -153,13 +149,12 @@ class SchedulerHalf:
             self.driver.handle_reports(reports.messages)
             self._move_pins()
         if reports and (same := self._weight_check.take_in(reports.weight_checks)) is not None:
-            self._resume(same)
+            self.driver.reset(same)
+            self._move_pins()
         if received := self.driver.take_received():
             output.finished_recving = {*(output.finished_recving or ()), *received}
 
     def finish(self, request: Any, tables: Sequence[list[int]]) -> dict[str, Any] | None:
-        if self._weight_check.deferred.pop(request.request_id, None):
-            self.driver.reject(params_of(request))
         tracked = self._requests.pop(request.request_id, None)
         if tracked is None:
             return None
@@ -185,18 +180,16 @@ class SchedulerHalf:
     def take_events(self) -> list[Any]:
         return self._events.translate(self.driver.take_events()) if self._events else []
 
-    def _resume(self, same_weights: bool) -> None:
-        self.driver.reset(same_weights)
-        self._move_pins()
-        deferred, self._weight_check.deferred = self._weight_check.deferred, {}
-        for request in deferred.values():
-            self.add(request)
-
-    def _take_prefillers_media(self, request: Any, own: list[tuple[int, int, str]]) -> None:
-        placeholders = self.driver.placeholders(request.request_id)
-        if placeholders == own:
+    def _hash_as_in_keys(self, request: Any, prompt: Prompt) -> None:
+        """Tiers save what vLLM's prefix cache serves, so its hashes must say as much as keys."""
+        in_keys = prompt.placeholders
+        if asks_for(request, "do_remote_prefill"):
+            in_keys = self.driver.placeholders(request.request_id)
+        if in_keys == prompt.placeholders:
+            if prompt.for_prefix_cache is not None:
+                hash_with(request, prompt.for_prefix_cache)
             return
-        hash_with(request, placeholders)
+        hash_with(request, in_keys)
         if self._prompts.lacks_positions(request):
             self._refuse(
                 request,

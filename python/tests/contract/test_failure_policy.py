@@ -84,3 +84,9 @@ def test_policies_that_differ_are_refused(start, outermost, children):
     stack = multi(*(consumer() | {POLICY: policy} for policy in children))
     with pytest.raises(kvrelay.Error, match=rf"\].{POLICY}: .*one policy.*on the outermost"):
         start(model.FULL, stack, policy=outermost)
+
+
+def test_a_child_of_vllms_own_multi_connector_has_the_engines_policy(start):
+    child = consumer() | {"kv_connector_module_path": "kvrelay.vllm"}
+    decoder = start(model.FULL, multi(child), module=None, policy="recompute")
+    assert decoder.ask(text(333), {"do_remote_prefill": True}).sources == (333, 0, 0)

@@ -93,7 +93,7 @@ def test_a_damaged_checkpoint_is_refused_with_a_way_out(start, mount):
         ("model_config", "code_revision", "v2"),
         ("model_config", "model_class_overrides", {"LlamaForCausalLM": "other:Llama"}),
         ("model_config", "quantization_config", {"linear": "fp8"}),
-        ("model_config", "hf_overrides", lambda config: config),
+        ("model_config", "model_impl", "transformers"),
         ("multimodal_config", "mm_processor_kwargs", {"do_rescale": False}),
         ("multimodal_config", "media_io_kwargs", {"video": {"num_frames": 4}}),
         ("multimodal_config", "video_pruning_rate", 0.5),
@@ -108,6 +108,14 @@ def test_a_setting_that_changes_kv_changes_a_digest(section, field, value):
     before = digests(config, translate(config))
     owner = config.model_config if section == "multimodal_config" else config
     setattr(getattr(owner, section), field, value)
+    assert digests(config, translate(config)) != before
+
+
+def test_what_a_function_in_hf_overrides_has_changed_is_in_a_digest(monkeypatch):
+    config = Deployment(model.FULL, offload()).vllm_config()
+    config.model_config.hf_overrides = lambda settings: settings
+    before = digests(config, translate(config))
+    monkeypatch.setattr(config.model_config.hf_config, "rms_norm_eps", 0.5)
     assert digests(config, translate(config)) != before
 
 

@@ -84,6 +84,25 @@ def test_a_shift_of_positions_is_in_the_key(replica):
     assert sources_on_replicas(replica, *shifts, {}) == [COLD, COLD, WARM]
 
 
+@pytest.mark.parametrize(
+    "requests",
+    [
+        [picture("uuid:a", pixel_values=colour) for colour in (1, 2)],
+        [{"params": {"mrope_position_delta": 7}}, {}],
+    ],
+    ids=["uuid", "shift"],
+)
+def test_vllms_own_cache_gives_tiers_no_kv_of_another_key_to_save(replica, requests):
+    server = replica(prefix_caching=True)
+    sources = [server.serve(PROMPT, **fields).sources for fields in [*requests, requests[0]]]
+    assert sources == [COLD, COLD, (13, 320, 0)]
+
+
+def test_a_uuid_stays_in_the_key_since_the_encoder_cache_goes_by_it(replica):
+    named = [picture(name, pixel_values=1) for name in ("uuid:a", "uuid:b")]
+    assert sources_on_replicas(replica, *named) == [COLD, COLD]
+
+
 def read(tokens=PROMPT, pooling=None, **fields):
     config = deployment.Deployment(model.FULL, consumer()).vllm_config()
     prompts = Prompts(config, fingerprint_adapters=True)

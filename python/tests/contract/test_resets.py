@@ -1,9 +1,11 @@
 """`/pause`, `/sleep` and Dynamo's `clear_kv_blocks`, which all reset the connector."""
 
+import time
+
 import model
 import pytest
 from configs import consumer, multi, offload, producer, store
-from engine import text
+from engine import PATIENCE_S, text
 from vllm.v1.core.sched.interface import PauseState
 
 PROMPT, OTHER = text(333), text(333, seed=1)
@@ -104,9 +106,26 @@ def test_engines_pair_only_if_both_or_neither_have_been_updated(start):
     assert hand_off() == HANDED_OFF
 
 
-def test_a_request_that_is_aborted_before_the_check_ends_its_lease(start):
-    prefiller, decoder = start(model.FULL, producer()), start(model.FULL, consumer())
-    reset(decoder)
-    decoder.abort(decoder.add(PROMPT, prefiller.prefill(PROMPT)))
-    prefiller.settle()
-    assert (prefiller.used_blocks(), prefiller.counted("leases_expired")) == (0, 0)
+def test_a_request_that_queues_during_a_pause_keeps_its_lease(start):
+    prefiller = start(model.FULL, producer(kv_lease_duration=3))
+    decoder = start(model.FULL, consumer(), policy="fail")
+    decoder.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    for engine in (prefiller, decoder):
+        reset(engine)
+        update(engine)
+    queued = decoder.add(PROMPT, prefiller.prefill(PROMPT))
+    deadline = time.monotonic() + PATIENCE_S
+    while not decoder.counted("lease_renewals"):
+        assert time.monotonic() < deadline, "the queued request does not renew its lease"
+        decoder.step()
+    decoder.scheduler.set_pause_state(PauseState.UNPAUSED)
+    decoder.settle()
+    assert queued.sources == HANDED_OFF
+
+
+def test_a_request_for_prompt_logprobs_waits_for_the_check_and_computes_its_prompt(start, tmp_path):
+    engine = start(model.FULL, store(tmp_path))
+    engine.serve(PROMPT)
+    reset(engine)
+    assert engine.serve(PROMPT + OTHER, sampling={"prompt_logprobs": 1}).sources == (666, 0, 0)
+    assert start(model.FULL, store(tmp_path)).serve(PROMPT + OTHER).sources == (26, 0, 640)

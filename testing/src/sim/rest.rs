@@ -6,6 +6,7 @@ use kvrelay::ErrorKind;
 
 use super::event::{Ask, Fault, Milestone, RankFault, RequestNumber, Route, engine_name};
 use super::node::Node;
+use super::text::{Text, Variant};
 use super::violation::{Checked, require};
 use super::waiting::Limit;
 use super::{Placement, SIDES, Simulator};
@@ -52,7 +53,28 @@ impl Simulator {
         }
         if std::mem::take(&mut self.disturbed) | std::mem::take(&mut self.must_recover) {
             self.recover()?;
+            self.send_a_first_request()?;
         }
+        Ok(())
+    }
+
+    /// A connector reaches its ranks only through a request's jobs. So a shared store may need one
+    /// request to learn that they can read again. Its one token is too short for any hit.
+    fn send_a_first_request(&mut self) -> Checked {
+        if self.capabilities.shared_chunk().is_none() {
+            return Ok(());
+        }
+        let (request, text) =
+            (RequestNumber::MAX - 1, Text { number: u64::MAX, len: 1, variant: Variant::Plain });
+        let served = self.totals.requests;
+        for side in SIDES {
+            if self.nodes[side as usize].is_some() {
+                self.submit(request, Ask::new(text, Route::Direct(side)))?;
+                self.until(request, Milestone::Ended)?;
+            }
+        }
+        self.wait_for_pins()?;
+        (self.at_rest, self.totals.requests) = (true, served);
         Ok(())
     }
 

@@ -166,6 +166,8 @@ impl Simulator {
     /// One leap, since a call that began between two slices could time out in the second.
     pub(super) fn recover(&mut self) -> Checked {
         self.promises.forget_all();
+        // A timer that the last report has set must be running before the leap.
+        (0..QUIET_TURNS).try_for_each(|_| self.turn().map(drop))?;
         self.move_clocks(RECOVERY);
         (0..QUIET_TURNS).try_for_each(|_| self.turn().map(drop))
     }

@@ -45,6 +45,9 @@ pub(super) struct ActiveLoad {
     local_tokens: u32,
     /// A short load must reach this far, since the engine cannot compute the tokens before.
     least_tokens: u32,
+    /// The engine accepts short loads, and every connector has answered the lookup. Otherwise a
+    /// new attempt is better: a store that had yet to answer may have all that this load lacks.
+    may_be_short: bool,
     shared: Coverage,
     pieces: Vec<Piece>,
     /// Kept to the end: they pin what is being read, and may take over from one that fails.
@@ -123,6 +126,7 @@ impl Scheduler {
             tokens: hit.tokens(),
             local_tokens: hit.local_tokens(),
             least_tokens: tracked.media.first_computable_token(),
+            may_be_short: self.abilities.short_loads && !hit.skipped_a_lookup,
             shared: hit.shared(),
             hold: self.holds.take(&pieces),
             pieces,
@@ -286,7 +290,7 @@ impl Scheduler {
 
     /// Marks the load as failing. Its other jobs run on only if a short load could use them.
     fn fail(&mut self, load: &mut ActiveLoad, error: Error) {
-        if !self.abilities.short_loads || error.kind() == ErrorKind::Stopped {
+        if !load.may_be_short || error.kind() == ErrorKind::Stopped {
             load.jobs.iter().for_each(|job| self.stop_job(*job));
         }
         load.failure.get_or_insert(error);

@@ -83,9 +83,8 @@ impl Scheduler {
             return LoadResult::Failed(error, FailurePolicy::Recompute);
         }
         let policy = self.settings.failure_policy.unwrap_or(self.abilities.failure_policy);
-        let may_be_short = self.abilities.short_loads
-            && load.jobs.is_empty()
-            && policy == FailurePolicy::Recompute;
+        let may_be_short =
+            load.may_be_short && load.jobs.is_empty() && policy == FailurePolicy::Recompute;
         match whole_blocks_delivered(&self.cache, load) {
             tokens if may_be_short && tokens > load.local_tokens && tokens >= load.least_tokens => {
                 LoadResult::Short(tokens)

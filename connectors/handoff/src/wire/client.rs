@@ -6,6 +6,7 @@ use kvrelay_core::{Error, Result, ensure, error};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::io;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -72,18 +73,25 @@ impl Client {
         attempt.map_err(|_| error!(TimedOut, "no answer within peer_timeout_s, {limit:?}"))?
     }
 
-    /// Resolves when the port refuses a connection, or has taken none for `engine_ttl`, as when its
-    /// machine is gone. The kernel still takes connections for a process that is only frozen.
+    /// Resolves when the port refuses a connection, or has had none for `engine_ttl`, as when its
+    /// machine is gone.
+    ///
+    /// It keeps each connection until the peer closes it. A frozen process's kernel keeps that one
+    /// alive, whereas new ones would soon fill its backlog and then go unanswered.
     pub(crate) async fn until_gone(&self) {
         let Settings { network, peer_timeout, longest_silence, .. } = &*self.settings;
         let mut last_seen = Instant::now();
         while last_seen.elapsed() < *longest_silence {
-            sleep(LIVENESS_INTERVAL).await;
+            let pause = sleep(LIVENESS_INTERVAL);
             match timeout(*peer_timeout, network.connect(&self.address)).await {
-                Ok(Ok(_)) => last_seen = Instant::now(),
+                Ok(Ok(mut stream)) => {
+                    let _closed_or_broken = io::copy(&mut stream, &mut io::sink()).await;
+                    last_seen = Instant::now();
+                }
                 Ok(Err(cause)) if cause.kind() == ErrorKind::ConnectionRefused => return,
                 Ok(Err(_)) | Err(_) => {}
             }
+            pause.await;
         }
     }
 

@@ -2,6 +2,7 @@
 
 use kvrelay_core::geometry::{CacheLayout, RankLayout};
 use kvrelay_core::{CacheIdentity, CacheSpec, Key, RegionId, Result, ensure};
+use serde::ser::SerializeStruct;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Address;
@@ -62,7 +63,11 @@ fn with_named_identity<S: Serializer>(
 ) -> Result<S::Ok, S::Error> {
     let cache = layout.spec();
     let identity = serde_json::to_value(cache.identity()).map_err(serde::ser::Error::custom)?;
-    (identity, cache.resume_step(), layout.ranks()).serialize(serializer)
+    let mut fields = serializer.serialize_struct("CacheLayout", 3)?;
+    fields.serialize_field("identity", &identity)?;
+    fields.serialize_field("resume_step", &cache.resume_step())?;
+    fields.serialize_field("ranks", layout.ranks())?;
+    fields.end()
 }
 
 /// Reads what a [`CacheLayout`] writes, but counts its ranks before it checks them.
@@ -98,5 +103,43 @@ impl Description {
             "it serves {served} ranks and describes {described}"
         );
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kvrelay_core::Dtype;
+
+    use super::*;
+    use crate::lab::engine::MODEL;
+
+    /// The identity as the first release has it.
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct FirstIdentity {
+        model: String,
+        weights_version: String,
+        dtype: Dtype,
+        drafter: String,
+        lookahead: u32,
+        holdback: u32,
+    }
+
+    type FirstDescription =
+        (Nonce, String, (FirstIdentity, u32, Vec<RankLayout>), Vec<RankDescription>);
+
+    #[test]
+    fn the_first_release_reads_a_description_with_digests_and_we_read_its_own() {
+        let (cache, rank) = MODEL.describe();
+        let identity = cache.identity().clone().digest("weights", "a");
+        let layout = CacheLayout::new(&cache.with_identity(identity), vec![rank]).unwrap();
+        let (incarnation, transport) = (Nonce([1; 16]), "TcpConnector".to_owned());
+        let ours = Description { incarnation, transport, layout, ranks: Vec::new() };
+        let bytes = rmp_serde::to_vec(&ours).unwrap();
+        assert_eq!(rmp_serde::from_slice::<Description>(&bytes).unwrap().layout, ours.layout);
+
+        let theirs: FirstDescription = rmp_serde::from_slice(&bytes).unwrap();
+        let theirs: Description =
+            rmp_serde::from_slice(&rmp_serde::to_vec(&theirs).unwrap()).unwrap();
+        assert_eq!(theirs.layout.spec().identity(), cache.identity());
     }
 }

@@ -2,11 +2,13 @@
 
 use std::net::SocketAddr;
 use std::sync::LazyLock;
+use std::time::Duration;
 use std::{fmt, io};
 
 use async_trait::async_trait;
 use futures_util::StreamExt;
 use futures_util::stream::{BoxStream, poll_fn};
+use rustix::net::sockopt;
 use rustix::process::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
@@ -48,6 +50,15 @@ fn without_delay(stream: TcpStream) -> io::Result<Stream> {
     Ok(Box::new(stream))
 }
 
+/// Without probes, a connection to a machine that has vanished would stay open for good.
+fn with_keepalive(stream: TcpStream) -> io::Result<TcpStream> {
+    const QUIET: Duration = Duration::from_secs(30);
+    sockopt::set_socket_keepalive(&stream, true)?;
+    sockopt::set_tcp_keepidle(&stream, QUIET)?;
+    sockopt::set_tcp_keepintvl(&stream, QUIET)?;
+    Ok(stream)
+}
+
 #[async_trait]
 impl Network for Sockets {
     fn strangers(&self) -> &Strangers {
@@ -72,7 +83,7 @@ impl Network for Sockets {
     }
 
     async fn connect(&self, Address { host, port }: &Address) -> io::Result<Stream> {
-        without_delay(TcpStream::connect((host.as_str(), *port)).await?)
+        without_delay(with_keepalive(TcpStream::connect((host.as_str(), *port)).await?)?)
     }
 
     async fn resolve(&self, Address { host, port }: &Address) -> io::Result<Vec<Address>> {

@@ -78,7 +78,15 @@ impl Files {
     pub(super) fn open(&self, name: ObjectName) -> io::Result<Opened> {
         let path = self.path(name);
         // Opening a FIFO would wait for a writer, and opening a device may set it off.
-        match found(fs::metadata(&path))? {
+        let entry = fs::metadata(&path);
+        // If the root is stale too, the mount is broken and the object is not merely gone.
+        if entry.as_ref().is_err_and(is_stale)
+            && let Err(cause) = fs::metadata(&self.root)
+            && is_stale(&cause)
+        {
+            return Err(cause);
+        }
+        match found(entry)? {
             None => return Ok(Opened::Missing),
             Some(entry) if !entry.is_file() => return Ok(Opened::Unreadable),
             Some(_) => {}
@@ -184,6 +192,10 @@ pub(super) fn named_entries(
         }
     }
     Ok(entries)
+}
+
+fn is_stale(cause: &io::Error) -> bool {
+    cause.kind() == ErrorKind::StaleNetworkFileHandle
 }
 
 fn is_older(file: &Metadata, than: Duration) -> bool {
