@@ -14,9 +14,10 @@ fn named(name: &str, mut connector: Value) -> Value {
     connector
 }
 
-/// Prefixes of one text, each a token longer than so many chunks.
+/// Prefixes of one text, each two tokens longer than so many chunks. With one, the first store to
+/// answer would give the longest hit, and the request would not wait for the other.
 fn serve(connector: &Value, chunks: &[u64]) -> RunReport {
-    let prompts: Vec<_> = chunks.iter().map(|chunks| (1, chunks * CHUNK + 1)).collect();
+    let prompts: Vec<_> = chunks.iter().map(|chunks| (1, chunks * CHUNK + 2)).collect();
     run(scenario(dense(), connector.clone(), &prompts))
 }
 
@@ -38,7 +39,7 @@ fn a_hit_spans_three_tiers_and_each_is_written_only_what_it_lacks() {
 
         let report = serve(&stack, chunks);
         let usage = &report.engines.decode;
-        assert_eq!(usage.local_compute, chunks.len() as u64);
+        assert_eq!(usage.local_compute, 2 * chunks.len() as u64);
         assert_eq!(report.bytes_verified, usage.external_kv_transfer * TOKEN_BYTES);
         // Memory lacked all seven chunks and the directory four. S3 lacked none.
         assert_eq!(report.counter("bytes_saved"), (7 + 4) * CHUNK * TOKEN_BYTES);
