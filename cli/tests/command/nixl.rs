@@ -56,7 +56,8 @@ fn reads_that_ucx_would_emulate_over_tcp_take_our_own_path_and_the_log_and_the_h
         // Only a trial read shows that UCX's other shared-memory transports are of no use.
         ("^cma", json!({}), Some("UCX has neither RDMA nor shared memory")),
     ] {
-        let folder = Folder::new(with(example("window-edges", "NixlConnector"), EXTRA, extra));
+        let scenario = with(example("window-edges", "NixlConnector"), EXTRA, extra.clone());
+        let folder = Folder::new(with(scenario, &EXTRA.replace("decode", "prefill"), extra));
         let mut command = folder.command("run scenario.json --json");
         let outcome = folder.finish(command.env("UCX_TLS", transports));
         let report = outcome.flawless_report();

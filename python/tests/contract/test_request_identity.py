@@ -53,6 +53,8 @@ def test_a_number_that_vllm_has_hashed_with_processor_kwargs_is_no_content_hash(
     engines = [replica(), replica()]
     for it in engines:
         it.config.model_config.multimodal_config = MultiModalConfig(mm_processor_cache_gb=0)
+        # The model has no encoder, so vLLM would not start with that config.
+        it.connector._scheduler._prompts = Prompts(it.config, fingerprint_adapters=True)
     colours = [picture("content:" + "0" * 64, pixel_values=colour) for colour in (1, 2)]
     sources = [it.serve(PROMPT, **one).sources for it, one in zip(engines, colours, strict=True)]
     assert sources == [COLD, COLD]
