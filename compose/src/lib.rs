@@ -72,9 +72,10 @@ mod worker;
 
 pub use kvrelay_core::{
     BlockId, CacheIdentity, CacheSpec, Clock, Coverage, Dtype, Error, ErrorKind, Group, GroupId,
-    KernelBlockId, Key, MAX_TOKENS, ManualClock, Payload, Prompt, RankId, RegionId, RemoteBlockId,
-    RequestId, Result, Retention, SingleGroupProof, SourceId, TokenRanges, TransferParams, config,
-    connector, ensure, error, events, geometry, hit, job, memory, plan, register, registry,
+    KernelBlockId, Key, MAX_TOKENS, ManualClock, Operation, Payload, Prompt, RankId, RegionId,
+    RemoteBlockId, RequestId, Result, Retention, SingleGroupProof, SourceId, TokenRanges,
+    TransferParams, config, connector, ensure, error, events, geometry, hit, job, memory, plan,
+    register, registry,
 };
 pub use messages::{FailedLoad, Hello, LoadId, Pin, Report, Step};
 pub use multi::MultiConnector;

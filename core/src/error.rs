@@ -1,4 +1,6 @@
 use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -15,36 +17,126 @@ pub enum ErrorKind {
     Incompatible,
     /// A caller broke the contract.
     Misuse,
-    /// A peer, a library or memory cannot be had right now.
+    /// A peer, a library or memory is not available right now.
     Unavailable,
     /// A message is malformed.
     Protocol,
     /// A deadline passed.
     TimedOut,
-    /// The work was called off.
+    /// The work was cancelled, for example because its request was aborted.
     Stopped,
     /// A connector panicked.
     Panicked,
 }
 
-/// An error with its kind, its cause in words and, where known, the connector that met it.
+/// What kvrelay was doing when an [`Error`] arose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Operation {
+    /// Building a connector from its config.
+    StartUp,
+    /// Telling a connector about the cache's memory.
+    Attach,
+    /// Finding what a connector has for a request.
+    Lookup,
+    /// Writing KV into the engine's cache.
+    Load,
+    /// Reading KV out of the engine's cache, for a tier or for a decoder.
+    Save,
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::StartUp => "start_up",
+            Self::Attach => "attach",
+            Self::Lookup => "lookup",
+            Self::Load => "load",
+            Self::Save => "save",
+        })
+    }
+}
+
+/// An error with its kind, a message and, where known, the connector, the operation and the
+/// underlying error.
 ///
-/// Errors cross processes in reports, so they hold text and no source error.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[error("{message}")]
+/// The message is complete by itself, because errors travel from workers to the scheduler and
+/// the [`source`](std::error::Error::source) stays behind in the worker's process. The drivers add
+/// the connector and the operation, so a connector gives only the rest:
+///
+/// ```
+/// use std::error::Error as _;
+/// use std::io;
+///
+/// let cause = io::Error::other("no space left");
+/// let error = kvrelay_core::error!(Unavailable, "cannot write /mnt/kv").with_source(cause);
+/// assert_eq!(error.to_string(), "cannot write /mnt/kv: no space left");
+/// assert!(error.source().is_some_and(|source| source.is::<io::Error>()));
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Error {
     kind: ErrorKind,
     message: String,
     connector: Option<String>,
+    #[serde(default)]
+    operation: Option<Operation>,
+    #[serde(skip)]
+    source: Source,
+}
+
+/// Equality ignores the source, so that an error equals its copy in another process.
+// `Error` is unwind safe, and only shared references to the source are given out.
+#[derive(Clone, Debug, Default)]
+struct Source(Option<Arc<AssertUnwindSafe<Box<dyn std::error::Error + Send + Sync>>>>);
+
+impl PartialEq for Source {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Source {}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.0.as_ref().map(|source| &*source.0 as _)
+    }
 }
 
 impl Error {
     /// An error of `kind`. The message names the cause.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string(), connector: None }
+        let message = message.to_string();
+        Self { kind, message, connector: None, operation: None, source: Source::default() }
     }
 
-    /// Puts where it happened in front of the message.
+    /// Keeps the underlying error, such as an [`std::io::Error`], and adds its text to the message.
+    #[must_use]
+    pub fn with_source(
+        mut self,
+        source: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+    ) -> Self {
+        let source = source.into();
+        self.message = format!("{}: {source}", self.message);
+        self.source = Source(Some(Arc::new(AssertUnwindSafe(source))));
+        self
+    }
+
+    /// Records the operation, unless one is recorded already.
+    #[must_use]
+    pub fn during(mut self, operation: Operation) -> Self {
+        self.operation.get_or_insert(operation);
+        self
+    }
+
+    /// Puts a place, such as a config key or a rank, in front of the message.
     #[must_use]
     pub fn context(mut self, place: impl fmt::Display) -> Self {
         self.message = format!("{place}: {}", self.message);
@@ -69,6 +161,11 @@ impl Error {
     /// The connector that met the error.
     pub fn connector(&self) -> Option<&str> {
         self.connector.as_deref()
+    }
+
+    /// What kvrelay was doing when the error arose.
+    pub fn operation(&self) -> Option<Operation> {
+        self.operation
     }
 
     /// Whether the same call may succeed later.

@@ -38,7 +38,7 @@ pub use cache::{
 };
 pub use clock::{Clock, ManualClock};
 pub use coverage::{Coverage, TokenRanges};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Operation, Result};
 pub use ids::{
     BlockId, GroupId, KernelBlockId, RankId, RegionId, RemoteBlockId, RequestId, SourceId,
 };
