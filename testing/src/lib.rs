@@ -31,27 +31,68 @@
 //! # Ok::<(), kvrelay::Error>(())
 //! ```
 
-mod check;
-pub mod checking;
-mod engine;
-pub mod faults;
-pub mod kit;
-mod mix;
 #[cfg(feature = "mocks")]
 pub mod mocks;
-mod model;
-mod run;
-mod scenario;
-mod sim;
-mod text_file;
 
-// What is hidden serves the `kvrelay` command.
-#[doc(hidden)]
-pub use check::{EngineSummary, PlanSummary, RankPlan, RankRead, ShardRead, check};
-pub use kit::Kit;
-#[doc(hidden)]
-pub use run::serve_replica;
-pub use run::{Engines, Latency, Launcher, RequestCounts, RunReport, run};
-pub use scenario::Scenario;
-#[doc(hidden)]
-pub use scenario::TracePrompt;
+#[doc(inline)]
+pub use kvrelay_testing_kit::Kit;
+#[doc(inline)]
+pub use kvrelay_testing_kit::conformance;
+#[doc(inline)]
+pub use kvrelay_testing_runner::{
+    EngineSummary, Engines, Latency, Launcher, PlanSummary, RankPlan, RankRead, RequestCounts,
+    RunReport, Scenario, ShardRead, TracePrompt, check, run, serve_replica,
+};
+
+pub mod checking {
+    //! A connector that checks the engine around it. See [`CheckingConnector`].
+
+    #[doc(inline)]
+    pub use kvrelay_testing_checker::{Breach, CheckingConfig, CheckingConnector, Finding};
+}
+
+pub mod faults {
+    //! Wrappers that make a store or a transport fail on demand.
+    //!
+    //! ```
+    //! use kvrelay_testing::faults::{FaultyStore, StoreFault, Switch};
+    //! # fn wrap(store: std::sync::Arc<dyn kvrelay_store::BlockStore>) {
+    //!
+    //! let switch = Switch::default();
+    //! let store = FaultyStore::new(store, switch.clone());
+    //! // Give `store` to a `StoreConnector`, serve a request, and then:
+    //! switch.set(StoreFault::Hung);
+    //! // Serve another, and see that the fault has struck:
+    //! assert!(switch.strikes() > 0);
+    //! switch.heal();
+    //! # }
+    //! ```
+
+    #[doc(inline)]
+    pub use kvrelay_testing_kit::faults::{
+        FaultyStore, FaultyTransport, StoreFault, Switch, TransportFault,
+    };
+}
+
+pub mod kit {
+    //! The conformance kit: named cases that hold a plugin to the rules of `docs/contract.md`.
+    //!
+    //! In a test file, [`conformance!`](crate::conformance) makes a test of each case. [`Kit`] also
+    //! runs them by itself:
+    //!
+    //! ```
+    //! use kvrelay_offload::OffloadingConnector;
+    //! use kvrelay_testing::Kit;
+    //! use kvrelay_testing::kit::CaseOutcome;
+    //!
+    //! let kit = Kit::connector(OffloadingConnector::new(1 << 30)?);
+    //! let report = kit.run_case("k07_a_prompt_hits_again")?;
+    //! assert!(matches!(report.outcome, CaseOutcome::Passed { setups: 32, .. }));
+    //! let report = kit.run_case("k04_a_replayed_handle")?;
+    //! assert!(matches!(report.outcome, CaseOutcome::Skipped { .. }));
+    //! # Ok::<(), kvrelay::Error>(())
+    //! ```
+
+    #[doc(inline)]
+    pub use kvrelay_testing_kit::{CaseOutcome, CaseReport, Conformance, Failure, Kit, Rule, Soak};
+}

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use kvrelay::BlockId;
 
-use super::cells::Cell;
 use super::messages::Owner;
+use super::spans::Cell;
 use super::{Breach, Finding};
 
 /// A job's word that a block holds a cell.

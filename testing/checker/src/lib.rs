@@ -1,22 +1,24 @@
 //! A connector that checks the engine around it. See [`CheckingConnector`].
+//!
+//! This crate is a part of `kvrelay-testing`. Depend on that crate, whose paths are the stable ones.
 
-mod cells;
-mod claims;
+mod block_uses;
 mod finding;
-mod journal;
+mod finding_log;
 mod messages;
-mod metronome;
 mod outbox;
 mod outstanding;
+mod prefix_index;
 mod records;
 mod scheduler;
-mod shelf;
+mod spans;
+mod step_counter;
 mod worker;
 
 use std::sync::Arc;
 
 pub use finding::{Breach, Finding};
-use journal::Journal;
+use finding_log::Journal;
 use kvrelay::config::Bounded;
 use kvrelay::connector::{
     Capabilities, Connector, SchedulerConnector, SchedulerContext, Status, WorkerConnector,

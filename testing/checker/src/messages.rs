@@ -4,7 +4,7 @@ use kvrelay::connector::{Link, RequestView};
 use kvrelay::{Payload, RequestId};
 use serde::{Deserialize, Serialize};
 
-use super::cells::Cell;
+use super::spans::Cell;
 
 /// The attempt that a job is for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

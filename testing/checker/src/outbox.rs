@@ -8,7 +8,7 @@ use kvrelay::job::Job;
 use kvrelay::{Error, RankId, Result, error};
 use parking_lot::Mutex;
 
-use super::journal::Journal;
+use super::finding_log::Journal;
 use super::{Breach, Finding};
 
 const MARK: &str = "the engine broke a rule: ";

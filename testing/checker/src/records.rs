@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use kvrelay::{BlockId, GroupId, RequestId};
 
-use super::claims::Claim;
+use super::block_uses::Claim;
 
 pub(super) struct Record {
     pub(super) claim: Claim,

@@ -16,12 +16,12 @@ use kvrelay::{
 };
 use parking_lot::Mutex;
 
-use super::cells::{self, Cell, Prefixes};
-use super::journal::Journal;
+use super::finding_log::Journal;
 use super::messages::{Message, Order, Owner, Post};
-use super::metronome::Metronome;
 use super::outstanding::Outstanding;
-use super::shelf::{self, Entry, Shelf};
+use super::prefix_index::{self, Entry, Shelf};
+use super::spans::{self, Cell, Prefixes};
+use super::step_counter::Metronome;
 use super::{Breach, CheckingConfig, Finding, outbox, worker};
 
 /// Later attempts run without pins. An engine that preempts where it could wait for them would
@@ -149,7 +149,7 @@ impl Examiner {
             saves.push(Save::new(Coverage::new(), timer));
         }
         for (purpose, cells) in lists.into_iter().filter(|(_, cells)| !cells.is_empty()) {
-            let (id, coverage) = (self.jobs_made, cells::coverage(&cells));
+            let (id, coverage) = (self.jobs_made, spans::coverage(&cells));
             let slot = if let Purpose::Keep(entry) = &purpose { Some(entry.slot) } else { None };
             let task = self.task(request, self.metronome.horizon(), cells, slot, purpose);
             // A plain save would wait for the budget, and take it from the other connectors.
@@ -161,7 +161,7 @@ impl Examiner {
     }
 
     fn cut(&self, request: &RequestView, coverage: &Coverage, fresh_from: u32) -> Vec<Cell> {
-        let settled = cells::settled(&self.cache, coverage);
+        let settled = spans::settled(&self.cache, coverage);
         self.attempts[&request.id()].prefixes.cut(&self.cache, &settled, fresh_from)
     }
 
@@ -192,7 +192,7 @@ impl Examiner {
         request: &RequestView,
         progress: &Progress<'_>,
     ) -> Option<(Purpose, Vec<Cell>)> {
-        let point = shelf::point_to_keep(&self.cache, request, progress)?;
+        let point = prefix_index::point_to_keep(&self.cache, request, progress)?;
         let cells = self.cut(request, &self.cache.needs(point), progress.tokens().start);
         let on_rank = |packings: &Vec<Packing>| -> u64 {
             cells.iter().map(|cell| packings[cell.group.index()].buffer_bytes(&cell.tokens)).sum()

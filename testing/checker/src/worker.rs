@@ -15,12 +15,12 @@ use kvrelay::plan::Packing;
 use kvrelay::{CacheSpec, GroupId, Payload, Result, SourceId, error};
 use parking_lot::Mutex;
 
-use super::cells::{Cell, checksum};
-use super::claims::{Claim, Claims};
-use super::journal::Journal;
+use super::block_uses::{Claim, Claims};
+use super::finding_log::Journal;
 use super::messages::{Message, Order};
 use super::outbox::Outbox;
 use super::records::Records;
+use super::spans::{Cell, checksum};
 use super::{Breach, Finding};
 
 /// The tokens and bytes of one kept prefix, by group and place.

@@ -1,23 +1,36 @@
 use kvrelay::config::{Bounded, Json};
 use kvrelay::{Result, error};
+use kvrelay_testing_model::{KvDtype, Tokens, one};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::Side;
-use crate::model::{KvDtype, Tokens, one};
-
-pub(crate) const TCP_CONNECTOR: &str = "TcpConnector";
+pub const TCP_CONNECTOR: &str = "TcpConnector";
 
 /// Whether `kind` is one of the built-in handoff connectors.
-pub(crate) fn is_handoff(kind: &str) -> bool {
+pub fn is_handoff(kind: &str) -> bool {
     ["NixlConnector", TCP_CONNECTOR].contains(&kind)
+}
+
+/// One of a scenario's two engines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+pub enum Side {
+    Prefill,
+    Decode,
+}
+
+impl std::fmt::Display for Side {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if *self == Self::Prefill { "prefill" } else { "decode" })
+    }
 }
 
 /// The order of the axes layer, block, head, state and content, or a backend's own packing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(rename_all = "UPPERCASE")]
-pub(crate) enum Layout {
+pub enum Layout {
     #[default]
     Lbhnc,
     Lbnhc,
@@ -34,7 +47,7 @@ pub(crate) enum Layout {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(rename_all = "UPPERCASE")]
-pub(crate) enum ConvLayout {
+pub enum ConvLayout {
     #[default]
     Sd,
     Ds,
@@ -43,26 +56,26 @@ pub(crate) enum ConvLayout {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "an engine")]
-pub(crate) struct EngineConfig {
-    pub(crate) replicas: Bounded<1, 64>,
-    pub(crate) tp: Bounded<1, 64>,
-    pub(crate) pp: Bounded<1, 16>,
-    pub(crate) block_size: Bounded<1, { 1 << 20 }>,
-    pub(crate) layout: Layout,
-    pub(crate) conv_layout: ConvLayout,
+pub struct EngineConfig {
+    pub replicas: Bounded<1, 64>,
+    pub tp: Bounded<1, 64>,
+    pub pp: Bounded<1, 16>,
+    pub block_size: Bounded<1, { 1 << 20 }>,
+    pub layout: Layout,
+    pub conv_layout: ConvLayout,
     /// Describes attention pages as opaque, as an engine does that does not know their packing.
-    pub(crate) opaque_pages: bool,
-    pub(crate) kv_cache_dtype: Option<KvDtype>,
-    pub(crate) prefix_caching: bool,
-    pub(crate) num_blocks: Option<Bounded<1, { 1 << 26 }>>,
-    pub(crate) max_step_tokens: Tokens,
+    pub opaque_pages: bool,
+    pub kv_cache_dtype: Option<KvDtype>,
+    pub prefix_caching: bool,
+    pub num_blocks: Option<Bounded<1, { 1 << 26 }>>,
+    pub max_step_tokens: Tokens,
     /// After a load that fails midway, resumes from its whole blocks, as vLLM does. It applies only
     /// to a cache of one full-attention group.
-    pub(crate) short_loads: bool,
+    pub short_loads: bool,
     /// Also checks the bytes that no transfer should have touched.
-    pub(crate) audit: bool,
-    pub(crate) kv_transfer_config: Json,
-    pub(crate) kv_events_config: Json,
+    pub audit: bool,
+    pub kv_transfer_config: Json,
+    pub kv_events_config: Json,
 }
 
 impl Default for EngineConfig {
@@ -89,7 +102,7 @@ impl Default for EngineConfig {
 
 impl EngineConfig {
     /// Reads `key=value,key=value`.
-    pub(super) fn from_pairs(text: &str, side: Side) -> Result<Self> {
+    pub fn from_pairs(text: &str, side: Side) -> Result<Self> {
         let mut fields = Map::new();
         for pair in text.split(',').map(str::trim).filter(|pair| !pair.is_empty()) {
             let (key, value) = pair
@@ -110,7 +123,7 @@ impl EngineConfig {
     }
 
     /// Each connector's `kv_connector` and `kv_role`, depth first, as the stack numbers them.
-    pub(crate) fn connectors(&self) -> Vec<(String, String)> {
+    pub fn connectors(&self) -> Vec<(String, String)> {
         let mut found = Vec::new();
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         visit(&mut self.transfer_config(), &mut |config| {
@@ -126,11 +139,7 @@ impl EngineConfig {
     }
 
     /// Sets `key` in the extra config of each connector for which `value` gives one, by its place.
-    pub(crate) fn set_extra(
-        &mut self,
-        key: &str,
-        value: impl Fn(usize) -> Option<Value>,
-    ) -> Result<()> {
+    pub fn set_extra(&mut self, key: &str, value: impl Fn(usize) -> Option<Value>) -> Result<()> {
         let (mut root, mut place) = (self.transfer_config(), 0);
         visit(&mut root, &mut |config| {
             let extra = &mut config["kv_connector_extra_config"];
@@ -144,7 +153,7 @@ impl EngineConfig {
     }
 
     /// Takes out the addresses of a real deployment, so that a run stays on free loopback ports.
-    pub(crate) fn forget_addresses(&mut self) -> Result<()> {
+    pub fn forget_addresses(&mut self) -> Result<()> {
         let kinds = self.connectors();
         let unset = |place: usize| is_handoff(&kinds[place].0).then_some(Value::Null);
         ["bind_host", "advertised_host", "port", "first_rank_port", "peers"]
@@ -153,7 +162,7 @@ impl EngineConfig {
     }
 
     /// Lets the stack be a prefiller's and a decoder's in one process, whatever the environment says.
-    pub(crate) fn localise(&mut self) -> Result<()> {
+    pub fn localise(&mut self) -> Result<()> {
         self.forget_addresses()?;
         let kinds = self.connectors();
         let loopback = || Value::from("127.0.0.1");

@@ -7,14 +7,14 @@ use super::{Engine, Fate, Stage};
 
 /// All of a request that its KV depends on.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Words {
-    pub(crate) tokens: Vec<u32>,
+pub struct Words {
+    pub tokens: Vec<u32>,
     /// So many tokens follow them that are the model's own answer.
-    pub(crate) answered: u32,
-    pub(crate) salt: Option<String>,
-    pub(crate) adapter: Option<String>,
+    pub answered: u32,
+    pub salt: Option<String>,
+    pub adapter: Option<String>,
     /// Its first token, and a digest.
-    pub(crate) media: Option<(u32, u64)>,
+    pub media: Option<(u32, u64)>,
 }
 
 impl Words {
@@ -29,7 +29,7 @@ impl Words {
 
 /// Where a request waits until it is let go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Queue {
+pub enum Queue {
     BeforeLookup,
     /// It keeps its hit, unless the engine has a prefix cache that could change meanwhile.
     AfterLookup,
@@ -37,29 +37,29 @@ pub(crate) enum Queue {
 
 /// How the engine treats one request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Handling {
-    pub(crate) queue: Option<Queue>,
+pub struct Handling {
+    pub queue: Option<Queue>,
     /// Hits that are looked up and turned down before the one that is taken.
-    pub(crate) hits_refused: u32,
-    pub(crate) max_hit: Option<u32>,
+    pub hits_refused: u32,
+    pub max_hit: Option<u32>,
     /// Tokens that each step drafts and then rejects.
-    pub(crate) rejected_drafts: u32,
+    pub rejected_drafts: u32,
 }
 
 #[derive(Debug)]
-pub(crate) struct Order {
-    pub(crate) id: u64,
-    pub(crate) name: String,
-    pub(crate) words: Words,
-    pub(crate) output_tokens: u32,
-    pub(crate) params: TransferParams,
-    pub(crate) abort_after: Option<u32>,
-    pub(crate) handling: Handling,
+pub struct Order {
+    pub id: u64,
+    pub name: String,
+    pub words: Words,
+    pub output_tokens: u32,
+    pub params: TransferParams,
+    pub abort_after: Option<u32>,
+    pub handling: Handling,
 }
 
 /// How far a live request has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Standing {
+pub enum Standing {
     Waiting,
     /// It is queued with a hit of so many tokens.
     Offered(u32),
@@ -68,7 +68,7 @@ pub(crate) enum Standing {
 }
 
 impl Engine {
-    pub(crate) fn standing(&self, id: u64) -> Option<Standing> {
+    pub fn standing(&self, id: u64) -> Option<Standing> {
         let active = &self.active[&self.key_of(id)?];
         Some(match (active.stage, &active.offered) {
             (Stage::Waiting, Some(hit)) => Standing::Offered(hit.tokens()),
@@ -78,26 +78,26 @@ impl Engine {
         })
     }
 
-    pub(crate) fn set_queue(&mut self, id: u64, queue: Option<Queue>) {
+    pub fn set_queue(&mut self, id: u64, queue: Option<Queue>) {
         for active in self.active.values_mut().filter(|active| active.id == id) {
             active.handling.queue = queue;
         }
     }
 
-    pub(crate) fn abort(&mut self, id: u64) {
+    pub fn abort(&mut self, id: u64) {
         self.key_of(id).into_iter().for_each(|key| self.finish(key, Fate::Aborted));
     }
 
-    pub(crate) fn preempt(&mut self, id: u64) -> Result<()> {
+    pub fn preempt(&mut self, id: u64) -> Result<()> {
         self.key_of(id).map_or(Ok(()), |key| self.start_over(key))
     }
 
-    pub(crate) fn empty_prefix_cache(&mut self) {
+    pub fn empty_prefix_cache(&mut self) {
         self.pool.forget_cached();
     }
 
     /// Loads other weights. Every request starts over, and the prefix cache is emptied.
-    pub(crate) fn change_weights(&mut self, version: u32) -> Result<()> {
+    pub fn change_weights(&mut self, version: u32) -> Result<()> {
         self.shape.weights = version;
         for key in self.active.keys().copied().collect::<Vec<_>>() {
             self.start_over(key)?;
@@ -111,22 +111,22 @@ impl Engine {
     }
 
     /// Whether an engine that steps only when it must would step.
-    pub(crate) fn must_step(&self) -> bool {
+    pub fn must_step(&self) -> bool {
         self.has_requests()
             || self.scheduler.has_pending_work()
             || !self.checks.is_empty()
             || self.pool.has_poison()
     }
 
-    pub(crate) fn short_loads(&self) -> u64 {
+    pub fn short_loads(&self) -> u64 {
         self.short_loads
     }
 
-    pub(crate) fn preemptions(&self) -> u64 {
+    pub fn preemptions(&self) -> u64 {
         self.tally.preemptions
     }
 
-    pub(crate) fn blocks_in_use(&self) -> usize {
+    pub fn blocks_in_use(&self) -> usize {
         self.pool.in_use()
     }
 

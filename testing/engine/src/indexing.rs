@@ -1,9 +1,9 @@
 //! The engine's own way to find a value in its cache. It uses nothing of kvrelay's geometry, so
 //! that a mistake there cannot hide behind the same mistake here.
 
-use super::arrangement::Placed;
+use super::pool_layout::Placed;
 use super::shape::{CONV_ELEMENT, Content, LocalHeads, Shape, TEMPORAL_ELEMENT};
-use crate::scenario::{ConvLayout, Layout};
+use crate::config::{ConvLayout, Layout};
 
 /// The values of one head for one token: `len` bytes, in pieces of `piece` that lie `step` apart.
 #[derive(Clone, Copy, Debug)]

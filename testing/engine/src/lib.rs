@@ -1,18 +1,23 @@
 //! The reference engine. It does no I/O: [`Engine`] makes batches and [`Rank`]s execute them.
 
-mod arrangement;
+#![allow(missing_docs)]
+
+mod config;
+mod control;
 mod indexing;
 mod memory;
+mod mix;
 mod pool;
+mod pool_layout;
 mod rank;
 mod scheduling;
 mod sequence;
 mod shape;
-mod steering;
-mod text;
+mod tokens;
 
 use std::collections::BTreeMap;
 
+pub use control::{Handling, Order, Queue, Standing, Words};
 use kvrelay::registry::Registry;
 use kvrelay::{
     Ending, Health, Hello, Hit, LoadId, MultiConnector, Pins, Request, Result, Scheduler, Stack,
@@ -20,16 +25,16 @@ use kvrelay::{
 };
 use pool::Pool;
 use rank::Work;
-pub(crate) use rank::{Batch, Findings, Rank, Remains};
+pub use rank::{Batch, Findings, Rank, Remains};
 use sequence::Sequence;
 use serde::{Deserialize, Serialize};
-pub(crate) use shape::{Demand, Shape};
-pub(crate) use steering::{Handling, Order, Queue, Standing, Words};
+pub use shape::{Demand, Shape};
 
-use crate::scenario::{PlannedRequest, Side};
+pub use config::{EngineConfig, Side, TCP_CONNECTOR, is_handoff};
+pub use mix::mix;
 
 /// Builds an engine's stack. With no `kv_transfer_config` it has no connector.
-pub(crate) fn build_stack(shape: &Shape, side: Side, registry: &Registry) -> Result<Stack> {
+pub fn build_stack(shape: &Shape, side: Side, registry: &Registry) -> Result<Stack> {
     match shape.config.kv_transfer_config.clone() {
         config if config.is_null() => Ok(Stack::new(MultiConnector::default())),
         config => Stack::from_config(
@@ -41,23 +46,14 @@ pub(crate) fn build_stack(shape: &Shape, side: Side, registry: &Registry) -> Res
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Submission {
-    pub(crate) id: u64,
-    pub(crate) request: PlannedRequest,
-    pub(crate) params: TransferParams,
-    /// It is aborted after so many loads and steps, or else instead of completing.
-    pub(crate) abort_after: Option<u32>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Fate {
+pub enum Fate {
     Completed(Option<TransferParams>),
     Aborted,
     Failed(String),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Progress {
+pub enum Progress {
     /// It first runs, after a hit of so many tokens.
     Resumed(u32),
     FirstToken,
@@ -66,14 +62,14 @@ pub(crate) enum Progress {
 
 /// All that an engine has counted so far.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Tally {
+pub struct Tally {
     /// The engine's own count, to hold against the driver's.
-    pub(crate) usage: Usage,
-    pub(crate) findings: Findings,
-    pub(crate) preemptions: u64,
-    pub(crate) blocks_in_use: u64,
-    pub(crate) stats: Stats,
-    pub(crate) health: Health,
+    pub usage: Usage,
+    pub findings: Findings,
+    pub preemptions: u64,
+    pub blocks_in_use: u64,
+    pub stats: Stats,
+    pub health: Health,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,8 +94,8 @@ struct Active {
     uncounted_local: Option<u32>,
 }
 
-pub(crate) struct Engine {
-    pub(crate) scheduler: Scheduler,
+pub struct Engine {
+    pub scheduler: Scheduler,
     shape: Shape,
     pool: Pool,
     /// By arrival.
@@ -118,7 +114,7 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn new(shape: &Shape, stack: &Stack, hellos: Vec<Hello>) -> Result<Self> {
+    pub fn new(shape: &Shape, stack: &Stack, hellos: Vec<Hello>) -> Result<Self> {
         let spec = shape.spec()?;
         let mut builder =
             Scheduler::builder(stack, &spec).default_failure_policy(shape.failure_policy);
@@ -144,25 +140,7 @@ impl Engine {
         })
     }
 
-    pub(crate) fn submit(&mut self, submission: Submission) -> Result<()> {
-        let Submission {
-            id,
-            request: PlannedRequest { text, output_tokens, salt, .. },
-            params,
-            abort_after,
-        } = submission;
-        self.add(Order {
-            id,
-            name: format!("request-{id}"),
-            words: Words { tokens: text.tokens(), salt, ..Words::default() },
-            output_tokens,
-            params,
-            abort_after,
-            handling: Handling::default(),
-        })
-    }
-
-    pub(crate) fn add(&mut self, order: Order) -> Result<()> {
+    pub fn add(&mut self, order: Order) -> Result<()> {
         let Order { id, name, words, output_tokens, params, abort_after, handling } = order;
         let sequence = Sequence::new(&self.shape, words);
         let request = self.scheduler.add_request(name, sequence.words().prompt(), params)?;
@@ -184,7 +162,7 @@ impl Engine {
     }
 
     /// Takes in what the ranks found in the last batch, and moves its requests on.
-    pub(crate) fn complete(&mut self, findings: Findings) -> Result<()> {
+    pub fn complete(&mut self, findings: Findings) -> Result<()> {
         self.tally.findings.add(findings);
         for key in std::mem::take(&mut self.in_batch) {
             let Some(active) = self.active.get_mut(&key) else { continue };
@@ -211,7 +189,7 @@ impl Engine {
     }
 
     /// In an audit, has the next batch check the free blocks. Says whether there is one to run.
-    pub(crate) fn audit_free_blocks(&mut self) -> bool {
+    pub fn audit_free_blocks(&mut self) -> bool {
         if self.shape.config.audit && !std::mem::replace(&mut self.audited, true) {
             self.checks.extend(self.pool.audit_all());
         }
@@ -219,7 +197,7 @@ impl Engine {
     }
 
     /// When nothing has moved for too long: stops waiting for saves, or else fails every request.
-    pub(crate) fn unstick(&mut self) {
+    pub fn unstick(&mut self) {
         if !std::mem::take(&mut self.spares_saves) {
             let keys: Vec<_> = self.active.keys().copied().collect();
             keys.into_iter().for_each(|key| {
@@ -228,15 +206,15 @@ impl Engine {
         }
     }
 
-    pub(crate) fn take_progress(&mut self) -> Vec<(u64, Progress)> {
+    pub fn take_progress(&mut self) -> Vec<(u64, Progress)> {
         std::mem::take(&mut self.progress)
     }
 
-    pub(crate) fn has_requests(&self) -> bool {
+    pub fn has_requests(&self) -> bool {
         !self.active.is_empty()
     }
 
-    pub(crate) fn tally(&self) -> Tally {
+    pub fn tally(&self) -> Tally {
         Tally {
             blocks_in_use: self.pool.in_use() as u64,
             stats: self.scheduler.stats(),

@@ -6,10 +6,10 @@ use kvrelay::geometry::{
     Attention, ConvOrder, Latent, Layer, PageOrder, Part, Placement, RankLayout, Recurrent,
 };
 use kvrelay::{CacheSpec, Group, GroupId, Result, ensure, error};
+use kvrelay_testing_model::LayerKind;
 
 use super::shape::{Content, LocalLayer, Shape};
-use crate::model::LayerKind;
-use crate::scenario::{ConvLayout, Layout};
+use crate::config::{ConvLayout, Layout};
 
 /// With the most blocks that a pool can have, offsets then still fit in 64 bits.
 const MAX_BLOCK_BYTES: u64 = 1 << 36;

@@ -7,9 +7,9 @@ use kvrelay::memory::{Device, Host};
 use kvrelay::{Fence, RankId, Result, Stack, Step, Worker};
 use serde::{Deserialize, Serialize};
 
-use super::arrangement::Arrangement;
 use super::indexing::{Row, for_each_row};
 use super::memory::PoolMemory;
+use super::pool_layout::Arrangement;
 use super::shape::{Content, Shape};
 use crate::mix::mix;
 
@@ -45,20 +45,20 @@ pub(super) enum Work {
 
 /// One step, for every rank.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Batch {
+pub struct Batch {
     /// Checks of blocks that may be poisoned next.
     pub(super) first: Vec<Work>,
     pub(super) poison: Vec<u32>,
-    pub(crate) step: Step,
+    pub step: Step,
     pub(super) work: Vec<Work>,
 }
 
 /// What the checks have found.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Findings {
-    pub(crate) bytes_verified: u64,
-    pub(crate) bytes_wrong: u64,
-    pub(crate) first_wrong: Option<String>,
+pub struct Findings {
+    pub bytes_verified: u64,
+    pub bytes_wrong: u64,
+    pub first_wrong: Option<String>,
 }
 
 impl Findings {
@@ -68,15 +68,15 @@ impl Findings {
         Self { bytes_verified: 0, bytes_wrong: first_wrong.is_some().into(), first_wrong }
     }
 
-    pub(crate) fn add(&mut self, other: Self) {
+    pub fn add(&mut self, other: Self) {
         self.bytes_verified += other.bytes_verified;
         self.bytes_wrong += other.bytes_wrong;
         self.first_wrong = self.first_wrong.take().or(other.first_wrong);
     }
 }
 
-pub(crate) struct Rank {
-    pub(crate) worker: Worker,
+pub struct Rank {
+    pub worker: Worker,
     id: u32,
     shape: Shape,
     arrangement: Arrangement,
@@ -86,17 +86,17 @@ pub(crate) struct Rank {
 }
 
 /// The memory of a rank that has died, for a peer that may still be reading it.
-pub(crate) struct Remains {
+pub struct Remains {
     _memory: PoolMemory,
 }
 
 impl Rank {
-    pub(crate) fn new(shape: &Shape, stack: &Stack, id: u32) -> Result<Self> {
+    pub fn new(shape: &Shape, stack: &Stack, id: u32) -> Result<Self> {
         Self::on_device(shape, stack, id, Arc::new(Host), Host)
     }
 
     /// Its connectors reach the memory of `device` through `for_connectors`.
-    pub(crate) fn on_device(
+    pub fn on_device(
         shape: &Shape,
         stack: &Stack,
         id: u32,
@@ -110,7 +110,7 @@ impl Rank {
         Ok(Self { worker, id, shape: shape.clone(), arrangement, memory, queued: None })
     }
 
-    pub(crate) fn execute(&mut self, batch: Batch) -> Findings {
+    pub fn execute(&mut self, batch: Batch) -> Findings {
         let mut findings = self.enqueue(batch, || ());
         findings.add(self.run_queued());
         findings
@@ -118,7 +118,7 @@ impl Rank {
 
     /// Begins a batch and leaves its forward pass for later, as with asynchronous scheduling.
     /// `overlap` runs when this batch has begun and the last one's pass has yet to write.
-    pub(crate) fn enqueue(&mut self, batch: Batch, overlap: impl FnOnce()) -> Findings {
+    pub fn enqueue(&mut self, batch: Batch, overlap: impl FnOnce()) -> Findings {
         let Some((work, earlier)) = self.queued.take() else {
             let findings = self.check_and_poison(&batch.first, &batch.poison);
             self.queued = Some((batch.work, self.worker.begin_step(batch.step)));
@@ -132,11 +132,11 @@ impl Rank {
         findings
     }
 
-    pub(crate) fn has_queued(&self) -> bool {
+    pub fn has_queued(&self) -> bool {
         self.queued.is_some()
     }
 
-    pub(crate) fn run_queued(&mut self) -> Findings {
+    pub fn run_queued(&mut self) -> Findings {
         let Some((work, fence)) = self.queued.take() else { return Findings::default() };
         let findings = self.perform(&work);
         self.end_step(fence);
@@ -160,7 +160,7 @@ impl Rank {
     }
 
     /// Ends its connectors, and poisons its memory.
-    pub(crate) fn die(self) -> Remains {
+    pub fn die(self) -> Remains {
         let Self { worker, mut memory, arrangement, .. } = self;
         drop(worker);
         memory.bytes_mut(0, arrangement.bytes as usize).fill(POISON);

@@ -13,7 +13,7 @@ struct Draft {
 impl Engine {
     /// The next batch, unless there is nothing to do. Every rank must execute it before
     /// [`complete`](Self::complete) and any other call.
-    pub(crate) fn schedule(&mut self) -> Result<Option<Batch>> {
+    pub fn schedule(&mut self) -> Result<Option<Batch>> {
         let due = self.keys(|active| active.abort_after == Some(0));
         due.into_iter().for_each(|key| self.finish(key, Fate::Aborted));
         self.take_finished()?;

@@ -5,11 +5,11 @@ use std::ops::Range;
 
 use kvrelay::{BlockId, BlockTables, Coverage, GroupId, Retention, Snapshot};
 
+use super::control::Words;
 use super::pool::Pool;
 use super::rank::{Span, Work};
 use super::shape::Shape;
-use super::steering::Words;
-use super::text::Text;
+use super::tokens::Text;
 
 #[derive(Debug)]
 struct Table {

@@ -8,10 +8,10 @@ use kvrelay::{
     CacheIdentity, CacheSpec, Dtype, FailurePolicy, Group, MAX_TOKENS, Result, Retention, ensure,
     error,
 };
+use kvrelay_testing_model::{Heads, LayerKind, Model};
 
-use super::arrangement::Arrangement;
-use crate::model::{Heads, LayerKind, Model};
-use crate::scenario::{EngineConfig, Layout};
+use super::pool_layout::Arrangement;
+use crate::config::{EngineConfig, Layout};
 
 pub(super) const CONV_ELEMENT: u64 = 2;
 pub(super) const TEMPORAL_ELEMENT: u64 = 4;
@@ -130,35 +130,35 @@ pub(super) struct LocalLayer {
 
 /// The traffic that a pool is sized for.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Demand {
-    pub(crate) longest_request: u32,
-    pub(crate) concurrency: u64,
+pub struct Demand {
+    pub longest_request: u32,
+    pub concurrency: u64,
 }
 
 /// An engine's cache, before any memory is allocated.
 #[derive(Clone, Debug)]
-pub(crate) struct Shape {
-    pub(crate) config: EngineConfig,
+pub struct Shape {
+    pub config: EngineConfig,
     pub(super) model: Model,
-    pub(crate) dtype: Dtype,
+    pub dtype: Dtype,
     /// The version of the weights.
-    pub(crate) weights: u32,
+    pub weights: u32,
     /// It has a drafter that looks one token ahead.
-    pub(crate) drafter: bool,
+    pub drafter: bool,
     /// It takes a state snapshot only where a step ends on a block boundary.
-    pub(crate) sparse_snapshots: bool,
-    pub(crate) failure_policy: FailurePolicy,
+    pub sparse_snapshots: bool,
+    pub failure_policy: FailurePolicy,
     /// Layers with the same rule share a group.
-    pub(crate) rules: Vec<Retention>,
-    pub(crate) kernel_block: u32,
-    pub(crate) logical_block: u32,
-    pub(crate) num_blocks: u32,
+    pub rules: Vec<Retention>,
+    pub kernel_block: u32,
+    pub logical_block: u32,
+    pub num_blocks: u32,
     /// The most blocks that a request can have used by its end.
     pub(super) request_blocks: u64,
 }
 
 impl Shape {
-    pub(crate) fn new(model: &Model, config: &EngineConfig, demand: Demand) -> Result<Self> {
+    pub fn new(model: &Model, config: &EngineConfig, demand: Demand) -> Result<Self> {
         let (layers, pp) = (model.layers.len() as u64, config.pp.get());
         ensure!(pp <= layers, Config, "pp is {pp}, and the model has {layers} layers");
         let scattered = matches!(config.layout, Layout::Lhbnc | Layout::Bhlnc);
@@ -196,12 +196,12 @@ impl Shape {
     }
 
     /// The most blocks that a request of `tokens` tokens can have used by its end.
-    pub(crate) fn blocks_for(&self, tokens: u32) -> u64 {
+    pub fn blocks_for(&self, tokens: u32) -> u64 {
         self.rules.len() as u64 * u64::from(tokens.div_ceil(self.logical_block) + 2)
     }
 
     /// The bytes of one block of every group, on all ranks.
-    pub(crate) fn block_bytes(&self) -> Result<u64> {
+    pub fn block_bytes(&self) -> Result<u64> {
         let kernels = u64::from(self.logical_block / self.kernel_block);
         let bytes = |layer: LocalLayer| {
             let pages = if layer.content.is_state() { 1 } else { kernels };
@@ -271,7 +271,7 @@ impl Shape {
     }
 
     /// Ranks are numbered by pipeline stage, then by tensor-parallel rank.
-    pub(crate) fn ranks(&self) -> u32 {
+    pub fn ranks(&self) -> u32 {
         self.config.tp.get_u32() * self.config.pp.get_u32()
     }
 
@@ -307,7 +307,7 @@ impl Shape {
                 .any(|layer| matches!(layer, LayerKind::Attention(_)) && layer.retention() == rule)
     }
 
-    pub(crate) fn spec(&self) -> Result<CacheSpec> {
+    pub fn spec(&self) -> Result<CacheSpec> {
         let group = |rule: &Retention| match Group::new(*rule, self.logical_block, self.num_blocks)
         {
             group if group.is_recurrent() => group,
@@ -327,7 +327,7 @@ impl Shape {
     }
 
     /// Describes every rank, and allocates nothing.
-    pub(crate) fn layout(&self) -> Result<CacheLayout> {
+    pub fn layout(&self) -> Result<CacheLayout> {
         let spec = self.spec()?;
         let ranks =
             (0..self.ranks()).map(|rank| Arrangement::new(self, rank)?.describe(self, &spec));

@@ -1,7 +1,7 @@
 //! The "model": a request's tokens, the hashes that stand for their KV, and the next token.
 
+use super::control::Words;
 use super::shape::Shape;
-use super::steering::Words;
 use crate::mix::mix;
 
 #[derive(Debug)]

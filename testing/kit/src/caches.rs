@@ -2,9 +2,9 @@
 
 use kvrelay::Retention;
 use kvrelay::connector::Capabilities;
+use kvrelay_testing_engine::Shape;
 use serde_json::{Value, json};
 
-use crate::engine::Shape;
 use crate::sim::Setup;
 
 /// Whether a connector with these `capabilities` serves a cache of this `shape`.

@@ -2,12 +2,12 @@
 
 use kvrelay::Result;
 use kvrelay::connector::Capabilities;
+use kvrelay_testing_engine::Side;
 use serde_json::Value;
 
 use super::script::{LARGEST_BUDGET, LONGEST_REQUEST, Script, Way};
 use super::subject::Origin;
 use super::{CaseOutcome, Failure, Kit, Rule, caches};
-use crate::scenario::Side;
 use crate::sim::{Checked, Event, Placement, Setup, Symptom, Totals, require};
 
 /// What a case needs beyond a way.

@@ -1,27 +1,15 @@
-//! The conformance kit: named cases that hold a plugin to the rules of `docs/contract.md`.
+//! The conformance kit, the simulator that runs its cases, and the wrappers that inject its faults.
 //!
-//! In a test file, [`conformance!`](crate::conformance) makes a test of each case. [`Kit`] also
-//! runs them by itself:
-//!
-//! ```
-//! use kvrelay_offload::OffloadingConnector;
-//! use kvrelay_testing::Kit;
-//! use kvrelay_testing::kit::CaseOutcome;
-//!
-//! let kit = Kit::connector(OffloadingConnector::new(1 << 30)?);
-//! let report = kit.run_case("k07_a_prompt_hits_again")?;
-//! assert!(matches!(report.outcome, CaseOutcome::Passed { setups: 32, .. }));
-//! let report = kit.run_case("k04_a_replayed_handle")?;
-//! assert!(matches!(report.outcome, CaseOutcome::Skipped { .. }));
-//! # Ok::<(), kvrelay::Error>(())
-//! ```
+//! This crate is a part of `kvrelay-testing`. Depend on that crate, whose paths are the stable ones.
 
 mod caches;
 mod case;
 mod cases;
+pub mod faults;
 mod report;
 mod rule;
 mod script;
+mod sim;
 mod soak;
 mod store_contract;
 mod subject;
@@ -38,12 +26,12 @@ use kvrelay::registry::Registry;
 use kvrelay::{Error, Result, error};
 use kvrelay_handoff::{Transport, TransportContext};
 use kvrelay_store::BlockStore;
+use kvrelay_testing_engine::Side;
 pub use report::{CaseOutcome, CaseReport, Conformance, Failure};
 pub use rule::Rule;
 pub use soak::Soak;
 use subject::Subject;
 
-use crate::scenario::Side;
 use crate::sim::{Accelerator, Event, Setup, Trial};
 
 const SEED_VARIABLE: &str = "KVRELAY_SEED";
@@ -85,7 +73,7 @@ impl Kit {
     /// The same for the JSON in a file.
     #[doc(hidden)]
     pub fn config_file(path: &Path, registry: Registry) -> Result<Self> {
-        Self::config(&crate::text_file::read(path)?, registry)
+        Self::config(&kvrelay_testing_model::text_file::read(path)?, registry)
             .map_err(|error| error.context(path.display()))
     }
 
@@ -208,6 +196,7 @@ impl fmt::Debug for Kit {
 /// `conformance`. A case that does not apply passes, and prints why it was skipped.
 ///
 /// ```
+/// # use kvrelay_testing_kit as kvrelay_testing;
 /// use kvrelay_offload::OffloadingConnector;
 /// use kvrelay_testing::{Kit, conformance};
 ///

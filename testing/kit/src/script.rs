@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use kvrelay::connector::Capabilities;
 use kvrelay::{Result, Retention};
+use kvrelay_testing_engine::{Handling, Queue, Shape, Side};
 
 use super::subject::Origin;
-use crate::engine::{Handling, Queue, Shape};
 use crate::faults::TransportFault;
-use crate::scenario::Side;
 use crate::sim::{
     Ask, Event, Fault, Milestone, RankFault, RequestNumber, Route, Tampering, Text, Traffic,
     Variant, load_timeout,

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use kvrelay::Result;
+use kvrelay_testing_engine::Side;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::json;
 
 use super::script::Script;
 use super::{Failure, Kit, caches};
-use crate::scenario::Side;
 use crate::sim::{Placement, Setup, Simulator, Totals, supervise};
 
 /// What a [`Kit::soak`] has done.

@@ -11,10 +11,10 @@ use kvrelay::registry::{Registry, Role};
 use kvrelay::{CacheSpec, Result, Stack};
 use kvrelay_handoff::{HandoffConnector, Transport, TransportContext};
 use kvrelay_store::{BlockStore, StoreConnector};
+use kvrelay_testing_engine::{EngineConfig, Side};
 
 use super::caches;
 use crate::faults::{FaultyStore, FaultyTransport, StoreFault, Switch, TransportFault};
-use crate::scenario::{EngineConfig, Side};
 use crate::sim::{Backends, Build, Fault};
 
 /// Small, so that prompts are short and have many objects.

@@ -1,6 +1,9 @@
 //! A model, as far as its cache is concerned.
 
+#![allow(missing_docs)]
+
 mod hugging_face;
+pub mod text_file;
 
 use std::path::Path;
 
@@ -8,16 +11,14 @@ use kvrelay::config::{Bounded, Json};
 use kvrelay::{Dtype, Result, Retention, ensure, error};
 use serde::{Deserialize, Serialize};
 
-use crate::text_file;
-
 const MAX_LAYERS: u64 = 1024;
 
-pub(crate) type Heads = Bounded<1, 4096>;
-pub(crate) type Width = Bounded<1, 65_536>;
-pub(crate) type Tokens = Bounded<1, { 1 << 24 }>;
-pub(crate) type Count = Bounded<1, MAX_LAYERS>;
+pub type Heads = Bounded<1, 4096>;
+pub type Width = Bounded<1, 65_536>;
+pub type Tokens = Bounded<1, { 1 << 24 }>;
+pub type Count = Bounded<1, MAX_LAYERS>;
 
-pub(crate) fn one<const MAX: u64>() -> Bounded<1, MAX> {
+pub fn one<const MAX: u64>() -> Bounded<1, MAX> {
     Bounded::of::<1>()
 }
 
@@ -25,7 +26,7 @@ pub(crate) fn one<const MAX: u64>() -> Bounded<1, MAX> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum KvDtype {
+pub enum KvDtype {
     #[default]
     Bf16,
     F16,
@@ -50,48 +51,48 @@ impl From<KvDtype> for Dtype {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
-pub(crate) struct AttentionLayer {
-    pub(crate) kv_heads: Heads,
-    pub(crate) head_dim: Width,
-    pub(crate) window: Option<Tokens>,
+pub struct AttentionLayer {
+    pub kv_heads: Heads,
+    pub head_dim: Width,
+    pub window: Option<Tokens>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
-pub(crate) struct MlaLayer {
-    pub(crate) state_bytes: Width,
+pub struct MlaLayer {
+    pub state_bytes: Width,
     #[serde(default = "Width::of::<1>")]
-    pub(crate) tokens_per_state: Width,
+    pub tokens_per_state: Width,
     #[serde(default = "Width::of::<1>")]
-    pub(crate) page_align: Width,
-    pub(crate) window: Option<Tokens>,
+    pub page_align: Width,
+    pub window: Option<Tokens>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Mamba2Layer {
-    pub(crate) heads: Heads,
-    pub(crate) head_dim: Width,
-    pub(crate) state_size: Width,
-    pub(crate) groups: Heads,
-    pub(crate) conv_kernel: Bounded<2, 64>,
+pub struct Mamba2Layer {
+    pub heads: Heads,
+    pub head_dim: Width,
+    pub state_size: Width,
+    pub groups: Heads,
+    pub conv_kernel: Bounded<2, 64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
-pub(crate) struct GdnLayer {
-    pub(crate) key_heads: Heads,
-    pub(crate) value_heads: Heads,
-    pub(crate) key_dim: Width,
-    pub(crate) value_dim: Width,
-    pub(crate) conv_kernel: Bounded<2, 64>,
+pub struct GdnLayer {
+    pub key_heads: Heads,
+    pub value_heads: Heads,
+    pub key_dim: Width,
+    pub value_dim: Width,
+    pub conv_kernel: Bounded<2, 64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum LayerKind {
+pub enum LayerKind {
     Attention(AttentionLayer),
     Mla(MlaLayer),
     Mamba2(Mamba2Layer),
@@ -99,7 +100,7 @@ pub(crate) enum LayerKind {
 }
 
 impl LayerKind {
-    pub(crate) fn retention(&self) -> Retention {
+    pub fn retention(&self) -> Retention {
         match self {
             Self::Attention(AttentionLayer { window, .. }) | Self::Mla(MlaLayer { window, .. }) => {
                 window.map_or(Retention::Full, |window| Retention::Window(window.get_u32()))
@@ -139,7 +140,7 @@ impl LayerKind {
 #[derive(Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a model, or the path of a config.json")]
-pub(crate) struct Described {
+pub struct Described {
     name: String,
     #[serde(default)]
     dtype: KvDtype,
@@ -150,15 +151,15 @@ pub(crate) struct Described {
 
 /// The layers that keep a cache, in order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Model {
-    pub(crate) name: String,
-    pub(crate) dtype: KvDtype,
-    pub(crate) layers: Vec<LayerKind>,
+pub struct Model {
+    pub name: String,
+    pub dtype: KvDtype,
+    pub layers: Vec<LayerKind>,
 }
 
 impl Model {
     /// Reads a scenario's `model`: an object, or the path of a `config.json` relative to `folder`.
-    pub(crate) fn read(json: &Json, folder: &Path) -> Result<Self> {
+    pub fn read(json: &Json, folder: &Path) -> Result<Self> {
         if let Ok(path) = json.read::<String>() {
             return Self::from_config_file(&folder.join(path))
                 .map_err(|error| json.locate("", error));
@@ -178,7 +179,7 @@ impl Model {
     }
 
     /// Reads a Hugging Face `config.json`.
-    pub(crate) fn from_config_file(path: &Path) -> Result<Self> {
+    pub fn from_config_file(path: &Path) -> Result<Self> {
         let text = text_file::read(path)?;
         hugging_face::read(&text).map_err(|error| error.context(path.display()))
     }

@@ -10,12 +10,12 @@ use kvrelay::{Error, Result, ensure, error};
 const MAX_BYTES: u64 = 64 << 20;
 
 /// Gives a file's text in UTF-8. Bytes that claim to be that already pass unchecked.
-pub(crate) fn open(path: &Path) -> Result<impl BufRead + use<>> {
+pub fn open(path: &Path) -> Result<impl BufRead + use<>> {
     let file = File::open(path).map_err(|cause| unreadable(path, cause))?;
     Ok(BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).build(file)))
 }
 
-pub(crate) fn read(path: &Path) -> Result<String> {
+pub fn read(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     let read = open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes);
     let len = read.map_err(|cause| unreadable(path, cause))?;
@@ -24,11 +24,11 @@ pub(crate) fn read(path: &Path) -> Result<String> {
 }
 
 /// UTF-16 without a mark is often valid UTF-8, but no text has its zero bytes.
-pub(crate) fn decode(bytes: &[u8]) -> Result<&str> {
+pub fn decode(bytes: &[u8]) -> Result<&str> {
     let text = std::str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     text.ok_or_else(|| error!(Config, "it is not UTF-8 text"))
 }
 
-pub(crate) fn unreadable(path: &Path, cause: io::Error) -> Error {
+pub fn unreadable(path: &Path, cause: io::Error) -> Error {
     error!(Config, "cannot read {}: {cause}", path.display())
 }

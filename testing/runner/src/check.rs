@@ -7,10 +7,12 @@ use kvrelay::geometry::CacheLayout;
 use kvrelay::plan::{Fabric, PeerPlan, Route};
 use kvrelay::registry::Registry;
 use kvrelay::{CacheSpec, Result, TokenRanges, ensure};
+use kvrelay_testing_engine::{
+    Demand, EngineConfig, Shape, Side, TCP_CONNECTOR, build_stack, is_handoff,
+};
 use serde::Serialize;
 
-use crate::engine::{Demand, Shape, build_stack};
-use crate::scenario::{EngineConfig, Scenario, Side, TCP_CONNECTOR, is_handoff};
+use crate::scenario::Scenario;
 
 /// For a scenario that has no requests.
 const DEFAULT_PROMPT_TOKENS: u32 = 2000;

@@ -4,7 +4,7 @@ use kvrelay_testing::RunReport;
 use pretty_assertions::assert_eq;
 use serde_json::{Value, json};
 
-use crate::notebook::KEPT;
+use crate::map_tier::KEPT;
 use crate::{TOKEN_BYTES, by_connector, connector, dense, run, stack};
 
 /// Serves the same prompt of 100 tokens twice.

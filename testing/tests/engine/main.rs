@@ -2,7 +2,7 @@
 
 mod checks_can_fail;
 mod idle_transport;
-mod notebook;
+mod map_tier;
 mod offload;
 mod pressure;
 mod refusals;
@@ -39,7 +39,7 @@ fn stack<const N: usize>(children: [Value; N]) -> Value {
 
 fn try_run(scenario: Value) -> kvrelay::Result<RunReport> {
     let mut registry = Registry::linked()?;
-    registry.register(notebook::REGISTRATION)?.register(idle_transport::REGISTRATION)?;
+    registry.register(map_tier::REGISTRATION)?.register(idle_transport::REGISTRATION)?;
     kvrelay_testing::run(
         &Scenario::from_json(&scenario.to_string())?,
         &Launcher::threads(registry),

@@ -6,9 +6,9 @@ use std::time::Duration;
 use kvrelay_testing::Kit;
 use kvrelay_testing::kit::{CaseOutcome, Failure, Rule};
 
+use crate::host_tier::Flaw::*;
 use crate::map_store::Flaw::*;
 use crate::shared_memory::Flaw::*;
-use crate::shelf::Flaw::*;
 use crate::wrapper::Flaw::*;
 use crate::{dense_shelf_by_name, handoff, store, tier, transport};
 

@@ -1,10 +1,10 @@
 //! The kit passes small sound plugins of every kind, and fails each of them once it has a flaw.
 
 mod broken;
+mod host_tier;
 mod map_store;
 mod reports;
 mod shared_memory;
-mod shelf;
 mod single_group;
 mod wrapper;
 
@@ -14,8 +14,8 @@ use kvrelay::registry::{Registration, Registry};
 use kvrelay_testing::{Kit, conformance};
 use single_group::DenseShelf;
 
-fn tier(flaw: impl Into<Option<shelf::Flaw>>) -> Kit {
-    Kit::connector(shelf::Shelf(flaw.into()))
+fn tier(flaw: impl Into<Option<host_tier::Flaw>>) -> Kit {
+    Kit::connector(host_tier::Shelf(flaw.into()))
 }
 
 fn handoff(flaw: impl Into<Option<wrapper::Flaw>>) -> Kit {

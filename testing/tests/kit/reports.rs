@@ -6,7 +6,7 @@ use kvrelay_testing::kit::{CaseOutcome, Rule};
 use pretty_assertions::assert_eq;
 
 use crate::broken::failure;
-use crate::shelf::Flaw;
+use crate::host_tier::Flaw;
 use crate::{dense_shelf_by_name, tier};
 
 const CONTRACT: &str = include_str!("../../../docs/contract.md");

@@ -11,7 +11,7 @@ use kvrelay::registry::{FromConfig, Role};
 use kvrelay::{CacheIdentity, GroupId, Key, Result};
 use serde::Deserialize;
 
-use crate::shelf::{Buffers, CHUNK, Place};
+use crate::host_tier::{Buffers, CHUNK, Place};
 
 #[derive(Clone, Debug, Deserialize)]
 pub(crate) struct DenseShelf {}

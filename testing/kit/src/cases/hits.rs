@@ -1,10 +1,10 @@
 //! K6, K7 and K8: what is offered is there, what was computed is offered, and all groups agree.
 
 use kvrelay::connector::Capabilities;
+use kvrelay_testing_engine::Handling;
 
 use super::words::*;
-use crate::engine::Handling;
-use crate::kit::Kit;
+use crate::Kit;
 use crate::sim::{Checked, require};
 
 pub(super) fn k06_asking_again_changes_nothing() -> Case {

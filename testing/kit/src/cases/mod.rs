@@ -26,15 +26,15 @@ pub(super) const FIRST_OF_ALL: &str = "k07_a_prompt_hits_again";
 mod words {
     pub(super) use serde_json::json;
 
-    pub(super) use crate::engine::Queue::{AfterLookup, BeforeLookup};
-    pub(super) use crate::kit::caches;
-    pub(super) use crate::kit::case::{Case, Need};
-    pub(super) use crate::kit::script::{Script, Way};
-    pub(super) use crate::scenario::Side::{Decode, Prefill};
+    pub(super) use crate::caches;
+    pub(super) use crate::case::{Case, Need};
+    pub(super) use crate::script::{Script, Way};
     pub(super) use crate::sim::Event::*;
     pub(super) use crate::sim::Milestone::*;
     pub(super) use crate::sim::RankFault::*;
     pub(super) use crate::sim::{Ask, Fault, Placement, Route, Setup, Tampering, Variant};
+    pub(super) use kvrelay_testing_engine::Queue::{AfterLookup, BeforeLookup};
+    pub(super) use kvrelay_testing_engine::Side::{Decode, Prefill};
 }
 
 /// Calls a macro with the one list of the cases, by file.

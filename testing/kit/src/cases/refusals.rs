@@ -4,9 +4,9 @@ use kvrelay::Stack;
 use kvrelay::connector::Capabilities;
 
 use super::words::*;
-use crate::kit::Kit;
-use crate::kit::subject::{Origin, plain_cache};
+use crate::Kit;
 use crate::sim::{Backends, Checked, require};
+use crate::subject::{Origin, plain_cache};
 
 const UNKNOWN_KEY: &str = "no_connector_has_this_key";
 

@@ -2,7 +2,7 @@
 
 use super::words::*;
 use crate::faults::StoreFault;
-use crate::kit::store_contract::{atomic_writes, listing, reads_and_writes, with_handles};
+use crate::store_contract::{atomic_writes, listing, reads_and_writes, with_handles};
 
 /// Saves and loads under `fault`. Once it has healed, both texts must hit again.
 fn suffer(s: &mut Script, fault: StoreFault) {

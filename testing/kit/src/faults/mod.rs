@@ -1,18 +1,4 @@
 //! Wrappers that make a store or a transport fail on demand.
-//!
-//! ```
-//! use kvrelay_testing::faults::{FaultyStore, StoreFault, Switch};
-//! # fn wrap(store: std::sync::Arc<dyn kvrelay_store::BlockStore>) {
-//!
-//! let switch = Switch::default();
-//! let store = FaultyStore::new(store, switch.clone());
-//! // Give `store` to a `StoreConnector`, serve a request, and then:
-//! switch.set(StoreFault::Hung);
-//! // Serve another, and see that the fault has struck:
-//! assert!(switch.strikes() > 0);
-//! switch.heal();
-//! # }
-//! ```
 
 mod store;
 mod transport;

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use kvrelay::Usage;
+use kvrelay_testing_engine::{Findings, Shape, Tally};
 
-use super::text::Text;
+use super::prompt::Text;
 use super::violation::{Checked, require};
-use crate::engine::{Findings, Shape, Tally};
 
 #[derive(Default)]
 pub(super) struct Account {

@@ -12,7 +12,7 @@ use kvrelay::memory::{Device, DeviceBuffer, DeviceKind, Direction, HostBuffer, S
 use kvrelay::{Result, ensure};
 use parking_lot::Mutex;
 
-use super::watch::Watch;
+use super::monitor::Watch;
 
 /// The engines take so many turns between a copy's call and the moving of its bytes.
 const TURNS_LATE: u64 = 4;

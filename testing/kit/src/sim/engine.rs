@@ -7,17 +7,17 @@ use fastrand::Rng;
 use kvrelay::connector::{Connector, Status};
 use kvrelay::memory::Device;
 use kvrelay::{Error, ErrorKind, RankId, Result};
+use kvrelay_testing_engine::{Engine, Findings, Remains, Shape};
 use parking_lot::Mutex;
 
 use super::device::SimulatedDevice;
 use super::event::RankFault;
+use super::monitor::Watch;
 use super::probe::{Controls, Probe, Treatment};
 use super::process::Process;
+use super::rank::Station;
 use super::setup::Placement;
-use super::station::Station;
 use super::waiting::load_timeout;
-use super::watch::Watch;
-use crate::engine::{Engine, Findings, Remains, Shape};
 
 pub(super) struct Node {
     // Declared before the process, so that the connectors go before their runtime.

@@ -4,10 +4,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::text::Text;
-use crate::engine::{Handling, Queue};
+use kvrelay_testing_engine::{Handling, Queue, Side};
+
+use super::prompt::Text;
 use crate::faults::{StoreFault, TransportFault};
-use crate::scenario::Side;
 
 pub(crate) type RequestNumber = u64;
 

@@ -2,11 +2,10 @@
 
 use kvrelay::connector::Capabilities;
 use kvrelay::{Dtype, Result, Retention};
+use kvrelay_testing_engine::{Shape, Side};
 
+use super::prompt::Text;
 use super::setup::Setup;
-use super::text::Text;
-use crate::engine::Shape;
-use crate::scenario::Side;
 
 /// A tier may spend its budget on padding, indexes and copies. So much of it must be real room.
 const BUDGET_MARGIN: u64 = 8;

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use kvrelay_testing_engine::Side;
+
+use super::engine::Node;
 use super::event::{Fault, RankFault, engine_name};
-use super::node::Node;
 use super::violation::{Checked, require};
 use super::{Placement, Simulator};
 use crate::faults::{StoreFault, Switch, TransportFault};
-use crate::scenario::Side;
 
 const DRAIN: Duration = Duration::from_secs(5);
 

@@ -5,25 +5,25 @@
 //! bytes, the pins, the counts, and each hit that the connector's capabilities promise.
 
 mod accelerator;
-mod account;
+mod counts;
 mod device;
+mod engine;
 mod event;
-mod harm;
-mod node;
+mod expected_hits;
+mod injection;
+mod monitor;
 mod probe;
 mod process;
-mod promises;
-mod rest;
+mod prompt;
+mod rank;
 mod router;
+mod settle;
 mod setup;
 mod shrink;
-mod station;
 mod supervisor;
-mod text;
 mod traffic;
 mod violation;
 mod waiting;
-mod watch;
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
@@ -31,27 +31,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use accelerator::Accelerator;
-use account::Account;
+use counts::Account;
+use engine::Node;
 pub(crate) use event::{Ask, Event, Fault, Milestone, RankFault, RequestNumber, Route, Tampering};
+use expected_hits::Promises;
 use fastrand::Rng;
-pub(crate) use harm::Backends;
+pub(crate) use injection::Backends;
 use kvrelay::connector::{Capabilities, Connector};
 use kvrelay::memory::Device;
 use kvrelay::{CacheSpec, Result};
-use node::Node;
-use promises::Promises;
-pub(crate) use rest::HUGE_POOL;
+use kvrelay_testing_engine::{Queue, Remains, Shape, Side};
+use monitor::Watch;
+pub(crate) use prompt::{Text, Variant};
 use router::{Flight, Grant};
+pub(crate) use settle::HUGE_POOL;
 pub(crate) use setup::{Placement, Setup};
 pub(crate) use supervisor::{Stopped, supervise};
-pub(crate) use text::{Text, Variant};
 pub(crate) use traffic::Traffic;
 pub(crate) use violation::{Checked, Symptom, Violation, require};
 pub(crate) use waiting::load_timeout;
-use watch::Watch;
-
-use crate::engine::{Queue, Remains, Shape};
-use crate::scenario::Side;
 
 const SIDES: [Side; 2] = [Side::Prefill, Side::Decode];
 

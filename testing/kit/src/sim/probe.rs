@@ -15,7 +15,7 @@ use kvrelay::memory::Pools;
 use kvrelay::{CacheIdentity, Payload, Result, SourceId, error};
 use parking_lot::Mutex;
 
-use super::watch::Watch;
+use super::monitor::Watch;
 
 /// What is to happen to the jobs of one kind on one rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

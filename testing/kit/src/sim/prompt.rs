@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use crate::engine::Words;
-use crate::mix::mix;
+use kvrelay_testing_engine::{Words, mix};
 
 const VOCABULARY: u64 = 1 << 17;
 

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use kvrelay::{Hello, Report, Result, Stack, Step};
+use kvrelay_testing_engine::{Batch, Findings, Rank, Remains, Shape};
 
 use super::device::SimulatedDevice;
 use super::process::Process;
-use crate::engine::{Batch, Findings, Rank, Remains, Shape};
 
 /// A slow rank takes one turn in so many.
 const SLOWNESS: u32 = 6;

@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use kvrelay::TransferParams;
+use kvrelay_testing_engine::{Fate, Handling, Order, Progress, Queue, Side, Standing};
 
 use super::event::{Ask, Milestone, RequestNumber, Route, Tampering, engine_name};
-use super::text::Text;
+use super::prompt::Text;
 use super::violation::{Checked, require};
 use super::{Simulator, Symptom, Violation};
-use crate::engine::{Fate, Handling, Order, Progress, Queue, Standing};
-use crate::scenario::Side;
 
 /// A claim is taken to have reached the prefiller after so many turns.
 const TURNS_TO_CLAIM: u64 = 32;

@@ -3,15 +3,14 @@
 use std::time::Duration;
 
 use kvrelay::ErrorKind;
+use kvrelay_testing_engine::{Handling, Queue, Side, Standing};
 
+use super::engine::Node;
 use super::event::{Ask, Fault, Milestone, RankFault, RequestNumber, Route, engine_name};
-use super::node::Node;
-use super::text::{Text, Variant};
+use super::prompt::{Text, Variant};
 use super::violation::{Checked, require};
 use super::waiting::Limit;
 use super::{Placement, SIDES, Simulator};
-use crate::engine::{Handling, Queue, Standing};
-use crate::scenario::Side;
 
 /// A longest life of more leases than this takes too many turns to check.
 const MOST_RENEWED_LEASES: u32 = 200;

@@ -6,11 +6,9 @@ use std::path::Path;
 use kvrelay::config::{Bounded, Json};
 use kvrelay::connector::Connector;
 use kvrelay::{FailurePolicy, MultiConnector, Result, Stack};
+use kvrelay_testing_engine::{Demand, EngineConfig, Shape, Side};
+use kvrelay_testing_model::Model;
 use serde_json::{Value, json};
-
-use crate::engine::{Demand, Shape};
-use crate::model::Model;
-use crate::scenario::{EngineConfig, Side};
 
 /// A pool has room for so many of the longest request, and as many again for their saves.
 const REQUESTS_PER_POOL: u64 = 4;

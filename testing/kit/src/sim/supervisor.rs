@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 
-use super::watch::Watch;
+use super::monitor::Watch;
 use super::{Checked, Simulator, Symptom, Trial, Violation};
 
 /// What ended a run, and in which event of the last list that it was given.

@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use kvrelay_testing_engine::{Handling, Queue, Side};
 
 use super::{Ask, Event, Fault, RankFault, RequestNumber, Route, SIDES, Tampering, Text, Variant};
-use crate::engine::{Handling, Queue};
-use crate::scenario::Side;
 
 const REQUESTS_PER_EPISODE: u64 = 40;
 const TEXTS_PER_EPISODE: u64 = 6;

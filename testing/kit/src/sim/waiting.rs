@@ -3,12 +3,11 @@
 use std::time::{Duration, Instant};
 
 use kvrelay::connector::Capabilities;
+use kvrelay_testing_engine::{Queue, Side};
 
 use super::event::{Milestone, RequestNumber, engine_name};
 use super::violation::{Checked, require};
 use super::{SIDES, Simulator};
-use crate::engine::Queue;
-use crate::scenario::Side;
 
 /// More turns than any exchange between two processes takes.
 const QUIET_TURNS: u32 = 24;

@@ -5,7 +5,7 @@ use kvrelay::{Dtype, Result, error};
 
 use super::layer_types::{ends_period, listed_or};
 use super::section::Section;
-use crate::model::{
+use crate::{
     AttentionLayer, Count, Heads, KvDtype, LayerKind, MAX_LAYERS, MlaLayer, Tokens, Width, one,
 };
 

@@ -6,7 +6,7 @@ use kvrelay::{Result, error};
 use self::Body::{Layers, Nested};
 use super::section::Section;
 use super::{attention, hybrid};
-use crate::model::{KvDtype, LayerKind};
+use crate::{KvDtype, LayerKind};
 
 type ReadLayers = fn(&Section, KvDtype) -> Result<Vec<LayerKind>>;
 

@@ -6,7 +6,7 @@ use kvrelay::{Result, error};
 use super::attention::{Defaults, LLAMA, full_attention, share};
 use super::layer_types::{ends_period, list_key, listed, listed_or, spelled};
 use super::section::Section;
-use crate::model::{Count, GdnLayer, Heads, KvDtype, LayerKind, Mamba2Layer, Width};
+use crate::{Count, GdnLayer, Heads, KvDtype, LayerKind, Mamba2Layer, Width};
 
 const NEMOTRON_PATTERN: &str = "hybrid_override_pattern";
 

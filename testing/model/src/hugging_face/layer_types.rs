@@ -4,7 +4,7 @@ use kvrelay::{Result, error};
 
 use super::look_up;
 use super::section::Section;
-use crate::model::{Count, check_layer_count};
+use crate::{Count, check_layer_count};
 
 const LAYER_COUNT: &str = "num_hidden_layers";
 

@@ -5,7 +5,7 @@ use pretty_assertions::assert_eq;
 use serde_json::{Value, json};
 
 use super::read;
-use crate::model::{AttentionLayer, GdnLayer, KvDtype, LayerKind, Mamba2Layer, MlaLayer, Model};
+use crate::{AttentionLayer, GdnLayer, KvDtype, LayerKind, Mamba2Layer, MlaLayer, Model};
 
 const LLAMA: &str = include_str!("samples/llama-3.1-70b.json");
 const NEMOTRON: &str = include_str!("samples/nemotron-3-nano-30b.json");

@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use kvrelay::{Health, Result, error};
+use kvrelay_testing_engine::{Fate, Side};
 use serde_json::Value;
 use tokio::net::TcpSocket;
 
@@ -14,8 +15,6 @@ use super::launcher::{Launched, Launcher};
 use super::metrics::Relay;
 use super::protocol::{Command, Event, Setup};
 use super::report::{HeldRead, Life};
-use crate::engine::Fate;
-use crate::scenario::Side;
 
 struct Slot {
     setup: Setup,

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use kvrelay_testing_engine::Side;
 use metrics::{
     Counter, CounterFn, Gauge, GaugeFn, Histogram, HistogramFn, Key, KeyName, Label, Metadata,
     Recorder, SharedString, Unit, counter, describe_counter, describe_gauge, describe_histogram,
@@ -10,8 +11,6 @@ use metrics::{
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-
-use crate::scenario::Side;
 
 /// What has happened to a series since it was last sent.
 #[derive(Clone, Debug, Serialize, Deserialize)]

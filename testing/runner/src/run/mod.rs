@@ -16,16 +16,15 @@ use std::time::{Duration, Instant};
 use fleet::{Fleet, News};
 use kvrelay::memory::Machine;
 use kvrelay::{Result, TransferParams, ensure};
+use kvrelay_testing_engine::{Fate, Side, mix};
 pub use launcher::Launcher;
-use protocol::{Command, Setup};
+use protocol::{Command, Setup, Submission};
 pub use replica::serve_replica;
 pub use report::{Engines, Latency, RequestCounts, RunReport};
 use report::{HeldRead, Strike, Traffic};
 
 use crate::check::Checked;
-use crate::engine::{Fate, Submission};
-use crate::mix::mix;
-use crate::scenario::{Action, Fault, PlannedRequest, Scenario, Side, Workload};
+use crate::scenario::{Action, Fault, PlannedRequest, Scenario, Workload};
 
 /// Serves a scenario's requests, checks every byte that a load delivers, and reports.
 ///

@@ -5,14 +5,14 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use kvrelay::{Error, Health, TransferParams};
+use kvrelay_testing_engine::{Demand, EngineConfig, Fate, Handling, Order, Side, Tally, Words};
+use kvrelay_testing_model::Model;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::metrics::Update;
 use super::report::HeldRead;
-use crate::engine::{Demand, Fate, Submission, Tally};
-use crate::model::Model;
-use crate::scenario::{EngineConfig, Side};
+use crate::scenario::PlannedRequest;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Setup {
@@ -24,6 +24,30 @@ pub(super) struct Setup {
     pub(super) engine: EngineConfig,
     pub(super) demand: Demand,
     pub(super) stall: Duration,
+}
+
+/// A request on its way to a replica. Its prompt is still a few seeds, which keeps the message short.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Submission {
+    pub(super) id: u64,
+    pub(super) request: PlannedRequest,
+    pub(super) params: TransferParams,
+    /// Aborts the request after this many loads and steps, or at its end if that comes first.
+    pub(super) abort_after: Option<u32>,
+}
+
+impl From<Submission> for Order {
+    fn from(Submission { id, request, params, abort_after }: Submission) -> Self {
+        Self {
+            id,
+            name: format!("request-{id}"),
+            words: Words { tokens: request.text.tokens(), salt: request.salt, ..Words::default() },
+            output_tokens: request.output_tokens,
+            params,
+            abort_after,
+            handling: Handling::default(),
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -6,10 +6,9 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 
 use kvrelay::{Hello, Report, Result, Stack, error};
+use kvrelay_testing_engine::{Batch, Findings, Rank, Shape};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-
-use crate::engine::{Batch, Findings, Rank, Shape};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum FromRank {

@@ -12,13 +12,13 @@ use kvrelay::connector::Status;
 use kvrelay::registry::Registry;
 use kvrelay::{Hello, Result, error};
 use kvrelay_handoff::ReadTrap;
+use kvrelay_testing_engine::{Engine, Findings, Progress, Shape, Tally, build_stack};
 
 use super::events::Events;
 use super::metrics::Collector;
 use super::protocol::{Command, Event, Setup, receive, send};
 use super::ranks::{FromRank, RankThreads, decode};
 use super::report::HeldRead;
-use crate::engine::{Engine, Findings, Progress, Shape, Tally, build_stack};
 
 /// How often an engine that waits looks at its deadlines and pending lookups.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -221,7 +221,7 @@ impl<'a> Replica<'a> {
             match command {
                 Command::Submit(submission) => {
                     self.waited = Duration::ZERO;
-                    self.engine.submit(submission)?;
+                    self.engine.add(submission.into())?;
                 }
                 Command::Reject(params) => self.engine.scheduler.reject(params),
                 Command::Settle => self.settles_owed += 1,

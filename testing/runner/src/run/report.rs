@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use kvrelay::connector::Status;
 use kvrelay::{Error, Usage};
+use kvrelay_testing_engine::{Fate, Side, Tally};
 use serde::{Deserialize, Serialize};
 
-use crate::engine::{Fate, Tally};
-use crate::scenario::{Fault, Side};
+use crate::scenario::Fault;
 
 /// One replica, from its start to its end.
 pub(super) struct Life {

@@ -1,6 +1,5 @@
 //! A deployment and its traffic, as a scenario file gives them.
 
-mod engine;
 #[cfg(feature = "schemars")]
 mod schema;
 mod trace;
@@ -8,30 +7,13 @@ mod workload;
 
 use std::path::Path;
 
-pub(crate) use engine::{ConvLayout, EngineConfig, Layout, TCP_CONNECTOR, is_handoff};
 use kvrelay::config::Json;
 use kvrelay::{Result, ensure};
-use serde::{Deserialize, Serialize};
+use kvrelay_testing_engine::{EngineConfig, Side};
+use kvrelay_testing_model::{Model, text_file};
+use serde::Deserialize;
 pub use trace::TracePrompt;
 pub(crate) use workload::{Action, Fault, PlannedRequest, Text, Workload};
-
-use crate::model::Model;
-use crate::text_file;
-
-/// One of a scenario's two engines.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Side {
-    Prefill,
-    Decode,
-}
-
-impl std::fmt::Display for Side {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(if *self == Self::Prefill { "prefill" } else { "decode" })
-    }
-}
 
 #[derive(Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]

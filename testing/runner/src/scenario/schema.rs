@@ -3,12 +3,12 @@
 use kvrelay::Stack;
 use kvrelay::config::Json;
 use kvrelay::registry::Registry;
+use kvrelay_testing_model::{AttentionLayer, Count, Described, GdnLayer, Mamba2Layer, MlaLayer};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Scenario, ScenarioFile};
-use crate::model::{AttentionLayer, Count, Described, GdnLayer, Mamba2Layer, MlaLayer};
 
 impl Scenario {
     /// The JSON Schema of a scenario whose engines use the connectors of `registry`. Any keys

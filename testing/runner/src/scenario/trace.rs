@@ -6,11 +6,10 @@ use std::path::Path;
 
 use kvrelay::config::{Bounded, Json};
 use kvrelay::{Result, ensure, error};
+use kvrelay_testing_model::{Tokens, text_file};
 use serde::Deserialize;
 
 use super::{PlannedRequest, Text};
-use crate::model::Tokens;
-use crate::text_file;
 
 const TOKENS_PER_HASH: u32 = 512;
 const MAX_LINE_BYTES: u64 = 16 << 20;

@@ -1,11 +1,9 @@
 use std::time::Duration;
 
 use kvrelay::config::{Bounded, Seconds};
+use kvrelay_testing_engine::{Side, mix};
+use kvrelay_testing_model::{Tokens, one};
 use serde::{Deserialize, Serialize};
-
-use super::Side;
-use crate::mix::mix;
-use crate::model::{Tokens, one};
 
 const VOCABULARY: u64 = 1 << 17;
 
