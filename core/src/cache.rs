@@ -1,4 +1,5 @@
-//! What an engine's cache means, apart from where its bytes lie.
+//! The logical description of an engine's KV cache: its identity and its cache groups. The
+//! `geometry` module describes where the bytes are in memory.
 
 mod digests;
 mod group;
@@ -11,10 +12,26 @@ pub use identity::{CacheIdentity, Dtype};
 
 use crate::{GroupId, Result, ensure};
 
-/// The most tokens in a request, a block or a window. Sums of two then fit in 32 bits.
+/// The most tokens in a request, a block or a window. With this limit, the sum of two token counts
+/// fits in a `u32`.
 pub const MAX_TOKENS: u32 = 1 << 30;
 
-/// An engine's cache as its scheduler sees it: an identity and the cache groups.
+/// The description of a KV cache that an engine's scheduler needs: what is cached
+/// ([`CacheIdentity`]), and how its layers fall into cache groups ([`Group`]). It is like vLLM's
+/// `KVCacheConfig`, without the tensors.
+///
+/// ```
+/// use kvrelay_core::{CacheIdentity, CacheSpec, Dtype, Group, GroupId, Retention};
+///
+/// // Full-attention and sliding-window layers, in one pool of 1,000 blocks of 16 tokens.
+/// let groups = [Retention::Full, Retention::Window(128)].map(|rule| Group::new(rule, 16, 1000));
+/// let cache = CacheSpec::new(CacheIdentity::new("my-model", Dtype::Bf16), groups)?;
+///
+/// // To resume after 500 tokens, the window group needs only the last 127.
+/// let needed: Vec<_> = cache.needs(500).iter().collect();
+/// assert_eq!(needed, [(GroupId::new(0), 0..500), (GroupId::new(1), 373..500)]);
+/// # Ok::<(), kvrelay_core::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CacheSpec {
     identity: CacheIdentity,
@@ -23,14 +40,17 @@ pub struct CacheSpec {
 }
 
 impl CacheSpec {
-    /// Checks the groups. Their order gives their [`GroupId`]s.
+    /// Describes a cache with these groups, whose [`GroupId`]s count from 0 in the order given.
+    /// Fails if a size is out of range, or if two groups of one pool disagree on its number of
+    /// blocks.
     pub fn new(identity: CacheIdentity, groups: impl Into<Vec<Group>>) -> Result<Self> {
         let groups = groups.into();
         check_groups(&groups)?;
         Ok(Self { identity, groups, resume_step: 1 })
     }
 
-    /// The engine can resume only at multiples of `tokens`. By default it can after any token.
+    /// Declares that the engine can resume a request only at a multiple of `tokens`, so hits are
+    /// rounded down to such a position. By default it can resume after any token.
     pub fn resuming_at_multiples_of(self, tokens: u32) -> Result<Self> {
         ensure!(
             (1..=MAX_TOKENS).contains(&tokens),
@@ -40,17 +60,18 @@ impl CacheSpec {
         Ok(Self { resume_step: tokens, ..self })
     }
 
-    /// The engine resumes at multiples of this many tokens.
+    /// The number that every hit's length is a multiple of. See
+    /// [`resuming_at_multiples_of`](Self::resuming_at_multiples_of).
     pub fn resume_step(&self) -> u32 {
         self.resume_step
     }
 
-    /// What the cached bytes mean.
+    /// The model, weights and dtype whose KV this cache holds.
     pub fn identity(&self) -> &CacheIdentity {
         &self.identity
     }
 
-    /// The same groups under another identity.
+    /// A copy of this spec with another identity, as after the weights have changed.
     #[must_use]
     pub fn with_identity(&self, identity: CacheIdentity) -> Self {
         Self { identity, ..self.clone() }
@@ -61,12 +82,13 @@ impl CacheSpec {
         self.groups.iter().enumerate().map(|(index, group)| (GroupId::new(index as u32), group))
     }
 
-    /// One group.
+    /// The group with this id, if there is one.
     pub fn group(&self, id: GroupId) -> Option<&Group> {
         self.groups.get(id.index())
     }
 
-    /// Proves that the cache is one full-attention group, or says what it is instead.
+    /// Checks that the cache has exactly one group, and that it is full attention. The error lists
+    /// the groups that the cache has.
     pub fn single_group(&self) -> Result<SingleGroupProof> {
         let rules: Vec<_> = self.groups.iter().map(|group| group.retention().to_string()).collect();
         ensure!(
@@ -83,6 +105,8 @@ impl CacheSpec {
     }
 }
 
-/// Proof that a cache is one full-attention group. Only [`CacheSpec::single_group`] makes one.
+/// Proof that a cache has exactly one group, of full attention. A
+/// [`SingleGroupConnector`](crate::connector::SingleGroupConnector) needs one to join a stack, so
+/// it cannot be used with a hybrid model by mistake. Only [`CacheSpec::single_group`] makes one.
 #[derive(Clone, Copy, Debug)]
 pub struct SingleGroupProof(());

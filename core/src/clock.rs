@@ -3,7 +3,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// Where deadlines get the time. The default is the system's monotonic clock.
+/// The source of the time for timeouts and deadlines. The default is the system's monotonic clock.
+/// A test makes one from a [`ManualClock`].
 #[derive(Clone, Debug, Default)]
 pub struct Clock(Option<ManualClock>);
 
@@ -19,7 +20,7 @@ impl Clock {
 pub struct ManualClock(Arc<Mutex<Instant>>);
 
 impl ManualClock {
-    /// Moves it forward.
+    /// Moves the time forward.
     pub fn advance(&self, by: Duration) {
         *self.0.lock() += by;
     }

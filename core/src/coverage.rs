@@ -1,4 +1,4 @@
-//! Sets of token positions, for one cache group and for all.
+//! Sets of token positions: [`TokenRanges`] for one cache group, and [`Coverage`] for all groups.
 
 use std::ops::Range;
 
@@ -25,7 +25,7 @@ impl TokenRanges {
         }
     }
 
-    /// Takes `range` out.
+    /// Removes the positions in `range`.
     pub fn remove(&mut self, range: Range<u32>) {
         let cut = self.overlapping(&range);
         if !cut.is_empty() {
@@ -62,6 +62,7 @@ impl TokenRanges {
         self.0.is_empty()
     }
 
+    /// The indices of the stored ranges that overlap `range`.
     fn overlapping(&self, range: &Range<u32>) -> Range<usize> {
         if range.is_empty() {
             return 0..0;
@@ -74,22 +75,37 @@ impl TokenRanges {
 impl FromIterator<Range<u32>> for TokenRanges {
     fn from_iter<I: IntoIterator<Item = Range<u32>>>(ranges: I) -> Self {
         let mut set = Self::default();
-        ranges.into_iter().for_each(|range| set.insert(range));
+        for range in ranges {
+            set.insert(range);
+        }
         set
     }
 }
 
-/// Which tokens of a request something has, in each cache group.
+/// A set of a request's token positions for each cache group. It says, for example, what the
+/// engine's own cache has, what a connector offers, or what a job is to load or save.
 ///
-/// A state belongs to its last token: the recurrent state taken after `t` tokens is `t - 1..t`.
+/// A recurrent state is written as its last token, so the state taken after `t` tokens is the range
+/// `t - 1..t`.
+///
+/// ```
+/// use kvrelay_core::{Coverage, GroupId};
+///
+/// let (attention, mamba) = (GroupId::new(0), GroupId::new(1));
+/// // The KV of the first 512 tokens, and the recurrent state after them.
+/// let mut missing = Coverage::from_iter([(attention, 0..512), (mamba, 511..512)]);
+/// let local = Coverage::from_iter([(attention, 0..256)]);
+/// missing.subtract(&local);
+/// assert_eq!(Vec::from_iter(missing.iter()), [(attention, 256..512), (mamba, 511..512)]);
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Coverage {
-    /// Sorted by group, with no empty set.
+    /// Sorted by group. A group without tokens has no element.
     groups: Vec<(GroupId, TokenRanges)>,
 }
 
 impl Coverage {
-    /// Nothing in any group.
+    /// An empty coverage.
     pub const fn new() -> Self {
         Self { groups: Vec::new() }
     }
@@ -103,7 +119,7 @@ impl Coverage {
         }
     }
 
-    /// Takes `tokens` out of `group`.
+    /// Removes `tokens` from `group`.
     pub fn remove(&mut self, group: GroupId, tokens: Range<u32>) {
         if let Ok(at) = self.find(group) {
             self.groups[at].1.remove(tokens);
@@ -113,9 +129,11 @@ impl Coverage {
         }
     }
 
-    /// Takes all of `other` out.
+    /// Removes every token that `other` has, group by group.
     pub fn subtract(&mut self, other: &Self) {
-        other.iter().for_each(|(group, tokens)| self.remove(group, tokens));
+        for (group, tokens) in other.iter() {
+            self.remove(group, tokens);
+        }
     }
 
     /// The tokens of one group.
@@ -124,7 +142,7 @@ impl Coverage {
         self.find(group).map_or(&NONE, |at| &self.groups[at].1)
     }
 
-    /// Whether all of `other` is covered.
+    /// Whether this has every token that `other` has, in each group.
     pub fn covers(&self, other: &Self) -> bool {
         other.iter().all(|(group, tokens)| self.group(group).contains(&tokens))
     }
@@ -146,7 +164,9 @@ impl Coverage {
 
 impl Extend<(GroupId, Range<u32>)> for Coverage {
     fn extend<I: IntoIterator<Item = (GroupId, Range<u32>)>>(&mut self, ranges: I) {
-        ranges.into_iter().for_each(|(group, tokens)| self.insert(group, tokens));
+        for (group, tokens) in ranges {
+            self.insert(group, tokens);
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! One type for each kind of number, so that none can stand in for another.
+//! A distinct type for each kind of id, so that passing the wrong kind does not compile.
 
 use std::fmt;
 
@@ -17,12 +17,12 @@ macro_rules! ids {
                 Self(number)
             }
 
-            /// Its number.
+            /// The id's number.
             pub const fn get(self) -> $repr {
                 self.0
             }
 
-            /// Its number, as an index into a list.
+            /// The id's number, as an index into a list.
             pub const fn index(self) -> usize {
                 self.0 as usize
             }
@@ -37,20 +37,23 @@ macro_rules! ids {
 }
 
 ids! {
-    /// A logical block of this engine: the unit of its block tables.
+    /// The id of a logical block of this engine, as its block tables list it.
     BlockId(u32);
-    /// A block as the attention kernel numbers them. See [`Group::logical_block`](crate::Group::logical_block).
+    /// The id of a kernel block, which is the unit that the attention kernel indexes.
+    /// [`Group::logical_block`](crate::Group::logical_block) converts it to a [`BlockId`].
     KernelBlockId(u32);
-    /// A logical block of another engine.
+    /// The id of a logical block of another engine, such as the prefiller of a handoff.
     RemoteBlockId(u32);
-    /// A cache group, by its place in the [`CacheSpec`](crate::CacheSpec).
+    /// The index of a cache group in the [`CacheSpec`](crate::CacheSpec).
     GroupId(u32);
-    /// A worker, by its place among all tensor- and pipeline-parallel ranks.
+    /// The index of a worker among all of an engine's tensor- and pipeline-parallel ranks.
     RankId(u32);
-    /// One allocation of a rank's cache memory.
+    /// The index of a region, which is one allocation of a rank's cache memory.
     RegionId(u32);
-    /// A connector, by its place in the stack, counted depth first.
+    /// The index of a connector in its stack, counted depth first. It says which connector an
+    /// offer, a job or a message comes from.
     SourceId(u32);
-    /// A request. The driver never uses one twice, whatever the engine calls its requests.
+    /// The driver's id for a request. It is never reused, even if the engine reuses its own names
+    /// for requests.
     RequestId(u64);
 }

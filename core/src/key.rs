@@ -1,4 +1,5 @@
-//! Keys: a BLAKE3 chain over a request's tokens that is the same in every process.
+//! Keys, which name the KV of a prefix. They are a chain of BLAKE3 hashes over a request's tokens,
+//! and are the same in every process. `docs/architecture.md` specifies the chain.
 
 use std::cell::RefCell;
 use std::fmt;
@@ -12,17 +13,23 @@ use crate::{CacheIdentity, Digests};
 const ROOT_CONTEXT: &str = "kvrelay key v1 root";
 const MEDIA_CONTEXT: &str = "kvrelay key v1 media";
 const DIGESTS_CONTEXT: &str = "kvrelay key v1 digests";
-/// Tokens in one link of the chain: one BLAKE3 chunk.
+/// The tokens that are hashed in one link of the chain. They fill one BLAKE3 chunk of 1 KiB.
 const LINK_TOKENS: usize = 256;
-/// Without room after the prompt, the first generated token would move all of it.
+/// Spare capacity after the prompt, so that appending the first generated token does not reallocate
+/// it.
 const SPARE_TOKENS: usize = 512;
 
-/// Names the KV of one prefix under one cache identity. Connectors treat it as opaque.
+/// A hash that names the KV of a request's first so many tokens. It covers those tokens, the
+/// request's salt, adapter and media, and the [`CacheIdentity`].
+///
+/// It plays the part of vLLM's block hash, but exists at any position, and is the same in every
+/// process. A connector gets keys from [`RequestView::key`](crate::connector::RequestView::key),
+/// and treats them as opaque.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Key(#[serde(with = "serde_bytes")] [u8; 32]);
 
 impl Key {
-    /// Its bytes.
+    /// The hash's bytes.
     pub fn as_bytes(&self) -> &[u8; 32] {
         &self.0
     }
@@ -41,17 +48,19 @@ impl fmt::Debug for Key {
 }
 
 impl CacheIdentity {
-    /// A digest that is equal for two identities exactly when their keys are.
+    /// A hash of the identity. Two identities have the same hash exactly when they give every
+    /// prompt the same keys.
     pub fn fingerprint(&self) -> Key {
-        Binding::of(self, &self.digests).apply(root(self, &Prompt::default()))
+        DigestsHash::of(self, &self.digests).apply(root(self, &Prompt::default()))
     }
 }
 
-/// A run of placeholder tokens, whose KV comes from an image, a sound or a video.
+/// A range of prompt tokens that stand in for an image, a sound or a video, with a hash of that
+/// content. Their KV depends on the content, and not on their token ids.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Placeholder {
-    /// Where the run lies in the prompt.
+    /// The positions of the tokens in the prompt.
     pub tokens: Range<u32>,
     /// A digest of the content.
     #[serde(with = "serde_bytes")]
@@ -73,7 +82,8 @@ struct Media {
     digest: Vec<u8>,
 }
 
-/// A request's tokens, with all else about the request that changes its KV.
+/// A request's tokens, with everything else about the request that affects its KV: the cache salt,
+/// the LoRA adapter and any media. The request's [`Key`]s are made from it.
 #[derive(Clone, Debug, Default)]
 pub struct Prompt {
     tokens: Vec<u32>,
@@ -87,41 +97,45 @@ pub struct Prompt {
 impl Prompt {
     /// A prompt of plain tokens.
     pub fn new(tokens: impl AsRef<[u32]>) -> Self {
-        let mut roomy = Vec::with_capacity(tokens.as_ref().len() + SPARE_TOKENS);
-        roomy.extend_from_slice(tokens.as_ref());
-        Self { tokens: roomy, ..Self::default() }
+        let mut with_spare = Vec::with_capacity(tokens.as_ref().len() + SPARE_TOKENS);
+        with_spare.extend_from_slice(tokens.as_ref());
+        Self { tokens: with_spare, ..Self::default() }
     }
 
-    /// Shares cache only with requests that have the same salt.
+    /// Sets vLLM's `cache_salt`: the request shares KV only with requests that have the same salt.
     #[must_use]
     pub fn salt(mut self, salt: impl Into<String>) -> Self {
         self.salt = Some(salt.into());
         self
     }
 
-    /// The adapter that it runs with. Give a version or a digest: a name can be reloaded.
+    /// Sets the LoRA adapter that the request runs with. Prefer a version or a digest to a name,
+    /// because other weights can be loaded under the same name.
     #[must_use]
     pub fn adapter(mut self, version: impl Into<String>) -> Self {
         self.adapter = Some(version.into());
         self
     }
 
-    /// A digest of the adapter's weights, for an [`adapter`](Self::adapter) that was given by name.
-    /// It works as [an identity's digest](CacheIdentity::digest) does.
+    /// Adds a digest of the adapter's weights, for an [`adapter`](Self::adapter) that was given by
+    /// name. Like [an identity's digest](CacheIdentity::digest), it enters the keys, and a handoff
+    /// compares it only if both engines have it.
     #[must_use]
     pub fn adapter_digest(mut self, digest: impl Into<String>) -> Self {
         self.adapter_digest = Some(digest.into());
         self
     }
 
-    /// An image, a sound or embeddings that start at `first_token`, by a digest of all the content.
+    /// Adds an image, a sound or input embeddings that start at `first_token`. `digest` must be a
+    /// hash of all of the content. The keys after that position depend on it.
     #[must_use]
     pub fn media(self, first_token: u32, digest: impl Into<Vec<u8>>) -> Self {
         self.with_media(Media { first_token, end: None, digest: digest.into() })
     }
 
-    /// The same as [`media`](Self::media), with the same keys, for content that a router may give
-    /// to the prefiller only. A handoff then tells the decoder which tokens it cannot compute.
+    /// Adds media, as [`media`](Self::media) does and with the same keys, and also records where
+    /// its tokens end. Use it for content that a router may give only to the prefiller: a handoff
+    /// then tells the decoder which tokens it cannot compute itself.
     #[must_use]
     pub fn placeholder(self, Placeholder { tokens, digest }: Placeholder) -> Self {
         self.with_media(Media { first_token: tokens.start, end: Some(tokens.end), digest })
@@ -133,13 +147,14 @@ impl Prompt {
         self
     }
 
-    /// Its tokens.
+    /// The prompt's tokens.
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
     }
 }
 
-/// Each field is tagged and measured, so no two lists of fields give the same bytes.
+/// The start of the chain, which is the key of zero tokens. Each field is hashed with its tag and
+/// its length, so that two different lists of fields never give the same bytes.
 fn root(identity: &CacheIdentity, prompt: &Prompt) -> Key {
     let mut hasher = blake3::Hasher::new_derive_key(ROOT_CONTEXT);
     let (dtype, lookahead) = (identity.dtype.to_string(), identity.lookahead.to_string());
@@ -163,12 +178,13 @@ fn root(identity: &CacheIdentity, prompt: &Prompt) -> Key {
     Key(hasher.finalize().into())
 }
 
-/// Makes a key depend on digests. It comes after the chain, so one chain gives both the key and the
-/// key that an engine without digests has for the same tokens.
+/// The hash of all digests and of a private identity's random number, or `None` if there are
+/// neither. It is applied to a key after the chain, so that one chain gives both the real key and
+/// the key that an engine without digests has for the same tokens.
 #[derive(Clone, Copy, Debug)]
-struct Binding(Option<[u8; 32]>);
+struct DigestsHash(Option<[u8; 32]>);
 
-impl Binding {
+impl DigestsHash {
     fn of(identity: &CacheIdentity, digests: &Digests) -> Self {
         let mut hasher = blake3::Hasher::new_derive_key(DIGESTS_CONTEXT);
         for (name, digest) in digests.iter().filter(|(_, digest)| !digest.is_empty()) {
@@ -183,17 +199,18 @@ impl Binding {
     }
 
     fn apply(self, key: Key) -> Key {
-        self.0.map_or(key, |binding| Key(blake3::keyed_hash(&binding, &key.0).into()))
+        self.0.map_or(key, |hash| Key(blake3::keyed_hash(&hash, &key.0).into()))
     }
 }
 
-/// A prompt with the links of its chain, which are hashed when first asked for.
+/// Computes the keys of one request. Links of the chain are hashed when a key first needs them, and
+/// are then cached.
 #[derive(Debug)]
 pub(crate) struct KeyChain {
     prompt: Prompt,
     lookahead: u32,
     digests: Digests,
-    binding: Binding,
+    digests_hash: DigestsHash,
     /// The key after each multiple of `LINK_TOKENS`, from 0.
     links: RefCell<Vec<Key>>,
 }
@@ -202,13 +219,14 @@ impl KeyChain {
     pub(crate) fn new(identity: &CacheIdentity, prompt: Prompt) -> Self {
         let mut digests = identity.digests.clone();
         if let (Some(adapter), Some(digest)) = (&prompt.adapter, &prompt.adapter_digest) {
-            // Clients see a handle's digests, and an adapter's name may hold a path.
+            // Hash the adapter's name: it may contain a path, and clients can see the names of the
+            // digests in a handoff's handle.
             let name = blake3::hash(adapter.as_bytes()).to_hex();
             digests.insert(format!("adapter {}", &name[..32]), digest.clone());
         }
         Self {
             links: RefCell::new(vec![root(identity, &prompt)]),
-            binding: Binding::of(identity, &digests),
+            digests_hash: DigestsHash::of(identity, &digests),
             digests,
             lookahead: identity.lookahead,
             prompt,
@@ -243,11 +261,12 @@ impl KeyChain {
             prompt: other_media.into_iter().fold(prompt, Prompt::with_media),
             lookahead: self.lookahead,
             digests: self.digests.clone(),
-            binding: self.binding,
+            digests_hash: self.digests_hash,
             links: RefCell::new(vec![self.links.borrow()[0]]),
         }
     }
 
+    /// Starts the chain again under a new identity, after a reset.
     pub(crate) fn rekey(&mut self, identity: &CacheIdentity) {
         *self = Self::new(identity, std::mem::take(&mut self.prompt));
     }
@@ -266,8 +285,10 @@ impl KeyChain {
         &self.digests
     }
 
+    /// The key of the first `position` tokens, or `None` if the request does not yet have those
+    /// tokens and the lookahead after them.
     pub(crate) fn key(&self, position: u32) -> Option<Key> {
-        self.key_without_digests(position).map(|key| self.binding.apply(key))
+        self.key_without_digests(position).map(|key| self.digests_hash.apply(key))
     }
 
     pub(crate) fn key_without_digests(&self, position: u32) -> Option<Key> {
@@ -285,6 +306,7 @@ impl KeyChain {
         Some(if start == end { links[whole] } else { self.link(links[whole], start, end) })
     }
 
+    /// Hashes the tokens `start..end` onto `parent`, and then the media that start among them.
     fn link(&self, parent: Key, start: usize, end: usize) -> Key {
         let mut bytes = [0; LINK_TOKENS * 4];
         for (slot, token) in bytes.chunks_exact_mut(4).zip(&self.prompt.tokens[start..end]) {

@@ -7,8 +7,9 @@ use crate::{Error, Result, error};
 
 /// A request's `kv_transfer_params`: the JSON object that a router passes from engine to engine.
 ///
-/// It comes through an untrusted client, so making one never fails. Reading a malformed one does.
-/// A null is an absent key.
+/// The object passes through an untrusted client, and must not be able to fail a request's
+/// admission. So constructing this type never fails: if the JSON is malformed, the methods that
+/// read a key return the error. A key whose value is null counts as absent.
 #[derive(Clone, PartialEq)]
 pub struct TransferParams(Result<Map<String, Value>>);
 
@@ -17,18 +18,20 @@ impl TransferParams {
     pub const DO_REMOTE_DECODE: &str = "do_remote_decode";
     /// The key that tells a decoder that a prefiller keeps the KV.
     pub const DO_REMOTE_PREFILL: &str = "do_remote_prefill";
-    /// The key of kvrelay's own field: a handle for each lease, separated by commas.
+    /// The key of kvrelay's own field. Its value has the handle of each lease that the prefiller
+    /// granted for the request, separated by commas.
     pub const HANDLES: &str = "kvrelay_handle";
-    /// The key under which an engine may name the client's call that a prefill belongs to. A call
-    /// with several prompts or samples takes a lease for each, and returns the handle of only one.
+    /// The key under which an engine may name the client's API call that a prefill request belongs
+    /// to. A call with several prompts or samples takes a lease for each, but returns the handle of
+    /// only one. With this name, the prefiller can end the call's other leases early.
     pub const CALL: &str = "kvrelay_call";
 
     /// The key that limits how many tokens tiers load beyond the engine's own hit.
     pub const MAX_LOAD_TOKENS: &str = "max_load_tokens";
-    /// The key that limits how many of the first tokens tiers save.
+    /// The key that limits tiers to saving the request's first so many tokens.
     pub const MAX_OFFLOAD_TOKENS: &str = "max_offload_tokens";
 
-    /// What a router sends a prefiller.
+    /// The params that a router sends a prefiller: `{"do_remote_decode": true}`.
     pub fn for_prefill() -> Self {
         Self::default().with_flag(Self::DO_REMOTE_DECODE, true)
     }
@@ -36,31 +39,32 @@ impl TransferParams {
     /// Reads JSON text.
     pub fn from_json(json: &str) -> Self {
         serde_json::from_str(json).unwrap_or_else(|cause| {
-            Self(Err(error!(Protocol, "kv_transfer_params is not JSON: {cause}")))
+            Self(Err(error!(Protocol, "kv_transfer_params is not JSON").with_source(cause)))
         })
     }
 
-    /// Writes JSON text.
+    /// The params as JSON text, or `null` if they were malformed.
     pub fn to_json(&self) -> String {
         self.0.clone().map_or(Value::Null, Value::Object).to_string()
     }
 
-    /// Whether it has no key.
+    /// Whether the params are a valid object with no keys.
     pub fn is_empty(&self) -> bool {
         self.0.as_ref().is_ok_and(Map::is_empty)
     }
 
-    /// A boolean, which is false when absent.
+    /// Reads the boolean at `key`. An absent key is false, and a value of another type is an error.
     pub fn flag(&self, key: &str) -> Result<bool> {
         Ok(self.get(key, "true or false", Value::as_bool)?.unwrap_or(false))
     }
 
-    /// A string.
+    /// Reads the string at `key`. A value of another type is an error.
     pub fn text(&self, key: &str) -> Result<Option<&str>> {
         self.get(key, "a string", Value::as_str)
     }
 
-    /// A whole number from 0, which a router may have turned into a float.
+    /// Reads the non-negative whole number at `key`. It accepts `5.0` too, because some routers
+    /// turn integers into floats. Any other value is an error.
     pub fn number(&self, key: &str) -> Result<Option<u64>> {
         self.get(key, "a whole number from 0", |value| {
             let whole = value.as_f64().filter(|number| *number >= 0.0 && number.fract() == 0.0);
@@ -86,7 +90,8 @@ impl TransferParams {
         self.with(key, value.into())
     }
 
-    /// Adds another connector's keys. The first value of a key stands, but all handles are kept.
+    /// Adds the keys that another connector returned. If both have a key, the value in `self` is
+    /// kept, except that the two lists of [handles](Self::HANDLES) are joined.
     pub fn merge(&mut self, other: Self) {
         let (Ok(ours), Ok(theirs)) = (&mut self.0, other.0) else { return };
         for (key, value) in theirs {
@@ -95,7 +100,9 @@ impl TransferParams {
                     *handles = format!("{handles},{more}")
                 }
                 (Some(_), _) => {}
-                (None, value) => drop(ours.insert(key, value)),
+                (None, value) => {
+                    ours.insert(key, value);
+                }
             }
         }
     }
@@ -123,7 +130,7 @@ impl TransferParams {
     }
 }
 
-// Whoever has a handle may read its prompt's KV.
+// Hides the handle, because whoever has it may read its prompt's KV.
 impl fmt::Debug for TransferParams {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut shown = self.0.clone();

@@ -1,4 +1,4 @@
-//! Named digests of what decides KV, such as a model's weights.
+//! Named hashes of things that affect the KV, such as a model's weights.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,11 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Result, ensure};
 
-/// The [digests of a cache's identity](crate::CacheIdentity::digest), and for a request also
-/// [that of its adapter](crate::Prompt::adapter_digest). Clones are cheap.
+/// A map from names, such as `weights`, to hashes of things that affect the KV. It holds the
+/// [digests of a cache's identity](crate::CacheIdentity::digest), and for a request also [the
+/// digest of its adapter](crate::Prompt::adapter_digest). Clones are cheap.
 ///
-/// Keys cover all of them. Two engines are compared only on the names that both have, so one that
-/// cannot fingerprint its weights, or whose release made no digests, still pairs.
+/// Every digest enters the request's keys. A handoff is less strict, and compares only the names
+/// that both engines have. So an engine that cannot fingerprint its weights, or that runs a release
+/// without digests, can still hand off with one that has them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Digests(Arc<BTreeMap<String, String>>);
@@ -22,13 +24,13 @@ impl Digests {
         self.0.iter().map(|(name, digest)| (name.as_str(), digest.as_str()))
     }
 
-    /// Whether there is none.
+    /// Whether there are no digests.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// Fails on the first name for which the two have different digests. The error calls their
-    /// owners `sides`, such as `["the prefiller", "the decoder"]`.
+    /// Fails if `self` and `other` both have some name, with different digests. `sides` names their
+    /// two owners in the error, as in `["the prefiller", "the decoder"]`.
     pub fn check_agrees(&self, other: &Self, sides: [&str; 2]) -> Result<()> {
         for (name, ours) in self.iter() {
             let theirs = other.0.get(name).map_or(ours, String::as_str);

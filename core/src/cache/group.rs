@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use crate::{BlockId, KernelBlockId, MAX_TOKENS, Result, ensure};
 
 const MAX_GROUPS: usize = 256;
-/// Plans walk a kernel page, whatever the size of the request.
+/// The planner's work grows with the size of a kernel page, however short the request is.
 const MAX_KERNEL_TOKENS: u32 = 1 << 20;
 
-/// Which tokens a group must have for a request to go on.
+/// A cache group's retention rule: which earlier tokens its layers need to compute the next one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Retention {
@@ -19,7 +19,8 @@ pub enum Retention {
     Full,
     /// A sliding window of this many tokens, the current one included.
     Window(u32),
-    /// One state, taken after exactly the tokens so far.
+    /// A recurrent layer, such as Mamba2. It needs one state, taken after exactly the tokens so
+    /// far.
     Recurrent,
 }
 
@@ -33,7 +34,10 @@ impl fmt::Display for Retention {
     }
 }
 
-/// Layers that share a retention rule and a block table.
+/// A KV cache group, as in vLLM: layers that share a retention rule and a block table.
+///
+/// The engine allocates *logical* blocks, and lists those in its block tables. An attention kernel
+/// may index smaller *kernel* blocks, a whole number of which make up a logical block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Group {
     retention: Retention,
@@ -45,7 +49,7 @@ pub struct Group {
 }
 
 impl Group {
-    /// A group whose logical blocks span `block_size` tokens and are numbered below `num_blocks`.
+    /// A group whose logical blocks hold `block_size` tokens, in a pool of `num_blocks` blocks.
     pub fn new(retention: Retention, block_size: u32, num_blocks: u32) -> Self {
         Self {
             retention,
@@ -64,26 +68,29 @@ impl Group {
         self
     }
 
-    /// Takes block ids from `pool` (default 0). Groups of one pool may overlay the same bytes.
+    /// Takes the group's block ids from `pool` (default 0). A block id belongs to one group of its
+    /// pool at a time, so those groups may use the same bytes for the same id.
     #[must_use]
     pub fn in_pool(mut self, pool: u32) -> Self {
         self.pool = pool;
         self
     }
 
-    /// Allows [opaque parts](crate::geometry::Part::opaque). Loads then split only at kernel blocks.
+    /// Allows the group's layers to have [opaque parts](crate::geometry::Part::opaque). An opaque
+    /// page is copied only whole, so a load can then be divided between connectors only at the
+    /// boundaries of kernel blocks.
     #[must_use]
     pub fn with_opaque_pages(mut self) -> Self {
         self.opaque = true;
         self
     }
 
-    /// Which tokens it keeps.
+    /// The group's retention rule.
     pub fn retention(&self) -> Retention {
         self.retention
     }
 
-    /// Whether it keeps one state instead of tokens.
+    /// Whether the group keeps one recurrent state, and not KV for each token.
     pub fn is_recurrent(&self) -> bool {
         self.retention == Retention::Recurrent
     }
@@ -98,12 +105,12 @@ impl Group {
         self.kernel_block_size
     }
 
-    /// Logical blocks in its pool.
+    /// The number of logical blocks in the group's pool.
     pub fn num_blocks(&self) -> u32 {
         self.num_blocks
     }
 
-    /// The pool that its block ids come from.
+    /// The pool that the group's block ids come from.
     pub fn pool(&self) -> u32 {
         self.pool
     }
@@ -113,18 +120,20 @@ impl Group {
         BlockId::new(block.get() / self.kernel_blocks().max(1))
     }
 
-    /// The places in a block table that `tokens` lie in.
+    /// The indices of the block table entries that hold `tokens`. With blocks of 16, the tokens
+    /// `20..40` give `1..3`.
     pub fn table_span(&self, tokens: &Range<u32>) -> Range<u32> {
         span(tokens, self.block_size.max(1))
     }
 
-    /// Two sources can share this group's tokens only at multiples of this.
+    /// The unit, in tokens, in which a load of this group can be divided between two connectors. It
+    /// is 1, or the kernel block size if attention pages are opaque.
     pub fn granule(&self) -> u32 {
         if self.opaque && !self.is_recurrent() { self.kernel_block_size } else { 1 }
     }
 
-    /// `tokens` rounded out to kernel blocks. Part of a page can be thousands of tiny runs where
-    /// the whole page is one.
+    /// `tokens` widened to whole kernel blocks. Copying part of a page can take thousands of tiny
+    /// copies, where the whole page takes one.
     pub(crate) fn whole_pages(&self, tokens: &Range<u32>) -> Range<u32> {
         let pages = span(tokens, self.kernel_block_size);
         pages.start * self.kernel_block_size..pages.end.saturating_mul(self.kernel_block_size)
@@ -167,13 +176,13 @@ impl Group {
     }
 }
 
-/// The units of `size` tokens that `tokens` touch.
+/// The indices of the blocks of `size` tokens that `tokens` overlap.
 pub(crate) fn span(tokens: &Range<u32>, size: u32) -> Range<u32> {
     if tokens.is_empty() { 0..0 } else { tokens.start / size..tokens.end.div_ceil(size) }
 }
 
-/// Checks that `blocks` are as many as `tokens` span, and lie in the pool. Returns the place of
-/// the first in the block table.
+/// Checks that `blocks` has one block for each table entry that `tokens` overlap, and that all are
+/// in the pool. Returns the first block's index in the block table.
 pub(crate) fn check_span(
     group: &Group,
     tokens: &Range<u32>,

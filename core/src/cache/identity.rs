@@ -1,4 +1,4 @@
-//! What decides the KV that a prompt gives.
+//! The cache identity: everything about an engine that affects a prompt's KV.
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
@@ -56,7 +56,12 @@ impl fmt::Display for Dtype {
     }
 }
 
-/// Everything about an engine that decides what KV a prompt gives. Keys start from it.
+/// Everything about an engine that affects the KV of a prompt: the model, its weights, the dtype
+/// and any drafter. It is hashed into every [`Key`](crate::Key), so engines with different
+/// identities never load each other's stored KV.
+///
+/// Parallelism, block sizes and memory layout are not part of it, since they only change where the
+/// values are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CacheIdentity {
     pub(crate) model: String,
@@ -67,7 +72,7 @@ pub struct CacheIdentity {
     pub(crate) holdback: u32,
     #[serde(default)]
     pub(crate) digests: Digests,
-    /// A random number in its keys, if it is private.
+    /// The random number that a private identity adds to its keys.
     #[serde(default)]
     pub(crate) private: Option<u64>,
 }
@@ -87,44 +92,50 @@ impl CacheIdentity {
         }
     }
 
-    /// Tells apart weights that share a model name.
+    /// Sets a version, to tell apart different weights that have the same model name.
     #[must_use]
     pub fn weights_version(mut self, version: impl Into<String>) -> Self {
         self.weights_version = version.into();
         self
     }
 
-    /// Adds a digest of something else that decides the KV, such as the weights' fingerprint under
-    /// the name `weights`. An empty digest stands for a default, and leaves the keys as they are.
+    /// Adds a hash of something else that affects the KV, such as the weights' fingerprint under
+    /// the name `weights`. An empty digest stands for a setting at its default: a handoff still
+    /// compares it, but it does not change the keys.
     ///
-    /// Unlike a [`weights_version`](Self::weights_version), a digest can be introduced without a
-    /// loss: the engine still pairs with engines that lack it, and still reads what they stored.
+    /// A digest can be added to an existing deployment, which a
+    /// [`weights_version`](Self::weights_version) cannot: the engine still hands off with engines
+    /// that lack the digest, and still reads what they have stored.
     #[must_use]
     pub fn digest(mut self, name: impl Into<String>, digest: impl Into<String>) -> Self {
         self.digests.insert(name.into(), digest.into());
         self
     }
 
-    /// Gives it keys that no other identity has, for weights that nothing identifies, such as
-    /// those that a trainer has updated in memory. Which engines pair does not change.
+    /// Adds a random number to the keys, so that the engine shares no stored KV with any other. Use
+    /// it for weights that have no version or digest, such as those that a trainer has updated in
+    /// memory. It does not change which engines can hand off to each other.
     #[must_use]
     pub fn private(self) -> Self {
         Self { private: Some(RandomState::new().hash_one(())), ..self }
     }
 
-    /// Whether it is [`private`](Self::private).
+    /// Whether the identity was made [`private`](Self::private).
     pub fn is_private(&self) -> bool {
         self.private.is_some()
     }
 
-    /// The identity that it would be without its digests, and if it were not private.
+    /// A copy of this identity that has no digests and is not private.
     #[must_use]
     pub fn without_digests(&self) -> Self {
         Self { digests: Digests::default(), private: None, ..self.clone() }
     }
 
-    /// Declares a drafter whose KV is cached too. Its KV at a token depends on the next
-    /// `lookahead` tokens, and a decoder must compute `holdback` more prompt tokens itself.
+    /// Declares a draft model for speculative decoding, such as EAGLE, whose KV is cached too.
+    ///
+    /// The drafter's KV at a token depends on the next `lookahead` tokens, so keys cover those too.
+    /// An engine always computes the last prompt token itself, and with this drafter it must
+    /// compute `holdback` more.
     #[must_use]
     pub fn drafter(mut self, name: impl Into<String>, lookahead: u16, holdback: u16) -> Self {
         (self.drafter, self.lookahead, self.holdback) =

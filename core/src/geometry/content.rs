@@ -1,4 +1,4 @@
-//! What a rank's parts hold, apart from where their bytes lie.
+//! Describes which values a part has, without saying where they are in memory.
 
 use std::ops::Range;
 
@@ -7,8 +7,11 @@ use serde::{Deserialize, Serialize};
 use super::{Dim, Part, RankLayout, Stepping};
 use crate::{Dtype, Group, GroupId};
 
-/// The values of one part. It is equal under every TP, PP, block size and layout, unless the
-/// part is opaque.
+/// Says which values a [`Part`] has, without their layout: its names, its element type and its
+/// shape in the whole model.
+///
+/// It is the same for every TP, PP, block size and layout, unless the part is opaque. So a store
+/// can use it to tell whether two engines cache the same thing.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Content {
@@ -18,11 +21,11 @@ pub struct Content {
     pub part: String,
     /// The type of an element.
     pub dtype: Dtype,
-    /// The heads or groups of the whole model.
+    /// The number of shards (heads, or Mamba groups) in the whole model.
     pub total_shards: u32,
     /// The elements in one shard of one state, or in an opaque page.
     pub channels: u64,
-    /// The packing, if its pages are opaque.
+    /// The name of the order within a page, if the part is [opaque](Part::opaque).
     pub packing: Option<String>,
     stepping: Stepping,
 }
@@ -40,7 +43,7 @@ impl Content {
         }
     }
 
-    /// The tokens of one state or one opaque page, unless the state is recurrent.
+    /// How many tokens one state or one opaque page covers. It is `None` for a recurrent state.
     pub fn tokens_per_state(&self) -> Option<u32> {
         match self.stepping {
             Stepping::Tokens(each) | Stepping::Pages(each) => Some(each),
@@ -48,18 +51,20 @@ impl Content {
         }
     }
 
-    /// The size of a [`Row`](crate::plan::Row) that holds `tokens`.
+    /// The size in bytes of a [`Row`](crate::plan::Row), which is one shard of this part, for
+    /// `tokens`.
     pub fn row_bytes(&self, tokens: &Range<u32>) -> u64 {
         let states = self.stepping.states(tokens).len() as u64;
         self.channels.saturating_mul(self.dtype.bytes()).saturating_mul(states)
     }
 }
 
-/// One rank's share of a part.
+/// What one rank has of one [`Part`]: the part's [`Content`], its cache group, and which of its
+/// shards are on this rank. [`RankLayout::holdings`] lists them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Holding {
-    /// What the part holds.
+    /// Which values the part has.
     pub content: Content,
     /// The group of its layer.
     pub group: GroupId,
@@ -68,7 +73,8 @@ pub struct Holding {
 }
 
 impl RankLayout {
-    /// Its parts, in the order in which [`Row`](crate::plan::Row)s number them.
+    /// One [`Holding`] for each part on this rank. A [`Row`](crate::plan::Row) names a part by its
+    /// index in this list.
     pub fn holdings(&self) -> Vec<Holding> {
         let holdings = self.parts().map(|(layer, group, part)| Holding {
             content: Content::of(&layer.name, group, part),

@@ -8,6 +8,7 @@ use crate::{CacheIdentity, CacheSpec, Error, Group, Result, TokenRanges, ensure,
 
 const MAX_RANKS: usize = 1024;
 
+/// The serialised form of a [`CacheLayout`]. It may come from a peer, so deserialising checks it.
 #[derive(Clone, Serialize, Deserialize)]
 struct Unchecked {
     identity: CacheIdentity,
@@ -15,7 +16,8 @@ struct Unchecked {
     ranks: Vec<RankLayout>,
 }
 
-/// The checked description of a whole engine's cache: its identity and every rank.
+/// The memory layout of a whole engine's cache: its [`CacheSpec`], and the [`RankLayout`] of every
+/// rank. The ranks have been checked against each other.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Unchecked", into = "Unchecked")]
 pub struct CacheLayout {
@@ -24,8 +26,11 @@ pub struct CacheLayout {
 }
 
 impl CacheLayout {
-    /// Checks that the ranks agree on the groups and parts, and together hold every shard. The
-    /// groups are the ranks', since a pool may have grown since `cache` was made.
+    /// Checks that the ranks agree on the groups and the parts, and that together they have every
+    /// shard of each part.
+    ///
+    /// The identity and the resume step come from `cache`. The groups come from `ranks`, because a
+    /// pool may have grown since `cache` was made.
     pub fn new(cache: &CacheSpec, ranks: Vec<RankLayout>) -> Result<Self> {
         Self::check(Unchecked {
             identity: cache.identity().clone(),
@@ -89,13 +94,14 @@ impl CacheLayout {
         &self.ranks
     }
 
-    /// The same memory under another identity.
+    /// A copy of this layout with another identity, as after the weights have changed.
     #[must_use]
     pub fn with_identity(&self, identity: CacheIdentity) -> Self {
         Self { spec: self.spec.with_identity(identity), ranks: self.ranks.clone() }
     }
 
-    /// Checks that `other` caches the same model in the same type, with the same layers and parts.
+    /// Checks that `other` caches the same model in the same dtype, with the same layers and parts.
+    /// `sides` names the two engines in the error.
     pub(crate) fn check_same_model(&self, other: &Self, sides: [&str; 2]) -> Result<()> {
         let (ours, theirs) = (self.spec.identity(), other.spec.identity());
         same("the model", format!("`{}`", ours.model), format!("`{}`", theirs.model), sides)?;
@@ -154,6 +160,7 @@ impl From<CacheLayout> for Unchecked {
     }
 }
 
+/// Fails unless the two values of `field` are equal. `sides` names their owners in the error.
 fn same<T: PartialEq + Display>(field: &str, first: T, second: T, sides: [&str; 2]) -> Result<()> {
     ensure!(
         first == second,

@@ -1,8 +1,10 @@
-//! Where a cache's bytes lie, as data.
+//! Describes where each byte of a KV cache is in memory, so that the [planner](crate::plan) can
+//! work out the copies between any two layouts.
 //!
-//! A [`RankLayout`] lists one worker's memory regions and [`Layer`]s. A layer is made of
-//! [`Part`]s, each a strided view. [`Attention`], [`Latent`] and [`Recurrent`] build the usual
-//! layers. A [`CacheLayout`] is all the ranks of an engine.
+//! A [`RankLayout`] lists one worker's memory regions and [`Layer`]s. A layer is made of [`Part`]s,
+//! such as K and V, each of which is a tensor described by its strides. [`Attention`], [`Latent`]
+//! and [`Recurrent`] build the parts of the usual layers. A [`CacheLayout`] has the layouts of all
+//! the ranks of an engine.
 //!
 //! ```
 //! use kvrelay_core::geometry::{Attention, Layer, Placement, RankLayout};
@@ -20,6 +22,7 @@
 //!     layout.layer(Layer::new(format!("layers.{layer}"), GroupId::new(0), parts));
 //! }
 //! let layout = layout.build()?;
+//! // One token takes 32 layers × 4 heads × (K and V) × 128 channels × 2 bytes on this rank.
 //! assert_eq!(layout.bytes(GroupId::new(0), &(0..1)), 32 * 4 * 2 * 128 * 2);
 //! # Ok::<(), kvrelay_core::Error>(())
 //! ```

@@ -1,21 +1,27 @@
-//! Proves that strided views share no byte, in time that does not grow with the pool.
+//! Checks that two parts share no byte, in time that does not grow with the pool.
+//!
+//! A part's bytes form nested loops, such as blocks, then heads, then tokens. The search takes the
+//! outermost loop of the two parts, finds which of its iterations overlap the other part's span,
+//! and recurses into those alone.
 
 use super::{Dim, Part};
 use crate::{Group, Result, ensure, error};
 
-/// Steps for one rank. Real layouts take a few for each pair of parts.
+/// The most search steps for one rank's layout, which may come from a peer. Real layouts take a few
+/// steps for each pair of parts.
 const STEP_BUDGET: u64 = 50_000_000;
 
+/// One loop of a [`Footprint`].
 #[derive(Clone, Copy)]
 struct Level {
     extent: i64,
     stride: i64,
-    /// Bytes from the first element of one step to the end of its last.
+    /// The span of one iteration: the bytes from its first element to the end of its last.
     inner: i64,
     is_block: bool,
 }
 
-/// The bytes of a part in all blocks, as nested levels, widest first.
+/// The bytes that a part occupies in all blocks, as nested loops with the largest stride first.
 pub(super) struct Footprint {
     offset: i64,
     element: i64,
@@ -52,6 +58,7 @@ impl Footprint {
     }
 }
 
+/// What remains of a [`Footprint`] once the indices of its outer loops are fixed.
 #[derive(Clone, Copy)]
 struct View<'a> {
     offset: i64,
@@ -68,6 +75,7 @@ impl View<'_> {
                 .map_or(self.element, |top| (top.extent - 1) * top.stride + top.inner)
     }
 
+    /// The view of iteration `index` of the outermost loop.
     fn step(self, index: i64) -> Self {
         Self {
             offset: self.offset + index * self.levels[0].stride,
@@ -76,7 +84,8 @@ impl View<'_> {
         }
     }
 
-    /// The indices on the top level, unbounded, whose bytes reach into `other`'s span.
+    /// The first and last iteration of the outermost loop whose bytes overlap `other`'s span. They
+    /// are not clamped to the loop's extent.
     fn steps_into(self, other: Self) -> (i64, i64) {
         let top = self.levels[0];
         (
@@ -95,7 +104,8 @@ impl OverlapSearch {
         Self { steps_left: STEP_BUDGET }
     }
 
-    /// A byte that both hold. With `overlaid`, they may share bytes under the same block id.
+    /// The offset of a byte that is in both parts, if there is one. With `overlaid`, a byte that
+    /// both have under the same block id does not count.
     pub(super) fn shared_byte(
         &mut self,
         a: &Footprint,
@@ -117,10 +127,13 @@ impl OverlapSearch {
         let (a, b) = if stride(a) >= stride(b) { (a, b) } else { (b, a) };
         let Some(top) = a.levels.first() else { return Ok(Some(a.offset.max(b.offset))) };
 
-        // With equal strides only the difference of the two indices matters.
-        let twin = b.levels.first().filter(|other| other.stride == top.stride);
-        let (other, lowest) = twin.map_or((b, 0), |twin| (b.step(0), 1 - twin.extent));
-        let same_block_allowed = overlaid && top.is_block && twin.is_some_and(|twin| twin.is_block);
+        // If both outermost loops have the same stride, only the difference of their indices
+        // matters. So fix `b` at index 0 and let `a`'s index go negative, which avoids trying every
+        // block of the pool.
+        let same_stride = b.levels.first().filter(|other| other.stride == top.stride);
+        let (other, lowest) = same_stride.map_or((b, 0), |level| (b.step(0), 1 - level.extent));
+        let same_block_allowed =
+            overlaid && top.is_block && same_stride.is_some_and(|level| level.is_block);
         let (first, last) = a.steps_into(other);
         for index in (first.max(lowest)..=last.min(top.extent - 1))
             .filter(|index| *index != 0 || !same_block_allowed)

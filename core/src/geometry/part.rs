@@ -7,19 +7,21 @@ use crate::{Dtype, Group, RegionId, Result, ensure, error};
 
 const MAX_SPLITS: usize = 4;
 
-/// An axis of a part within one logical block.
+/// One of the three axes that index a [`Part`]'s elements within a logical block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Axis {
-    /// The states of a block, one for each token unless several share one.
+    /// The tokens of the block. If several tokens are compressed into one state, it counts those
+    /// states.
     Token,
-    /// What tensor parallelism splits, such as heads.
+    /// The units that tensor parallelism divides among the ranks, such as heads.
     Shard,
-    /// The elements of one shard of one state.
+    /// The elements of one shard for one token, such as the `head_dim` values of a head.
     Channel,
 }
 
-/// `extent` steps of `stride` bytes.
+/// One dimension of a strided view: `extent` indices that are `stride` bytes apart. An axis is a
+/// list of these, outermost first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Dim {
     pub(crate) extent: u64,
@@ -27,12 +29,13 @@ pub(crate) struct Dim {
 }
 
 impl Dim {
-    /// How many indices a split axis has. It saturates, which the bounds check then refuses.
+    /// The number of indices on the axis `dims`. It saturates, and the bounds check refuses a
+    /// saturated size.
     pub(crate) fn count(dims: &[Self]) -> u64 {
         dims.iter().fold(1, |count, dim| count.saturating_mul(dim.extent))
     }
 
-    /// The byte offset of `index` on a split axis.
+    /// The byte offset of `index` on the axis `dims`.
     pub(crate) fn offset(dims: &[Self], mut index: u64) -> u64 {
         let mut offset = 0;
         for dim in dims.iter().rev() {
@@ -42,7 +45,8 @@ impl Dim {
         offset
     }
 
-    /// The same axis with the fewest splits.
+    /// The same axis with the fewest dimensions: contiguous ones are merged, and those of extent 1
+    /// are dropped.
     pub(crate) fn simplify(dims: &[Self]) -> Vec<Self> {
         let mut simple: Vec<Self> = Vec::new();
         for dim in dims.iter().filter(|dim| dim.extent > 1) {
@@ -60,15 +64,17 @@ impl Dim {
 /// How a range of tokens maps to a part's states.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Stepping {
-    /// A state for each so many tokens. It belongs to the last of them.
+    /// One state for every so many tokens. A range of tokens includes a state if it includes that
+    /// state's last token.
     Tokens(u32),
-    /// An opaque page of so many tokens, which moves whole if any of them is wanted.
+    /// An opaque page of so many tokens. The whole page is copied if any of them is wanted.
     Pages(u32),
-    /// One state to a block.
+    /// One recurrent state in each block.
     Recurrent,
 }
 
 impl Stepping {
+    /// The indices of the states, or of the opaque pages, that must be copied for `tokens`.
     pub(crate) fn states(self, tokens: &Range<u32>) -> Range<u32> {
         match self {
             Self::Tokens(each) => tokens.start / each..tokens.end / each,
@@ -78,7 +84,8 @@ impl Stepping {
     }
 }
 
-/// The bytes of one state, summed over the parts that step alike.
+/// The size of one state, summed over all parts that have the same [`Stepping`]. With it, sizing a
+/// range of tokens needs no loop over the parts.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct StateBytes(Vec<(Stepping, u64)>);
 
@@ -90,6 +97,7 @@ impl StateBytes {
         }
     }
 
+    /// The bytes that all the parts together have for `tokens`.
     pub(crate) fn of(&self, tokens: &Range<u32>) -> u64 {
         let each = self
             .0
@@ -99,10 +107,35 @@ impl StateBytes {
     }
 }
 
-/// One tensor of a layer on one rank, such as K, V or a temporal state, as a strided view.
+/// One tensor of one layer on one rank, such as K, V or a temporal state, described by its strides.
+/// The builders in [`geometry`](crate::geometry) make the usual ones.
 ///
-/// Element `(block, token, shard, channel)` lies at `offset + block × block_stride`, plus the
-/// offset of each index on its axis.
+/// Element `(block, token, shard, channel)` is at byte `offset + block × block_stride` of the
+/// part's region, plus the offset of each other index on its [`Axis`].
+///
+/// A recurrent part has one state in each block, so it has no token axis. Here a rank has heads 4
+/// to 7 of a model's 8, and keeps their states in a tensor of `[block][head][64 × 128]`:
+///
+/// ```
+/// use kvrelay_core::geometry::{Axis, Layer, Part, RankLayout};
+/// use kvrelay_core::{CacheIdentity, CacheSpec, Dtype, Group, GroupId, Retention};
+///
+/// let group = Group::new(Retention::Recurrent, 256, 100);
+/// let cache = CacheSpec::new(CacheIdentity::new("my-model", Dtype::Bf16), [group])?;
+/// let mut layout = RankLayout::builder(&cache);
+///
+/// let head_bytes = 64 * 128 * 4;
+/// let block_bytes = 4 * head_bytes;
+/// let state = Part::new("temporal", Dtype::F32, layout.region(100 * block_bytes), 0, block_bytes)
+///     .shards(4..8, 8)
+///     .axis(Axis::Shard, 4, head_bytes)
+///     .axis(Axis::Channel, 64 * 128, 4);
+/// layout.layer(Layer::new("layers.0", GroupId::new(0), [state]));
+///
+/// // The state after 256 tokens is written as its last token.
+/// assert_eq!(layout.build()?.bytes(GroupId::new(0), &(255..256)), block_bytes);
+/// # Ok::<(), kvrelay_core::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Part {
     pub(crate) name: String,
@@ -120,7 +153,9 @@ pub struct Part {
 }
 
 impl Part {
-    /// A part whose logical block 0 starts `offset` bytes into `region`.
+    /// A part whose logical block 0 starts `offset` bytes into `region`, and whose blocks are
+    /// `block_stride` bytes apart. Two engines match their parts by `name`. Add the axes with
+    /// [`axis`](Self::axis).
     pub fn new(
         name: impl Into<String>,
         dtype: Dtype,
@@ -144,31 +179,38 @@ impl Part {
         }
     }
 
-    /// Gives `axis` `extent` steps of `stride` bytes. A second call splits it, most significant
-    /// index first: kernel blocks are a split of the token axis.
+    /// Gives `axis` `extent` indices that are `stride` bytes apart.
+    ///
+    /// Call it again with the same axis to split that axis into up to four dimensions, outermost
+    /// first. For example, a logical block of 4 kernel blocks of 16 tokens takes two calls for
+    /// [`Axis::Token`], with the extents 4 and then 16.
     #[must_use]
     pub fn axis(mut self, axis: Axis, extent: u64, stride: u64) -> Self {
         self.dims_mut(axis).push(Dim { extent, stride });
         self
     }
 
-    /// Says which of the model's `total` shards this rank holds. By default it has the only one.
+    /// Says which of the model's `total` shards (usually heads) this rank has. By default the part
+    /// is a single shard, which every rank has.
     #[must_use]
     pub fn shards(mut self, held: Range<u32>, total: u32) -> Self {
         (self.shards, self.total_shards) = (held, total);
         self
     }
 
-    /// Compresses `tokens` tokens into each state (default 1).
+    /// Declares that the layer compresses every `tokens` tokens into one state (default 1).
     #[must_use]
     pub fn tokens_per_state(mut self, tokens: u32) -> Self {
         self.tokens_per_state = tokens;
         self
     }
 
-    /// Declares the inside of a page unknown. The token axis then counts kernel blocks, the
-    /// channel axis spans a page, and there is no shard axis. Pages move whole, and only to a
-    /// part with the same `packing`, size and shards.
+    /// Declares that the order of the bytes within a page is unknown. `packing` is a name for that
+    /// order. Pages are then copied only whole, and only to a part with the same `packing`, page
+    /// size and shards.
+    ///
+    /// In an opaque part the token axis counts kernel blocks, the channel axis spans one whole
+    /// page, and there is no shard axis.
     #[must_use]
     pub fn opaque(mut self, packing: impl Into<String>) -> Self {
         self.packing = Some(packing.into());
@@ -199,7 +241,8 @@ impl Part {
         Dim::count(&self.shard) * Dim::count(&self.channel) * self.dtype.bytes()
     }
 
-    /// After this check, no arithmetic on the part's offsets can overflow.
+    /// Checks the axes against `group`, and that the part stays within its region. After this
+    /// check, no arithmetic on the part's offsets can overflow.
     pub(crate) fn check(&self, group: &Group, regions: &[u64]) -> Result<()> {
         let splits = self.token.len().max(self.shard.len()).max(self.channel.len());
         ensure!(

@@ -12,7 +12,8 @@ use crate::{CacheSpec, Error, Group, GroupId, RegionId, Result, ensure, error};
 const MAX_PARTS: usize = 4096;
 pub(super) const MAX_REGION_BYTES: u64 = 1 << 48;
 
-/// The parts of one layer on one rank. Layers pair across engines by name.
+/// One layer of the model on one rank: its name, its cache group and its [`Part`]s. Two engines
+/// match their layers by name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layer {
     pub(crate) name: String,
@@ -21,13 +22,13 @@ pub struct Layer {
 }
 
 impl Layer {
-    /// The layer `name`, whose blocks are those of `group`.
+    /// The layer `name`, which uses the block table of `group`.
     pub fn new(name: impl Into<String>, group: GroupId, parts: impl Into<Vec<Part>>) -> Self {
         Self { name: name.into(), group, parts: parts.into() }
     }
 }
 
-/// A [`RankLayout`] that has not been checked yet.
+/// Collects the regions and layers of a [`RankLayout`], which [`build`](Self::build) then checks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RankLayoutBuilder {
     groups: Vec<Group>,
@@ -36,7 +37,8 @@ pub struct RankLayoutBuilder {
 }
 
 impl RankLayoutBuilder {
-    /// Adds an allocation of `bytes`.
+    /// Adds a region, which is one allocation of `bytes` bytes, and returns the id that parts use
+    /// for it.
     pub fn region(&mut self, bytes: u64) -> RegionId {
         self.regions.push(bytes);
         RegionId::new(self.regions.len() as u32 - 1)
@@ -48,8 +50,8 @@ impl RankLayoutBuilder {
         self
     }
 
-    /// Checks that every part stays inside its region and shares no byte with another, except
-    /// that groups of one pool may overlay each other block for block.
+    /// Checks that every part stays inside its region, and that no two parts share a byte. There is
+    /// one exception: different groups of one pool may use the same bytes for the same block id.
     pub fn build(self) -> Result<RankLayout> {
         check_groups(&self.groups)?;
         if let Some(size) = self.regions.iter().find(|size| !(1..=MAX_REGION_BYTES).contains(size))
@@ -141,12 +143,14 @@ impl RankLayoutBuilder {
 #[derive(Debug, PartialEq, Eq)]
 struct Checked {
     description: RankLayoutBuilder,
-    /// By group.
+    /// Indexed by group.
     state_bytes: Vec<StateBytes>,
 }
 
-/// The checked description of one rank's cache memory. Clones are cheap, and deserialising
-/// checks it again.
+/// The memory layout of one rank's cache: the sizes of its regions, and where each [`Layer`] is in
+/// them. It has no addresses, so it can be sent to the scheduler or to a peer.
+///
+/// Clones are cheap. Deserialising a layout checks it again.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "RankLayoutBuilder", into = "RankLayoutBuilder")]
 pub struct RankLayout(Arc<Checked>);
@@ -161,12 +165,12 @@ impl RankLayout {
         }
     }
 
-    /// The size of each region.
+    /// The size of each region in bytes, indexed by [`RegionId`].
     pub fn regions(&self) -> &[u64] {
         &self.0.description.regions
     }
 
-    /// The cache's groups, also those of which this rank has no layer.
+    /// All the cache's groups, including any in which this rank has no layer.
     pub fn groups(&self) -> &[Group] {
         &self.0.description.groups
     }
@@ -190,7 +194,7 @@ impl RankLayout {
         })
     }
 
-    /// Equality, at no cost for clones.
+    /// Like `==`, but without comparing the contents if one layout is a clone of the other.
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0) || self == other
     }

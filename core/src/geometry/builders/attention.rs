@@ -6,7 +6,7 @@ use super::{Placement, product, shard_range};
 use crate::geometry::{Axis, Layer, Part, RankLayout};
 use crate::{CacheSpec, Dtype, Group, GroupId, Result, ensure};
 
-/// The order of an attention page.
+/// The order of the elements within one page of an attention layer, outermost index first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PageOrder {
@@ -21,7 +21,8 @@ pub enum PageOrder {
     KInterleaved,
 }
 
-/// An attention layer, with parts `k` and `v`.
+/// Builds the [`Part`]s of an attention layer, which are named `k` and `v`. The [module's
+/// page](crate::geometry) has an example.
 #[derive(Clone, Debug)]
 pub struct Attention {
     total_heads: u32,
@@ -43,18 +44,18 @@ impl Attention {
         }
     }
 
-    /// Keeps the heads of rank `rank` of `tp`.
+    /// Describes only the heads that tensor-parallel rank `rank` of `tp` has. See [`shard_range`].
     pub fn tensor_parallel(self, rank: u32, tp: u32) -> Result<Self> {
         Ok(Self { heads: shard_range(self.total_heads, rank, tp)?, ..self })
     }
 
-    /// Orders each page so.
+    /// Sets the order of the elements within a page.
     #[must_use]
     pub fn order(self, order: PageOrder) -> Self {
         Self { order, ..self }
     }
 
-    /// The bytes of one logical block.
+    /// The bytes of one logical block of this layer on this rank, K and V together.
     pub fn page_bytes(&self, group: &Group) -> u64 {
         product([
             group.block_size().into(),
@@ -65,7 +66,7 @@ impl Attention {
         ])
     }
 
-    /// Its parts, at `place`.
+    /// The layer's parts `k` and `v`, for an engine that keeps both in one tensor at `place`.
     pub fn parts(&self, group: &Group, place: Placement) -> Result<Vec<Part>> {
         let (tokens, heads) = (u64::from(group.kernel_block_size()), self.heads.len() as u64);
         let (dim, element) = (self.head_dim, self.dtype.bytes());
@@ -97,21 +98,21 @@ impl Attention {
         }))
     }
 
-    /// K alone, for an engine that keeps K and V in tensors of their own. A page is ordered as
-    /// the [`PageOrder`] says, with V left out.
+    /// The part `k` alone, for an engine that keeps K and V in separate tensors. A page is ordered
+    /// as the [`PageOrder`] says, with V left out.
     pub fn key_part(&self, group: &Group, place: Placement) -> Result<Part> {
         if self.order != PageOrder::KInterleaved {
-            return Ok(self.lone_part("k", group, place, self.order == PageOrder::KTransposed));
+            return Ok(self.separate_part("k", group, place, self.order == PageOrder::KTransposed));
         }
         let tokens = u64::from(group.kernel_block_size());
-        let part = self.lone_page("k", group, place).axis(Axis::Token, tokens, 16);
+        let part = self.separate_page("k", group, place).axis(Axis::Token, tokens, 16);
         self.interleave_channels(part, tokens)
     }
 
-    /// V alone, as [`key_part`](Self::key_part) gives K. If V's heads have another size than K's,
-    /// take it from a second `Attention`.
+    /// The part `v` alone, to go with [`key_part`](Self::key_part). If V's head size differs from
+    /// K's, call this on a second `Attention` that has V's size.
     pub fn value_part(&self, group: &Group, place: Placement) -> Part {
-        self.lone_part("v", group, place, self.order == PageOrder::KInterleaved)
+        self.separate_part("v", group, place, self.order == PageOrder::KInterleaved)
     }
 
     /// The whole layout of a plain model: `layers` such layers, named `layers.0` and so on, one
@@ -135,7 +136,8 @@ impl Attention {
         layout.build()
     }
 
-    /// Gives K the channels of [`PageOrder::KInterleaved`], in a page of `tokens`.
+    /// Adds the channel axis of [`PageOrder::KInterleaved`] to `key`, for a page of `tokens`
+    /// tokens.
     fn interleave_channels(&self, key: Part, tokens: u64) -> Result<Part> {
         let (dim, element) = (self.head_dim, self.dtype.bytes());
         let row = dim * element;
@@ -148,8 +150,9 @@ impl Attention {
         Ok(key.axis(Axis::Channel, 16 / element, element))
     }
 
-    /// A page of K or V alone, down to its heads.
-    fn lone_page(&self, name: &str, group: &Group, place: Placement) -> Part {
+    /// Starts the part for a tensor of only K or only V, with the axes of its kernel blocks and its
+    /// heads. The caller adds those of the tokens and channels.
+    fn separate_page(&self, name: &str, group: &Group, place: Placement) -> Part {
         let (heads, row) = (self.heads.len() as u64, self.head_dim * self.dtype.bytes());
         let plane = product([group.kernel_block_size().into(), row]);
         let head_stride = if self.order == PageOrder::TokenMajor { row } else { plane };
@@ -159,7 +162,7 @@ impl Attention {
             .axis(Axis::Shard, heads, place.head_stride.unwrap_or(head_stride))
     }
 
-    fn lone_part(&self, name: &str, group: &Group, place: Placement, transposed: bool) -> Part {
+    fn separate_part(&self, name: &str, group: &Group, place: Placement, transposed: bool) -> Part {
         let (tokens, element) = (u64::from(group.kernel_block_size()), self.dtype.bytes());
         let row = self.head_dim * element;
         let (token_stride, channel_stride) = match self.order {
@@ -167,11 +170,12 @@ impl Attention {
             PageOrder::TokenMajor => (product([self.heads.len() as u64, row]), element),
             _ => (row, element),
         };
-        let part = self.lone_page(name, group, place).axis(Axis::Token, tokens, token_stride);
+        let part = self.separate_page(name, group, place).axis(Axis::Token, tokens, token_stride);
         part.axis(Axis::Channel, self.head_dim, channel_stride)
     }
 
-    /// The layer as one opaque part, for a backend whose `packing` of a page is not known.
+    /// Describes the layer as one [opaque part](Part::opaque), for an attention backend whose order
+    /// within a page is not known. `packing` is a name for that order.
     pub fn opaque_parts(&self, packing: &str, group: &Group, place: Placement) -> Vec<Part> {
         let page = self.page_bytes(group) / u64::from(group.kernel_blocks().max(1));
         let part = place

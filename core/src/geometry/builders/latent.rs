@@ -4,7 +4,8 @@ use super::Placement;
 use crate::geometry::{Axis, Part};
 use crate::{Dtype, Group, Result, ensure};
 
-/// An MLA layer: one part, `latent`, that every tensor-parallel rank holds whole.
+/// Builds the [`Part`] of a multi-head latent attention (MLA) layer. There is one part, named
+/// `latent`, and every tensor-parallel rank has all of it.
 #[derive(Clone, Debug)]
 pub struct Latent {
     name: String,
@@ -18,20 +19,21 @@ impl Latent {
         Self { name: "latent".to_owned(), state_bytes: state_bytes.into(), tokens_per_state: 1 }
     }
 
-    /// Gives the part another name, for a layer that keeps its state in several tensors. It then
-    /// pairs only with engines that split the state in the same way.
+    /// Gives the part another name, for a layer that keeps its state in several tensors and so
+    /// needs one `Latent` for each. The engine then pairs only with engines that use the same names
+    /// and sizes.
     #[must_use]
     pub fn named(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
     }
 
-    /// Keeps one state for each `tokens` tokens instead.
+    /// Declares that the layer compresses every `tokens` tokens into one state. The default is 1.
     #[must_use]
     pub fn tokens_per_state(self, tokens: u32) -> Self {
         Self { tokens_per_state: tokens, ..self }
     }
 
-    /// Its parts, at `place`.
+    /// The layer's one part, at `place`. Fails if a kernel block is not a whole number of states.
     pub fn parts(&self, group: &Group, place: Placement) -> Result<Vec<Part>> {
         let (tokens, each) = (group.kernel_block_size(), self.tokens_per_state);
         ensure!(

@@ -1,4 +1,5 @@
-//! The usual layers. Sizes saturate, so absurd ones fail the layout's bounds check.
+//! Builders for the parts of the usual layers. Their arithmetic saturates, so an absurd size fails
+//! the layout's bounds check instead of overflowing.
 
 mod attention;
 mod latent;
@@ -17,8 +18,9 @@ fn product<const N: usize>(factors: [u64; N]) -> u64 {
     factors.into_iter().fold(1, u64::saturating_mul)
 }
 
-/// Which of `total` heads or groups rank `rank` of `tp` holds. With more ranks than heads,
-/// neighbours hold copies.
+/// The range of a model's `total` heads (or Mamba groups) that tensor-parallel rank `rank` of `tp`
+/// has. With more ranks than heads, neighbouring ranks have copies of one head: for 2 heads and 4
+/// ranks, ranks 0 and 1 both have `0..1`. Fails unless one of `total` and `tp` divides the other.
 pub fn shard_range(total: u32, rank: u32, tp: u32) -> Result<Range<u32>> {
     ensure!(rank < tp, Config, "the rank is {rank}, and tp is {tp}");
     ensure!(
@@ -30,7 +32,9 @@ pub fn shard_range(total: u32, rank: u32, tp: u32) -> Result<Range<u32>> {
     Ok(first..first + (total / tp).max(1))
 }
 
-/// Where a layer's pages lie. Strides that are not given are those of a dense array.
+/// Tells a builder such as [`Attention`] where a layer's pages are: in which region, from which
+/// offset, and with which strides. A page is one block of one layer. Strides that are not set are
+/// those of a contiguous array.
 #[derive(Clone, Copy, Debug)]
 pub struct Placement {
     region: RegionId,
@@ -41,7 +45,7 @@ pub struct Placement {
 }
 
 impl Placement {
-    /// Pages end to end from the start of `region`.
+    /// Pages that follow each other without gaps, from the start of `region`.
     pub fn new(region: RegionId) -> Self {
         Self { region, offset: 0, block_stride: None, kernel_block_stride: None, head_stride: None }
     }
@@ -52,7 +56,8 @@ impl Placement {
         Self { offset: bytes, ..self }
     }
 
-    /// Logical blocks are `bytes` apart: for padded pages, and blocks that pack several layers.
+    /// Consecutive logical blocks start `bytes` apart. Set it if pages are padded, or if each block
+    /// holds the pages of several layers.
     #[must_use]
     pub fn block_stride(self, bytes: u64) -> Self {
         Self { block_stride: Some(bytes), ..self }
@@ -64,13 +69,16 @@ impl Placement {
         Self { kernel_block_stride: Some(bytes), ..self }
     }
 
-    /// Heads are `bytes` apart: for vLLM's `LHBNC` and `BHLNC`.
+    /// Consecutive heads start `bytes` apart. Set it for a layout whose heads are outside the page,
+    /// such as vLLM's `LHBNC` and `BHLNC`.
     #[must_use]
     pub fn head_stride(self, bytes: u64) -> Self {
         Self { head_stride: Some(bytes), ..self }
     }
 
-    /// A part that starts `inset` bytes into each kernel page, with its axis of kernel blocks.
+    /// Starts a part that begins `inset` bytes into each kernel page of `kernel_page` bytes. Its
+    /// token axis so far steps only over the kernel blocks, and the caller adds the axes within a
+    /// page.
     fn paged(&self, name: &str, dtype: Dtype, group: &Group, kernel_page: u64, inset: u64) -> Part {
         let (kernels, stride) =
             (u64::from(group.kernel_blocks()), self.kernel_block_stride.unwrap_or(kernel_page));

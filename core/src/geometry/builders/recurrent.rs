@@ -6,7 +6,8 @@ use super::{Placement, product, shard_range};
 use crate::geometry::{Axis, Part};
 use crate::{Dtype, Result};
 
-/// The order of a convolution's state.
+/// The order of the elements in a recurrent layer's convolution state, which has one row for each
+/// recent token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ConvOrder {
@@ -16,6 +17,8 @@ pub enum ConvOrder {
     ChannelMajor,
 }
 
+/// One tensor of the state, which tensor parallelism splits into `total` shards of `width`
+/// elements. This rank has the shards `held`.
 #[derive(Clone, Debug)]
 struct Sharded {
     name: &'static str,
@@ -34,7 +37,11 @@ impl Sharded {
     }
 }
 
-/// A recurrent layer: three convolution projections, each sharded apart, then the temporal state.
+/// Builds the [`Part`]s of a recurrent layer, either Mamba2 or a gated delta net (GDN).
+///
+/// The layer's page has the convolution state, followed by the temporal (SSM) state. The
+/// convolution state is three parts, one for each projection, because tensor parallelism splits
+/// each projection separately.
 ///
 /// A head's temporal state is `[value][key]`, which Mamba2 calls `[head_dim][state_size]`.
 #[derive(Clone, Debug)]
@@ -108,7 +115,8 @@ impl Recurrent {
         }
     }
 
-    /// Keeps the heads and groups of rank `rank` of `tp`.
+    /// Describes only the heads and groups that tensor-parallel rank `rank` of `tp` has. See
+    /// [`shard_range`].
     pub fn tensor_parallel(mut self, rank: u32, tp: u32) -> Result<Self> {
         for tensor in self.conv.iter_mut().chain([&mut self.temporal]) {
             tensor.held = shard_range(tensor.total, rank, tp)?;
@@ -116,43 +124,47 @@ impl Recurrent {
         Ok(self)
     }
 
-    /// Orders the convolution's state so. The default is [`ConvOrder::RowMajor`].
+    /// Sets the order of the convolution state. The default is [`ConvOrder::RowMajor`].
     #[must_use]
     pub fn order(self, order: ConvOrder) -> Self {
         Self { order, ..self }
     }
 
-    /// The convolution's state starts with `rows` older rows, which no later token reads and which
-    /// do not move. An engine that keeps a row for each tap of the kernel has one.
+    /// Declares that the convolution state starts with `rows` extra rows, which no later token
+    /// reads and which are therefore not copied. A convolution of width `k` needs `k - 1` rows, so
+    /// an engine that stores `k` rows has one stale row.
     #[must_use]
     pub fn stale_conv_rows(self, rows: u32) -> Self {
         Self { stale_rows: rows.into(), ..self }
     }
 
-    /// A head's temporal state is `[key][value]` instead.
+    /// Declares that a head's temporal state is `[key][value]`, and not the default `[value][key]`.
     #[must_use]
     pub fn key_major(self) -> Self {
         Self { key_major: true, ..self }
     }
 
-    /// Sets the two element types. The defaults are bf16 and f32.
+    /// Sets the element types of the convolution state (default bf16) and the temporal state
+    /// (default f32).
     #[must_use]
     pub fn dtypes(self, conv: Dtype, temporal: Dtype) -> Self {
         Self { conv_dtype: conv, temporal_dtype: temporal, ..self }
     }
 
-    /// The bytes of one state.
+    /// The bytes of one page on this rank, which is the convolution state and the temporal state
+    /// together.
     pub fn page_bytes(&self) -> u64 {
         self.conv_bytes().saturating_add(self.temporal_bytes())
     }
 
-    /// Its parts, at `place`.
+    /// The layer's parts, for an engine that keeps both states in one page at `place`.
     pub fn parts(&self, place: Placement) -> Vec<Part> {
         let page = place.block_stride(place.block_stride.unwrap_or(self.page_bytes()));
         self.separate_parts(page, page.offset(page.offset.saturating_add(self.conv_bytes())))
     }
 
-    /// Its parts, for an engine that keeps the two states in tensors of their own.
+    /// The layer's parts, for an engine that keeps the convolution state and the temporal state in
+    /// separate tensors.
     pub fn separate_parts(&self, conv: Placement, temporal: Placement) -> Vec<Part> {
         let part = |tensor: &Sharded, dtype, place: Placement, dense_stride, channel_stride| {
             let block_stride = place.block_stride.unwrap_or(dense_stride);
