@@ -8,10 +8,11 @@ use kvrelay_offload as _;
 const CONFIG: &str = r#"{"kv_connector": "OffloadingConnector",
                          "kv_connector_extra_config": {"cpu_bytes_to_use": 1e7}}"#;
 
-/// How many tables and pins have blocks. A real engine counts for each block.
-struct Users(u32);
+/// An allocator with one reference count for the whole pool: the number of block tables and pins
+/// that use it. A real engine keeps a count for each block.
+struct WholePoolAllocator(u32);
 
-impl BlockManager for Users {
+impl BlockManager for WholePoolAllocator {
     fn allocate(&mut self, _: RequestId, _: &[u32], _: &Hit) -> bool {
         let free = self.0 == 0;
         self.0 += u32::from(free);
@@ -38,7 +39,8 @@ fn main() -> Result<()> {
     let pool = HostBuffer::new(layout.regions()[0])?;
     // SAFETY: `pool` is the one region, and no block is given out while any is pinned.
     let memory = unsafe { RankMemory::new(layout, Host, &[pool.as_ptr()], pool) }?;
-    let mut relay = Relay::new(&Stack::from_json(CONFIG, &cache)?, &cache, memory, Users(0))?;
+    let mut relay =
+        Relay::new(&Stack::from_json(CONFIG, &cache)?, &cache, memory, WholePoolAllocator(0))?;
 
     for name in ["first", "second"] {
         let request = relay.add_request(name, Prompt::new([7; 300]), Default::default())?;

@@ -1,7 +1,7 @@
 //! A store backend for the URL scheme `memory`. `memory://NAME` is a map that all the engines in
 //! one process share, and that lasts as long as the process.
 //!
-//! It keeps named bytes and nothing else. `StoreConnector` adds hybrid models, resharding,
+//! A backend only stores byte strings by name. `StoreConnector` adds hybrid models, resharding,
 //! checksums and deadlines.
 
 use std::collections::BTreeMap;
@@ -15,7 +15,8 @@ use kvrelay_store::{
 
 kvrelay_core::register!(Backend::new("memory", open));
 
-/// The scheduler and each rank open the URL for themselves, and must all reach the same objects.
+/// The scheduler and each rank open the URL separately, and must all reach the same objects. So the
+/// stores are kept in a static map, by name.
 fn open(location: &Location) -> Result<Arc<dyn BlockStore>> {
     static STORES: Mutex<BTreeMap<String, Arc<MemoryStore>>> = Mutex::new(BTreeMap::new());
     ensure!(!location.rest().is_empty(), Config, "give the store a name, as in `memory://kv`");
@@ -56,7 +57,7 @@ impl BlockStore for MemoryStore {
     }
 }
 
-// A derived one would print every byte.
+// A derived `Debug` would print every stored byte.
 impl fmt::Debug for MemoryStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("MemoryStore").finish_non_exhaustive()

@@ -1,5 +1,6 @@
-//! A host that knows the plugin only from a config, which may be given as the first argument.
-//! It exits with status 1 if the config's connector or backend is not found.
+//! A program that links the plugin, and selects it only through a config. The config may be given
+//! as the first argument. The program exits with status 1 if the config's connector or backend is
+//! not found.
 
 use std::process::ExitCode;
 

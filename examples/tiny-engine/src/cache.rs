@@ -1,7 +1,8 @@
 //! The KV cache's memory: `[layer][block][token][head][K, V][channel]` in f32.
 //!
-//! Connectors copy to and from some blocks on other threads while the model uses others. So no
-//! tensor or slice ever covers the pool, and tokens are copied in and out by pointer.
+//! Connectors copy to and from some blocks on other threads while the model uses other blocks. A
+//! tensor or a slice over the whole pool would alias those copies, so tokens are copied in and out
+//! by pointer.
 
 #![allow(unsafe_code)]
 
@@ -52,8 +53,8 @@ impl PagedCache {
         let rows = Tensor::cat(&[k, v], 2)?.flatten_all()?.to_vec1::<f32>()?;
         for (position, row) in (start..).zip(rows.chunks_exact(self.row_len())) {
             let slot = self.slot(layer, table, position);
-            // SAFETY: the slot is in bounds and in a block of the request's own. Its token is neither
-            // final nor being loaded, so no connector touches it.
+            // SAFETY: the slot is in bounds, in a block that belongs to this request. Its token is
+            // neither final nor being loaded, so no connector reads or writes it.
             unsafe { ptr::copy_nonoverlapping(row.as_ptr(), slot, row.len()) };
         }
         Ok(())
@@ -69,7 +70,8 @@ impl PagedCache {
         let mut rows = Vec::with_capacity(tokens * self.row_len());
         for position in 0..tokens {
             let slot = self.slot(layer, table, position);
-            // SAFETY: the slot is in bounds, and any load into it has ended, so others only read it.
+            // SAFETY: the slot is in bounds. Any load into it has ended, so other threads only read
+            // it.
             rows.extend_from_slice(unsafe { std::slice::from_raw_parts(slot, self.row_len()) });
         }
         let dim = self.head_dim;

@@ -15,7 +15,7 @@ use crate::{Ended, Event, Llama, Request};
 /// The most tokens in one forward pass.
 const STEP_TOKENS: usize = 256;
 
-/// The cache and its connectors.
+/// The size of the KV cache, and the config of its connectors.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
     /// Tokens in a block of the cache
@@ -33,7 +33,7 @@ struct Sequence {
     id: u64,
     handle: Handle,
     tokens: Vec<u32>,
-    /// How many of them the cache holds.
+    /// How many of `tokens` have their KV in the cache.
     computed: usize,
     max_len: usize,
 }
@@ -52,8 +52,8 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Allocates the cache and starts the connectors. Any thread may call `waker`, to end a
-    /// [sleep](Self::max_sleep).
+    /// Allocates the cache and starts the connectors. kvrelay calls `waker`, from any thread, when
+    /// a [sleeping](Self::max_sleep) engine should step again.
     pub fn new(
         model: Arc<Llama>,
         options: &Options,
@@ -72,7 +72,8 @@ impl Engine {
         })
     }
 
-    /// Queues a request. One that can never run ends in the next step, with the reason.
+    /// Queues a request. If the request can never run, the next step reports its end, with the
+    /// reason.
     pub fn add(&mut self, request: Request) {
         match self.check(&request).and_then(|()| self.kv.add(&request)) {
             Ok(handle) => self.waiting.push_back(Sequence {
@@ -102,7 +103,7 @@ impl Engine {
 
     /// Runs at most one forward pass, and returns what has happened since the last step.
     pub fn step(&mut self) -> Result<Vec<Event>> {
-        // A newcomer must not take the blocks that a running request waits for.
+        // A new request must not take the blocks that a running request is waiting for.
         if self.grow_running()? {
             self.admit_waiting()?;
         }
@@ -121,7 +122,7 @@ impl Engine {
         !(self.waiting.is_empty() && self.running.is_empty() && self.events.is_empty())
     }
 
-    /// Whether it has neither a request nor a transfer.
+    /// Whether the engine has no request, and no transfer is running.
     pub fn is_idle(&self) -> bool {
         !self.has_requests() && !self.kv.has_pending_work()
     }
@@ -131,12 +132,12 @@ impl Engine {
         self.kv.drain(within);
     }
 
-    /// How often a request has lost its blocks to an older one.
+    /// How many times a request has been preempted to make room for an older one.
     pub fn preemptions(&self) -> u64 {
         self.preemptions
     }
 
-    /// The blocks that requests and transfers have.
+    /// The number of blocks that requests use or transfers have pinned.
     pub fn blocks_in_use(&self) -> usize {
         self.kv.pool().blocks_in_use()
     }
@@ -155,8 +156,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Makes room for each running request's next token, at the expense of the youngest. Returns
-    /// false if one has to wait for a transfer to give blocks back.
+    /// Allocates room for each running request's next token, and preempts the youngest requests if
+    /// blocks run out. Returns false if it is better to wait for a transfer to unpin some.
     fn grow_running(&mut self) -> Result<bool> {
         let mut place = 0;
         while let Some(sequence) = self.running.get(place) {
@@ -173,7 +174,8 @@ impl Engine {
         Ok(true)
     }
 
-    /// Asks for every waiting request, because one far back may have a load that has ended.
+    /// Tries to admit every waiting request, and does not stop at the first that has no room. A
+    /// later one may have finished its load, and already have its blocks.
     fn admit_waiting(&mut self) -> Result<()> {
         for sequence in mem::take(&mut self.waiting) {
             match self.kv.admit(&sequence.handle)? {

@@ -11,7 +11,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 /// The model that the engine runs unless it is given another.
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
-/// With the tokenizer's config, `transformers` can load the same folder.
+/// The engine does not need `tokenizer_config.json`, but with it `transformers` can load the same
+/// folder.
 const FILES: [&str; 4] =
     ["config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors"];
 const SILENCE_LIMIT: Duration = Duration::from_secs(300);
@@ -47,7 +48,8 @@ fn is_hub_name(model: &str) -> bool {
 }
 
 async fn download(url: &str, folder: &Path, file: &str) -> Result<()> {
-    // `ring` builds far sooner than rustls's default. This fails only if one is installed already.
+    // `ring` compiles much faster than rustls's default provider. The call fails only if a provider
+    // is installed already.
     #[allow(deprecated)]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let client =
@@ -57,7 +59,7 @@ async fn download(url: &str, folder: &Path, file: &str) -> Result<()> {
     let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")?;
     let bar = response.content_length().map_or_else(ProgressBar::no_length, ProgressBar::new);
     let bar = bar.with_style(style).with_message(file.to_owned());
-    // The file gets its name only when it is whole.
+    // Download to a temporary name, so that an interrupted download is not mistaken for the file.
     fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
     let mut partial = tempfile::NamedTempFile::new_in(folder)?;
     while let Some(bytes) = response.chunk().await? {

@@ -12,14 +12,14 @@ use kvrelay::{
 };
 #[cfg(feature = "nixl")]
 use kvrelay_nixl as _;
-// A config can name the connectors that are linked.
+// Link the connectors' crates, so that a config can name them.
 use {kvrelay_handoff as _, kvrelay_offload as _, kvrelay_store as _};
 
 use crate::cache::PagedCache;
 use crate::pool::Pool;
 use crate::{Ended, Llama, Options, Request};
 
-/// The engine's allocator, as kvrelay calls it.
+/// Lets kvrelay use the engine's block allocator and prefix cache.
 impl BlockManager for Pool {
     fn cached(&self, _: RequestId, tokens: &[u32]) -> Coverage {
         Coverage::from_iter([(GroupId::new(0), 0..self.cached_tokens(tokens) as u32)])
@@ -46,7 +46,7 @@ impl BlockManager for Pool {
     }
 }
 
-/// The name of a request's table in the [`Pool`].
+/// The id of a request's block table in the [`Pool`].
 pub(crate) fn table_id(handle: &Handle) -> u64 {
     handle.id().get()
 }
@@ -69,8 +69,9 @@ impl Kv {
             .order(PageOrder::TokenMajor)
             .layout(&cache, config.num_hidden_layers as u32)?;
         #[allow(unsafe_code)]
-        // SAFETY: `pages` is that layout's one region, and its clone keeps it alive. The pool counts
-        // pins as references, and a request is computed only once it is ready, past what is final.
+        // SAFETY: `pages` is the layout's one region, and its clone keeps it alive. The pool counts
+        // pins as references, so it never reuses a pinned block. The model runs a request only
+        // after its load has ended, and writes only tokens that are not yet final.
         let memory = unsafe { RankMemory::new(layout, Host, &[pages.base()], pages.clone()) }?;
 
         let stack = match &options.kv_transfer_config {
@@ -88,7 +89,7 @@ impl Kv {
         Ok(self.0.add_request(request.id.to_string(), prompt, params(request))?)
     }
 
-    /// Lets a prefiller free what it keeps for a request that this engine turns away.
+    /// Tells the prefiller of a request that this engine rejects to free the request's blocks.
     pub(crate) fn reject(&mut self, request: &Request) {
         self.0.scheduler_mut().reject(params(request));
     }
@@ -97,7 +98,8 @@ impl Kv {
         Ok(self.0.admit(handle)?)
     }
 
-    /// After a forward pass: the cache holds `tokens` tokens, and `sampled` comes next.
+    /// Reports a forward pass: the cache now has the request's first `tokens` tokens, and `sampled`
+    /// is its next token, if one was sampled.
     pub(crate) fn computed(
         &mut self,
         handle: &Handle,
@@ -137,7 +139,7 @@ impl Kv {
         self.0.max_sleep()
     }
 
-    /// Whether pins will come off soon, so that waiting for a block beats preempting.
+    /// Whether blocks will be unpinned soon, so that it is better to wait than to preempt.
     pub(crate) fn frees_expected(&self) -> bool {
         self.0.scheduler().frees_expected()
     }
@@ -160,7 +162,7 @@ impl Kv {
 }
 
 impl crate::Engine {
-    /// For kvrelay's counts and the connectors' health.
+    /// kvrelay's scheduler driver, which has the counters and the connectors' health.
     pub fn kv_scheduler(&self) -> &Scheduler {
         self.kv.0.scheduler()
     }

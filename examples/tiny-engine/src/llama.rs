@@ -33,7 +33,7 @@ pub(crate) struct Config {
 impl Config {
     fn parse(bytes: &[u8]) -> Result<Self> {
         let json: Value = serde_json::from_slice(bytes)?;
-        // With any other value the weights would load, and the answers be wrong.
+        // With any other value the weights would load, but the answers would be wrong.
         for (key, supported) in [
             ("model_type", json!("llama")),
             ("hidden_act", json!("silu")),
@@ -63,10 +63,10 @@ impl Config {
     }
 }
 
-/// One request's share of a batch.
+/// The tokens of one request that a forward pass computes.
 pub(crate) struct Chunk<'a> {
     pub(crate) tokens: &'a [u32],
-    /// The position of the first of them. The cache holds all before it.
+    /// The position of the first of `tokens`. The cache has the KV of all earlier tokens.
     pub(crate) start: usize,
     pub(crate) table: &'a [usize],
 }
@@ -150,7 +150,8 @@ impl Llama {
         &self.config
     }
 
-    /// Of its files, so that no other model's KV is ever taken for this one's.
+    /// A hash of the model's files. It goes into the cache identity, so that another model's KV is
+    /// never loaded.
     pub(crate) fn digest(&self) -> &str {
         &self.digest
     }
@@ -204,7 +205,8 @@ impl Llama {
     }
 }
 
-/// `[new token][any token]`: minus infinity where the second comes after the first.
+/// The causal mask, `[new token][any token]`: minus infinity where the second token comes after the
+/// first.
 fn causal_mask(chunk: &Chunk) -> Result<Tensor> {
     let end = chunk.start + chunk.tokens.len();
     let row = |query| (0..end).map(move |key| if key > query { f32::NEG_INFINITY } else { 0.0 });

@@ -7,7 +7,8 @@ use blake3::Hash;
 pub(crate) struct Pool {
     block_size: usize,
     references: Vec<u32>,
-    /// Least recently used first. A free block stays in the prefix cache until it is taken.
+    /// Free blocks, least recently used first. A free block stays in the prefix cache until it is
+    /// allocated again.
     free: VecDeque<usize>,
     tables: HashMap<u64, Vec<usize>>,
     /// Full blocks, by the hash of all tokens up to their end.
@@ -49,7 +50,8 @@ impl Pool {
         self.cached_blocks(tokens).len() * self.block_size
     }
 
-    /// Makes a table for `tokens` that takes the first `shared` from the prefix cache, if it fits.
+    /// Makes the block table `id` for `tokens`, and takes the first `shared` tokens' blocks from
+    /// the prefix cache. Returns false, and changes nothing, if there are too few free blocks.
     pub(crate) fn open(&mut self, id: u64, tokens: &[u32], shared: usize) -> bool {
         let table = self.cached_blocks(&tokens[..shared]);
         let revived = table.iter().filter(|block| self.references[**block] == 0).count();
@@ -62,7 +64,7 @@ impl Pool {
         self.grow(id, tokens.len())
     }
 
-    /// Extends a table to hold `tokens`, and says whether there were blocks enough.
+    /// Extends a table to hold `tokens` tokens. Returns false if the free blocks ran out.
     pub(crate) fn grow(&mut self, id: u64, tokens: usize) -> bool {
         while !self.has_room(id, tokens) {
             let Some(block) = self.free.pop_front() else { return false };
@@ -75,7 +77,7 @@ impl Pool {
         true
     }
 
-    /// Enters the full blocks of `computed` tokens into the prefix cache.
+    /// Adds the full blocks of the `computed` tokens to the prefix cache.
     pub(crate) fn publish(&mut self, id: u64, computed: &[u32]) {
         for (prefix, block) in prefixes(computed, self.block_size).zip(&self.tables[&id]) {
             if *self.by_prefix.entry(prefix).or_insert(*block) == *block {
@@ -84,7 +86,8 @@ impl Pool {
         }
     }
 
-    /// Drops a table, tail first, so that the head of a prefix stays cached the longest.
+    /// Frees a table's blocks, last one first, so that the start of a prefix stays cached the
+    /// longest.
     pub(crate) fn close(&mut self, id: u64) {
         let table = self.tables.remove(&id).unwrap_or_default();
         table.into_iter().rev().for_each(|block| self.release(block));

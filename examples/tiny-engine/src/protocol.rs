@@ -1,4 +1,5 @@
-//! What goes into the engine and what comes out. `serve` has one of these on each line, as JSON.
+//! The engine's requests and events. The `serve` command reads and writes them as JSON, one on each
+//! line.
 
 use std::collections::BTreeMap;
 
@@ -9,22 +10,22 @@ use serde_json::Value;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Request {
-    /// The caller's name for it.
+    /// The caller's id for the request, which its events repeat.
     pub id: u64,
     /// Token ids.
     pub prompt: Vec<u32>,
     /// The most tokens to generate.
     pub max_tokens: usize,
-    /// What a router adds, as for vLLM.
+    /// The params that a router adds for a handoff, as in vLLM.
     #[serde(default)]
     pub kv_transfer_params: Value,
 }
 
-/// News of the request `id`.
+/// Something that has happened to the request `id`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
-    /// It has a new token.
+    /// The request has generated a token.
     Token {
         /// The request.
         id: u64,
@@ -33,38 +34,38 @@ pub enum Event {
         /// The natural logarithm of its probability.
         logprob: f32,
     },
-    /// It is over. Every request gets this once.
+    /// The request has ended. Every request gets this event once.
     End {
         /// The request.
         id: u64,
-        /// How it went.
+        /// The request's result.
         #[serde(flatten)]
         ended: Ended,
     },
 }
 
-/// How a request went.
+/// The result of a request that has ended.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Ended {
-    /// Why it was refused or cut off, if it was.
+    /// Why the request was rejected or aborted, if it was.
     pub error: Option<String>,
-    /// Where its prompt came from.
+    /// Where the KV of its prompt came from.
     pub usage: Usage,
-    /// After a prefill that is handed off, what to give the decoder.
+    /// After a prefill that is handed off, the params to put in the decoder's request.
     pub kv_transfer_params: Value,
 }
 
 /// Prompt tokens by source.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
-    /// All of them.
+    /// The length of the prompt, which is the sum of the next three fields.
     pub prompt_tokens: u64,
-    /// Those that the engine computed.
+    /// Tokens that the engine computed.
     pub local_compute: u64,
-    /// Those that its prefix cache had.
+    /// Tokens that the engine's prefix cache had.
     pub local_cache_hit: u64,
-    /// Those that connectors loaded.
+    /// Tokens that connectors loaded.
     pub external_kv_transfer: u64,
-    /// The same, by connector.
+    /// The loaded tokens, by the connector's name.
     pub by_connector: BTreeMap<String, u64>,
 }

@@ -1,4 +1,5 @@
-//! The latest batches. Every connection reads them at its own pace, so none has a queue.
+//! A bounded buffer of the latest batches. Every connection reads from it at its own pace, so a
+//! slow subscriber needs no queue of its own and delays nobody.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -7,35 +8,37 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
 
+/// A sequence number, and the encoded events that have it.
 pub(crate) type Batch = (u64, Arc<[u8]>);
 
 #[derive(Debug, Default)]
 struct State {
     batches: VecDeque<Arc<[u8]>>,
     bytes: usize,
-    /// The number of the next batch.
+    /// The sequence number that the next batch will get.
     end: u64,
-    /// The batch that each subscriber is to be sent next.
+    /// For each cursor's id, the sequence number of the next batch to send to that subscriber.
     cursors: HashMap<u64, u64>,
     cursors_made: u64,
 }
 
 #[derive(Debug)]
-pub(crate) struct Log {
+pub(crate) struct BatchBuffer {
     max_batches: usize,
     max_bytes: usize,
     state: Mutex<State>,
-    grown: Notify,
+    appended: Notify,
     cursor_changed: Condvar,
 }
 
-impl Log {
+impl BatchBuffer {
     pub(crate) fn new(max_batches: usize, max_bytes: usize) -> Self {
-        let (state, grown, cursor_changed) = Default::default();
-        Self { max_batches, max_bytes, state, grown, cursor_changed }
+        let (state, appended, cursor_changed) = Default::default();
+        Self { max_batches, max_bytes, state, appended, cursor_changed }
     }
 
-    /// The newest batch stays, however large.
+    /// Adds a batch, and drops the oldest ones to stay within the limits. The new batch is kept
+    /// even if it alone exceeds `max_bytes`.
     pub(crate) fn append(&self, batch: Vec<u8>) {
         let mut state = self.state.lock();
         while (state.batches.len() >= self.max_batches
@@ -47,28 +50,28 @@ impl Log {
         state.bytes += batch.len();
         state.batches.push_back(batch.into());
         state.end += 1;
-        self.grown.notify_waiters();
+        self.appended.notify_waiters();
     }
 
     pub(crate) fn end(&self) -> u64 {
         self.state.lock().end
     }
 
-    /// The first batch from `number` on that is still here.
+    /// The oldest batch still in the buffer whose sequence number is at least `number`.
     pub(crate) fn at_or_after(&self, number: u64) -> Option<Batch> {
         let state = self.state.lock();
         let first = state.end - state.batches.len() as u64;
-        let place = usize::try_from(number.saturating_sub(first)).ok()?;
-        Some((number.max(first), state.batches.get(place)?.clone()))
+        let index = usize::try_from(number.saturating_sub(first)).ok()?;
+        Some((number.max(first), state.batches.get(index)?.clone()))
     }
 
-    /// A place at the next batch.
-    pub(crate) fn follow(&self) -> Cursor<'_> {
+    /// A cursor for a new subscriber, which starts at the next batch to be appended.
+    pub(crate) fn new_cursor(&self) -> Cursor<'_> {
         let State { end, cursors, cursors_made, .. } = &mut *self.state.lock();
         *cursors_made += 1;
         cursors.insert(*cursors_made, *end);
         self.cursor_changed.notify_all();
-        Cursor { log: self, id: *cursors_made, next: *end }
+        Cursor { buffer: self, id: *cursors_made, next: *end }
     }
 
     pub(crate) fn wait_for_subscriber(&self, within: Duration) -> bool {
@@ -86,35 +89,36 @@ impl Log {
     }
 }
 
-/// How far one subscriber has come.
+/// One subscriber's position in the buffer.
 pub(crate) struct Cursor<'a> {
-    log: &'a Log,
+    buffer: &'a BatchBuffer,
     id: u64,
     next: u64,
 }
 
 impl Cursor<'_> {
-    /// Waits for the next batch. One that has fallen behind skips what is gone.
+    /// Waits for the next batch. If the subscriber has fallen behind, this skips the batches that
+    /// have been dropped.
     pub(crate) async fn batch(&self) -> Batch {
         loop {
-            let grown = self.log.grown.notified();
-            match self.log.at_or_after(self.next) {
+            let appended = self.buffer.appended.notified();
+            match self.buffer.at_or_after(self.next) {
                 Some(batch) => return batch,
-                None => grown.await,
+                None => appended.await,
             }
         }
     }
 
     pub(crate) fn sent(&mut self, number: u64) {
         self.next = number + 1;
-        self.log.state.lock().cursors.insert(self.id, self.next);
-        self.log.cursor_changed.notify_all();
+        self.buffer.state.lock().cursors.insert(self.id, self.next);
+        self.buffer.cursor_changed.notify_all();
     }
 }
 
 impl Drop for Cursor<'_> {
     fn drop(&mut self) {
-        self.log.state.lock().cursors.remove(&self.id);
-        self.log.cursor_changed.notify_all();
+        self.buffer.state.lock().cursors.remove(&self.id);
+        self.buffer.cursor_changed.notify_all();
     }
 }

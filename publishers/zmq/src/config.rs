@@ -4,8 +4,9 @@ use kvrelay_core::config::{Bounded, Json};
 use kvrelay_core::{Result, error};
 use serde::Deserialize;
 
-/// Where and how a [`Publisher`](crate::Publisher) publishes, in the keys of vLLM's
-/// `--kv-events-config` where they mean the same. `docs/events.md` lists them.
+/// The settings of a [`Publisher`](crate::Publisher): its endpoints, its topic and how many batches
+/// it keeps. A setting that vLLM's `--kv-events-config` also has uses the same key.
+/// `docs/events.md` lists them.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct PublisherConfig {
@@ -35,7 +36,7 @@ impl Default for PublisherConfig {
 }
 
 impl PublisherConfig {
-    /// Reads a JSON object. An error gives the key that caused it.
+    /// Reads the settings from a JSON object. An error names the key that caused it.
     pub fn from_json(json: &str) -> Result<Self> {
         Json::parse(json)?.read()
     }
@@ -46,7 +47,8 @@ impl PublisherConfig {
         Self { data_parallel_rank: rank, ..self }
     }
 
-    /// The host and port of this rank.
+    /// Parses `endpoint` into a host and a port, and adds `data_parallel_rank` to the port unless
+    /// it is 0.
     pub(crate) fn address(&self, endpoint: &str) -> Result<(String, u16)> {
         let (host, port) = endpoint
             .strip_prefix("tcp://")
@@ -67,6 +69,6 @@ impl PublisherConfig {
         let (host, port) = self.address(endpoint)?;
         TcpListener::bind((if host == "*" { "0.0.0.0" } else { &host }, port))
             .and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
-            .map_err(|cause| error!(Config, "cannot listen on {host}:{port}: {cause}"))
+            .map_err(|cause| error!(Config, "cannot listen on {host}:{port}").with_source(cause))
     }
 }

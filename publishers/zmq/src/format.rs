@@ -1,4 +1,5 @@
-//! vLLM's `KVEventBatch` in MessagePack: an array of the time, the events and the rank.
+//! Encodes events as vLLM's `KVEventBatch`: a MessagePack array of the time, the events and the
+//! data-parallel rank.
 //!
 //! No event has `ownership`, because Dynamo drops an event with an owner that it does not know.
 
@@ -50,7 +51,7 @@ pub(crate) struct Format {
 impl Format {
     pub(crate) fn batch(self, events: &[CacheEvent]) -> Result<Vec<u8>, rmp_serde::encode::Error> {
         let mut events: Vec<_> = events.iter().filter_map(|event| self.event(event)).collect();
-        // vLLM's names no tier, so one says it for all.
+        // Each tier reports a reset, but vLLM's `AllBlocksCleared` names no tier, so one is enough.
         events
             .dedup_by(|a, b| matches!((a, b), (Event::AllBlocksCleared, Event::AllBlocksCleared)));
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
@@ -102,7 +103,7 @@ impl Format {
     }
 }
 
-/// The tokens that follow each block.
+/// For each block, the tokens after it that a drafter's KV depends on. `None` without a drafter.
 fn lookaheads(blocks: &Stored) -> Option<Vec<Vec<u32>>> {
     let after = |block: usize| {
         let rest = blocks.tokens.iter().skip((block + 1) * blocks.block_size as usize);

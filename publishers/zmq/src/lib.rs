@@ -12,11 +12,11 @@
 //! # Ok::<(), kvrelay_core::Error>(())
 //! ```
 
+mod buffer;
 mod config;
 mod format;
-mod log;
 mod publisher;
-mod sessions;
+mod serve;
 mod zmtp;
 
 pub use config::PublisherConfig;

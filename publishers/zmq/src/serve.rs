@@ -1,27 +1,29 @@
-//! What is said on one connection.
+//! Serves one connection, either of a subscriber or of a client that asks for replays.
 
 use std::io::Result;
 
 use tokio::net::TcpStream;
 
-use crate::log::{Batch, Cursor, Log};
+use crate::buffer::{Batch, BatchBuffer, Cursor};
 use crate::zmtp::{Connection, Incoming};
 
 const END_OF_REPLAY: [u8; 8] = (-1i64).to_be_bytes();
 
-/// The sockets of vLLM's publisher.
+/// Which of the two sockets of vLLM's publisher a connection belongs to.
 #[derive(Clone, Copy)]
 pub(crate) enum Socket {
+    /// The PUB socket, which sends each new batch to its subscribers.
     Live,
+    /// The ROUTER socket, which sends recent batches again on request.
     Replay,
 }
 
 impl Socket {
-    /// Returns when the peer has gone.
-    pub(crate) async fn serve(self, stream: TcpStream, log: &Log, topic: &[u8]) {
+    /// Serves the connection until it closes or fails.
+    pub(crate) async fn serve(self, stream: TcpStream, buffer: &BatchBuffer, topic: &[u8]) {
         let ended = match self {
-            Self::Live => live(stream, log, topic).await,
-            Self::Replay => replay(stream, log, topic).await,
+            Self::Live => live(stream, buffer, topic).await,
+            Self::Replay => replay(stream, buffer, topic).await,
         };
         if let Err(cause) = ended {
             tracing::debug!(%cause, "a connection for cache events has ended");
@@ -29,16 +31,19 @@ impl Socket {
     }
 }
 
-async fn live(stream: TcpStream, log: &Log, topic: &[u8]) -> Result<()> {
+async fn live(stream: TcpStream, buffer: &BatchBuffer, topic: &[u8]) -> Result<()> {
     let mut connection = Connection::open(stream, "PUB").await?;
-    // There is one topic, so the length of a subscription that matches it says which it is.
+    // A ZeroMQ subscription is a prefix of a topic. There is only one topic, so a matching
+    // subscription is identified by its length, which indexes `subscribed`.
     let (mut subscribed, mut cursor) = (vec![false; topic.len() + 1], None);
     loop {
         let incoming = tokio::select! {
             incoming = connection.receive() => incoming?,
             Some((number, batch)) = next(cursor.as_ref()) => {
                 connection.send(&[topic, &number.to_be_bytes(), &batch]).await?;
-                cursor.iter_mut().for_each(|cursor| cursor.sent(number));
+                if let Some(cursor) = &mut cursor {
+                    cursor.sent(number);
+                }
                 continue;
             }
         };
@@ -52,7 +57,7 @@ async fn live(stream: TcpStream, log: &Log, topic: &[u8]) -> Result<()> {
                 }
             }
         }
-        cursor = subscribed.contains(&true).then(|| cursor.unwrap_or_else(|| log.follow()));
+        cursor = subscribed.contains(&true).then(|| cursor.unwrap_or_else(|| buffer.new_cursor()));
     }
 }
 
@@ -60,7 +65,7 @@ async fn next(cursor: Option<&Cursor<'_>>) -> Option<Batch> {
     Some(cursor?.batch().await)
 }
 
-async fn replay(stream: TcpStream, log: &Log, topic: &[u8]) -> Result<()> {
+async fn replay(stream: TcpStream, buffer: &BatchBuffer, topic: &[u8]) -> Result<()> {
     let mut connection = Connection::open(stream, "ROUTER").await?;
     loop {
         let first = match connection.receive().await? {
@@ -79,8 +84,8 @@ async fn replay(stream: TcpStream, log: &Log, topic: &[u8]) -> Result<()> {
             );
             continue;
         };
-        let end = log.end();
-        while let Some((number, batch)) = log.at_or_after(next).filter(|(at, _)| *at < end) {
+        let end = buffer.end();
+        while let Some((number, batch)) = buffer.at_or_after(next).filter(|(at, _)| *at < end) {
             connection.send(&[b"", topic, &number.to_be_bytes(), &batch]).await?;
             next = number + 1;
         }

@@ -1,7 +1,7 @@
 //! As much of ZeroMQ's wire protocol, ZMTP 3.0 without security, as a publisher needs.
 //!
-//! The `zeromq` crate would not do: for a subscriber that has stopped reading, its PUB socket
-//! queues without limit and its XPUB socket stalls the others. libzmq needs a C++ build.
+//! The `zeromq` crate does not fit: when a subscriber stops reading, its PUB socket queues without
+//! limit, and its XPUB socket stalls the other subscribers. libzmq would need a C++ build.
 
 use std::io::{Error, ErrorKind, Result};
 use std::time::Duration;
@@ -12,13 +12,13 @@ use tokio::net::TcpStream;
 const MORE: u8 = 1;
 const LONG: u8 = 2;
 const COMMAND: u8 = 4;
-/// Peers send only topics, sequence numbers and their names.
+/// Peers send only subscriptions, sequence numbers and handshake commands, which are all short.
 const MAX_MESSAGE_BYTES: usize = 4096;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) enum Incoming {
     Message(Vec<Vec<u8>>),
-    /// Its name after the name's length, and then its data.
+    /// A ZMTP command: one byte for the length of its name, the name, and then its data.
     Command(Vec<u8>),
 }
 
@@ -27,12 +27,13 @@ pub(crate) struct Connection {
     unread: Vec<u8>,
 }
 
-fn refusal(why: &str) -> Error {
+fn invalid_data(why: &str) -> Error {
     Error::new(ErrorKind::InvalidData, why)
 }
 
 impl Connection {
-    /// Greets the peer as a socket of `kind`. One that cannot pair with that hangs up.
+    /// Does the ZMTP handshake as a socket of type `kind`, such as `PUB`. The peer's type is not
+    /// checked here, because a peer of an incompatible type closes the connection itself.
     pub(crate) async fn open(stream: TcpStream, kind: &str) -> Result<Self> {
         stream.set_nodelay(true)?;
         let mut connection = Self { stream, unread: Vec::new() };
@@ -48,24 +49,24 @@ impl Connection {
         let mut theirs = [0; 64];
         self.stream.read_exact(&mut theirs).await?;
         if theirs[0] != 0xff || theirs[10] < 3 || theirs[12..32] != ours[12..32] {
-            return Err(refusal("it does not speak ZMTP 3 with the NULL mechanism"));
+            return Err(invalid_data("it does not speak ZMTP 3 with the NULL mechanism"));
         }
         let length = (kind.len() as u32).to_be_bytes();
         self.command(&[b"\x05READY\x0bSocket-Type", &length[..], kind.as_bytes()].concat()).await?;
         match self.receive().await? {
             Incoming::Command(command) if command.starts_with(b"\x05READY") => Ok(()),
-            _ => Err(refusal("it did not say that it is ready")),
+            _ => Err(invalid_data("it did not say that it is ready")),
         }
     }
 
-    /// Nothing is lost if this is cancelled.
+    /// Reads the next message or command. It is cancel-safe: partial input stays in `unread`.
     pub(crate) async fn receive(&mut self) -> Result<Incoming> {
         loop {
             if let Some((incoming, bytes)) = parse(&self.unread) {
                 self.unread.drain(..bytes);
                 return Ok(incoming);
             } else if self.unread.len() > MAX_MESSAGE_BYTES {
-                return Err(refusal("its message is too long"));
+                return Err(invalid_data("its message is too long"));
             } else if self.stream.read_buf(&mut self.unread).await? == 0 {
                 return Err(ErrorKind::UnexpectedEof.into());
             }
@@ -80,7 +81,8 @@ impl Connection {
         self.stream.write_all(&bytes).await
     }
 
-    /// A peer that sends heartbeats hangs up on silence.
+    /// Answers a `PING` with a `PONG`. A peer that sends heartbeats disconnects if it gets no
+    /// answer.
     pub(crate) async fn answer_if_ping(&mut self, command: &[u8]) -> Result<()> {
         match command.strip_prefix(b"\x04PING").and_then(|ping| ping.get(2..)) {
             Some(context) => self.command(&[b"\x04PONG", context].concat()).await,
@@ -103,7 +105,8 @@ fn put_frame(bytes: &mut Vec<u8>, flags: u8, body: &[u8]) {
     bytes.extend_from_slice(body);
 }
 
-/// The first message or command with its length, if all of it is there.
+/// Parses the first message or command in `bytes`, and returns it with the number of bytes that it
+/// took. `None` if it is incomplete.
 fn parse(bytes: &[u8]) -> Option<(Incoming, usize)> {
     let (mut frames, mut rest) = (Vec::new(), bytes);
     loop {

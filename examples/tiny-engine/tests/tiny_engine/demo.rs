@@ -52,7 +52,7 @@ fn three_ways_give_the_answer_of_transformers() {
         let counts = ["prompt_tokens", "local_compute", "external_kv_transfer", "by_connector"];
         let expected = [json!(prompt), json!(prompt - loaded), json!(loaded), by_connector];
         assert_eq!(counts.map(|count| report[way][count].clone()), expected, "{way}");
-        // Only the document says so, and only its KV was moved.
+        // The year is only in the document, whose KV was loaded and not computed.
         assert!(report[way]["text"].as_str().unwrap().contains("1874"), "{}", report[way]);
         assert!(report[way]["ttft_ms"].is_f64());
     }

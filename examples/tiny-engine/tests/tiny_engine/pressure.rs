@@ -68,7 +68,8 @@ impl Run {
         let pins = self.engine.kv_scheduler().stats().pins;
         self.engine.add(request(id));
         let due = |run: &Self| match id % 5 {
-            // Before it is looked up; as its load or its first save begins; as it decodes.
+            // The moments are: before its lookup, as its load or its first save begins, and as it
+            // decodes.
             0 => true,
             1 => run.engine.kv_scheduler().stats().pins > pins,
             _ => run.answers.get(&id).is_some_and(|answer| answer.len() >= 2),

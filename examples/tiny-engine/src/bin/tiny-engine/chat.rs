@@ -1,4 +1,4 @@
-//! Between text and tokens, in the ChatML format that SmolLM2 was tuned on.
+//! Converts between text and tokens, in the ChatML format that SmolLM2 was tuned on.
 
 use std::path::Path;
 

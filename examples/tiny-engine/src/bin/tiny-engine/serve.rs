@@ -16,7 +16,7 @@ const DRAIN: Duration = Duration::from_secs(10);
 
 enum Input {
     Request(Request),
-    /// A connector has news.
+    /// kvrelay's waker was called, as when a transfer has ended.
     Wake,
     End(Result<()>),
 }
@@ -44,7 +44,8 @@ impl Server {
         self.run(Some(Ok(())), emit)
     }
 
-    /// A line that is no request ends the input. The requests before it are still served.
+    /// Serves the requests on standard input. A line that is not a valid request ends the input,
+    /// but the requests before it are still served.
     pub(crate) fn serve_standard_streams(self) -> Result<()> {
         let sender = self.sender.clone();
         thread::spawn(move || drop(sender.send(Input::End(read_requests(&sender)))));
@@ -84,7 +85,7 @@ fn read_requests(sender: &Sender<Input>) -> Result<()> {
         let request = serde_json::from_str(&line?);
         let request =
             request.with_context(|| format!("line {number} of the input is no request"))?;
-        // It fails only when the server is gone.
+        // Sending fails only when the server has stopped.
         drop(sender.send(Input::Request(request)));
     }
     Ok(())

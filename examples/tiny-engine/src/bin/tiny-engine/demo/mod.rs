@@ -18,8 +18,8 @@ const DOCUMENT: &str = include_str!("document.txt");
 const QUESTION: &str = "Who built the lighthouse on Harrow Skerry, and in what year?";
 const PREFILLER_BLOCK: u32 = 32;
 const DECODER_BLOCK: u32 = 16;
-/// A store keeps whole chunks, and the engine computes the rest of the prompt. On a CPU the rest of
-/// a default chunk, up to 255 tokens, would take most of the time.
+/// A store keeps only whole chunks, and the engine computes the rest of the prompt. With the
+/// default chunk that is up to 255 tokens, which on a CPU would take most of the measured time.
 const STORE_CHUNK: u32 = 16;
 
 #[derive(clap::Args)]
@@ -49,7 +49,7 @@ pub(crate) fn run(model: &Path, options: &Options) -> Result<()> {
         EngineProcess::start(model, block_size, &stack(&stores.path().join(store)))
     };
 
-    // It has a store of its own, so that it leaves nothing for the others to find.
+    // The cold decoder gets a separate store, so that the later runs cannot hit what it saves.
     eprintln!("cold: a decoder computes all {} tokens", prompt.len());
     let mut decoder = start(DECODER_BLOCK, "cold")?;
     let cold = decoder.generate(&question(Value::Null))?;
@@ -87,7 +87,8 @@ pub(crate) fn run(model: &Path, options: &Options) -> Result<()> {
     report.check()
 }
 
-/// TCP comes before the store, so that a handoff takes nothing from what the prefiller has saved.
+/// Lists TCP before the store. The first child that has some tokens loads them, so the handoff run
+/// then reads from the prefiller, and not from what the prefiller has saved.
 fn stack(store: &Path) -> Value {
     let connector = |name, extra| json!({"kv_connector": name, "kv_connector_extra_config": extra});
     let connectors = [

@@ -15,12 +15,13 @@ use crate::serve::READY;
 pub(super) struct Reply {
     pub(super) tokens: Vec<u32>,
     pub(super) logprobs: Vec<f32>,
-    /// From writing the request to reading its first token.
+    /// The time from writing the request to reading its first token.
     pub(super) ttft: Duration,
     pub(super) ended: Ended,
 }
 
-/// It is killed when this is dropped, or when this process dies.
+/// An engine in a child process. The child is killed when this is dropped, or when this process
+/// dies.
 pub(super) struct EngineProcess {
     child: Child,
     output: Lines<BufReader<ChildStdout>>,
@@ -70,7 +71,7 @@ impl EngineProcess {
         }
     }
 
-    /// Ends its input, upon which it finishes its saves and exits.
+    /// Closes the engine's input, which makes it finish its saves and exit.
     pub(super) fn stop(mut self) -> Result<()> {
         drop(self.child.stdin.take());
         let status = self.child.wait()?;
@@ -85,7 +86,7 @@ impl EngineProcess {
 
 impl Drop for EngineProcess {
     fn drop(&mut self) {
-        // Either fails only if the child has gone already.
+        // These fail only if the child has exited already.
         let _ = self.child.kill();
         let _ = self.child.wait();
     }

@@ -1,4 +1,4 @@
-//! What the demo has seen.
+//! The demo's results.
 
 use std::fmt;
 use std::path::Path;
@@ -21,7 +21,7 @@ out the prefiller's work, prefill_ms. The store's files were just written, so th
 pub(super) struct Answer {
     text: String,
     ttft_ms: f64,
-    /// The cold path's time to the first token, over this one's.
+    /// The cold run's time to the first token, divided by this run's.
     times_sooner: f64,
     #[serde(flatten)]
     usage: Usage,
