@@ -52,8 +52,9 @@ class StoreConnector(_Connector):
 
 
 def __getattr__(name: str) -> NoReturn:
-    # vLLM's factory would replace the text of an AttributeError. Any other caller, such as
-    # `hasattr` or an import, relies on getting one.
+    # vLLM's factory replaces an AttributeError with its own message, so it gets our error, which
+    # lists the valid names. Any other caller, such as `hasattr` or an import, relies on getting an
+    # AttributeError.
     frame = inspect.currentframe()
     caller = frame.f_back if frame else None
     if caller and caller.f_globals.get("__name__") == KVConnectorFactory.__module__:
@@ -61,8 +62,8 @@ def __getattr__(name: str) -> NoReturn:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-def _publish(name: str) -> None:
-    # A vendor's wheel links more connectors than those above.
+def _register(name: str) -> None:
+    # A vendor's wheel may link more connectors than those above. Give each a class.
     globals().setdefault(name, type(name, (_Connector,), {"__module__": __name__}))
     # vLLM looks a MultiConnector's children up in its own registry, to see that they support HMA.
     if name not in KVConnectorFactory._registry:
@@ -70,4 +71,4 @@ def _publish(name: str) -> None:
 
 
 for _name in kvrelay.connectors():
-    _publish(_name)
+    _register(_name)

@@ -1,4 +1,4 @@
-"""What names a LoRA adapter's weights in a key."""
+"""Identifies a LoRA adapter's weights, so that keys change when the weights do."""
 
 import hashlib
 import json
@@ -16,6 +16,7 @@ _SETTINGS = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 
 _Stamp = list[tuple[int, int, int]]
+"""The inode, size and change time of each file, which show cheaply whether it has changed."""
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,12 @@ class Adapter:
     weights: str | None = None
     """A digest of its files, where the scheduler can read them."""
     replaces_another: bool = False
-    """This engine has seen other weights under its name and path."""
+    """Whether this engine has seen other weights under the same name and path."""
 
 
 @dataclass
 class _Files:
-    """Those behind one of vLLM's adapter ids."""
+    """What was last seen of the files of one of vLLM's adapter ids."""
 
     stamp: _Stamp
     weights: str
@@ -43,21 +44,27 @@ class Adapters:
         self._versions: dict[tuple[str, str], set[str]] = {}
 
     def identify(self, lora: Any, nonce: str) -> Adapter:
-        """The key of an adapter whose weights are unknown holds `nonce`."""
+        """Identifies the adapter of a `LoRARequest`.
+
+        If its files have changed while it was loaded, its key includes the request's random
+        `nonce`, so that the request shares no KV with any other.
+        """
         key = [lora.lora_name, lora.lora_path]
         if lora.is_3d_lora_weight:
             key.append("3d")
-        files = self._look_at(lora) if self._fingerprint else None
+        files = self._read_files(lora) if self._fingerprint else None
         if files is None:
             return Adapter(json.dumps(key))
         versions = self._versions.setdefault((lora.lora_name, lora.lora_path), set())
         versions.add(files.weights)
-        # vLLM tells no connector when it reads an id's files again, so the workers may have either.
+        # vLLM does not tell a connector when it reloads an adapter's files, so the workers may have
+        # either the old weights or the new.
         if files.changed:
             key.append(nonce)
         return Adapter(json.dumps(key), files.weights, len(versions) > 1)
 
-    def _look_at(self, lora: Any) -> _Files | None:
+    def _read_files(self, lora: Any) -> _Files | None:
+        """Hashes the adapter's files if they are new or have changed. None if never readable."""
         known = self._files.get((lora.lora_int_id, lora.lora_path))
         try:
             paths = _files_in(_folder_of(lora.lora_path))
@@ -66,7 +73,8 @@ class Adapters:
                 return known
             weights = _digest_of(paths)
         except (OSError, ValueError):
-            # A loaded adapter outlives its files, and a remote worker's files may not be here.
+            # The files may have been deleted since vLLM loaded them, or may exist only on a remote
+            # worker's machine.
             return known
         if known is None:
             known = self._files[lora.lora_int_id, lora.lora_path] = _Files(stamp, weights)
@@ -91,7 +99,7 @@ def _folder_of(lora_path: str) -> Path:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """The settings, which hold the scale, and the file of weights that vLLM prefers."""
+    """The adapter's config, which has its scale, and the weights file that vLLM would pick."""
     weights = next((name for name in _WEIGHTS if (folder / name).is_file()), _WEIGHTS[0])
     return [folder / _SETTINGS, folder / weights]
 
@@ -101,5 +109,5 @@ def _stamp_of(paths: list[Path]) -> _Stamp:
 
 
 def _digest_of(paths: list[Path]) -> str:
-    """The scheduler waits for it, once for each load of an adapter, so large files are sampled."""
+    """Samples large files, because the scheduler blocks on this once for each adapter loaded."""
     return hashlib.sha256("".join(map(fingerprint_of_file, paths)).encode()).hexdigest()

@@ -1,4 +1,7 @@
-"""Finds objects of vLLM's that it never hands to a connector, among the callers of a hook."""
+"""Finds vLLM's scheduler and model runner by walking up the call stack of a hook.
+
+vLLM never passes those objects to a connector.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -8,7 +11,10 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 
 def calling_scheduler() -> Any:
-    """None on a worker, and for the hooks that vLLM's engine core calls itself."""
+    """The vLLM `Scheduler` that is calling the current hook.
+
+    It is None on a worker, and in the hooks that vLLM's engine core calls directly.
+    """
     return _nearest(lambda kind: issubclass(kind, Scheduler))
 
 
@@ -17,6 +23,7 @@ def calling_model_runner() -> Any:
 
 
 def _nearest(is_wanted: Callable[[type], bool]) -> Any:
+    """The `self` of the innermost calling method whose class satisfies `is_wanted`, or None."""
     frame = inspect.currentframe()
     while frame is not None:
         caller = frame.f_locals.get("self")

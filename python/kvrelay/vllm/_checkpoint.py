@@ -14,10 +14,10 @@ from pathlib import Path
 import huggingface_hub
 import msgspec
 
-# These two decide every fingerprint, and so the keys of stored data.
+# Changing either of these changes every fingerprint, and so the keys of all stored data.
 _SAMPLES = 4096
 _SAMPLE_BYTES = 16 << 10
-# A network file system answers many reads at once.
+# Parallel reads hide the latency of a network file system.
 _THREADS = 16
 
 _INDEX = "model.safetensors.index.json"
@@ -28,7 +28,8 @@ _OTHER_FILES = ("*.bin", "*.pt", "*.gguf")
 _NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler")
 
 
-# A large model lists 100,000 tensors, which these read several times faster than `json` does.
+# A large model lists 100,000 tensors. msgspec parses them into these structs several times faster
+# than `json` would.
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
@@ -63,7 +64,10 @@ def local_path(model: str, revision: str | None, cache_dir: str | None = None) -
 
 
 def fingerprint(path: Path, load_format: str = "auto") -> str | None:
-    """Of the weights that vLLM's `load_format` takes from `path`, or None if there are none."""
+    """The fingerprint of the weights that vLLM's `load_format` would load from `path`.
+
+    It is None if there are no such weights.
+    """
     with ThreadPoolExecutor(_THREADS) as pool:
         by_file = pool.map(_tensors_in, _weight_files(path, load_format))
         tensors = [tensor for members in by_file for tensor in members]
@@ -80,12 +84,15 @@ def fingerprint(path: Path, load_format: str = "auto") -> str | None:
 
 
 def fingerprint_of_file(file: Path) -> str:
-    """Of a sample of up to 16 MiB, spread evenly over the file."""
+    """A hash of a sample of up to 16 MiB, spread evenly over the file."""
     return _digest(_Tensor("", file, 0, file.stat().st_size), _SAMPLES // 4).hex()
 
 
 def _weight_files(path: Path, load_format: str) -> list[Path]:
-    """In vLLM's order of preference, since a repository may have its weights in two formats."""
+    """The files that vLLM would load.
+
+    A repository may have its weights in two formats, so this tries them in vLLM's order.
+    """
     if path.is_file():
         return [path]
     patterns = {
@@ -121,12 +128,16 @@ def _tensors_in(file: Path) -> list[_Tensor]:
 
 
 def _priority(tensor: _Tensor) -> tuple[bool, int, str]:
-    """Only mixtures of experts have more tensors than samples. All but their experts are read."""
+    """The order in which tensors are picked for the sample, with experts last.
+
+    Only a mixture of experts has more tensors than there are samples, and all its other tensors are
+    then still read.
+    """
     return ".experts." in tensor.name, zlib.crc32(tensor.name.encode()), tensor.name
 
 
 def _digest(tensor: _Tensor, samples: int) -> bytes:
-    """Reads the middle of each of `samples` equal stretches, which covers all of a small tensor."""
+    """Hashes the middle of each of `samples` equal ranges. That covers all of a small tensor."""
     digest = hashlib.sha256(f"{tensor.name} {tensor.size} ".encode())
     stretch = max(_SAMPLE_BYTES, -(-tensor.size // samples))
     with tensor.file.open("rb", buffering=0) as stream:

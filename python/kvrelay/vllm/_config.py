@@ -1,4 +1,4 @@
-"""From vLLM's `--kv-transfer-config` to a stack's."""
+"""Translates vLLM's `--kv-transfer-config` into the config of a kvrelay stack."""
 
 import difflib
 import importlib.util
@@ -16,6 +16,7 @@ from kvrelay.vllm import _keys, _policy, _tiers
 from kvrelay.vllm._keys import EXTRA as _EXTRA
 
 HANDOFFS = ("NixlConnector", "TcpConnector")
+# Connectors that only copy, and never register the cache's memory with a device.
 _COPYING = (
     "MultiConnector",
     "OffloadingConnector",
@@ -23,7 +24,7 @@ _COPYING = (
     "StoreConnector",
     "TcpConnector",
 )
-# Names of vLLM's that become one of kvrelay's connectors.
+# vLLM's connectors that are translated into a kvrelay connector of another name.
 ALIASES = ("NixlPullConnector", "SimpleCPUOffloadConnector")
 
 
@@ -59,7 +60,10 @@ def kinds_by_name(connector: Any) -> Iterator[tuple[str, str]]:
 
 
 def registers_memory(kv_transfer_config: Any) -> bool:
-    """Whether a device may know the cache's physical pages. A vendor's connector might."""
+    """Whether a connector may register the cache's physical pages with a device, as NIXL does.
+
+    A vendor's connector is assumed to.
+    """
     return any(kind not in _COPYING for _, kind in kinds_by_name(vars(kv_transfer_config)))
 
 
@@ -90,13 +94,14 @@ def _stack(vllm_config: Any, extra: dict[str, Any]) -> dict[str, Any]:
     stack: dict[str, Any] = _connector(root, "", vllm_config, policies)
     not_tiers = (*HANDOFFS, "MultiConnector")
     tiers = [name for name, kind in kinds_by_name(stack) if kind not in not_tiers]
-    return stack | {_policy.KEY: _policy.settle(given, policies, tiers)}
+    return stack | {_policy.KEY: _policy.resolve(given, policies, tiers)}
 
 
 def _connector(given: Any, path: str, vllm_config: Any, policies: dict[str, Any]) -> Any:
-    """Moves each child's failure policy to `policies`, under its path.
+    """Translates the config of one connector, and of its children.
 
-    What is malformed passes through, since the stack's own errors name its path.
+    A child's failure policy is moved out of its config into `policies`, under its path. Malformed
+    values are passed on unchanged, because the stack's own errors name their paths.
     """
     if not isinstance(given, dict):
         return given
@@ -109,7 +114,7 @@ def _connector(given: Any, path: str, vllm_config: Any, policies: dict[str, Any]
     if kind not in ("MultiConnector", *connectors(), *ALIASES):
         raise unknown_connector(kind, path)
     buffer = config.pop("kv_buffer_device", None)
-    # A connector that only copies has no transfer buffer, in vLLM or here.
+    # A connector that only copies has no transfer buffer, in vLLM or here, so it ignores the key.
     if kind not in _COPYING and buffer not in (None, vllm_config.device_config.device_type):
         advice = (
             f"the cache is on `{vllm_config.device_config.device_type}`, from where kvrelay moves "
@@ -142,7 +147,7 @@ def _connector(given: Any, path: str, vllm_config: Any, policies: dict[str, Any]
 
 
 def find_nixl() -> str | None:
-    """The library in an installed NIXL wheel, that for torch's CUDA version first."""
+    """The path of the library in an installed NIXL wheel, preferring torch's CUDA version."""
     ours = (torch.version.cuda or "").partition(".")[0]
     for cuda in sorted(("13", "12"), key=lambda version: version != ours):
         package = importlib.util.find_spec(f"nixl_cu{cuda}")

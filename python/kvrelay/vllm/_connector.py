@@ -1,4 +1,4 @@
-"""vLLM's hooks, each handed to the half that it belongs to."""
+"""vLLM's connector hooks. Each is forwarded to `ConnectorScheduler` or `ConnectorWorker`."""
 
 from typing import Any
 
@@ -9,11 +9,11 @@ from kvrelay import Error
 from kvrelay.vllm import _policy, _versions
 from kvrelay.vllm._callers import calling_scheduler
 from kvrelay.vllm._config import registers_memory, translate
-from kvrelay.vllm._messages import Greeting, Reports, Step
+from kvrelay.vllm._messages import Handshake, Reports, Step
 from kvrelay.vllm._metrics import PromMetrics, Stats
-from kvrelay.vllm._scheduler import SchedulerHalf
+from kvrelay.vllm._scheduler import ConnectorScheduler
 from kvrelay.vllm._support import check_support
-from kvrelay.vllm._worker import WorkerHalf
+from kvrelay.vllm._worker import ConnectorWorker
 
 
 class Connector(KVConnectorBase_V1, SupportsHMA):
@@ -28,20 +28,20 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         if self._vllm_scheduler is not None:
             _policy.inherit(vllm_config, self._vllm_scheduler.vllm_config)
         self._config = translate(vllm_config)
-        self._scheduler_half: SchedulerHalf | None = None
-        self._worker_half: WorkerHalf | None = None
+        self._scheduler_side: ConnectorScheduler | None = None
+        self._worker_side: ConnectorWorker | None = None
 
     @property
-    def _scheduler(self) -> SchedulerHalf:
-        if self._scheduler_half is None:
+    def _scheduler(self) -> ConnectorScheduler:
+        if self._scheduler_side is None:
             raise Error("the scheduler has had no handshake from the workers")
-        return self._scheduler_half
+        return self._scheduler_side
 
     @property
-    def _worker(self) -> WorkerHalf:
-        if self._worker_half is None:
+    def _worker(self) -> ConnectorWorker:
+        if self._worker_side is None:
             raise Error("the worker's KV cache has not been registered")
-        return self._worker_half
+        return self._worker_side
 
     # Start-up and shutdown.
 
@@ -54,50 +54,53 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
-        """Any layout works. In this one a head's page is one run, whatever the peer's TP."""
+        """Asks for the layout that needs the fewest reads, although any layout works.
+
+        In LBHNC each head's page is contiguous, so it is one read whatever the peer's TP.
+        """
         model = vllm_config.model_config
         return None if model is None or model.use_mla else "LBHNC"
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.shutdown()
         num_blocks = self._kv_cache_config.num_blocks
-        self._worker_half = WorkerHalf(
+        self._worker_side = ConnectorWorker(
             self._vllm_config, self._config, num_blocks, self._groups, kv_caches
         )
 
     def unregister_kv_caches(self) -> None:
-        """vLLM is about to swap the pages under the cache, with no block pinned."""
+        """vLLM is about to replace the cache's physical pages. No block is pinned by then."""
         if registers_memory(self._kv_transfer_config):
             raise Error(
                 "kvrelay cannot release a KV cache that is registered with NIXL. To update "
                 "weights, leave room for them with --gpu-memory-utilization"
             )
 
-    def get_handshake_metadata(self) -> Greeting:
-        return self._worker.greeting()
+    def get_handshake_metadata(self) -> Handshake:
+        return self._worker.handshake()
 
     def set_xfer_handshake_metadata_pp_aware(
-        self, metadata: dict[tuple[int, int], Greeting]
+        self, metadata: dict[tuple[int, int], Handshake]
     ) -> None:
-        greetings = [metadata[rank].message for rank in sorted(metadata)]
-        # It comes again after sleep, which keeps the cache's addresses.
-        if self._scheduler_half is not None:
-            if greetings != self._scheduler_half.greetings:
+        handshakes = [metadata[rank].message for rank in sorted(metadata)]
+        # vLLM repeats the handshake after sleep mode, which keeps the cache's addresses.
+        if self._scheduler_side is not None:
+            if handshakes != self._scheduler_side.handshakes:
                 raise Error("kvrelay does not support a KV cache that changes after start-up")
             return
         if self._vllm_scheduler is None:
             raise Error("kvrelay's connector must be built by vLLM's Scheduler or a subclass of it")
-        self._scheduler_half = SchedulerHalf(
-            self._config, self._groups, self._vllm_scheduler, greetings
+        self._scheduler_side = ConnectorScheduler(
+            self._config, self._groups, self._vllm_scheduler, handshakes
         )
-        self._scheduler_half.wait_for_peers()
+        self._scheduler_side.wait_for_peers()
 
     def shutdown(self) -> None:
-        halves = (self._scheduler_half, self._worker_half)
-        self._scheduler_half = self._worker_half = None
-        for half in halves:
-            if half is not None:
-                half.driver.close()
+        sides = (self._scheduler_side, self._worker_side)
+        self._scheduler_side = self._worker_side = None
+        for side in sides:
+            if side is not None:
+                side.driver.close()
 
     # The scheduler.
 
@@ -130,11 +133,11 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        # Pins keep what is still needed, so vLLM frees the request at once.
+        # Never delay the free: pins already protect the blocks that transfers still need.
         return False, self._scheduler.finish(request, block_ids)
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler_half is not None and self._scheduler.driver.has_pending_work()
+        return self._scheduler_side is not None and self._scheduler.driver.has_pending_work()
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.driver.frees_expected()
@@ -143,13 +146,13 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.reset()
         return True
 
-    # Events and metrics, which are all the scheduler's.
+    # Events and metrics. All of them come from the scheduler's process.
 
     def take_events(self) -> list[Any]:
         return self._scheduler.take_events()
 
     def get_kv_connector_stats(self) -> Stats | None:
-        samples = self._scheduler_half and self._scheduler_half.driver.take_samples()
+        samples = self._scheduler_side and self._scheduler_side.driver.take_samples()
         return Stats({"samples": samples}) if samples else None
 
     @classmethod
@@ -173,15 +176,15 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         self._worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """Loads have started when the metadata was bound, which is before the forward pass."""
+        """Nothing to do: loads start in `bind_connector_metadata`, before the forward pass."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only after its whole load."""
+        """Nothing to do: a request runs only after all its layers have been loaded."""
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        """Saves start after the whole step."""
+        """Nothing to do: saves start after the whole step, from `wait_for_save`."""
 
     def wait_for_save(self) -> None:
         self._worker.end_step()

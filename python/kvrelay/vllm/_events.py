@@ -1,4 +1,4 @@
-"""The tiers' cache events, in vLLM's own classes.
+"""Converts the tiers' cache events into vLLM's event classes.
 
 They leave `ownership` empty, because Dynamo drops an event with an owner that it does not know.
 """
@@ -18,12 +18,12 @@ from kvrelay.vllm._versions import Group
 if TYPE_CHECKING:
     from kvrelay._native import _Event
 
-# A block is announced soon after its request, so only recent ones need remembering.
+# A block is announced soon after its request arrives, so only recent blocks' extra keys are kept.
 _REMEMBERED_BLOCKS = 1 << 18
 
 
 class _Extras(NamedTuple):
-    """What went into a block's hash beside its tokens. Routers that hash again need it."""
+    """What vLLM hashed into a block besides its tokens, for routers that recompute hashes."""
 
     keys: Any = None
     lora: Any = None
@@ -36,6 +36,7 @@ class Events:
         self._extras: OrderedDict[bytes, _Extras] = OrderedDict()
 
     def remember(self, request: Any) -> None:
+        """Records the extra keys of the request's blocks, for events that come after it ends."""
         lora, embeds = request.lora_request, request.prompt_embeds
         if not (request.cache_salt or request.mm_features or lora or embeds is not None):
             return
@@ -52,7 +53,8 @@ class Events:
             self._extras.popitem(last=False)
 
     def translate(self, events: "list[_Event]") -> list[Any]:
-        # A reset clears every tier at once, and vLLM's event names no medium.
+        # A reset clears every tier at once, and `AllBlocksCleared` names no medium, so one is
+        # enough.
         cleared = any(event["change"] == "cleared" for event in events)
         return [AllBlocksCleared()] * cleared + [
             self._stored(event) if event["change"] == "stored" else _removed(event)

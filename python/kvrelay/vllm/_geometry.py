@@ -30,7 +30,8 @@ def describe(
         for index, (group, size) in enumerate(zip(groups, kernel_sizes, strict=True))
         for layer in layers[index]
     ]
-    # Ranks must agree on the groups, and a pipeline stage may have no layer of some.
+    # If any attention layer is opaque, mark every group so. All ranks must describe the groups
+    # alike, and a pipeline stage that has no layer of a group cannot tell whether it is opaque.
     opaque = any(
         part.packing for index, _, parts in placed for part in parts if not groups[index].recurrent
     )
@@ -75,7 +76,10 @@ def _layers_of(
 
 
 def _kernel_block_size(group: Group, layers: list[Layer], vllm_config: Any) -> int:
-    """The logical size is always right too, since a part's strides show its kernel blocks."""
+    """The group's kernel block size, or its logical one where layers or ranks might disagree.
+
+    The logical size is always correct too, since each part's strides describe its kernel blocks.
+    """
     splits = {layer.kernel_blocks for layer in layers}
     if len(splits) != 1 or vllm_config.parallel_config.pipeline_parallel_size > 1:
         return group.block_size
@@ -83,7 +87,10 @@ def _kernel_block_size(group: Group, layers: list[Layer], vllm_config: Any) -> i
 
 
 def _regions(tensors: list[torch.Tensor]) -> list[range]:
-    """The addresses that the tensors span. What lies between two may not be mapped."""
+    """The address ranges of the tensors, with overlapping ones merged.
+
+    Separate tensors stay separate regions, because the memory between them may not be mapped.
+    """
     regions: list[range] = []
     for tensor in sorted(tensors, key=torch.Tensor.data_ptr):
         steps = zip(tensor.shape, tensor.stride(), strict=True)

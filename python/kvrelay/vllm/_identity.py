@@ -1,4 +1,4 @@
-"""Everything in vLLM's config that changes a token's KV, as the cache's identity."""
+"""Builds the cache identity from everything in vLLM's config that changes a token's KV."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ _CACHE_DTYPES = {
     "float32": "f32",
 }
 
-# The fields of each digest, by the part of vLLM's config that has them.
+# The fields that go into each digest, grouped by the section of vLLM's config that has them.
 MODEL_CODE = ("code_revision", "model_class_overrides")
 MEDIA_SETTINGS = (
     "media_io_kwargs",
@@ -41,14 +41,18 @@ _PROCESSOR_FILES = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
-# These say where and by what a config was saved, and nothing of the model.
+# These fields record where and by what a config was saved, and say nothing about the model.
 _PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
-# These do not read the model's folder, or read files that are cut for one TP.
+# These load formats do not read the model's folder, or read files that are cut for one TP.
 _FORMATS_WITHOUT_CHECKPOINT = ("dummy", "sharded_state", "runai_streamer_sharded", "tensorizer")
 
 
 def identity(vllm_config: Any, config: Config) -> dict[str, Any]:
-    """Stored keys hash these three as they are, so a further setting belongs in `digests`."""
+    """The model's name, the weights' version and the dtype.
+
+    Changing how these are built would change the keys of stored data, so add any new setting to
+    `digests` instead.
+    """
     model = vllm_config.model_config
     cache_dtype = vllm_config.cache_config.cache_dtype
     if cache_dtype == "auto":
@@ -70,7 +74,10 @@ def identity(vllm_config: Any, config: Config) -> dict[str, Any]:
 
 
 def digests(vllm_config: Any, config: Config) -> dict[str, str]:
-    """Engines pair unless both have a digest of one name and the two differ."""
+    """The identity's digests, by name.
+
+    Two engines are refused a handoff only if both have some name, with different digests.
+    """
     if not config.fingerprint_model:
         return {}
     try:
@@ -114,7 +121,11 @@ def _without_provenance(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _of_settings(vllm_config: Any) -> dict[str, str]:
-    """An empty digest is compared at pairing like any other, but does not enter keys."""
+    """The digests of vLLM's settings.
+
+    A setting at its default has an empty digest, which a handoff compares like any other, but which
+    does not change the keys.
+    """
     model = vllm_config.model_config
     indexer_dtype = vllm_config.attention_config.indexer_kv_dtype
     found = {
@@ -126,7 +137,7 @@ def _of_settings(vllm_config: Any) -> dict[str, str]:
         # `src/weights.rs` sets this one when a reset finds other weights.
         "updates in memory": "",
     }
-    # The text of a function says nothing of what the function has changed.
+    # A function's repr does not show what it has changed, so hash the config that it produced.
     if callable(model.hf_overrides):
         found["--hf-overrides"] = _digest(_without_provenance(model.hf_config.to_dict()))
     if model.multimodal_config:
@@ -137,19 +148,22 @@ def _of_settings(vllm_config: Any) -> dict[str, str]:
 
 
 def _of_fields(section: Any, names: tuple[str, ...]) -> str:
-    """Of those fields that are set. A release of vLLM may lack some."""
+    """A digest of those of the fields `names` that are set. A release of vLLM may lack some."""
     given = {name: value for name, value in vars(section).items() if name in names and value}
     return _digest(given) if given else ""
 
 
 def _digest(settings: object) -> str:
-    """It leaves out the address in an object's text, which differs between processes."""
+    """Hashes `settings` without the addresses in objects' reprs, which vary between processes."""
     text = re.sub(r" at 0x[0-9a-f]+", "", json.dumps(settings, sort_keys=True, default=repr))
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _uses_long_rope(model: Any) -> bool:
-    """LongRoPE rotates every K by other factors once `--max-model-len` passes the original."""
+    """Whether LongRoPE uses its long factors, which changes every K.
+
+    It does so when `--max-model-len` exceeds the model's original length.
+    """
     settings = model.hf_text_config.to_dict()
     rope = settings.get("rope_parameters") or {}
     key = "original_max_position_embeddings"

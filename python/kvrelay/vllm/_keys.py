@@ -1,7 +1,8 @@
-"""Every key of the vLLM connectors that kvrelay replaces, with a rule for its value.
+"""Every config key of the vLLM connectors that kvrelay replaces, with a rule for its value.
 
 A rule returns the value that kvrelay is to use, returns None to drop the key, or raises `Refusal`.
-A key without a rule is passed on: it is kvrelay's own, or the stack refuses it with its path.
+A key without a rule is passed on to the stack, which accepts it if it is one of kvrelay's own, and
+otherwise reports it as unknown.
 """
 
 import json
@@ -24,7 +25,7 @@ def refused(path: str, value: Any, advice: object) -> Error:
 
 
 def apply(rules: dict[str, Rule], given: dict[str, Any], path: str) -> dict[str, Any]:
-    """As everywhere in a stack's config, a null is an absent key."""
+    """Applies `rules` to the keys in `given`. A null counts as absent, as elsewhere in a config."""
     result = {}
     for key, value in given.items():
         try:
@@ -40,7 +41,7 @@ def _kept(value: Any) -> Any:
 
 
 def _ignored(value: Any) -> None:
-    """The key tunes something that kvrelay does not have, or asks for what always holds."""
+    """Drops a key that tunes something kvrelay lacks, or asks for what it always does."""
 
 
 def _whole(value: Any) -> int:
@@ -62,7 +63,10 @@ def _bytes(value: Any) -> int:
 
 
 def _only(holds: Callable[[Any], object], advice: str) -> Rule:
-    """Drops a value that describes what kvrelay does anyway, and refuses any other."""
+    """A rule that drops a value for which `holds` is true, and refuses any other with `advice`.
+
+    It is for a key of which kvrelay supports only one behaviour.
+    """
 
     def rule(value: Any) -> None:
         if not holds(value):
@@ -72,6 +76,7 @@ def _only(holds: Callable[[Any], object], advice: str) -> Rule:
 
 
 def _never(advice: str) -> Rule:
+    """A rule for a feature that kvrelay lacks: the key may be present only if it is off."""
     return _only(lambda value: not value, advice)
 
 
@@ -138,7 +143,7 @@ NIXL: dict[str, Rule] = {
 
 OFFLOADING: dict[str, Rule] = {
     "spec_name": _kept,
-    # vLLM reads it only for a spec that it does not know, and such a spec is refused.
+    # vLLM reads this only for a `spec_name` that it does not know, which kvrelay refuses anyway.
     "spec_module_path": _ignored,
     "cpu_bytes_to_use": _bytes,
     "block_size": _whole,

@@ -16,24 +16,27 @@ from kvrelay.vllm._callers import calling_model_runner
 
 
 class LoadedWeights:
-    """Make it within `register_kv_caches`, while the model runner is among the callers."""
+    """Compares a checksum of the model's parameters with the one taken at start-up.
+
+    Create it within `register_kv_caches`, where the model runner is on the call stack.
+    """
 
     def __init__(self) -> None:
         self._runner = calling_model_runner()
         self._at_start: bytes | None = None
 
     def record(self) -> None:
-        """Call it after the warm-up, which may still rearrange weights. Later calls do nothing."""
+        """Takes the start-up checksum, once. Call it after the warm-up, which may move weights."""
         if self._runner is not None and self._at_start is None:
             self._at_start = _checksum(self._runner.get_model())
 
     def are_unchanged(self) -> bool:
-        """Without access to the model, the safe answer is no."""
+        """False also if the model could not be found, since that is the safe answer."""
         return self._at_start is not None and _checksum(self._runner.get_model()) == self._at_start
 
 
 def _checksum(model: torch.nn.Module) -> bytes:
-    """A digest of the sum of each parameter's bytes, which is taken on the parameter's device."""
+    """A hash of the sum of each parameter's bytes. Each sum runs on its parameter's device."""
     sums = [_sum_of(tensor) for weight in model.parameters() for tensor in _plain_tensors(weight)]
     return hashlib.sha256(repr([int(each) for each in sums]).encode()).digest()
 
@@ -51,7 +54,10 @@ def _plain_tensors(weight: Any) -> Iterator[torch.Tensor]:
 
 
 def _sum_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Integers add up exactly in any order. Words of 64 bits need no converted copy."""
+    """Sums the tensor's bytes as integers, which gives the same result in any order.
+
+    Where it can, it views them as 64-bit words, so that torch need not make a widened copy.
+    """
     by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     data = tensor.permute(by_stride).contiguous().view(-1)
     if data.numel() == 0:

@@ -1,6 +1,8 @@
-"""What names a request's pictures, sounds and videos in a key.
+"""Identifies a request's images, sounds and videos, for its keys.
 
-vLLM's identifier of an item enters a key only if it names the content in every process.
+vLLM's own identifier of an item is used only if it is a hash of the content. It may instead be a
+uuid that the client chose, or a counter of one process, and then two different images could get the
+same key.
 """
 
 import hashlib
@@ -23,8 +25,9 @@ _DIGEST = re.compile(r"[0-9a-f]{64}|[0-9a-f]{128}")
 class Media:
     def __init__(self, vllm_config: Any) -> None:
         settings = vllm_config.model_config.multimodal_config
-        # With both caches off, vLLM numbers the items instead of hashing them. It hashes that
-        # number with a request's processor kwargs, and the result looks like a content hash.
+        # With the processor cache and prefix caching both off, vLLM numbers the items instead of
+        # hashing them. If a request has processor kwargs, it hashes the number with those, and the
+        # result only looks like a content hash.
         self._numbered = (
             settings is not None
             and settings.mm_processor_cache_gb == 0
@@ -36,7 +39,10 @@ class Media:
 
     def placeholder(self, item: Any, tokens: Any, nonce: str) -> tuple[int, int, str]:
         """The first token, the end and the digest of one of a request's `mm_features`.
-        The digest of an item whose content is unknown holds `nonce`."""
+
+        If the item's content cannot be identified, the digest includes the request's random
+        `nonce`, so that no other request shares its KV.
+        """
         place = item.mm_position
         start, end = place.offset, place.offset + place.length
         digest = f"{item.modality} {place.length} {self._name(item, nonce)}"
@@ -45,14 +51,17 @@ class Media:
         return start, end, digest
 
     def _name(self, item: Any, nonce: str) -> str:
-        # With an adapter on the encoder, the identifier is the hash behind the adapter's name.
+        # With a LoRA adapter on the encoder, `identifier` is the adapter's name followed by
+        # `mm_hash`.
         own = item.mm_hash or item.identifier
         if self._names_content(own):
             return str(item.identifier)
-        # A router gives both engines the same uuid, but each counts for itself.
+        # A uuid is the same on the prefiller and the decoder, so it can be in the key. A counter
+        # differs between them, so it cannot.
         is_uuid = _is_clients_uuid(own) and not _COUNTER.search(own)
         if self._has_inputs(item) and (digest := _digest_of_inputs(item)):
-            # The uuid stays, since vLLM's encoder cache may answer for it with earlier content.
+            # Keep the uuid in the key too. vLLM's encoder cache goes by uuid, so the model may get
+            # an earlier item's embeddings and not those of these inputs.
             name = f"{item.identifier} " if is_uuid else item.identifier.removesuffix(own)
             return f"{name}inputs {digest}"
         logger.warning_once(
@@ -63,6 +72,7 @@ class Media:
         return f"unknown {nonce} {item.identifier if is_uuid else ''}"
 
     def _has_inputs(self, item: Any) -> bool:
+        """Whether the scheduler has the item's real encoder inputs, and so can hash them."""
         # vLLM's shared-memory cache leaves an address in place of the inputs.
         if not item.data or "monotonic_id" in item.data:
             return False
@@ -75,29 +85,34 @@ class Media:
         return not item.data.keys() <= shape_fields
 
     def _names_content(self, mm_hash: str) -> bool:
+        """Whether `mm_hash` can be trusted to stand for the same content in every process."""
         if _COUNTER.search(mm_hash):
             return False
         return self._trust_uuids if _is_clients_uuid(mm_hash) else not self._numbered
 
 
 def _is_clients_uuid(mm_hash: str) -> bool:
-    """0.35 marks a uuid as one, and 0.32 passes it on as it is."""
+    """vLLM 0.35 gives a uuid a prefix. On 0.32, whatever does not look like a hash is a uuid."""
     if _versions.release() == "0.32":
         return not _DIGEST.fullmatch(mm_hash)
     return mm_hash.startswith("uuid:")
 
 
 def _digest_of_inputs(item: Any) -> str | None:
-    """Of what the encoder gets, which the processor and its kwargs have already shaped."""
+    """A hash of the encoder's inputs, which already reflect the processor and its kwargs."""
     try:
         return str(MultiModalHasher.hash_kwargs("sha256", **item.data.get_data()))
     except TypeError:
-        # NumPy has no such dtype.
+        # The hasher converts tensors to NumPy, which lacks some of torch's dtypes.
         return None
 
 
 def _follows_from(is_embed: torch.Tensor, tokens: Any) -> bool:
-    """Whether the mask picks tokens by their ids, the commonest among them, as processors do."""
+    """Whether the token ids determine the `is_embed` mask, so that keys need not include it.
+
+    That is assumed if the mask is true for exactly the tokens with certain ids, and the most common
+    id is one of those. Processors build their masks in that way.
+    """
     ids, mask = torch.tensor(list(tokens)), is_embed.bool().cpu()
     if ids.shape != mask.shape or not len(ids):
         return False

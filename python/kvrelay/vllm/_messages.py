@@ -1,4 +1,4 @@
-"""The drivers' messages, in the envelopes that vLLM carries."""
+"""The drivers' serialised messages, wrapped in the metadata classes that vLLM carries."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 
 @dataclass
-class Greeting(KVConnectorHandshakeMetadata):
+class Handshake(KVConnectorHandshakeMetadata):
     message: bytes
 
 
@@ -18,14 +18,16 @@ class Greeting(KVConnectorHandshakeMetadata):
 class Step(KVConnectorMetadata):
     message: bytes
     weight_check: int | None
-    """The number of a reset, after which each rank is to say whether its weights have changed."""
+    """If set, each rank is to check whether its weights have changed since start-up. The value is
+    the number of the reset that caused the check.
+    """
 
 
 @dataclass
 class Reports(KVConnectorWorkerMetadata):
     messages: list[bytes]
     weight_checks: list[tuple[int, bool]]
-    """From each rank: the number of the reset, and whether the weights are those it loaded."""
+    """Each rank's answer: the number of the reset, and whether its weights are unchanged."""
 
     def aggregate(self, other: "Reports") -> "Reports":
         return Reports(self.messages + other.messages, self.weight_checks + other.weight_checks)

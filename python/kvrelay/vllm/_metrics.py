@@ -1,4 +1,4 @@
-"""Takes the scheduler's metrics to vLLM's log and its Prometheus endpoint."""
+"""Passes kvrelay's metrics to vLLM's log and to its Prometheus endpoint."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -12,13 +12,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
-# Prometheus refuses a name twice, and vLLM unregisters only its own when it makes new loggers.
+# The metrics that are already registered. Prometheus refuses to register a name twice, and when
+# vLLM makes new stat loggers it unregisters only its own metrics.
 _families: dict[tuple[Any, str], Any] = {}
 
 
 @dataclass
 class Stats(KVConnectorStats):
-    """`data["samples"]` has what `src/recorder.rs` gives."""
+    """The samples that `src/recorder.rs` has recorded, in `data["samples"]`."""
 
     def reset(self) -> None:
         self.data: dict[str, Any] = {}
@@ -40,7 +41,7 @@ class Stats(KVConnectorStats):
 
 
 class PromMetrics(KVConnectorPromMetrics):
-    """A plugin may have metrics of its own, so each is made when it is first seen."""
+    """Registers each metric when its first sample arrives, since a plugin may add its own."""
 
     def __init__(
         self,

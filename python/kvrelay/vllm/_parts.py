@@ -1,7 +1,8 @@
-"""What lies inside one layer's pages.
+"""Describes the contents of one layer's pages as parts, such as K and V, with their strides.
 
-A tensor's shape does not tell: that is up to the layer's backend. A packing that has not been
-confirmed is opaque, and moves whole between engines that have the same.
+A tensor's shape does not show the order of the bytes within a page, which depends on the layer's
+attention backend. For a backend that is not listed here, the page is described as opaque: it is
+copied only whole, and only between engines with the same backend and settings.
 """
 
 import math
@@ -14,20 +15,23 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from kvrelay.vllm import _versions
 
-# These keep a token's K and then its V in each cell.
+# A cell is the last axis of vLLM's cache tensor: the elements of one head for one token. These
+# backends keep K and then V in each cell.
 _CELL_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION")
-# These keep a token's latent in each cell.
+# These backends keep MLA's latent vector in each cell.
 _LATENT_BACKENDS = ("FLASHMLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "CUTLASS_MLA", "TRITON_MLA")
-# vLLM's CPU backend has a packing for each instruction set. This one transposes K.
+# vLLM's CPU backend orders a page differently for each instruction set. This one transposes K.
 _TRANSPOSING_BACKEND = "CPU_ATTN/vec"
-# Other modules give the same kind and shapes, and order their convolution's channels otherwise.
+# The recurrent layers whose state is understood. Other modules report the same kind and shapes, but
+# order their convolution's channels differently.
 _RECURRENT_MODULES = (("MAMBA2", "MambaMixer2"), ("GDN_ATTN", "QwenGatedDeltaNetAttention"))
 
 _FLOATS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 
 Splits = list[tuple[int, int]]
+"""One axis of a part, as `(extent, stride in bytes)` pairs, outermost first."""
 Shards = tuple[int, int, int]
-"""The first that this rank holds, the end of those, and how many the model has."""
+"""This rank's first shard, the end of its range of shards, and the model's total."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Layer:
     tensor: torch.Tensor
     """Indexed as `[kernel block, head, token, cell]`."""
     kernel_blocks: int
-    """In one logical block."""
+    """The number of kernel blocks in one logical block."""
     vllm_config: Any
 
     @property
@@ -61,8 +65,12 @@ class Layer:
         return self.vllm_config.compilation_config.static_forward_context.get(self.name)
 
     def shards(self, held: int, distinct: int | None = None) -> Shards:
-        """With fewer `distinct` shards than ranks, neighbours hold copies. If their number is
-        not known, every rank's count as its own: that can refuse a pair, but never mix heads."""
+        """The shards of this rank, which has `held` of them.
+
+        If the model has fewer `distinct` shards than there are ranks, neighbouring ranks have
+        copies. If `distinct` is unknown, each rank's shards are taken to be different. That may
+        refuse two engines that could have paired, but never mixes up heads.
+        """
         parallel = self.vllm_config.parallel_config
         tp = parallel.tensor_parallel_size
         rank = parallel.rank % tp
@@ -138,7 +146,7 @@ def _backend(layer: Layer) -> str:
 
 
 def _plain_dtype(layer: Layer) -> str | None:
-    """The type of an element, if a cell has nothing but K and V."""
+    """The element type, or None if a cell has anything besides K and V, such as scales."""
     spec = layer.spec
     _, heads, _, cell = layer.tensor.shape
     if (heads, cell) != (spec.num_kv_heads, spec.head_size + spec.head_size_v):
@@ -152,11 +160,13 @@ def _plain_dtype(layer: Layer) -> str | None:
 
 
 def _distinct_heads(layer: Layer) -> int | None:
+    """The layer's number of KV heads in the whole model, if it is known and they may be copies."""
     if layer.spec.max_tp_shards is not None:
         return int(layer.spec.max_tp_shards)
     if layer.spec.num_kv_heads > 1:
         return None
-    # vLLM knows one number for the model, which holds only if no layer has another.
+    # vLLM knows only one number of KV heads for the whole model. Trust it only if nothing in the
+    # model's config suggests that some layers have another.
     model = layer.vllm_config.model_config
     total = int(model.get_total_num_kv_heads())
     settings = model.hf_text_config.to_dict()
@@ -190,7 +200,10 @@ def recurrent_parts(layer: Layer) -> list[Part]:
 
 
 def _conv_and_temporal(layer: Layer, kind: str, dim_first: bool) -> list[Part] | None:
-    """Three convolution projections, each sharded apart, and then the temporal state."""
+    """The three convolution projections, which TP splits separately, and the temporal state.
+
+    It is None if the shapes do not fit that structure.
+    """
     conv_shape, (heads, head_dim, state_dim) = layer.spec.shapes
     conv_dtype, temporal_dtype = layer.spec.dtypes
     channels, rows = conv_shape if dim_first else reversed(conv_shape)
@@ -218,7 +231,8 @@ def _conv_and_temporal(layer: Layer, kind: str, dim_first: bool) -> list[Part] |
     alignment = _versions.state_alignment(layer.spec)
     inset = math.ceil(channels * rows * element / alignment) * alignment
     element, width = temporal_dtype.itemsize, head_dim * state_dim
-    # The CPU's GDN kernels order a head's state otherwise, so it must not pair with a GPU's.
+    # The CPU's GDN kernels order a head's state differently. Another name stops it from pairing
+    # with a GPU's.
     name = "temporal.cpu" if kind == "GDN_ATTN" and layer.tensor.is_cpu else "temporal"
     shard, channel = [(heads, width * element)], [(width, element)]
     return [*parts, Part(name, _FLOATS[temporal_dtype], inset, by_head[0], [], shard, channel)]

@@ -1,8 +1,8 @@
-"""`kv_load_failure_policy`, of which vLLM has one for the whole engine.
+"""Decides the engine's `kv_load_failure_policy`. vLLM has only one, for all connectors.
 
-vLLM fills in its default, `fail`, before a connector sees the config, and keeps no record of
-whether the operator wrote it. So the outermost `fail` is obeyed, but is not known to be a choice.
-A MultiConnector's children reach the connector as they were written.
+vLLM fills in its default, `fail`, before a connector sees the config. So a `fail` on the outermost
+connector is obeyed, although the operator may not have chosen it. The configs of a MultiConnector's
+children arrive as they were written, so a policy there is known to be a choice.
 """
 
 from collections.abc import Iterable
@@ -15,13 +15,20 @@ KEY = "kv_load_failure_policy"
 
 
 def inherit(own_config: Any, engine_config: Any) -> None:
-    """vLLM's own MultiConnector gives each child a config of its own, with the default policy."""
+    """Adopts the engine's `recompute` when this connector is a child of vLLM's MultiConnector.
+
+    That gives each child a separate config, which has the default policy and not the engine's.
+    """
     if engine_config.kv_transfer_config.kv_load_failure_policy == "recompute":
         own_config.kv_transfer_config.kv_load_failure_policy = "recompute"
 
 
-def settle(kv_transfer_config: Any, on_children: dict[str, Any], tiers: Iterable[str]) -> str:
-    """The engine's policy, given those on children by their paths, and the names of the tiers."""
+def resolve(kv_transfer_config: Any, on_children: dict[str, Any], tiers: Iterable[str]) -> str:
+    """Returns the engine's policy, and refuses a child's policy that contradicts it.
+
+    `on_children` maps the config path of each child's policy to its value. `tiers` names the
+    stack's tiers, for the warning about `fail`.
+    """
     chosen = set(map(str, on_children.values()))
     if chosen == {"recompute"} and kv_transfer_config.kv_load_failure_policy == "fail":
         logger.info_once("%s is recompute for the whole engine, as a child connector has it", KEY)

@@ -1,7 +1,8 @@
 """Ends one request with an error, whatever `kv_load_failure_policy` says.
 
-vLLM gives a connector no hook for that. Its scheduler does keep the waiting requests that it will
-fail at the end of the step, for grammars that do not compile, and a refused request joins them.
+vLLM gives a connector no hook for that. But its scheduler keeps a collection of waiting requests
+whose grammars did not compile, and fails them at the end of the step. A refused request is added to
+that collection.
 """
 
 from typing import Any
@@ -19,12 +20,16 @@ class Refusals:
         self._reasons[request] = f"kvrelay: {reason}"
 
     def end_if_refused(self, request: Any) -> bool:
-        """Call it from a lookup, which must then leave the request waiting."""
+        """Has vLLM fail the request if it was refused, and returns whether it was.
+
+        Call it from a lookup. If it returns True, the lookup must return None, so that the request
+        stays in the waiting queue.
+        """
         reason = self._reasons.get(request)
         if reason is None:
             return False
         failing = self._scheduler.grammar_compile_error_reqs
-        _versions.obey_lookup(request)
+        _versions.allow_waiting(request)
         if _versions.release() == "0.32":
             failing.add(request.request_id)
         else:

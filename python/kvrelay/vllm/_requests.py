@@ -1,4 +1,4 @@
-"""A vLLM request in the driver's terms."""
+"""Converts a vLLM request into what the scheduler driver takes, and tracks its progress."""
 
 import hashlib
 import json
@@ -18,14 +18,15 @@ from kvrelay.vllm._adapters import Adapters
 from kvrelay.vllm._media import Media
 
 _NONCE = "kvrelay_nonce"
-# vLLM's frontend adds 8 random digits to an id, the prompt's number to that of a completion, and
-# the sample's number in front of both.
+# Extracts the id of the client's API call from a request id. vLLM's frontend appends 8 random hex
+# digits to the call's id. For a completion it puts the prompt's index before those, and with
+# several samples it puts the sample's index in front, as in `1_cmpl-ID-0-0123abcd`.
 _REQUEST_ID = re.compile(r"(?:\d+_)?(?:(cmpl-.+)-\d+-[0-9a-f]{8}|(.+-[0-9a-f]{8}))", re.DOTALL)
 
 
 @dataclass
 class Prompt:
-    """All that decides a request's KV."""
+    """Everything about a request that affects its KV."""
 
     tokens: bytes
     salt: str | None
@@ -34,15 +35,24 @@ class Prompt:
     placeholders: list[tuple[int, int, str]]
     """The first token, the end and the digest of each picture, sound and video."""
     for_prefix_cache: list[tuple[int, int, str]] | None
-    """What vLLM's prefix cache must go by instead, if `placeholders` say more than its hashes."""
+    """The placeholders to put in vLLM's block hashes, if its own would identify the media less
+    exactly than `placeholders` do. Otherwise None.
+    """
     media: list[tuple[int, str]]
-    """The other inputs, which no decoder can do without."""
+    """The first token and the digest of other inputs, such as prompt embeddings. Unlike with
+    placeholders, a decoder must be given these itself.
+    """
     for_decoder: dict[str, str]
-    """What a decoder needs in its params to arrive at the same keys."""
+    """Extra `kv_transfer_params` that a decoder needs to compute the same keys."""
 
 
 @dataclass
 class Progress:
+    """How far a request has been computed, and which blocks hold it.
+
+    `states` has the group, the block and the position of each snapshot of a recurrent state.
+    """
+
     name: str
     new_tokens: list[int]
     computed: int
@@ -51,7 +61,7 @@ class Progress:
 
 
 class Prompts:
-    """Reads the requests of one engine."""
+    """Builds the `Prompt` of each of an engine's requests."""
 
     def __init__(self, vllm_config: Any, fingerprint_adapters: bool) -> None:
         self._media = Media(vllm_config)
@@ -62,16 +72,19 @@ class Prompts:
         tokens, lora, nonce = request._all_token_ids, request.lora_request, _nonce_of(request)
         adapter = self._adapters.identify(lora, nonce) if lora else None
         if adapter and adapter.replaces_another:
-            # vLLM's prefix cache knows an adapter by name and path, and tiers save what it serves.
+            # vLLM's prefix cache identifies an adapter only by name and path, so it could serve the
+            # old weights' KV, which tiers would then save under the new keys.
             _hash_as_if(request, cache_salt=json.dumps([adapter.weights, request.cache_salt]))
         placeholders = [self._media.placeholder(it, tokens, nonce) for it in request.mm_features]
         items = zip(placeholders, request.mm_features, strict=True)
         as_in_vllm = all(digest.endswith(item.identifier) for (*_, digest), item in items)
         if not placeholders and (delta := _position_delta(self._vllm_config, request)):
             as_in_vllm = False
-            # It stands in for media, so it gives way to the prefiller's list of them.
+            # The delta replaces media that the decoder lacks. As a placeholder, it is in turn
+            # replaced by the prefiller's list of media when a handoff has one.
             placeholders = [(0, 0, f"positions {delta}")]
-        # Media of unknown content still hit in vLLM's own cache, by vLLM's names for them.
+        # Leave the nonce out of vLLM's hashes, so that media of unknown content still hit in vLLM's
+        # own prefix cache, as they would without kvrelay.
         without_nonce = [(start, end, text.replace(nonce, "")) for start, end, text in placeholders]
         names = [adapter.key if adapter else "", *(digest for _, _, digest in placeholders)]
         return Prompt(
@@ -86,7 +99,7 @@ class Prompts:
         )
 
     def lacks_positions(self, request: Any) -> bool:
-        """Whether the model would place the tokens after the prefiller's media wrongly."""
+        """Whether the model needs M-RoPE positions that depend on media which the request lacks."""
         return (
             self._vllm_config.model_config.uses_mrope
             and not request.mm_features
@@ -95,7 +108,11 @@ class Prompts:
 
 
 def _nonce_of(request: Any) -> str:
-    """It keeps KV of unknown content from every request but the two halves of one handoff."""
+    """A random value for the keys of KV whose inputs cannot be identified.
+
+    No other request then shares that KV. A decoder takes its prefiller's value, so that the handoff
+    still works.
+    """
     given = asks_for(request, "do_remote_prefill") and request.kv_transfer_params.get(_NONCE)
     return (
         given
@@ -105,7 +122,7 @@ def _nonce_of(request: Any) -> str:
 
 
 def hash_with(request: Any, placeholders: list[tuple[int, int, str]]) -> None:
-    """Makes vLLM's prefix cache know the request by `placeholders`, and not by its own media."""
+    """Makes vLLM compute the request's block hashes from `placeholders`, and not its own media."""
     features = [
         MultiModalFeatureSpec(None, "image", digest, PlaceholderRange(start, max(1, end - start)))
         for start, end, digest in placeholders
@@ -114,7 +131,10 @@ def hash_with(request: Any, placeholders: list[tuple[int, int, str]]) -> None:
 
 
 def _hash_as_if(request: Any, **fields: Any) -> None:
-    """Only the block hashes see `fields`. The model still gets the request's own."""
+    """Recomputes the request's block hashes as if it had `fields`.
+
+    The fields are set only while hashing, so the model still gets the request's own values.
+    """
     hasher = request._block_hasher
     if hasher is None:
         return
@@ -133,7 +153,7 @@ def _hash_as_if(request: Any, **fields: Any) -> None:
 
 
 def _position_delta(vllm_config: Any, request: Any) -> int | None:
-    """From 0.35 on, a decoder without a prompt's media shifts its M-RoPE positions by this."""
+    """The shift of M-RoPE positions for a decoder that lacks the prompt's media, from 0.35 on."""
     if _versions.release() == "0.32" or not request.kv_transfer_params:
         return None
     delta: int | None = connector_utils.get_transferred_mrope_position_delta(
@@ -162,7 +182,11 @@ def asks_for(request: Any, flag: str) -> bool:
 
 
 def params_of(request: Any) -> str:
-    """They come from a client, and the driver counts what is malformed."""
+    """The request's `kv_transfer_params` as JSON, with the name of its API call for a prefill.
+
+    They come from a client, so this never raises. If they cannot be serialised it returns "", which
+    the driver counts as malformed.
+    """
     params = request.kv_transfer_params or {}
     if asks_for(request, "do_remote_decode") and (
         call := _REQUEST_ID.fullmatch(request.request_id)
@@ -174,40 +198,45 @@ def params_of(request: Any) -> str:
         return ""
 
 
-class Tracked:
-    """A request that the driver knows."""
+class TrackedRequest:
+    """A request that has been added to the driver, and what the driver has been told of it."""
 
     def __init__(self, request: Any, for_decoder: dict[str, str]) -> None:
         self.request = request
         self.for_decoder = for_decoder
         self.declared = 0
-        """The tokens that were final at its last progress."""
-        self.promised = (0, 0)
-        """The local and external tokens of its last admission."""
-        self._told: int | None = request.num_tokens
+        """How many tokens the last `progress` declared final."""
+        self.hit_tokens = (0, 0)
+        """The numbers of local and external tokens at its last lookup or admission."""
+        self._tokens_sent: int | None = request.num_tokens
+        """How many of its tokens the driver has. None if it is to get no more."""
 
-    def is_parked(self) -> bool:
-        """It has been admitted for a load, and not yet to run."""
-        return self.promised[1] > 0
+    def is_loading(self) -> bool:
+        """Whether it has been admitted for a load, and has not been scheduled to run since."""
+        return self.hit_tokens[1] > 0
 
     def take_new_tokens(self) -> list[int]:
-        told = self._told
-        if told is None or told == self.request.num_tokens:
+        sent = self._tokens_sent
+        if sent is None or sent == self.request.num_tokens:
             return []
-        self._told = self.request.num_tokens
-        return list(self.request.all_token_ids[told:])
+        self._tokens_sent = self.request.num_tokens
+        return list(self.request.all_token_ids[sent:])
 
     def progress(
         self, computed: int, tables: Sequence[list[int]], states: list[tuple[int, int, int]]
     ) -> Progress:
-        """Drafts and tokens that are still being sampled are not final."""
+        """Declares up to `computed` tokens final, leaving out drafts and unsampled tokens."""
         request = self.request
-        known = request.num_prompt_tokens if self._told is None else request.num_tokens
+        known = request.num_prompt_tokens if self._tokens_sent is None else request.num_tokens
         self.declared = max(0, min(computed, known))
         return Progress(request.request_id, self.take_new_tokens(), self.declared, tables, states)
 
     def stop_after(self, tokens: int, hash_block_size: int) -> None:
-        """A recurrent state cannot be rewound, so a prefiller stops where its decoder resumes."""
+        """Cuts the prompt to `tokens`, so that a prefiller stops where its decoder resumes.
+
+        The decoder needs the recurrent state at exactly that position, and a state cannot be
+        rewound.
+        """
         request = self.request
         if request.prompt_token_ids is not None:
             request.prompt_token_ids = type(request.prompt_token_ids)(
@@ -221,5 +250,6 @@ class Tracked:
         del request.block_hashes[tokens // hash_block_size :]
         request.num_prompt_tokens = tokens
         request.max_tokens = 1
-        # The token that vLLM samples now is not the prompt's next.
-        self._told = None
+        # The token that vLLM samples after the cut is not the real prompt's next token, so it must
+        # not enter the keys.
+        self._tokens_sent = None

@@ -6,9 +6,12 @@ from kvrelay.vllm import _versions
 
 
 class WeightCheck:
-    """vLLM resets its connector before an update of the weights, and says nothing after it. The
-    first lookup shows that the engine has resumed, so the ranks are asked only then. Until they
-    have answered, no request is admitted."""
+    """Asks the ranks whether their weights have changed, and collects the answers.
+
+    vLLM resets its connector before an update of the weights, and tells it nothing afterwards. The
+    first lookup shows that the engine has resumed, so the ranks are asked only then. No request is
+    admitted until they have all answered.
+    """
 
     def __init__(self, ranks: int) -> None:
         self.is_due = False
@@ -17,30 +20,38 @@ class WeightCheck:
         self._asked = False
         self._question: int | None = None
         self._answers: list[bool] = []
-        self._held: dict[Any, dict[str, Any]] = {}
+        self._deferred: dict[Any, dict[str, Any]] = {}
 
     def reset(self) -> None:
         self.is_due = True
         self._resets += 1
         self._asked, self._question, self._answers = False, None, []
 
-    def hold(self, request: Any) -> None:
-        """Call it from a lookup, which must then leave the request waiting."""
-        self._held.setdefault(request, _versions.obey_lookup(request))
+    def defer(self, request: Any) -> None:
+        """Keeps the request waiting until the check is done, and starts the check if need be.
+
+        Call it from a lookup, which must then return None.
+        """
+        self._deferred.setdefault(request, _versions.allow_waiting(request))
         if not self._asked:
             self._asked, self._question = True, self._resets
 
     def take_question(self) -> int | None:
+        """The number of the reset to ask the ranks about in this step, if they are to be asked."""
         question, self._question = self._question, None
         return question
 
-    def take_in(self, answers: list[tuple[int, bool]]) -> bool | None:
-        """Once every rank has answered for the last reset: whether all have the loaded weights."""
+    def add_answers(self, answers: list[tuple[int, bool]]) -> bool | None:
+        """Records the ranks' answers.
+
+        Once every rank has answered for the latest reset, this releases the waiting requests and
+        returns whether all weights are unchanged. Otherwise it returns None.
+        """
         self._answers += [unchanged for reset, unchanged in answers if reset == self._resets]
         if not self.is_due or len(self._answers) < self._ranks:
             return None
         self.is_due = False
-        for request, fields in self._held.items():
+        for request, fields in self._deferred.items():
             vars(request).update(fields)
-        self._held.clear()
+        self._deferred.clear()
         return all(self._answers)

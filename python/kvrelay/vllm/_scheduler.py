@@ -1,4 +1,4 @@
-"""The half beside vLLM's scheduler."""
+"""The connector's scheduler side, which connects vLLM's scheduler to the scheduler driver."""
 
 import json
 import time
@@ -19,7 +19,7 @@ from kvrelay.vllm._requests import (
     Progress,
     Prompt,
     Prompts,
-    Tracked,
+    TrackedRequest,
     asks_for,
     hash_with,
     params_of,
@@ -27,7 +27,8 @@ from kvrelay.vllm._requests import (
 from kvrelay.vllm._resets import WeightCheck
 from kvrelay.vllm._versions import Group, logger
 
-# Reading a block table costs time in its length, so generated tokens are declared this seldom.
+# Reading a block table takes time in proportion to its length. So while a request decodes, its
+# progress is reported to the driver only once in this many tokens.
 _DECODE_STRIDE = 256
 _COMPLETED = (
     RequestStatus.FINISHED_STOPPED,
@@ -40,26 +41,30 @@ _SOURCES = dict.fromkeys(HANDOFFS, CacheHitSource.P2P) | {
 }
 
 
-class SchedulerHalf:
+class ConnectorScheduler:
     def __init__(
-        self, config: Config, groups: list[Group], scheduler: Any, greetings: list[bytes]
+        self, config: Config, groups: list[Group], scheduler: Any, handshakes: list[bytes]
     ) -> None:
-        self.greetings = greetings
+        self.handshakes = handshakes
         self._manager = scheduler.kv_cache_manager
         self._pool = self._manager.block_pool
         hash_size = self._pool.hash_block_size if self._pool.enable_kv_cache_events else None
         self._events = Events(groups, hash_size) if hash_size else None
-        self.driver = _native.Scheduler(config.to_json(), greetings, hash_size)
+        self.driver = _native.Scheduler(config.to_json(), handshakes, hash_size)
         self._kinds = dict(kinds_by_name(config.stack))
         self._groups = groups
-        self._requests: dict[str, Tracked] = {}
+        self._requests: dict[str, TrackedRequest] = {}
         self._last_admission: dict[str, int] = {}
-        self._weight_check = WeightCheck(len(greetings))
+        self._weight_check = WeightCheck(len(handshakes))
         self._refusals = Refusals(scheduler)
         self._prompts = Prompts(scheduler.vllm_config, config.fingerprint_model)
 
     def wait_for_peers(self) -> None:
-        """vLLM asks no connector for its health, so an engine is held back until it can pair."""
+        """Blocks start-up until the listed peers have paired.
+
+        vLLM never asks a connector for its health, so this is the only way not to serve before
+        then.
+        """
         next_notice = time.monotonic() + 1
         while reason := self.driver.awaited_peer():
             if time.monotonic() >= next_notice:
@@ -77,7 +82,7 @@ class SchedulerHalf:
         prompt = self._prompts.read(request)
         stop_at = self.driver.add_request(request.request_id, prompt, params_of(request))
         self._hash_as_in_keys(request, prompt)
-        tracked = self._requests[request.request_id] = Tracked(request, prompt.for_decoder)
+        tracked = self._requests[request.request_id] = TrackedRequest(request, prompt.for_decoder)
         if stop_at < request.num_prompt_tokens and not _versions.must_compute_prompt(request):
             tracked.stop_after(stop_at, self._pool.hash_block_size)
         if self._events:
@@ -86,14 +91,14 @@ class SchedulerHalf:
 
     def lookup(self, request: Any, local: int) -> int | None:
         if self._weight_check.is_due:
-            self._weight_check.hold(request)
+            self._weight_check.defer(request)
             return None
         if self._refusals.end_if_refused(request):
             return None
         tracked = self._requests.get(request.request_id)
         if tracked is None:
             return 0
-        tracked.promised = (local, 0)
+        tracked.hit_tokens = (local, 0)
         may_load = not _versions.must_compute_prompt(request)
         hit = self.driver.lookup(request.request_id, tracked.take_new_tokens(), local, may_load)
         if hit is None and (reason := self.driver.take_refusal()):
@@ -107,16 +112,16 @@ class SchedulerHalf:
             return
         tables = blocks.get_block_ids() if external else ()
         self._last_admission = self.driver.admit(request.request_id, external, tables)
-        self._move_pins()
-        local, promised = tracked.promised
-        tracked.promised = (local, external)
+        self._apply_pins()
+        local, promised = tracked.hit_tokens
+        tracked.hit_tokens = (local, external)
         if external:
             self._keep_window_heads_uncached(request.request_id, local, local + external)
         elif local + promised > request.num_computed_tokens > 0:
             _correct_sources(request, local)
 
     def hit_sources(self, external: int) -> dict[Any, int]:
-        """For the request that has just been admitted."""
+        """Divides the `external` tokens of the request just admitted among vLLM's sources."""
         sources: Counter[Any] = Counter()
         for name, tokens in self._last_admission.items():
             kind = self._kinds.get(name) or self._kinds.get(name.rpartition("#")[0], "")
@@ -130,7 +135,7 @@ class SchedulerHalf:
         preempted = [
             name
             for name in output.preempted_req_ids or ()
-            # One that a reset has preempted may be back in this very step.
+            # A request that a reset has preempted may be scheduled again in this same step.
             if (tracked := self._requests.get(name))
             and name not in scheduled
             and tracked.request.num_computed_tokens == 0
@@ -141,16 +146,16 @@ class SchedulerHalf:
             if (update := self._progress(name, scheduled.get(name, 0), offered.get(name, ())))
         ]
         step = Step(self.driver.step(preempted, progress), self._weight_check.take_question())
-        self._move_pins()
+        self._apply_pins()
         return step
 
     def handle_output(self, output: Any) -> None:
         if (reports := output.kv_connector_worker_meta) and reports.messages:
             self.driver.handle_reports(reports.messages)
-            self._move_pins()
-        if reports and (same := self._weight_check.take_in(reports.weight_checks)) is not None:
+            self._apply_pins()
+        if reports and (same := self._weight_check.add_answers(reports.weight_checks)) is not None:
             self.driver.reset(same)
-            self._move_pins()
+            self._apply_pins()
         if received := self.driver.take_received():
             output.finished_recving = {*(output.finished_recving or ()), *received}
 
@@ -158,30 +163,36 @@ class SchedulerHalf:
         tracked = self._requests.pop(request.request_id, None)
         if tracked is None:
             return None
-        if tracked.is_parked():
-            # vLLM counts a load's tokens from its start, and would cache a state as it frees it.
+        if tracked.is_loading():
+            # vLLM counts a load's tokens as computed as soon as the load starts. Left so, it would
+            # put a state that never arrived in its prefix cache as it frees the request.
             request.num_computed_tokens = 0
         computed = request.num_computed_tokens - request.num_in_flight_tokens
-        # A step that is still in flight moves the running states on.
+        # A step that is still in flight is overwriting the recurrent states, so they are not final.
         settled = computed > 0 and request.num_in_flight_tokens == 0
         states = self._running_states(tables, computed) if settled else []
         progress = tracked.progress(computed, tables, states)
         params = self.driver.finish(progress, request.status in _COMPLETED)
-        self._move_pins()
+        self._apply_pins()
         return json.loads(params) | tracked.for_decoder if params else None
 
     def reset(self) -> None:
-        # Nothing has been admitted since a reset whose check is still due.
+        # If an earlier reset's check is still due, no request has been admitted since, and the
+        # driver has nothing new to forget.
         if not self._weight_check.is_due:
             self.driver.reset(None)
-            self._move_pins()
+            self._apply_pins()
         self._weight_check.reset()
 
     def take_events(self) -> list[Any]:
         return self._events.translate(self.driver.take_events()) if self._events else []
 
     def _hash_as_in_keys(self, request: Any, prompt: Prompt) -> None:
-        """Tiers save what vLLM's prefix cache serves, so its hashes must say as much as keys."""
+        """Makes vLLM's block hashes tell apart all the media that kvrelay's keys do.
+
+        Otherwise vLLM's prefix cache could serve another image's KV, which tiers would then save
+        under this request's keys.
+        """
         in_keys = prompt.placeholders
         if asks_for(request, "do_remote_prefill"):
             in_keys = self.driver.placeholders(request.request_id)
@@ -214,13 +225,14 @@ class SchedulerHalf:
         if decoding and not offered and 0 <= computed - tracked.declared < _DECODE_STRIDE:
             return None
         tables = self._manager.get_block_ids(name)
-        # A block that has left the table may have been given away in this step.
+        # A block that is no longer in the table may have gone to another request in this step.
         states = [state for state in offered if state[1] in tables[state[0]]]
         return tracked.progress(computed, tables, states)
 
     def _running_states(
         self, tables: Sequence[list[int]], position: int
     ) -> list[tuple[int, int, int]]:
+        """The blocks that hold each recurrent group's current state, after `position` tokens."""
         return [
             (index, block, position)
             for index, group in enumerate(self._groups)
@@ -230,15 +242,19 @@ class SchedulerHalf:
         ]
 
     def _keep_window_heads_uncached(self, name: str, local: int, resume: int) -> None:
-        """A window's first block is loaded only from the window's first token on. vLLM would
-        cache it as whole, and give it to a request whose window starts earlier."""
+        """Keeps a sliding window's partly loaded first block out of vLLM's prefix cache.
+
+        That block is loaded only from the window's first token on. vLLM would cache it as a full
+        block, and could give it to a request whose window starts earlier.
+        """
         for index, group in enumerate(self._groups):
             start = resume - group.window + 1 if group.window else 0
             if start > local and start % group.block_size:
                 manager = self._manager.coordinator.single_type_managers[index]
                 manager.num_cached_block[name] = start // group.block_size + 1
 
-    def _move_pins(self) -> None:
+    def _apply_pins(self) -> None:
+        """Applies the driver's new pins and unpins to the reference counts of vLLM's blocks."""
         pins, unpins = self.driver.take_pins()
         blocks = self._pool.blocks
         if pins:
@@ -248,7 +264,7 @@ class SchedulerHalf:
 
 
 def _correct_sources(request: Any, local: int) -> None:
-    """After a short load vLLM would still count the whole hit."""
+    """Corrects vLLM's count of external tokens after a short load, which has the whole hit."""
     if request.prefill_stats is not None and request.num_preemptions == 0:
         external = request.num_computed_tokens - local
         request.prefill_stats.set(request.num_prompt_tokens, local, external)

@@ -1,4 +1,4 @@
-"""What the plugin cannot serve. Each is refused at start-up, by name."""
+"""Finds the features that the plugin does not support, and refuses them at start-up by name."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -56,7 +56,7 @@ def _in_cache(groups: list[Group]) -> Iterator[str]:
 
 
 def _not_causal(config: Any, groups: list[Group]) -> Iterator[str]:
-    """Where a token attends to later ones, two prompts with one prefix do not share its KV."""
+    """If a token attends to later ones, two prompts with the same prefix have different KV."""
     model = config.model_config
     layers = config.compilation_config.static_forward_context.values()
     specs = (spec for group in groups for spec in group.specs.values())

@@ -1,7 +1,8 @@
-"""vLLM's offloading connectors, each as one or more of kvrelay's tiers.
+"""Translates the configs of vLLM's offloading connectors into one or more of kvrelay's tiers.
 
 Both public functions return a `kv_connector` and its extra config. Keys that they do not know stay
-in that extra config, since the outermost connector's also has the keys of the whole stack.
+in that extra config, because on the outermost connector it also holds the keys of the whole stack,
+such as `lookup_timeout_s`.
 """
 
 from typing import Any
@@ -104,7 +105,7 @@ def _set_chunk(extra: dict[str, Any], path: str, vllm_config: Any) -> None:
 
 
 def _check_eviction_policy(extra: dict[str, Any], path: str) -> None:
-    """vLLM imports the module only for a policy that it does not have."""
+    """Refuses a Python eviction policy. vLLM ignores the module for its own `lru` and `arc`."""
     module = extra.pop("cache_policy_module_path", None)
     if module and extra.get("eviction_policy") not in (None, "lru", "arc"):
         advice = (
@@ -115,7 +116,7 @@ def _check_eviction_policy(extra: dict[str, Any], path: str) -> None:
 
 
 def _secondary(tier: Any, path: str, chunk: int | None) -> Tier:
-    """Errors do not quote the tier, which may hold credentials."""
+    """Translates one of `secondary_tiers`. Errors do not quote it, as it may hold credentials."""
     if not isinstance(tier, dict):
         raise Error(f"{path}: it must be an object, such as {_FS_TIER}")
     if (kind := tier.get("type")) != "fs":

@@ -12,7 +12,7 @@ from kvrelay import Error
 TESTED = ("0.32", "0.35")
 _OVERRIDE = "KVRELAY_ALLOW_UNTESTED_VLLM"
 
-# vLLM shows only what is logged under its own name.
+# vLLM's logging config shows only loggers whose names start with `vllm`.
 logger = init_logger("vllm.kvrelay")
 
 
@@ -21,7 +21,7 @@ def release() -> str:
 
 
 def check_version() -> None:
-    """A change in vLLM's cache can corrupt KV in silence, so running on needs the user's word."""
+    """Refuses an untested vLLM unless overridden: a changed cache could corrupt KV silently."""
     if release() in TESTED:
         return
     tested = " and ".join(TESTED)
@@ -40,7 +40,7 @@ class Group:
     block_size: int
     window: int | None
     specs: dict[str, Any]
-    """Of the layers that this process's config lists."""
+    """The spec of each layer that this process's config lists, by the layer's name."""
     transferable: bool
 
     @property
@@ -56,7 +56,7 @@ def groups(kv_cache_config: Any) -> list[Group]:
 
 
 def _managed_group(group: Any) -> Group:
-    """0.35 keeps a group's policy apart from its layers' specs."""
+    """Reads a group of vLLM 0.35, where the class of its manager gives the policy."""
     policy = group.manager_cls.__name__.removesuffix("Manager")
     return Group(
         policy=policy,
@@ -68,7 +68,7 @@ def _managed_group(group: Any) -> Group:
 
 
 def _spec_group(group: Any) -> Group:
-    """In 0.32 the class of a spec is the policy."""
+    """Reads a group of vLLM 0.32, where the class of its spec gives the policy."""
     shared = group.kv_cache_spec
     each = getattr(shared, "kv_cache_specs", {})
     first = next(iter(each.values()), shared)
@@ -88,25 +88,28 @@ def _is_transferable(group: Any) -> bool:
 
 
 def state_alignment(spec: Any) -> int:
-    """0.35 may pad each tensor of a recurrent state."""
+    """The alignment in bytes of each tensor of a recurrent state. Only vLLM 0.35 pads them."""
     return int(spec.state_alignment) if release() == "0.35" else 1
 
 
 def is_non_causal(spec: Any) -> bool:
-    """0.32 marks the spec of a layer that attends both ways. 0.35 has only the layer's class."""
+    """Whether the spec says that its layer attends both ways. Only vLLM 0.32's specs say so."""
     return any(field.name == "non_causal" and spec.non_causal for field in fields(spec))
 
 
 def must_compute_prompt(request: Any) -> bool:
-    """As for prompt logprobs, which a hit would leave out."""
+    """Whether the request may not use a hit, as when it asks for prompt logprobs."""
     if hasattr(request, "skip_reading_external_kv"):
         return bool(request.skip_reading_external_kv)
     return bool(request.skip_reading_prefix_cache)
 
 
-def obey_lookup(request: Any) -> dict[str, Any]:
-    """vLLM admits a request that must compute its prompt even if its lookup says to wait. This
-    makes it wait like any other, and returns the request's fields as they were."""
+def allow_waiting(request: Any) -> dict[str, Any]:
+    """Makes vLLM keep the request waiting when its lookup returns None.
+
+    vLLM would otherwise admit a request that must compute its prompt, whatever the lookup says.
+    Returns the changed field with its old value, so that the caller can restore it.
+    """
     name, value = (
         ("skip_reading_prefix_cache", False)
         if release() == "0.32"

@@ -1,4 +1,4 @@
-"""The half on each of vLLM's workers."""
+"""The connector's worker side, which connects one of vLLM's workers to a worker driver."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from kvrelay.vllm._config import Config
 from kvrelay.vllm._geometry import describe
 from kvrelay.vllm._identity import digests, identity
 from kvrelay.vllm._loaded_weights import LoadedWeights
-from kvrelay.vllm._messages import Greeting, Reports, Step
+from kvrelay.vllm._messages import Handshake, Reports, Step
 from kvrelay.vllm._versions import Group
 
 
@@ -26,7 +26,7 @@ def _gpu_of(tensors: dict[str, torch.Tensor]) -> int | None:
     raise Error(f"kvrelay does not support a KV cache on {where}: only on a CPU or one CUDA GPU")
 
 
-class WorkerHalf:
+class ConnectorWorker:
     def __init__(
         self,
         vllm_config: Any,
@@ -51,16 +51,18 @@ class WorkerHalf:
         self._weight_checks: list[tuple[int, bool]] = []
         self._in_step = False
 
-    def greeting(self) -> Greeting:
-        # No fence covers the warm-up's work on the cache, and the first step may bring a load.
+    def handshake(self) -> Handshake:
+        # Wait for the warm-up's writes to the cache. No fence covers them, and the first step may
+        # already start a load.
         if self._gpu is not None:
             torch.cuda.synchronize(self._gpu)
         self._weights.record()
-        return Greeting(self.driver.greeting())
+        return Handshake(self.driver.greeting())
 
     def begin_step(self, step: Step) -> None:
-        # With speculation, vLLM 0.32 calls `wait_for_save` on the last pipeline stage only.
-        # The earlier step's work has all been launched by now.
+        # With speculative decoding, vLLM 0.32 calls `wait_for_save` only on the last pipeline
+        # stage. On the others, end the previous step here: all its kernels have been launched by
+        # now.
         if self._in_step:
             self.end_step()
         self._in_step = True
@@ -85,7 +87,11 @@ class WorkerHalf:
         return blocks
 
     def take_reports(self) -> Reports:
-        """Even an empty one, or vLLM would skip the hook that gives it the scheduler's verdicts."""
+        """Returns a `Reports` even if it is empty.
+
+        Without one, vLLM would skip `update_connector_output`, which passes it the loads that have
+        ended.
+        """
         report = self.driver.take_report()
         checks, self._weight_checks = self._weight_checks, []
         return Reports([report] if report else [], checks)
