@@ -6,6 +6,7 @@
 //! |---|---|
 //! | Describe a cache | [`CacheSpec`], then [`geometry`] and [`memory`] |
 //! | Write a connector | [`connector`], then [`job`] |
+//! | Write a tier, which keeps prompts for later requests | [`tier`] |
 //! | Make it known by name | [`registry`] |
 //! | Tell routers what a tier holds | [`events`] |
 //! | Log a warning that may repeat | [`warn_limited!`] |
@@ -32,6 +33,7 @@ mod params;
 mod payload;
 pub mod plan;
 pub mod registry;
+pub mod tier;
 
 pub use cache::{
     CacheIdentity, CacheSpec, Digests, Dtype, Group, MAX_TOKENS, Retention, SingleGroupProof,

@@ -1,33 +1,25 @@
-//! `OffloadingConnector`: keeps prompts' KV in host memory, under a budget of real bytes.
+//! `OffloadingConnector`: keeps prompts' KV in host memory, within a budget of bytes.
 //!
-//! Each rank keeps its own shard. The scheduler half has the index, and an [`eviction`] policy
-//! chooses what leaves it.
+//! Each rank keeps its own shard of the KV. The scheduler connector keeps the index, with
+//! [`kvrelay_core::tier`], and an [`eviction`] policy chooses what to drop when the tier is full.
 
 pub mod eviction;
-mod index;
-mod messages;
 mod metrics;
 mod scheduler;
 mod spares;
 mod worker;
 
+use kvrelay_core::Result;
 use kvrelay_core::config::Bounded;
 use kvrelay_core::connector::{
     Capabilities, Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
 };
-use kvrelay_core::geometry::RankLayout;
-use kvrelay_core::plan::Packing;
 use kvrelay_core::registry::{FromConfig, Registration, Role};
-use kvrelay_core::{GroupId, Result};
 use serde::Deserialize;
 
 use crate::eviction::Policy;
 
 const NAME: &str = "OffloadingConnector";
-/// What an entry costs beside its buffers: 384 in the index and 640 in the policy.
-const INDEX_OVERHEAD: u64 = 1024;
-/// And in each rank's table and allocator.
-const RANK_OVERHEAD: u64 = 192;
 
 kvrelay_core::register!(OffloadingConnector::REGISTRATION);
 
@@ -58,7 +50,8 @@ fn default_chunk() -> ChunkTokens {
     Bounded::of::<256>()
 }
 
-/// A host-memory tier.
+/// A tier in host memory. It saves the KV of prompts as they are computed, and loads it for later
+/// requests with the same prefix. Each engine has its own.
 #[derive(Clone, Debug)]
 pub struct OffloadingConnector {
     budget: u64,
@@ -67,7 +60,8 @@ pub struct OffloadingConnector {
 }
 
 impl OffloadingConnector {
-    /// For [`Registry::register`](kvrelay_core::registry::Registry::register).
+    /// Pass this to [`Registry::register`](kvrelay_core::registry::Registry::register) to make the
+    /// connector known by name in a registry that is built by hand.
     pub const REGISTRATION: Registration = Registration::new::<Self>(NAME);
 
     /// A tier of at most `bytes`, for all ranks together, with chunks of 256 tokens.
@@ -80,7 +74,8 @@ impl OffloadingConnector {
         })
     }
 
-    /// Keeps prompts in chunks of `tokens`. What is left after the last whole chunk is not kept.
+    /// Keeps prompts in chunks of `tokens`. Tokens after the last whole chunk are kept only up to
+    /// a snapshot of recurrent state.
     pub fn with_chunks_of(self, tokens: u32) -> Result<Self> {
         let tokens =
             ChunkTokens::new(tokens.into()).map_err(|error| error.context("block_size"))?;
@@ -123,23 +118,10 @@ impl Connector for OffloadingConnector {
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
-        Ok(Box::new(scheduler::Offloader::new(self, context)))
+        Ok(Box::new(scheduler::OffloadScheduler::new(self, context)))
     }
 
     fn worker(&self, _: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
         Ok(Box::new(worker::Copier::start(self.chunk)?))
     }
-}
-
-/// The packing of each group, made anew or, after the memory has moved, from the `earlier` ones.
-fn packings(layout: &RankLayout, chunk: u32, earlier: &[Packing]) -> Result<Vec<Packing>> {
-    let groups = (0..layout.groups().len() as u32).map(GroupId::new);
-    groups
-        .map(|group| {
-            earlier.get(group.index()).map_or_else(
-                || Packing::new(layout, group, chunk),
-                |packing| packing.for_layout(layout),
-            )
-        })
-        .collect()
 }

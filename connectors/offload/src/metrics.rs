@@ -23,9 +23,11 @@ const CAPACITY: Metric =
 const USED: Metric =
     Metric::new("kvrelay_offload_used_bytes", "How much of that its entries take now.");
 
-/// Returns the gauge of the bytes in use.
+/// Registers the metrics, and returns the gauge of the bytes in use.
 pub(crate) fn export(link: &Link, budget: u64) -> Gauge {
-    COUNTERS.into_iter().for_each(|(counter, metric)| link.export(counter, metric));
+    for (counter, metric) in COUNTERS {
+        link.export(counter, metric);
+    }
     link.gauge(CAPACITY).set(budget);
     link.gauge(USED)
 }

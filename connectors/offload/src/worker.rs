@@ -7,35 +7,36 @@ use std::sync::mpsc::{self, SendError, Sender};
 use kvrelay_core::connector::WorkerConnector;
 use kvrelay_core::job::{Job, LoadJob, SaveJob};
 use kvrelay_core::memory::{CopyBuffer, Machine, Pools};
-use kvrelay_core::plan::Packing;
-use kvrelay_core::{GroupId, Payload, Result, SourceId, ensure, error};
+use kvrelay_core::tier::{BufferId, EntryCopy, Packings};
+use kvrelay_core::{Payload, Result, SourceId, ensure, error};
 
-use crate::messages::{SlotCopy, SlotId};
-use crate::packings;
 use crate::spares::Spares;
 
 enum Order {
-    Use(Vec<Packing>),
+    Use(Packings),
     Load(LoadJob),
     Save(SaveJob),
-    Free(SlotId),
+    Free(BufferId),
 }
 
 pub(crate) struct Copier {
-    chunk: u32,
-    packings: Vec<Packing>,
+    packings: Packings,
     orders: Sender<Order>,
 }
 
 impl Copier {
     pub(crate) fn start(chunk: u32) -> Result<Self> {
         let (orders, queue) = mpsc::channel();
-        let mut slots = Slots::default();
+        let mut slots = Slots {
+            packings: Packings::new(chunk),
+            buffers: HashMap::new(),
+            spares: Spares::default(),
+        };
         let thread = std::thread::Builder::new().name("kvrelay-offload".to_owned());
         thread
             .spawn(move || queue.into_iter().for_each(|order| slots.run(order)))
             .map_err(|cause| error!(Unavailable, "cannot start the copy thread: {cause}"))?;
-        Ok(Self { chunk, packings: Vec::new(), orders })
+        Ok(Self { packings: Packings::new(chunk), orders })
     }
 
     fn send(&self, order: Order) {
@@ -50,7 +51,7 @@ impl Copier {
 
 impl WorkerConnector for Copier {
     fn attach(&mut self, pools: &Pools) -> Result<Payload> {
-        self.packings = packings(pools.layout(), self.chunk, &self.packings)?;
+        self.packings.attach(pools.layout())?;
         self.send(Order::Use(self.packings.clone()));
         Ok(Payload::encode(&Machine::current()))
     }
@@ -71,10 +72,9 @@ impl WorkerConnector for Copier {
     }
 }
 
-#[derive(Default)]
 struct Slots {
-    packings: Vec<Packing>,
-    buffers: HashMap<SlotId, (Range<u32>, CopyBuffer)>,
+    packings: Packings,
+    buffers: HashMap<BufferId, (Range<u32>, CopyBuffer)>,
     spares: Spares,
 }
 
@@ -97,33 +97,27 @@ impl Slots {
     }
 
     fn load(&self, job: &mut LoadJob) -> Result<()> {
-        for SlotCopy { slot, group, tokens } in job.payload().decode::<Vec<_>>()? {
+        for EntryCopy { buffer: slot, group, tokens, .. } in job.payload().decode::<Vec<_>>()? {
             check_wanted(job)?;
             let (stored, buffer) = self
                 .buffers
                 .get(&slot)
                 .ok_or_else(|| error!(Unavailable, "this rank has no copy of tokens {tokens:?}"))?;
-            job.write(self.packing(group)?, tokens, buffer, stored.clone())?;
+            job.write(self.packings.get(group)?, tokens, buffer, stored.clone())?;
         }
         Ok(())
     }
 
     fn save(&mut self, job: &SaveJob) -> Result<()> {
-        for SlotCopy { slot, group, tokens } in job.payload().decode::<Vec<_>>()? {
+        for EntryCopy { buffer: slot, group, tokens, .. } in job.payload().decode::<Vec<_>>()? {
             check_wanted(job)?;
-            let bytes = self.packing(group)?.buffer_bytes(&tokens);
+            let bytes = self.packings.get(group)?.buffer_bytes(&tokens);
             let spare = self.spares.take(bytes as usize);
             let mut buffer = spare.map_or_else(|| job.pools().copy_buffer(bytes), Ok)?;
-            job.read(self.packing(group)?, tokens.clone(), &mut buffer)?;
+            job.read(self.packings.get(group)?, tokens.clone(), &mut buffer)?;
             self.buffers.insert(slot, (tokens, buffer));
         }
         Ok(())
-    }
-
-    fn packing(&self, group: GroupId) -> Result<&Packing> {
-        self.packings
-            .get(group.index())
-            .ok_or_else(|| error!(Protocol, "there is no group {group}"))
     }
 }
 

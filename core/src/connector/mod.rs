@@ -8,7 +8,6 @@
 //! only one full-attention group may implement the simpler [`SingleGroupConnector`] instead.
 
 mod capabilities;
-mod chunks;
 mod context;
 mod keepsake;
 mod link;
@@ -22,7 +21,6 @@ mod task;
 use std::fmt::Debug;
 
 pub use capabilities::Capabilities;
-pub use chunks::{SavePoints, split_into_saves};
 pub use context::{Context, SchedulerContext, WorkerContext};
 use dyn_clone::DynClone;
 #[doc(hidden)]
@@ -41,6 +39,7 @@ use crate::geometry::CacheLayout;
 use crate::job::{LoadJob, SaveJob};
 pub use crate::key::Placeholder;
 use crate::memory::Pools;
+pub use crate::tier::{SavePoints, split_into_saves};
 use crate::{CacheIdentity, Payload, Result, SourceId};
 
 /// A checked configuration that builds the two halves. Clones share no cached data.

@@ -4,8 +4,8 @@ use hashlink::LinkedHashMap;
 
 use super::{Candidates, EntryId, Eviction, Use};
 
-/// For each ghost queue. A bound in bytes alone would let many small ghosts stand beside
-/// few large entries.
+/// A ghost is the record of an evicted entry. Each ghost queue has at most this many for each entry
+/// in the tier. With only a limit in bytes, a few large entries would allow very many small ghosts.
 const GHOSTS_PER_ENTRY: usize = 2;
 
 /// Oldest first.
@@ -32,7 +32,9 @@ pub(super) struct AdaptiveReplacement {
     budget: u64,
     /// The bytes that `once` should have.
     target: u64,
+    /// Entries that were used once: the paper's T1.
     once: Queue,
+    /// Entries that were used again: the paper's T2.
     often: Queue,
     once_ghosts: Queue,
     often_ghosts: Queue,
@@ -43,7 +45,7 @@ impl AdaptiveReplacement {
         Self { budget, ..Self::default() }
     }
 
-    /// Whether `id` is a ghost. If so, the queue that lost it too soon is given more room.
+    /// Whether `id` is a ghost. If so, the queue that evicted it too soon is given more room.
     fn adapt(&mut self, id: EntryId, bytes: u64) -> bool {
         let (once, often) = (self.once_ghosts.bytes as f64, self.often_ghosts.bytes as f64);
         let step = |ratio: f64| (bytes as f64 * ratio.max(1.0)) as u64;
@@ -57,9 +59,9 @@ impl AdaptiveReplacement {
         true
     }
 
-    /// Each ghost queue may stand for a whole budget. The paper counts `once` against its ghosts,
-    /// which leaves it none when most prompts are new, and so nothing to adapt by.
-    fn forget(&mut self) {
+    /// Limits each ghost queue to a whole budget of bytes. The paper limits `once` and its ghosts
+    /// together, but then `once` has no ghosts when most prompts are new, and `target` cannot adapt.
+    fn trim_ghosts(&mut self) {
         let most = GHOSTS_PER_ENTRY * (self.once.sizes.len() + self.often.sizes.len());
         for ghosts in [&mut self.once_ghosts, &mut self.often_ghosts] {
             while (ghosts.bytes > self.budget || ghosts.sizes.len() > most)
@@ -78,9 +80,10 @@ impl Eviction for AdaptiveReplacement {
                 Some(_) => !repeated,
                 None => self.often.sizes.contains_key(&id) || self.adapt(id, bytes),
             };
-            if reused { &mut self.often } else { &mut self.once }.push(id, bytes);
+            let queue = if reused { &mut self.often } else { &mut self.once };
+            queue.push(id, bytes);
         }
-        self.forget();
+        self.trim_ghosts();
     }
 
     fn victim(&mut self, candidates: &Candidates<'_>) -> Option<EntryId> {

@@ -1,20 +1,25 @@
-//! The default policy. It sorts entries into classes by reuse and by their place in a conversation,
-//! and measures how soon each class comes back. No class is favoured beforehand.
+//! The default policy. It sorts entries into classes, by how often they were reused and by their
+//! place in a conversation, and measures how soon the entries of each class are reused. No class is
+//! favoured beforehand. `docs/eviction.md` describes the method and its results.
 
 use foldhash::HashMap;
 use hashlink::{LinkedHashMap, LinkedHashSet};
 
-use super::returns::Returns;
+use super::reuse::ReuseTable;
 use super::{Candidates, EntryId, Eviction, Use};
 
-/// Time is traffic over the budget, so nothing depends on the tier's size or the request rate.
+/// Time is counted in epochs, and an epoch ends when a quarter of the budget has been loaded or
+/// saved. So nothing depends on the tier's size or on the request rate.
 const EPOCHS_PER_BUDGET: u64 = 4;
-/// Without ghosts, what is evicted early could never show that it comes back.
+/// A ghost is the record of an evicted entry. Without ghosts, a class that is evicted early could
+/// never show that it would have been reused.
 const GHOSTS_PER_ENTRY: usize = 4;
-/// The estimates are noisy, so the oldest entry goes unless it is worth this many times another.
+/// The estimates are noisy, so the oldest entry is evicted unless it is worth this many times as
+/// much as another.
 const MARGIN: f32 = 2.0;
 
-/// A new entry's class is its turn and how much its prompt added. A reused one's is its uses.
+/// A new entry is classed by its conversation's turn and by how many entries its prompt added. A
+/// reused entry is classed by its number of uses.
 const TURN_CLASSES: u8 = 4;
 const LENGTH_CLASSES: u8 = 5;
 const NEW_CLASSES: u8 = TURN_CLASSES * LENGTH_CLASSES;
@@ -23,14 +28,16 @@ const CLASSES: usize = (NEW_CLASSES + USE_CLASSES) as usize;
 
 #[derive(Clone, Copy)]
 struct Record {
-    /// Orders all uses.
+    /// The sequence number of the entry's last use.
     stamp: u64,
+    /// The epoch of that use.
     epoch: u32,
+    /// How much the entry counts as an observation.
     weight: f32,
     class: u8,
-    /// Its reuses, counted on from the turn that added it.
+    /// The number of reuses. It starts at the number of the turn that added the entry.
     uses: u8,
-    /// If its last prompt ended with it: that prompt's turn in its conversation, from 0.
+    /// If this was the last entry of the prompt that last used it: that prompt's turn, from 0.
     ended_turn: Option<u8>,
 }
 
@@ -39,15 +46,15 @@ pub(super) struct Learned {
     /// By class, oldest first.
     queues: Vec<LinkedHashSet<EntryId>>,
     ghosts: LinkedHashMap<EntryId, Record>,
-    returns: Returns,
+    reuse: ReuseTable,
     budget: u64,
     stamp: u64,
     epoch: u32,
-    /// How far the epoch has come. It ends at `budget`.
+    /// The traffic of the current epoch, scaled so that the epoch ends when this reaches `budget`.
     progress: u64,
 }
 
-/// 0, 1, 2 to 3, 4 to 7 and so on, numbered from 0.
+/// Buckets a count by powers of two: 0 gives 0, 1 gives 1, 2 to 3 give 2, 4 to 7 give 3, and so on.
 fn magnitude(count: usize) -> u8 {
     (usize::BITS - count.leading_zeros()) as u8
 }
@@ -58,7 +65,7 @@ impl Learned {
             held: HashMap::default(),
             queues: vec![LinkedHashSet::new(); CLASSES],
             ghosts: LinkedHashMap::new(),
-            returns: Returns::new(CLASSES),
+            reuse: ReuseTable::new(CLASSES),
             budget: budget.max(1),
             stamp: 0,
             epoch: 0,
@@ -80,15 +87,16 @@ impl Learned {
         Some(record)
     }
 
-    fn unwatch(&mut self, record: Record, returned: bool) {
-        self.returns.unwatch(record.class, record.weight, self.age(&record), returned);
+    fn unwatch(&mut self, record: Record, reused: bool) {
+        self.reuse.unwatch(record.class, record.weight, self.age(&record), reused);
     }
 
     /// The prompt's turn, and the class and uses of each of its entries.
     fn classify(&self, prefix: &[Use]) -> (u8, Vec<(u8, u8)>) {
         let records: Vec<_> = prefix.iter().map(|entry| self.record(entry.id)).collect();
         let added = records.iter().rev().take_while(|record| record.is_none()).count();
-        // A next turn goes on from the end of a prompt. Any other only shares a head with one.
+        // A prompt is a conversation's next turn if its deepest known entry was the end of an earlier
+        // prompt. Otherwise it only shares a prefix with one, and is a first turn.
         let deepest = prefix.iter().zip(&records).rev().find_map(|(it, old)| Some((it, (*old)?)));
         let turn = deepest
             .and_then(|(entry, old)| Some(old.ended_turn?.saturating_add((!entry.repeated).into())))
@@ -111,7 +119,7 @@ impl Learned {
         while self.progress >= self.budget {
             self.progress -= self.budget;
             self.epoch = self.epoch.wrapping_add(1);
-            self.returns.end_epoch();
+            self.reuse.end_epoch();
         }
     }
 }
@@ -120,15 +128,17 @@ impl Eviction for Learned {
     fn used(&mut self, prefix: &[Use]) {
         let (turn, classes) = self.classify(prefix);
         let mut peers = [0.0f32; CLASSES];
-        classes.iter().for_each(|(class, _)| peers[usize::from(*class)] += 1.0);
+        for (class, _) in &classes {
+            peers[usize::from(*class)] += 1.0;
+        }
         let mut ended_turn = Some(turn);
         for (entry, (class, uses)) in prefix.iter().zip(classes).rev() {
             if let Some(old) = self.take_held(entry.id).or_else(|| self.ghosts.remove(&entry.id)) {
                 self.unwatch(old, !entry.repeated);
             }
-            // A prompt's entries come back together, so n of them are less than n observations.
+            // A prompt's entries are reused together, so n of them count as only √n observations.
             let weight = peers[usize::from(class)].sqrt().recip();
-            self.returns.watch(class, weight);
+            self.reuse.watch(class, weight);
             self.stamp += 1;
             let (stamp, epoch, ended_turn) = (self.stamp, self.epoch, ended_turn.take());
             self.held.insert(entry.id, Record { stamp, epoch, weight, class, uses, ended_turn });
@@ -141,7 +151,7 @@ impl Eviction for Learned {
         let fronts = self.queues.iter().filter_map(|queue| {
             let id = candidates.oldest(queue)?;
             let record = self.held.get(&id)?;
-            Some((id, record.stamp, self.returns.worth(record.class, self.age(record))))
+            Some((id, record.stamp, self.reuse.worth(record.class, self.age(record))))
         });
         let fronts: Vec<_> = fronts.collect();
         let oldest = fronts.iter().min_by_key(|(_, stamp, _)| stamp)?;

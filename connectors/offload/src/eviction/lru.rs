@@ -2,7 +2,7 @@
 
 use super::{Candidates, EntryId, Eviction, Use};
 
-/// The tier keeps this order anyway and follows it when no victim is named, so it is not kept twice.
+/// Never names a victim. The tier then evicts the least recently used entry by itself.
 pub(super) struct Lru;
 
 impl Eviction for Lru {

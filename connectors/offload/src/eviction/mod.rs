@@ -1,5 +1,5 @@
-//! What leaves a full tier: the [`Eviction`] trait, the built-in policies, and a [`Replay`] of
-//! traffic under any of them.
+//! Chooses which entries a full tier evicts: the [`Eviction`] trait, the built-in policies, and a
+//! [`Replay`] that tries any policy on recorded traffic.
 //!
 //! A plugin implements the trait and registers a [`Policy`]. `eviction_policy` then finds it by name:
 //!
@@ -33,76 +33,82 @@
 mod arc;
 mod learned;
 mod lru;
+mod order;
 mod policy;
 mod replay;
-mod returns;
-mod shelf;
+mod reuse;
 
+pub(crate) use order::PolicyOrder;
 pub use policy::{Policy, PolicyContext};
 pub use replay::Replay;
-pub(crate) use shelf::Shelf;
 
-/// How many pinned entries a search may look at and leave in their queue. With no limit, an
-/// eviction would cost time in the requests that are in flight.
-const MOST_PASSED: usize = 512;
+/// The most pinned entries that one search for a victim skips. Without a limit, the cost of an
+/// eviction would grow with the number of running requests.
+const MAX_SKIPPED: usize = 512;
 
-/// Names an entry by its content: one that is evicted and saved again has the same id.
+/// Identifies an entry, which is one cache group's KV for a chunk or a snapshot. The id depends only
+/// on the content, so an entry that is evicted and saved again has the same id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct EntryId(pub(crate) u64);
 
-/// One entry of a prompt that the tier has served or saved.
+/// One entry of a prompt that the tier has loaded or saved, as a policy is told of it.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Use {
     /// The entry: a chunk or a snapshot of one cache group.
     pub id: EntryId,
-    /// What it takes of the budget.
+    /// The bytes that the entry takes of the budget.
     pub bytes: u64,
-    /// The same request has reported it before and has saved more since. This is no reuse.
+    /// The same request has already reported this entry, and reports its prefix again because it has
+    /// saved more. A policy should not count that as a reuse.
     pub repeated: bool,
 }
 
-/// Chooses what leaves a full tier. It runs on the scheduler's thread, so it must not wait.
+/// An eviction policy: it chooses which entry a full tier drops.
+/// It runs on the scheduler's thread, so it must not wait.
 ///
-/// The tier alone keeps the budget. Where a policy names no victim, or one that is not among the
-/// [`Candidates`], the least recently used entry without a pin goes instead.
+/// The tier enforces the budget, and the policy only advises. If it names no victim, or one that is
+/// not among the [`Candidates`], the tier evicts the least recently used entry that is not pinned.
 ///
 /// Each entry is charged 640 bytes for the policy's records, its history of evicted entries included.
 pub trait Eviction: Send {
-    /// A prompt has used these entries, head first. Those that the policy does not hold are new.
-    /// An entry is seldom of use without those before it.
+    /// A request has loaded or saved these entries, listed from the start of its prompt. An entry
+    /// that the policy does not know is new. An entry can seldom hit without the entries before it,
+    /// so evict a prefix from its end.
     fn used(&mut self, prefix: &[Use]);
 
-    /// The entry that should go next. It stays until [`removed`](Self::removed) says otherwise.
+    /// The entry to evict next. Keep its record until [`removed`](Self::removed) is called for it.
     fn victim(&mut self, candidates: &Candidates<'_>) -> Option<EntryId>;
 
-    /// An entry was evicted, or its copy failed. In that case it may never have been reported as used.
+    /// An entry has left the tier, because it was evicted or a copy of it failed. An entry whose
+    /// save failed may never have been reported as used.
     fn removed(&mut self, id: EntryId);
 }
 
-/// The entries that may go now: neither pinned by a request or a copy, nor in the most recently
-/// used quarter of the budget.
-pub struct Candidates<'a>(&'a dyn Fn(EntryId) -> Standing);
+/// The entries that may be evicted now: neither pinned by a request or a copy, nor in the most
+/// recently used quarter of the budget.
+pub struct Candidates<'a>(&'a dyn Fn(EntryId) -> Status);
 
 #[derive(PartialEq)]
-enum Standing {
+enum Status {
     Candidate,
     Recent,
     PinnedOrAbsent,
 }
 
 impl Candidates<'_> {
-    /// Whether `id` may go.
+    /// Whether `id` may be evicted.
     pub fn contains(&self, id: EntryId) -> bool {
-        self.0(id) == Standing::Candidate
+        self.0(id) == Status::Candidate
     }
 
-    /// The first that may go of a queue in order of last use, with each prefix's tail before its
-    /// head. It looks no further than the first entry that is too recent, or than 512 that are pinned.
+    /// The first candidate in `queue`, which lists the least recently used entry first and each
+    /// prefix's tail before its head. The search gives up at the first entry that is too recent, or
+    /// after 512 pinned entries.
     pub fn oldest<'q>(&self, queue: impl IntoIterator<Item = &'q EntryId>) -> Option<EntryId> {
-        let mut standings = queue.into_iter().take(MOST_PASSED).map(|id| (*id, self.0(*id)));
-        let (id, standing) = standings.find(|(_, it)| *it != Standing::PinnedOrAbsent)?;
-        (standing == Standing::Candidate).then_some(id)
+        let mut statuses = queue.into_iter().take(MAX_SKIPPED).map(|id| (*id, self.0(*id)));
+        let (id, status) = statuses.find(|(_, it)| *it != Status::PinnedOrAbsent)?;
+        (status == Status::Candidate).then_some(id)
     }
 }
 

@@ -8,7 +8,7 @@ use super::arc::AdaptiveReplacement;
 use super::learned::Learned;
 use super::lru::Lru;
 
-/// What a policy is told of its tier.
+/// What an eviction policy knows about its tier when it is built.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PolicyContext {
@@ -16,7 +16,8 @@ pub struct PolicyContext {
     pub budget: u64,
 }
 
-/// A policy's name, and how to build it. [`register!`](kvrelay_core::register) makes the name known.
+/// An eviction policy's name, and the function that builds it. After
+/// [`register!`](kvrelay_core::register), the config key `eviction_policy` accepts that name.
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
     name: &'static str,
@@ -33,15 +34,17 @@ impl Policy {
     pub const LRU: Self = Self::new("lru", |_| Box::new(Lru));
     /// Megiddo and Modha's adaptive replacement cache, in bytes.
     pub const ARC: Self = Self::new("arc", |tier| Box::new(AdaptiveReplacement::new(tier.budget)));
-    /// The default. It measures how soon each kind of entry comes back, and keeps what pays best.
+    /// The default. It measures how soon each kind of entry is reused, and evicts the entry that is
+    /// expected to give the fewest hits for the time that it is kept.
     pub const LEARNED: Self = Self::new("learned", |tier| Box::new(Learned::new(tier.budget)));
 
-    /// `build` is called at start-up and at each reset.
+    /// A policy called `name`. `build` is called at start-up and at each reset.
     pub const fn new(name: &'static str, build: fn(&PolicyContext) -> Box<dyn Eviction>) -> Self {
         Self { name, build }
     }
 
-    /// Every policy that is linked into the program, by name. Two of one name are an error.
+    /// Every policy that is linked into the program, sorted by name. It is an error if two have
+    /// the same name.
     pub fn linked() -> Result<Vec<Self>> {
         let mut all: Vec<_> = inventory::iter::<Self>.into_iter().copied().collect();
         all.sort_by_key(Self::name);
@@ -63,7 +66,7 @@ impl Policy {
         found.ok_or_else(|| unknown_name("eviction policy", name, all.iter().map(|each| each.name)))
     }
 
-    /// Its name.
+    /// The name by which a config chooses it.
     pub fn name(&self) -> &'static str {
         self.name
     }

@@ -1,15 +1,16 @@
-//! A tier without the bytes, for trying capacities and policies on a trace.
+//! Simulates a tier without any KV, for trying capacities and policies on a trace.
 
 use std::collections::HashSet;
 use std::fmt;
 
+use kvrelay_core::tier::{EvictionOrder, TierScheduler};
 use kvrelay_core::{Result, error};
 
-use super::{EntryId, Policy, Shelf};
-use crate::{Bytes, INDEX_OVERHEAD, RANK_OVERHEAD};
+use super::{Policy, PolicyOrder};
+use crate::Bytes;
 
-/// Serves prompts one at a time through the connector's own eviction code, as for one rank with
-/// full attention.
+/// A simulated tier that counts hits and holds no KV. It runs prompts one at a time through the
+/// connector's own eviction code, and models one rank with full attention.
 ///
 /// ```
 /// use kvrelay_offload::eviction::{Policy, Replay};
@@ -19,7 +20,7 @@ use crate::{Bytes, INDEX_OVERHEAD, RANK_OVERHEAD};
 /// # Ok::<(), kvrelay_core::Error>(())
 /// ```
 pub struct Replay {
-    shelf: Shelf<()>,
+    order: PolicyOrder,
     chunks: u64,
     entry_bytes: u64,
 }
@@ -27,14 +28,14 @@ pub struct Replay {
 impl Replay {
     /// A tier with room for `chunks` chunks, each with `chunk_bytes` of KV.
     pub fn new(policy: Policy, chunks: u64, chunk_bytes: u64) -> Result<Self> {
-        let entry_bytes = chunk_bytes.saturating_add(INDEX_OVERHEAD + RANK_OVERHEAD);
+        let entry_bytes = chunk_bytes.saturating_add(TierScheduler::entry_overhead(1));
         let budget = Bytes::new(chunks.saturating_mul(entry_bytes)).map_err(|_| {
             error!(
                 Config,
                 "{chunks} chunks of {chunk_bytes} bytes are not between 1 byte and 1 PiB"
             )
         })?;
-        Ok(Self { shelf: Shelf::new(policy, budget.get()), chunks, entry_bytes })
+        Ok(Self { order: PolicyOrder::new(policy, budget.get()), chunks, entry_bytes })
     }
 
     /// The `cpu_bytes_to_use` that gives a connector this much room.
@@ -42,35 +43,34 @@ impl Replay {
         self.chunks * self.entry_bytes
     }
 
-    /// Returns how many chunks at the prompt's head were held, and saves the rest. Each number names
-    /// a whole chunk together with all that comes before it.
+    /// Runs one prompt: returns how many of its leading chunks hit, and saves the rest. Each number
+    /// in `prompt` identifies a whole chunk together with all the chunks before it, as a block hash
+    /// does in vLLM.
     pub fn serve(&mut self, prompt: &[u64]) -> usize {
-        let ids = prompt.iter().copied().map(EntryId);
-        let hit = ids.clone().take_while(|id| self.shelf.get(*id).is_some()).count();
+        let hit = prompt.iter().take_while(|id| self.order.contains(**id)).count();
         let (mut pins, mut prefix, mut out_of_room) = (HashSet::new(), Vec::new(), false);
-        for id in ids {
-            if self.shelf.get(id).is_none() {
+        for &id in prompt {
+            if !self.order.contains(id) {
                 out_of_room = out_of_room || !self.make_room(&pins);
                 if out_of_room {
                     continue;
                 }
-                self.shelf.insert(id, self.entry_bytes, ());
+                self.order.insert(id, self.entry_bytes);
             }
             if pins.insert(id) {
-                prefix.push((id, false));
+                prefix.push(id);
             }
         }
-        self.shelf.used(prefix.into_iter());
+        self.order.used(&prefix, 0);
         hit
     }
 
-    fn make_room(&mut self, pins: &HashSet<EntryId>) -> bool {
-        (self.shelf.len() as u64) < self.chunks
-            || self
-                .shelf
-                .victim(|id, ()| pins.contains(&id))
-                .map(|id| self.shelf.remove(id))
-                .is_some()
+    fn make_room(&mut self, pins: &HashSet<u64>) -> bool {
+        if self.order.len() as u64 >= self.chunks {
+            let Some(victim) = self.order.victim(&|id| pins.contains(&id)) else { return false };
+            self.order.remove(victim);
+        }
+        true
     }
 }
 

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use kvrelay_core::connector::{RequestView, SavePoints};
+use kvrelay_core::connector::RequestView;
+use kvrelay_core::tier::SavePoints;
 use kvrelay_core::{CacheSpec, Coverage};
 
 use super::search::{Held, Keys, Searcher, Slot};
@@ -13,7 +14,6 @@ use crate::orders::SaveOrder;
 
 #[derive(Default)]
 pub(super) struct Attempt {
-    pub(super) number: u32,
     pub(super) survey: Option<Survey>,
     /// The entries that its loads read.
     pub(super) loaded: BTreeSet<Slot>,
@@ -27,8 +27,8 @@ pub(super) struct Attempt {
 }
 
 impl Attempt {
-    pub(super) fn followed_by(&self, number: u32) -> Self {
-        Self { number, suspicious: self.suspicious, ..Self::default() }
+    pub(super) fn restart(self) -> Self {
+        Self { suspicious: self.suspicious, ..Self::default() }
     }
 
     /// The prompt's new chunks up to `computed`, and what its new snapshots need.

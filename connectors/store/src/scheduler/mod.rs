@@ -10,7 +10,6 @@ mod ranks;
 mod search;
 mod survey;
 
-use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 
 use attempt::Attempt;
@@ -18,14 +17,15 @@ use health::Epoch;
 use herald::{Herald, Notice};
 use kvrelay_core::connector::{
     Finish, Gauge, Intent, JobResult, Load, Lookup, Offer, Outcome, Parting, Progress, RequestView,
-    Runtime, Save, SchedulerConnector, SchedulerContext, Task, split_into_saves,
+    Runtime, Save, SchedulerConnector, SchedulerContext, Task,
 };
 use kvrelay_core::events::Medium;
 use kvrelay_core::geometry::CacheLayout;
-use kvrelay_core::{CacheIdentity, CacheSpec, Coverage, Payload, RequestId, Result, ensure};
+use kvrelay_core::tier::{Attempts, split_into_saves, split_load};
+use kvrelay_core::{CacheIdentity, CacheSpec, Coverage, Payload, Result};
 use older::OlderObjects;
 use ranks::Work;
-use search::{Held, Keys, Searcher};
+use search::{Keys, Searcher};
 use survey::Survey;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -52,7 +52,7 @@ pub(crate) struct Keeper {
     cache: CacheSpec,
     searcher: Searcher,
     runtime: Runtime,
-    attempts: HashMap<RequestId, Attempt>,
+    attempts: Attempts<Attempt>,
     open_saves: usize,
     herald: Option<Herald>,
     is_private: Gauge,
@@ -73,7 +73,7 @@ impl Keeper {
             cache: context.cache().clone(),
             searcher: Searcher::new(client, chunk, context.link(), runtime.clone(), closed.clone()),
             runtime,
-            attempts: HashMap::new(),
+            attempts: Attempts::default(),
             open_saves: 0,
             herald: context.announcer(Medium::Storage).map(herald),
             is_private: context.link().gauge(metrics::PRIVATE),
@@ -97,11 +97,10 @@ impl Keeper {
     }
 
     fn keep(&mut self, request: &RequestView, computed: u32, available: &Coverage) -> Vec<Save> {
-        let attempt = current(&mut self.attempts, request);
+        let attempt = self.attempts.current(request, Attempt::restart);
         let orders = attempt.orders(request, (computed, available), &self.cache, &self.searcher);
         let mut batches = split_into_saves(&self.cache, orders, |order| {
-            let groups = &self.searcher.classes[order.class].groups;
-            groups.iter().map(|group| (*group, order.entry.tokens.clone())).collect()
+            self.searcher.coverage(order.class, &order.entry)
         });
         let room = MAX_OPEN_SAVES.saturating_sub(self.open_saves);
         if batches.len() > room {
@@ -138,17 +137,6 @@ impl Keeper {
     }
 }
 
-fn current<'a>(
-    attempts: &'a mut HashMap<RequestId, Attempt>,
-    request: &RequestView,
-) -> &'a mut Attempt {
-    let attempt = attempts.entry(request.id()).or_default();
-    if attempt.number != request.attempt() {
-        *attempt = attempt.followed_by(request.attempt());
-    }
-    attempt
-}
-
 impl SchedulerConnector for Keeper {
     fn attach(&mut self, layout: &CacheLayout, _: &[Payload]) -> Result<()> {
         self.searcher.classes = Class::all_of(layout, self.searcher.chunk)?;
@@ -164,7 +152,8 @@ impl SchedulerConnector for Keeper {
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
         let (searcher, runtime) = (&self.searcher, &self.runtime);
-        let Attempt { survey, offer_withheld, .. } = current(&mut self.attempts, request);
+        let Attempt { survey, offer_withheld, .. } =
+            self.attempts.current(request, Attempt::restart);
         survey.take_if(|survey| {
             !survey.is_of(request) || survey.is_outdated(searcher.health.epoch())
         });
@@ -186,28 +175,22 @@ impl SchedulerConnector for Keeper {
     }
 
     fn start_load(&mut self, request: &RequestView, load: &Load<'_>) -> Result<Task> {
-        let attempt = current(&mut self.attempts, request);
-        let (mut left, mut orders) = (load.coverage().clone(), Vec::new());
-        // A snapshot's tail repeats the start of its chunk. From the end, whole chunks come first.
-        for (&(point, class), held) in attempt.survey.iter().flat_map(|all| all.held.iter().rev()) {
-            let Held::Whole(entry) = held else { continue };
-            let mut wanted = Vec::new();
-            for &group in &self.searcher.classes[class].groups {
-                wanted.extend(left.group(group).within(entry.tokens.clone()).map(|of| (group, of)));
-                left.remove(group, entry.tokens.clone());
-            }
-            if !wanted.is_empty() {
-                attempt.loaded.insert((point, class));
-                orders.push(LoadOrder { class, entry: entry.clone(), wanted });
-            }
+        let attempt = self.attempts.current(request, Attempt::restart);
+        let found = attempt.survey.iter().flat_map(|survey| &survey.held);
+        let entries = found.filter_map(|(slot, held)| Some((*slot, held.whole()?)));
+        let reads = split_load(load.coverage(), entries, |((_, class), entry)| {
+            self.searcher.coverage(*class, entry)
+        })?;
+        let mut orders = Vec::new();
+        for (wanted, (slot @ (_, class), entry)) in reads {
+            attempt.loaded.insert(slot);
+            orders.push(LoadOrder { class, entry: entry.clone(), wanted: wanted.iter().collect() });
         }
-        ensure!(left.is_empty(), Unavailable, "the request has changed since the offer was made");
-        orders.reverse();
         Ok(Task::new(&orders).with_memo(self.memo(Work::Load)))
     }
 
     fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save> {
-        let resumed_at = &mut current(&mut self.attempts, request).resumed_at;
+        let resumed_at = &mut self.attempts.current(request, Attempt::restart).resumed_at;
         let is_first_step = resumed_at.is_none();
         resumed_at.get_or_insert(progress.tokens().start);
         let probe = if is_first_step { self.probe_ranks() } else { None };
@@ -217,7 +200,7 @@ impl SchedulerConnector for Keeper {
 
     fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
         let saves = self.keep(request, 0, finish.available());
-        self.attempts.remove(&request.id());
+        self.attempts.remove(request.id());
         saves.into_iter().fold(Parting::default(), Parting::with_save)
     }
 
@@ -240,7 +223,7 @@ impl SchedulerConnector for Keeper {
             (Work::Save, _) => self.open_saves = self.open_saves.saturating_sub(1),
             (Work::Probe, JobResult::Failed(_)) => self.searcher.link().count("probes_failed", 1),
             (Work::Load, JobResult::Failed(_)) => {
-                if let Some(attempt) = self.attempts.get_mut(&outcome.request()) {
+                if let Some(attempt) = self.attempts.get_mut(outcome.request()) {
                     attempt.suspicious = true;
                 }
             }
@@ -259,7 +242,7 @@ impl SchedulerConnector for Keeper {
         let same_keys = identity.fingerprint() == self.cache.identity().fingerprint();
         self.use_names_of(identity, same_keys);
         self.cache = self.cache.with_identity(identity.clone());
-        self.attempts.clear();
+        self.attempts = Attempts::default();
         self.herald.iter_mut().for_each(Herald::clear);
     }
 }

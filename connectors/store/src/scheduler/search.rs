@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use kvrelay_core::connector::{Link, RequestView, Runtime};
-use kvrelay_core::{ErrorKind, Key, Result};
+use kvrelay_core::{Coverage, ErrorKind, Key, Result};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -32,6 +32,15 @@ pub(super) enum Held {
     /// Every object of the entry is there, at its full size.
     Whole(Entry),
     Newer,
+}
+
+impl Held {
+    pub(super) fn whole(&self) -> Option<&Entry> {
+        match self {
+            Self::Whole(entry) => Some(entry),
+            Self::Newer => None,
+        }
+    }
 }
 
 /// A position with its key.
@@ -76,10 +85,7 @@ pub(super) struct Answer {
 impl Answer {
     /// The whole entries, each with its class.
     pub(super) fn entries(&self) -> impl Iterator<Item = (usize, &Entry)> {
-        self.held.iter().filter_map(|((_, class), held)| match held {
-            Held::Whole(entry) => Some((*class, entry)),
-            Held::Newer => None,
-        })
+        self.held.iter().filter_map(|((_, class), held)| Some((*class, held.whole()?)))
     }
 }
 
@@ -127,6 +133,11 @@ impl Searcher {
 
     pub(super) fn link(&self) -> &Link {
         &self.link
+    }
+
+    /// The tokens that an entry of `class` has, in each of the engine's groups.
+    pub(super) fn coverage(&self, class: usize, entry: &Entry) -> Coverage {
+        self.classes[class].groups.iter().map(|group| (*group, entry.tokens.clone())).collect()
     }
 
     /// The class of recurrent state, if the model has any.

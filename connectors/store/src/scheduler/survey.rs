@@ -80,8 +80,7 @@ impl Survey {
         // An entry under the current keys stands before an older one in the same slot.
         for (slot @ (_, class), held) in answer.held {
             if let Held::Whole(entry) = self.held.entry(slot).or_insert(held) {
-                let groups = &searcher.classes[class].groups;
-                self.coverage.extend(groups.iter().map(|group| (*group, entry.tokens.clone())));
+                self.coverage.extend(searcher.coverage(class, entry).iter());
             }
         }
         self.older_is_next |= answer.has_older;

@@ -1,14 +1,16 @@
-//! What tiers that keep prompts in chunks have in common.
+//! Chooses where a prompt has entries to save, and groups those entries into saves.
 
 use std::collections::BTreeSet;
 
-use super::RequestView;
+use crate::connector::RequestView;
 use crate::{CacheSpec, Coverage, GroupId, TransferParams};
 
 const ENTRIES_PER_SAVE: usize = 32;
+/// One save holds at most this fraction of the smallest pool's blocks.
 const SAVES_PER_POOL: usize = 8;
 
-/// Finds the positions at which one attempt of a request has something new to keep.
+/// Finds the positions at which a request has new entries for a tier to save. Use one for each
+/// attempt of the request.
 #[derive(Debug, Default)]
 pub struct SavePoints {
     chunks_done: u32,
@@ -16,10 +18,14 @@ pub struct SavePoints {
 }
 
 impl SavePoints {
-    /// In order: the ends of the prompt's whole chunks within `computed` tokens, and its `available`
-    /// state snapshots. None is given twice for the same reason, or lies past the request's
-    /// `max_offload_tokens`.
-    /// [`CacheSpec::worth_keeping`] says what each group keeps there.
+    /// Returns the positions that are new since the last call, in order: the ends of the prompt's
+    /// whole chunks within its first `computed` tokens, and the positions of its `available` state
+    /// snapshots. None lies past the request's `max_offload_tokens`. A chunk's end is returned
+    /// again if a snapshot at that position becomes available later.
+    ///
+    /// Call it from `computed`, and once more from `request_finished` with a `computed` of 0, which
+    /// finds the final recurrent state. [`CacheSpec::worth_keeping`] says which tokens each group
+    /// saves at a position.
     pub fn advance(
         &mut self,
         request: &RequestView,
@@ -28,7 +34,8 @@ impl SavePoints {
         cache: &CacheSpec,
         chunk: u32,
     ) -> Vec<u32> {
-        // The driver limits `available` too, except at a handoff, whose lease needs all of it.
+        // The driver applies this limit to `available` too, but not for a request that is handed
+        // off, because the decoder needs the whole prompt.
         let limit = request.params().number(TransferParams::MAX_OFFLOAD_TOKENS).unwrap_or(Some(0));
         let prompt = u64::from(request.prompt_len()).min(limit.unwrap_or(u64::MAX)) as u32;
         let chunks = computed.min(prompt).checked_div(chunk).unwrap_or(0);
@@ -42,9 +49,11 @@ impl SavePoints {
     }
 }
 
-/// Deals `entries` out to saves in order, given what each `reads`. A save ends as a whole, so a
-/// smaller one frees its blocks sooner: each has at most 32 entries and an eighth of the smallest
-/// pool, unless one entry is larger.
+/// Groups `entries` into saves, in order. `reads` returns the tokens of one entry, and each save
+/// comes with the tokens of all its entries.
+///
+/// A save pins its blocks until all its entries are copied, so small saves free blocks sooner. Each
+/// has at most 32 entries and an eighth of the smallest pool, unless a single entry is larger.
 pub fn split_into_saves<T>(
     cache: &CacheSpec,
     entries: impl IntoIterator<Item = T>,

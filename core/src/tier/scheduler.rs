@@ -1,0 +1,289 @@
+//! The scheduler connector of a tier that one engine owns.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use foldhash::HashSet;
+
+use super::index::{Entry, Index, id_of};
+use super::{Attempts, EvictionOrder, Packings, SavePoints, split_into_saves, split_load};
+use crate::connector::{
+    Finish, Gauge, Intent, JobResult, Link, Load, Lookup, Offer, Outcome, Parting, Progress,
+    RequestView, Save, SchedulerConnector, SchedulerContext, Task,
+};
+use crate::events::{Announcer, Description, Medium};
+use crate::geometry::CacheLayout;
+use crate::{CacheIdentity, CacheSpec, Coverage, GroupId, Payload, Result, ensure, error};
+
+type Entries = Vec<Arc<Entry>>;
+
+/// The entries that a task pins until it ends.
+enum Memo {
+    /// Each with the cache event to publish once it is saved.
+    Saving(Vec<(Option<Description>, Arc<Entry>)>),
+    Loading(Entries),
+}
+
+/// What one attempt of a request has loaded and saved.
+#[derive(Default)]
+struct Attempt {
+    points: SavePoints,
+    /// The prompt's entries. They stay pinned during its prefill, so that saving its tail cannot
+    /// evict its head.
+    kept: Entries,
+    /// The entries that it has loaded, pinned for the same time.
+    loaded: Entries,
+    /// The ids that the eviction order has been told of, from the prompt's head.
+    reported: Vec<u64>,
+    /// An entry found no room. No later one is saved, because a prefix with a hole cannot hit.
+    out_of_room: bool,
+}
+
+impl Attempt {
+    /// Unpins the prompt's entries, and marks them as the most recently used. The load and the
+    /// saves after it are reported together, or a policy would count one request as two.
+    fn unpin(&mut self, index: &mut Index) {
+        let mut entries: Entries = self.kept.drain(..).chain(self.loaded.drain(..)).collect();
+        if entries.is_empty() {
+            return;
+        }
+        entries.sort_by_key(|entry| entry.tokens.end);
+        let repeated = self.reported.len();
+        let mut seen: HashSet<u64> = self.reported.iter().copied().collect();
+        let ids = entries.iter().map(|entry| id_of(entry.key));
+        self.reported.extend(ids.filter(|id| seen.insert(*id)));
+        if self.reported.len() > repeated {
+            index.order.used(&self.reported, repeated);
+        }
+    }
+
+    fn restart(mut self, index: &mut Index) -> Self {
+        self.unpin(index);
+        Self::default()
+    }
+}
+
+/// Computes what an entry takes of the budget.
+struct EntrySizes {
+    ranks: Vec<Packings>,
+    announcer: Option<Announcer>,
+}
+
+impl EntrySizes {
+    fn bytes(&self, group: GroupId, tokens: &Range<u32>) -> u64 {
+        let event = self.announcer.as_ref().map_or(0, |events| events.bytes_kept_for(tokens));
+        let packings = self.ranks.iter().flat_map(|rank| rank.get(group));
+        let buffers = packings.map(|packing| packing.buffer_bytes(tokens));
+        buffers.fold(TierScheduler::entry_overhead(self.ranks.len()) + event, u64::saturating_add)
+    }
+}
+
+/// The scheduler connector of a tier that one engine owns, such as host memory. The
+/// [module's page](super) says what the tier's worker connector must do.
+///
+/// It keeps each prompt's whole chunks and its state snapshots, for every cache group. An entry
+/// is offered once every rank has saved it, is dropped if a copy of it fails, and is never evicted
+/// while an offer, a job or a running prefill is using it. If the engine wants cache events, it
+/// publishes them. It counts `evictions`, and `prompts_cut_short` when a prompt's tail finds no room.
+pub struct TierScheduler {
+    cache: CacheSpec,
+    chunk: u32,
+    budget_key: &'static str,
+    link: Link,
+    sizes: EntrySizes,
+    index: Index,
+    attempts: Attempts<Attempt>,
+}
+
+impl TierScheduler {
+    /// A tier that keeps chunks of `chunk` tokens in `budget` bytes, for all ranks together. Its
+    /// cache events name `medium`. By default it evicts the least recently used entry.
+    pub fn new(context: &SchedulerContext, medium: Medium, chunk: u32, budget: u64) -> Self {
+        Self {
+            cache: context.cache().clone(),
+            chunk,
+            budget_key: "the tier's budget",
+            link: context.link(),
+            sizes: EntrySizes { ranks: Vec::new(), announcer: context.announcer(medium) },
+            index: Index::new(budget, context.link()),
+            attempts: Attempts::default(),
+        }
+    }
+
+    /// Evicts in `order` instead.
+    #[must_use]
+    pub fn with_eviction(mut self, order: impl EvictionOrder + 'static) -> Self {
+        self.index.order = Box::new(order);
+        self
+    }
+
+    /// Names the config key that sets the budget. Start-up fails if the budget cannot hold one
+    /// chunk, and the error then names this key.
+    #[must_use]
+    pub fn with_budget_key(self, key: &'static str) -> Self {
+        Self { budget_key: key, ..self }
+    }
+
+    /// Keeps `gauge` at the bytes of the budget that are in use.
+    #[must_use]
+    pub fn with_usage_gauge(self, gauge: Gauge) -> Self {
+        self.index.report_usage_to(gauge);
+        self
+    }
+
+    /// The bytes that each entry is charged for bookkeeping, in an engine with so many `ranks`.
+    /// Its buffers and its cache event come on top.
+    pub const fn entry_overhead(ranks: usize) -> u64 {
+        let (index, eviction_order, on_each_rank) = (384, 640, 192);
+        index + eviction_order + on_each_rank * ranks as u64
+    }
+
+    /// Pins the prompt's entries up to `computed`, and returns the saves of those that are new.
+    fn keep(&mut self, request: &RequestView, computed: u32, available: &Coverage) -> Vec<Save> {
+        let Self { cache, chunk, index, .. } = self;
+        let attempt = self.attempts.current(request, |ended| ended.restart(index));
+        let mut added = Entries::new();
+        for point in attempt.points.advance(request, computed, available, cache, *chunk) {
+            let Some(key) = request.key(point) else { continue };
+            let into_chunk = point % *chunk;
+            let chunk_start = if into_chunk == 0 { None } else { request.key(point - into_chunk) };
+            for (group, _) in cache.groups() {
+                if let Some(entry) = index.get((key, group)) {
+                    attempt.kept.push(entry.clone());
+                } else if !attempt.out_of_room
+                    && let Some(tokens) = cache.worth_keeping(group, point, *chunk, available)
+                {
+                    let bytes = self.sizes.bytes(group, &tokens);
+                    if let Some(entry) = index.reserve((key, group), tokens, chunk_start, bytes) {
+                        attempt.kept.push(entry.clone());
+                        added.push(entry);
+                    } else {
+                        attempt.out_of_room = true;
+                        self.link.count("prompts_cut_short", 1);
+                    }
+                }
+            }
+        }
+        if computed >= request.prompt_len() {
+            attempt.unpin(index);
+        }
+        let saves = split_into_saves(cache, added, |entry| coverage([entry]));
+        saves.into_iter().map(|(tokens, entries)| self.save(request, tokens, entries)).collect()
+    }
+
+    fn save(&self, request: &RequestView, tokens: Coverage, entries: Entries) -> Save {
+        let describe = |entry: &Entry| {
+            self.sizes.announcer.as_ref()?.describe(request, entry.group(), entry.tokens.clone())
+        };
+        let copies: Vec<_> = entries.iter().map(|entry| entry.copy(entry.tokens.clone())).collect();
+        let saving = entries.into_iter().map(|entry| (describe(&entry), entry)).collect();
+        Save::new(tokens, Task::new(&copies).with_memo(Memo::Saving(saving)))
+    }
+}
+
+fn coverage<'a>(entries: impl IntoIterator<Item = &'a Arc<Entry>>) -> Coverage {
+    entries.into_iter().map(|entry| (entry.group(), entry.tokens.clone())).collect()
+}
+
+impl SchedulerConnector for TierScheduler {
+    fn attach(&mut self, layout: &CacheLayout, _: &[Payload]) -> Result<()> {
+        let Self { chunk, budget_key, index: Index { budget, .. }, .. } = *self;
+        self.sizes.ranks.resize(layout.ranks().len(), Packings::new(chunk));
+        for (packings, layout) in self.sizes.ranks.iter_mut().zip(layout.ranks()) {
+            packings.attach(layout)?;
+        }
+        self.cache = layout.spec().clone();
+
+        let first_chunk = self.cache.groups().map(|(group, _)| (group, 0..chunk)).collect();
+        let mut least = 0u64;
+        for (group, _) in self.cache.groups() {
+            if let Some(tokens) = self.cache.worth_keeping(group, chunk, chunk, &first_chunk) {
+                least = least.saturating_add(self.sizes.bytes(group, &tokens));
+            }
+        }
+        ensure!(
+            budget >= least,
+            Config,
+            "{budget_key} is {budget}, and one chunk of {chunk} tokens takes {least}"
+        );
+        Ok(())
+    }
+
+    fn add_request(&mut self, _: &RequestView) -> Intent {
+        Intent::default()
+    }
+
+    fn lookup(&mut self, request: &RequestView) -> Lookup {
+        let mut found = Entries::new();
+        for start in (0..request.tokens().len() as u32).step_by(self.chunk as usize) {
+            let Some(chunk_start) = request.key(start) else { break };
+            let ends = self.index.tails(chunk_start).into_iter().chain([start + self.chunk]);
+            for key in ends.filter_map(|end| request.key(end)) {
+                let entries = self.cache.groups().filter_map(|(id, _)| self.index.get((key, id)));
+                found.extend(entries.filter(|entry| entry.is_ready()).cloned());
+            }
+        }
+        if found.is_empty() {
+            Lookup::miss()
+        } else {
+            Offer::new(coverage(&found)).keeping(found).into()
+        }
+    }
+
+    fn start_load(&mut self, request: &RequestView, load: &Load<'_>) -> Result<Task> {
+        let offered: &Entries =
+            load.guard().ok_or_else(|| error!(Misuse, "the offer is another connector's"))?;
+        let (mut copies, mut loading) = (Vec::new(), Entries::new());
+        for (tokens, entry) in split_load(load.coverage(), offered.iter(), |it| coverage([*it]))? {
+            copies.extend(tokens.iter().map(|(_, tokens)| entry.copy(tokens)));
+            loading.push(entry.clone());
+        }
+        let attempt = self.attempts.current(request, |ended| ended.restart(&mut self.index));
+        attempt.loaded.extend(loading.iter().rev().cloned());
+        Ok(Task::new(&copies).with_memo(Memo::Loading(loading)))
+    }
+
+    fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save> {
+        self.keep(request, progress.tokens().end, progress.available())
+    }
+
+    fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
+        // No more tokens are computed, but the final recurrent state is available only now.
+        let saves = self.keep(request, 0, finish.available());
+        if let Some(mut attempt) = self.attempts.remove(request.id()) {
+            attempt.unpin(&mut self.index);
+        }
+        saves.into_iter().fold(Parting::default(), Parting::with_save)
+    }
+
+    fn job_ended(&mut self, mut outcome: Outcome) {
+        match (outcome.take_memo(), outcome.result()) {
+            (Some(Memo::Saving(entries)), result) => {
+                for (event, entry) in entries {
+                    match result {
+                        JobResult::Done => self.index.mark_ready(&entry, event),
+                        _ => self.index.remove(&entry),
+                    }
+                }
+            }
+            (Some(Memo::Loading(entries)), JobResult::Failed(_)) => {
+                for entry in entries.iter().rev() {
+                    self.index.remove(entry);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn reset(&mut self, _: &CacheIdentity) {
+        self.index.clear();
+        self.attempts = Attempts::default();
+    }
+}
+
+impl fmt::Debug for TierScheduler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TierScheduler").field("chunk", &self.chunk).finish_non_exhaustive()
+    }
+}
