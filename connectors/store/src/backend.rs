@@ -26,7 +26,8 @@ impl Location {
             Some((scheme, rest)) if scheme.chars().all(in_scheme) => {
                 format!("{}://{rest}", scheme.to_ascii_lowercase())
             }
-            // As a path, a mistyped URL would make a folder with the password in its name.
+            // Anything else is a path. Refuse what looks like a mistyped URL, or it would create a
+            // folder with the password in its name.
             other => {
                 let mut before = [":", "//"].into_iter().filter_map(|mark| url.split_once(mark));
                 let names_a_scheme = before
@@ -78,14 +79,14 @@ impl Location {
     }
 }
 
-// The rest may hold a password.
+// Only the scheme is shown, because the rest may hold a password.
 impl fmt::Debug for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}://…", self.scheme())
     }
 }
 
-/// A URL scheme, and how to open the stores that have it.
+/// A kind of store: a URL scheme, and the function that opens a [`BlockStore`] for such a URL.
 #[derive(Clone, Copy, Debug)]
 pub struct Backend {
     scheme: &'static str,
@@ -97,9 +98,9 @@ inventory::collect!(Backend);
 impl Backend {
     /// A backend for `scheme`, which is in lowercase.
     ///
-    /// `open` is called at start-up, by the scheduler and by each rank, perhaps outside any
-    /// runtime. Its error stops the engine, so it is for what a person must put right, such as a
-    /// bad URL. A store that is merely down must open.
+    /// `open` is called at start-up, by the scheduler and by each rank, perhaps outside any tokio
+    /// runtime. An error stops the engine, so return one only for what a person must fix, such as a
+    /// bad URL. A store that is merely down must still open.
     pub const fn new(
         scheme: &'static str,
         open: fn(&Location) -> Result<Arc<dyn BlockStore>>,
@@ -107,8 +108,9 @@ impl Backend {
         Self { scheme, open }
     }
 
-    /// Makes it known to the whole process, as [`register!`](kvrelay_core::register)
-    /// does when it is linked. A scheme that is taken is an error.
+    /// Registers the backend for the whole process at run time, as
+    /// [`register!`](kvrelay_core::register) does at link time. It is an error if the scheme is
+    /// taken.
     pub fn register(self) -> Result<()> {
         let mut registered = REGISTERED.lock();
         ensure!(

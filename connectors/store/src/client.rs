@@ -1,4 +1,5 @@
-//! Calls a store without trusting it to answer, to answer in full, or not to panic.
+//! Wraps every call to a store with a deadline, a check that the answer is complete, and a catch
+//! for panics.
 
 use std::ops::ControlFlow;
 use std::panic::AssertUnwindSafe;
@@ -12,13 +13,13 @@ use tokio::time::Instant;
 
 use crate::{BlockStore, Delivery, ObjectName, Read, Write};
 
-/// Each call has one deadline, which a slow but healthy store must be able to meet.
+/// Longer lists of reads are split, so that a slow but healthy store can meet each call's deadline.
 pub(crate) const READS_PER_CALL: usize = 256;
-/// A delivery may be far longer, so its deadline starts again after each so many bytes.
+/// A delivery can be very large, so its deadline restarts each time this many bytes have arrived.
 const BYTES_PER_DEADLINE: u64 = 2 << 20;
 const GET: &str = "get";
 
-/// Whom a call is for: a job or a lookup.
+/// The job or lookup on whose behalf the store is called.
 pub(crate) trait Caller: Sync {
     /// Adds to one of the connector's counters.
     fn count(&self, counter: &str, amount: u64);
@@ -26,30 +27,32 @@ pub(crate) trait Caller: Sync {
     /// Resolves when the answer is no longer wanted.
     fn called_off(&self) -> impl Future<Output = ()> + Send;
 
-    /// When the caller began, if it calls the store even within `retry_after` of an earlier
-    /// timeout. A load does: the scheduler has promised its tokens to a request.
+    /// After a timeout, calls are skipped for `retry_after`. A caller that returns its start time
+    /// here is exempt if it started after that timeout. Loads do so, because the scheduler has
+    /// already promised their tokens to a request.
     fn insists_since(&self) -> Option<Instant> {
         None
     }
 
-    /// Hears that a read has failed, or that any call has timed out.
+    /// Called when a read has failed, or when any call has timed out.
     fn cannot_read(&self, _: &Error) {}
 }
 
-/// How far a delivery has come.
+/// The progress of a delivery.
 struct Progress {
-    owed: usize,
+    /// The reads that have no answer yet.
+    unanswered: usize,
     bytes: u64,
     deadline_from: Instant,
 }
 
-/// One half's handle on the store.
+/// The handle through which a scheduler connector or a worker connector calls the store.
 pub(crate) struct Client {
     store: Arc<dyn BlockStore>,
     timeout: Duration,
     retry_after: Duration,
-    /// A store that hangs is left alone for `retry_after` from then, or every request would wait
-    /// for it in turn.
+    /// Calls are skipped for `retry_after` from this time. Otherwise every request would wait in
+    /// turn for a store that hangs.
     last_timeout: Mutex<Option<Instant>>,
 }
 
@@ -62,7 +65,7 @@ impl Client {
         Self { store, timeout, retry_after, last_timeout: Mutex::new(None) }
     }
 
-    /// Exactly one answer for each read.
+    /// Returns exactly one answer for each read.
     pub(crate) async fn get(
         &self,
         caller: &impl Caller,
@@ -87,8 +90,8 @@ impl Client {
         Ok(all)
     }
 
-    /// On success, `receive` has had an answer for each read or has broken off. After an error it
-    /// may still get some.
+    /// Passes each read's answer to `receive`. On success, `receive` has had every answer or has
+    /// asked to stop. After an error, it may still be called with late answers.
     pub(crate) async fn deliver(
         &self,
         caller: &impl Caller,
@@ -96,7 +99,7 @@ impl Client {
         mut receive: impl FnMut(Option<&[u8]>) -> ControlFlow<()> + Send + 'static,
     ) -> Result<()> {
         let progress = Arc::new(Mutex::new(Progress {
-            owed: reads.len(),
+            unanswered: reads.len(),
             bytes: 0,
             deadline_from: Instant::now(),
         }));
@@ -104,7 +107,7 @@ impl Client {
         let delivery = Delivery::new(reads, move |answer| {
             let flow = receive(answer);
             let mut progress = shared.lock();
-            progress.owed = if flow.is_break() { 0 } else { progress.owed - 1 };
+            progress.unanswered = if flow.is_break() { 0 } else { progress.unanswered - 1 };
             let before = progress.bytes / BYTES_PER_DEADLINE;
             progress.bytes += answer.map_or(0, |bytes| bytes.len() as u64);
             if progress.bytes / BYTES_PER_DEADLINE > before {
@@ -114,8 +117,8 @@ impl Client {
         });
         let deliver = async {
             self.store.deliver(delivery).await?;
-            let owed = progress.lock().owed;
-            ensure!(owed == 0, Protocol, "{owed} reads got no answer");
+            let unanswered = progress.lock().unanswered;
+            ensure!(unanswered == 0, Protocol, "{unanswered} reads got no answer");
             Ok(())
         };
         let result = self.call_from(|| progress.lock().deadline_from, caller, GET, deliver).await;
@@ -145,13 +148,14 @@ impl Client {
     }
 
     /// Waits for `retry_after`.
-    pub(crate) async fn rest(&self) {
+    pub(crate) async fn wait_to_retry(&self) {
         tokio::time::sleep(self.retry_after).await;
     }
 
-    /// Waits for `retry_after`, and tries the store. A failure does not keep other calls from it.
-    pub(crate) async fn answers_after_a_rest(&self) -> bool {
-        self.rest().await;
+    /// Waits for `retry_after`, and returns whether the store then answers a read. A timeout here
+    /// does not make other calls skip the store.
+    pub(crate) async fn wait_and_probe(&self) -> bool {
+        self.wait_to_retry().await;
         let read = async { self.store.get(&[Read::new(ObjectName::PROBE, 0..1)]).await };
         let answer = tokio::time::timeout(self.timeout, AssertUnwindSafe(read).catch_unwind());
         let answers = matches!(answer.await, Ok(Ok(Ok(answers))) if answers.len() == 1);
@@ -171,7 +175,7 @@ impl Client {
         self.call_from(|| now, caller, operation, call).await
     }
 
-    /// Its deadline counts from `start`, which may move on while it runs.
+    /// Runs `call` with a deadline of `timeout` after `start()`, which may move forward meanwhile.
     async fn call_from<T>(
         &self,
         start: impl Fn() -> Instant + Sync,
@@ -179,12 +183,13 @@ impl Client {
         operation: &str,
         call: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        // A load that was already queued at the timeout gives up too, or each would wait in turn.
-        let holds_back = |timeout: Instant| {
+        // A load that was already queued at the timeout is skipped too, or each queued load would
+        // wait for its own timeout in turn.
+        let skips_call = |timeout: Instant| {
             Instant::now() < timeout + self.retry_after
                 && caller.insists_since().is_none_or(|began| began < timeout)
         };
-        if self.last_timeout.lock().is_some_and(holds_back) {
+        if self.last_timeout.lock().is_some_and(skips_call) {
             caller.count("store_calls_skipped", 1);
             return Err(error!(Unavailable, "the store has just timed out, and is not asked yet"));
         }
@@ -199,24 +204,35 @@ impl Client {
         };
         let answer = tokio::select! {
             biased;
-            () = caller.called_off() => return Err(error!(Stopped, "the work was called off")),
+            () = caller.called_off() => return Err(error!(Stopped, "the work was cancelled")),
             answer = AssertUnwindSafe(call).catch_unwind() => Ok(answer),
             deadline = overdue => Err(deadline),
         };
-        // The kind is ours to say: the driver never forgives a panic, and blames nobody for a stop.
+        // The backend's own error kind is not passed on. `Panicked` would put the connector out of
+        // service for good, and `Stopped` would not count as a failure.
         let (counter, error) = match answer {
             Ok(Ok(Ok(value))) => return Ok(value),
-            Ok(Ok(Err(cause))) => ("store_errors", error!(Unavailable, "{cause}")),
-            Ok(Err(_)) => ("store_errors", error!(Unavailable, "the backend panicked")),
+            Ok(Ok(Err(cause))) => {
+                ("store_errors", error!(Unavailable, "the store's {operation}").with_source(cause))
+            }
+            Ok(Err(_)) => (
+                "store_errors",
+                error!(Unavailable, "the store's {operation}: the backend panicked"),
+            ),
             Err(deadline) => {
                 let mut last = self.last_timeout.lock();
                 *last = (*last).max(Some(deadline));
                 let timeout = self.timeout;
-                ("store_timeouts", error!(TimedOut, "no answer within io_timeout_s, {timeout:?}"))
+                (
+                    "store_timeouts",
+                    error!(
+                        TimedOut,
+                        "the store's {operation}: no answer within io_timeout_s, {timeout:?}"
+                    ),
+                )
             }
         };
         caller.count(counter, 1);
-        let error = error.context(format_args!("the store's {operation}"));
         if operation == GET || error.kind() == ErrorKind::TimedOut {
             caller.cannot_read(&error);
         }

@@ -1,4 +1,4 @@
-//! The configuration, and the two halves that it builds.
+//! The connector's configuration, which builds its scheduler connector and worker connectors.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use serde::Deserialize;
 
 use crate::client::Client;
 use crate::directory::Evictions;
-use crate::scheduler::Keeper;
+use crate::scheduler::StoreScheduler;
 use crate::worker::Mover;
 use crate::{BlockStore, Location, directory};
 
@@ -28,7 +28,7 @@ const ANNOUNCED_ENTRIES: u64 = 1 << 15;
 kvrelay_core::register!(StoreConnector::REGISTRATION);
 
 type ChunkTokens = Bounded<1, { 1 << 20 }>;
-/// The folders alone may take a MiB.
+/// The minimum leaves room for a directory's 256 folders, which alone may take 1 MiB.
 type MaxBytes = Bounded<{ 4 << 20 }, { 1 << 60 }>;
 type Entries = Bounded<1, { 1 << 30 }>;
 type BatchBytes = Bounded<1, { 1 << 40 }>;
@@ -68,18 +68,20 @@ fn known_location<'de, D: serde::Deserializer<'de>>(url: D) -> Result<Location, 
         .map_err(serde::de::Error::custom)
 }
 
+/// Where the connector gets its store.
 #[derive(Clone, Debug)]
-enum Place {
+enum StoreSource {
     At(Location),
     /// A directory, and its `max_bytes`.
     Capped(Location, u64),
     Given(Arc<dyn BlockStore>),
 }
 
-/// A tier in a [`BlockStore`]. Its clones use the same store.
+/// A tier that keeps prompts' KV in a [`BlockStore`], such as a directory, Valkey or S3. Engines
+/// that use the same store get hits from each other's prompts. Clones use the same store.
 #[derive(Clone, Debug)]
 pub struct StoreConnector {
-    place: Place,
+    source: StoreSource,
     chunk: u32,
     io_timeout: Duration,
     retry_after: Duration,
@@ -88,31 +90,33 @@ pub struct StoreConnector {
 }
 
 impl StoreConnector {
-    /// For [`Registry::register`](kvrelay_core::registry::Registry::register).
+    /// Pass this to [`Registry::register`](kvrelay_core::registry::Registry::register) to make the
+    /// connector known by name in a registry that is built by hand.
     pub const REGISTRATION: Registration = Registration::new::<Self>(NAME);
 
-    /// A tier in `store`, with every key at its default.
+    /// A tier in `store`, with every config key at its default.
     pub fn new(store: Arc<dyn BlockStore>) -> Self {
-        Self::in_place(Place::Given(store))
+        Self::with_defaults(StoreSource::Given(store))
     }
 
-    /// Keeps prompts in chunks of `tokens` (256). Only engines with equal chunks share objects.
+    /// Keeps prompts in chunks of `tokens`, instead of 256. Only engines with equal chunks share
+    /// objects.
     pub fn with_chunks_of(self, tokens: u32) -> Result<Self> {
         let tokens =
             ChunkTokens::new(tokens.into()).map_err(|error| error.context("block_size"))?;
         Ok(Self { chunk: tokens.get_u32(), ..self })
     }
 
-    /// Gives up on a call to the store after `timeout` (10 s).
+    /// Gives up on a call to the store after `timeout`, instead of 10 seconds.
     pub fn with_io_timeout(self, timeout: Duration) -> Result<Self> {
         let timeout = Seconds::try_from(timeout.as_secs_f64())
             .map_err(|error| error.context("io_timeout_s"))?;
         Ok(Self { io_timeout: timeout.get(), ..self })
     }
 
-    fn in_place(place: Place) -> Self {
+    fn with_defaults(source: StoreSource) -> Self {
         Self {
-            place,
+            source,
             chunk: CHUNK as u32,
             io_timeout: Duration::from_millis(IO_TIMEOUT_MS),
             retry_after: Duration::from_millis(RETRY_AFTER_MS),
@@ -122,11 +126,13 @@ impl StoreConnector {
     }
 
     fn client(&self, evictions: Evictions) -> Result<Client> {
-        let store = match &self.place {
-            Place::At(location) => location.open().map_err(|error| error.context("url"))?,
-            Place::Capped(location, bytes) => directory::open(location, Some(*bytes), evictions)
-                .map_err(|error| error.context("url"))?,
-            Place::Given(store) => store.clone(),
+        let store = match &self.source {
+            StoreSource::At(location) => location.open().map_err(|error| error.context("url"))?,
+            StoreSource::Capped(location, bytes) => {
+                directory::open(location, Some(*bytes), evictions)
+                    .map_err(|error| error.context("url"))?
+            }
+            StoreSource::Given(store) => store.clone(),
         };
         Ok(Client::new(store, self.io_timeout, self.retry_after))
     }
@@ -147,12 +153,12 @@ impl FromConfig for StoreConnector {
             "max_bytes caps a directory only: give a `{}` store its limit on its server",
             config.url.scheme()
         );
-        let place = match config.max_bytes {
-            Some(bytes) => Place::Capped(config.url, bytes.get()),
-            None => Place::At(config.url),
+        let source = match config.max_bytes {
+            Some(bytes) => StoreSource::Capped(config.url, bytes.get()),
+            None => StoreSource::At(config.url),
         };
         Ok(Self {
-            place,
+            source,
             chunk: config.block_size.get_u32(),
             io_timeout: config.io_timeout_s.get(),
             retry_after: config.retry_after_s.get(),
@@ -169,12 +175,21 @@ impl Connector for StoreConnector {
 
     fn capabilities(&self) -> Capabilities {
         let shared = Capabilities::default().shares_chunks_of(self.chunk);
-        if let Place::Capped(_, bytes) = self.place { shared.within_bytes(bytes) } else { shared }
+        if let StoreSource::Capped(_, bytes) = self.source {
+            shared.within_bytes(bytes)
+        } else {
+            shared
+        }
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
         let client = self.client(Evictions::default())?;
-        Ok(Box::new(Keeper::new(client, self.chunk, self.announced_entries as usize, context)?))
+        Ok(Box::new(StoreScheduler::new(
+            client,
+            self.chunk,
+            self.announced_entries as usize,
+            context,
+        )?))
     }
 
     fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
@@ -194,7 +209,8 @@ mod tests {
 
     #[test]
     fn a_timeout_set_in_code_is_kept_and_checked_like_the_key() {
-        let connector = StoreConnector::in_place(Place::At(Location::parse("/store").unwrap()));
+        let connector =
+            StoreConnector::with_defaults(StoreSource::At(Location::parse("/store").unwrap()));
         let timeout = Duration::from_millis(250);
         assert_eq!(connector.clone().with_io_timeout(timeout).unwrap().io_timeout, timeout);
         let refusal = connector.with_io_timeout(Duration::ZERO).unwrap_err().to_string();

@@ -1,4 +1,4 @@
-//! How a load takes its bytes from a store: one answer at a time, wherever the store has it.
+//! Streams a load's bytes from a store one read at a time, so that the store can reuse its buffer.
 
 use std::ops::ControlFlow;
 use std::{fmt, vec};
@@ -9,12 +9,14 @@ use crate::{BlockStore, Read};
 
 /// Work on so few bytes is over before another thread would have begun it.
 pub(crate) const INLINE_BYTES: u64 = 512 << 10;
-/// Much less would cost more in calls and in changes of thread than it saves.
+/// The size of each `get` in [`Delivery::by_small_gets`]. Much smaller ones would lose more time to
+/// calls and thread switches than they save.
 const SMALL_GET_BYTES: u64 = 2 << 20;
 
 type Receive = dyn FnMut(Option<&[u8]>) -> ControlFlow<()> + Send;
 
-/// Reads that wait for their answers, in order. See [`BlockStore::deliver`].
+/// The reads of one load, which a store answers in order in [`BlockStore::deliver`]. Each answer is
+/// checked and copied into the engine's cache.
 ///
 /// It may be moved to another thread, and may outlive its call: late answers are ignored.
 pub struct Delivery {
@@ -23,7 +25,8 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    /// Passes the answer to each of `reads` to `receive`, until that breaks off.
+    /// A delivery that passes the answer to each of `reads` to `receive`, until `receive` returns
+    /// `Break`.
     pub fn new(
         reads: Vec<Read>,
         receive: impl FnMut(Option<&[u8]>) -> ControlFlow<()> + Send + 'static,
@@ -31,7 +34,7 @@ impl Delivery {
         Self { reads: reads.into_iter(), receive: Box::new(receive) }
     }
 
-    /// The reads that are still to be answered. There are none once the caller has broken off.
+    /// The reads that are still to be answered. There are none once the receiver has asked to stop.
     pub fn reads(&self) -> &[Read] {
         self.reads.as_slice()
     }
@@ -45,12 +48,13 @@ impl Delivery {
         }
     }
 
-    /// Answers every read from one [`get`](BlockStore::get), in which neighbouring ranges are one.
+    /// Answers every read from one [`get`](BlockStore::get), in which adjacent ranges are merged.
     pub async fn by_one_get(self, store: &(impl BlockStore + ?Sized)) -> Result<()> {
         self.by_gets(store, u64::MAX).await
     }
 
-    /// Answers them from many small ones, which is faster where a call costs little beside its bytes.
+    /// Answers the reads from one [`get`](BlockStore::get) for each 2 MiB. This is faster for a
+    /// store whose calls have little fixed cost.
     pub async fn by_small_gets(self, store: &(impl BlockStore + ?Sized)) -> Result<()> {
         self.by_gets(store, SMALL_GET_BYTES).await
     }
@@ -82,17 +86,18 @@ impl fmt::Debug for Delivery {
     }
 }
 
-/// One call, which answers some of a delivery's reads.
+/// One call to [`BlockStore::get`], which answers some of a delivery's reads.
 #[derive(Default)]
 struct Get {
     merged: Vec<Read>,
-    /// For each of those reads, which merged one has it, and where in that one's answer.
+    /// For each original read: the index of the merged read that covers it, and its range within
+    /// that read's answer.
     parts: Vec<(usize, Read)>,
     bytes: u64,
 }
 
 impl Get {
-    /// Each asks for at most `most` bytes, or for one read.
+    /// Splits `reads` into calls. Each call asks for at most `most` bytes, or for a single read.
     fn all_of(reads: &[Read], most: u64) -> Vec<Self> {
         let mut gets = Vec::<Self>::new();
         for read in reads {

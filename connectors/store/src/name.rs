@@ -5,14 +5,14 @@ use std::str::FromStr;
 
 use kvrelay_core::{Error, Result, ensure};
 
-/// Names an object. It is a digest, so no text of a request reaches a store.
+/// The name of an object in a store. It is a hash, so no text of a request reaches the store.
 ///
 /// It prints as 64 lowercase hex digits, which are safe as a file name and as a key.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectName([u8; 32]);
 
 impl ObjectName {
-    /// What is read to see whether a store answers. Nothing is written under it.
+    /// The name that is read to see whether a store answers. No object is written under it.
     pub(crate) const PROBE: Self = Self([0; 32]);
 
     /// The name with these bytes.
@@ -20,7 +20,7 @@ impl ObjectName {
         Self(bytes)
     }
 
-    /// Its bytes, which are evenly spread.
+    /// The name's bytes. They are uniformly distributed, so any of them can choose a shard.
     pub const fn as_bytes(&self) -> &[u8; 32] {
         &self.0
     }

@@ -1,4 +1,4 @@
-//! What the scheduler half and the ranks tell each other.
+//! The messages between the scheduler connector and the worker connectors.
 
 use std::ops::Range;
 
@@ -7,26 +7,26 @@ use serde::{Deserialize, Serialize};
 
 use crate::format::{Classes, Entry};
 
-/// The one message outside a job.
+/// What the scheduler tells the ranks when it attaches. It is the only message outside a job.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Briefing {
     pub(crate) classes: Classes,
-    /// Cache events are on, so jobs are to note what is [gone](Note::Gone).
+    /// Cache events are on, so jobs must report the objects that are [gone](Note::Gone).
     pub(crate) tells_of_losses: bool,
 }
 
-/// What a job tells the scheduler, however it ends.
+/// What a job reports to the scheduler, whether it succeeds or fails.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Note {
     /// The names of objects that it evicted, or found missing or damaged.
     Gone(Vec<[u8; 32]>),
-    /// The first objects of entries in which it found damage that it could not delete.
+    /// The heads of entries with a damaged object that the job could not delete.
     StillDamaged(Vec<[u8; 32]>),
     /// A read failed or a call timed out, so a load on this rank would probably fail.
     CannotRead(Error),
 }
 
-/// What to take from one entry. A load's payload is a list of them.
+/// The tokens to load from one entry. A load's payload is a list of these.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct LoadOrder {
     pub(crate) class: usize,
@@ -40,7 +40,8 @@ pub(crate) struct LoadOrder {
 pub(crate) struct SaveOrder {
     pub(crate) class: usize,
     pub(crate) entry: Entry,
-    /// What the lookup found in its place, if that was dealt out differently.
+    /// The entry that the lookup found under the same head, if an engine with other ranks wrote it
+    /// and so split it into objects differently.
     pub(crate) rival: Option<Entry>,
     /// The names of its marks, if it is a snapshot.
     pub(crate) marks: Vec<[u8; 32]>,

@@ -30,7 +30,7 @@ pub trait BlockStore: Debug + Send + Sync {
     /// that it has in the range. Those are fewer, or none, where the range passes its end.
     async fn get(&self, reads: &[Read]) -> Result<Vec<Option<Vec<u8>>>>;
 
-    /// Publishes each object, in the place of any that has its name.
+    /// Writes each object, replacing any that has the same name.
     async fn put(&self, writes: Vec<Write>) -> Result<()>;
 
     /// Removes those of the objects that exist.
@@ -38,21 +38,23 @@ pub trait BlockStore: Debug + Send + Sync {
 
     /// One page of the objects: the first, or the one that an earlier [`Listing::next`] names.
     ///
-    /// An object that exists throughout is on at least one page, in any order, and what is not an
-    /// object is on none. It serves tools and may be slow: no request waits for it.
+    /// Every object that exists for the whole listing must be on at least one page, in any order.
+    /// Keys or files that are not objects must be on none. Only tools list a store, so this may be
+    /// slow.
     async fn list(&self, page: Option<&str>) -> Result<Listing>;
 
-    /// Gives a load the answers that [`get`](Self::get) would, one by one. Only speed calls for
-    /// another body than the default, which is one `get`.
+    /// Gives a load the same answers as [`get`](Self::get), one by one. The default makes one
+    /// `get`, and the only reason to override it is speed.
     ///
-    /// A store whose calls cost little uses [`Delivery::by_small_gets`]. One that can read into a
-    /// buffer of its own, or has the bytes in memory, lends them to [`Delivery::answer`].
+    /// A store whose calls are cheap can use [`Delivery::by_small_gets`]. A store that can read
+    /// into a buffer of its own, or has the bytes in memory, can pass slices to
+    /// [`Delivery::answer`].
     async fn deliver(&self, delivery: Delivery) -> Result<()> {
         delivery.by_one_get(self).await
     }
 }
 
-/// A range of one object's bytes.
+/// A request to a [`BlockStore`] for a range of one object's bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Read {
@@ -85,7 +87,7 @@ impl Read {
     }
 }
 
-/// An object to publish.
+/// A whole object for [`BlockStore::put`] to write.
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Write {
@@ -114,24 +116,24 @@ impl Debug for Write {
 pub struct Listing {
     /// The objects. There may be none although more pages follow.
     pub objects: Vec<ObjectInfo>,
-    /// What names the next page, unless this is the last.
+    /// The token to pass to [`BlockStore::list`] for the next page, unless this is the last.
     pub next: Option<String>,
 }
 
 impl Listing {
-    /// A page of `objects`, which the page `next` follows.
+    /// A page of `objects`, with the token of the `next` page.
     pub fn new(objects: Vec<ObjectInfo>, next: Option<String>) -> Self {
         Self { objects, next }
     }
 }
 
-/// What a listing says of an object.
+/// One object in a [`Listing`]: its name, size and age.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ObjectInfo {
     /// Its name.
     pub name: ObjectName,
-    /// Its bytes.
+    /// Its size in bytes.
     pub size: u64,
     /// When it was published, if the store knows.
     pub written: Option<SystemTime>,

@@ -1,8 +1,9 @@
 //! Keeps a directory within `max_bytes`, for all the processes that write to it.
 //!
-//! A tally under a file lock grows with every write and never falls by itself, so a killed writer
-//! or a file that someone deleted leaves it too high, never too low. When it reaches the budget,
-//! the directory is measured, and the least recently used objects go.
+//! Writers share a usage file, under a file lock. Every write adds its size there, and nothing
+//! subtracts from it. So a killed writer or a deleted file leaves the count too high, never too
+//! low. When the count reaches the budget, a writer measures the directory, and evicts the least
+//! recently used objects.
 
 use std::fs::{self, File, Metadata, TryLockError};
 use std::io::{self, ErrorKind};
@@ -10,19 +11,22 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::files::{Files, found, making_its_folder};
-use super::obstacles::{Expected, make_way};
+use super::files::{Files, found, with_parent_folder};
+use super::obstacles::{Expected, clear_obstacle};
 
-/// A file takes whole blocks, and so may the folder that lists it.
+/// The file system's block size. A file takes whole blocks, and may make its folder grow by a block
+/// too.
 const BLOCK_BYTES: u64 = 4096;
-/// Eviction frees one part in so many, which spreads a measurement over many writes.
+/// Eviction frees an extra `1 / SLACK` of the budget, so that the directory is not measured at
+/// every write.
 const SLACK: u64 = 10;
-/// A process that freezes with the lock must not tie up the threads that reads need too.
+/// A process that freezes while it has the lock must not block our threads forever, because reads
+/// need them too.
 const LONGEST_LOCK_WAIT: Duration = Duration::from_secs(5);
 const LOCK_PAUSE: Duration = Duration::from_micros(200);
 
 impl Files {
-    /// Creates a draft of `bytes`, once there is room for it.
+    /// Makes room for `bytes`, and creates a temporary file of that size.
     pub(super) fn create_within(&self, bytes: u64, budget: u64) -> io::Result<(PathBuf, File)> {
         let charge = bytes.next_multiple_of(BLOCK_BYTES) + 2 * BLOCK_BYTES;
         let too_large = || {
@@ -32,8 +36,8 @@ impl Files {
             )
         };
         let room = budget.checked_sub(charge).ok_or_else(too_large)?;
-        let tally = self.lock_tally()?;
-        let used = match read(&tally).filter(|used| *used <= room) {
+        let usage = self.lock_usage()?;
+        let used = match read(&usage).filter(|used| *used <= room) {
             Some(used) => used,
             None => self.evict_to_fit(room)?,
         };
@@ -41,32 +45,33 @@ impl Files {
             return Err(too_large());
         }
         let used = used + charge;
-        tally.write_all_at([used, !used].map(u64::to_le_bytes).as_flattened(), 0)?;
-        // With its full length from the start, a measurement counts it in full.
-        let (path, draft) = self.create()?;
-        draft.set_len(bytes).inspect_err(|_| drop(fs::remove_file(&path)))?;
-        Ok((path, draft))
+        usage.write_all_at([used, !used].map(u64::to_le_bytes).as_flattened(), 0)?;
+        // Set the length now, so that another writer's measurement counts the whole file.
+        let (path, temporary) = self.create()?;
+        temporary.set_len(bytes).inspect_err(|_| drop(fs::remove_file(&path)))?;
+        Ok((path, temporary))
     }
 
-    /// A writer without a budget counts nothing, so the next that has one must measure.
-    pub(super) fn void_tally(&self) -> io::Result<()> {
-        make_way(&self.tally_path(), Expected::File)?;
-        found(File::options().write(true).truncate(true).open(self.tally_path())).map(drop)
+    /// Empties the usage file. A writer without `max_bytes` does not count its writes, so the next
+    /// writer that has a budget must measure the directory.
+    pub(super) fn invalidate_usage(&self) -> io::Result<()> {
+        clear_obstacle(&self.usage_path(), Expected::File)?;
+        found(File::options().write(true).truncate(true).open(self.usage_path())).map(drop)
     }
 
-    fn tally_path(&self) -> PathBuf {
+    fn usage_path(&self) -> PathBuf {
         self.incoming().join("kvrelay.tally")
     }
 
-    fn lock_tally(&self) -> io::Result<File> {
-        make_way(&self.tally_path(), Expected::File)?;
+    fn lock_usage(&self) -> io::Result<File> {
+        clear_obstacle(&self.usage_path(), Expected::File)?;
         let open = |path: &Path| {
             File::options().read(true).write(true).create(true).truncate(false).open(path)
         };
-        let (tally, started) = (making_its_folder(&self.tally_path(), open)?, Instant::now());
+        let (usage, started) = (with_parent_folder(&self.usage_path(), open)?, Instant::now());
         loop {
-            match tally.try_lock() {
-                Ok(()) => return Ok(tally),
+            match usage.try_lock() {
+                Ok(()) => return Ok(usage),
                 Err(TryLockError::Error(cause)) => return Err(cause),
                 Err(TryLockError::WouldBlock) if started.elapsed() > LONGEST_LOCK_WAIT => {
                     return Err(io::Error::new(
@@ -81,10 +86,12 @@ impl Files {
         }
     }
 
-    /// Returns the bytes that are left. If no eviction could bring them within `room`, none goes.
+    /// Measures the directory, evicts until it fits in `room`, and returns the bytes still in use.
+    /// If it could not fit even with every object gone, nothing is evicted.
     fn evict_to_fit(&self, room: u64) -> io::Result<u64> {
-        // Drafts come first, so that one that is published meanwhile counts twice and not never.
-        let mut used = BLOCK_BYTES + self.live_drafts()?.iter().map(on_disk).sum::<u64>();
+        // Measure temporary files first. One that is renamed meanwhile is then counted twice, which
+        // is safer than not at all.
+        let mut used = BLOCK_BYTES + self.live_temporaries()?.iter().map(on_disk).sum::<u64>();
         let mut objects = Vec::new();
         for folder in 0..=u8::MAX {
             for (name, file) in self.objects_in(folder)? {
@@ -104,8 +111,8 @@ impl Files {
             if used <= room - room / SLACK {
                 break;
             }
-            // One that cannot be deleted, such as another user's, must not stop every write.
-            if self.holds_ours(name) && self.remove(name).is_ok() {
+            // An object that cannot be deleted, such as another user's, must not stop every write.
+            if self.is_our_object(name) && self.remove(name).is_ok() {
                 used -= bytes;
                 self.evictions.add(name);
             }
@@ -114,15 +121,17 @@ impl Files {
     }
 }
 
-/// The second word tells a tally from one that is torn or void.
-fn read(tally: &File) -> Option<u64> {
+/// Reads the usage file. Its second word is the first one inverted, which detects a torn or emptied
+/// file.
+fn read(usage: &File) -> Option<u64> {
     let mut words = [[0; 8]; 2];
-    tally.read_exact_at(words.as_flattened_mut(), 0).ok()?;
+    usage.read_exact_at(words.as_flattened_mut(), 0).ok()?;
     let [used, check] = words.map(u64::from_le_bytes);
     (used == !check).then_some(used)
 }
 
-/// A draft has its length before it has its blocks.
+/// The space that a file takes, or will take: a temporary file has its length before it has its
+/// blocks.
 fn on_disk(file: &Metadata) -> u64 {
     file.len().next_multiple_of(BLOCK_BYTES).max(file.blocks() * 512)
 }
@@ -141,7 +150,7 @@ mod tests {
             evictions: Default::default(),
         };
         files.publish(ObjectName::from_bytes([1; 32]), b"kept").unwrap();
-        let _draft_of_another_writer = files.create_within(2 << 20, 4 << 20).unwrap();
+        let _file_of_another_writer = files.create_within(2 << 20, 4 << 20).unwrap();
         let refusal = files.publish(ObjectName::from_bytes([2; 32]), &vec![0; 3 << 20]);
         assert_eq!(refusal.unwrap_err().kind(), ErrorKind::StorageFull);
         assert_eq!(files.objects_in(1).unwrap().count(), 1);

@@ -1,4 +1,5 @@
-//! What one handle on a directory has evicted, until its rank tells the scheduler.
+//! Collects the objects that a rank has evicted from a directory, until it reports them to the
+//! scheduler.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use crate::ObjectName;
 #[derive(Debug, Default)]
 pub(crate) struct Evicted {
     pub(crate) count: u64,
-    /// Those that it has not written again.
+    /// The evicted objects that this rank has not written again since.
     pub(crate) names: HashSet<ObjectName>,
 }
 

@@ -1,4 +1,4 @@
-//! The blocking calls.
+//! The directory's blocking file operations.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Read, Write};
@@ -7,13 +7,14 @@ use std::time::{Duration, SystemTime};
 
 use super::Evictions;
 use super::close::close;
-use super::obstacles::{Expected, Obstacle, make_way};
+use super::obstacles::{Expected, Obstacle, clear_obstacle};
 use crate::ObjectName;
 use crate::format::{PREAMBLE_BYTES, is_ours};
 
-/// A file that has not been published for this long has lost its writer.
+/// A temporary file that is this old was left by a writer that died.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
-/// A read marks its object as used, unless that was done so recently.
+/// A read updates its object's modification time, for eviction, unless that time is already this
+/// recent.
 const FRESH_FOR: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -28,7 +29,7 @@ pub(super) enum Opened {
         file: File,
         size: u64,
     },
-    /// It is forbidden, or is no plain file.
+    /// Permission is denied, or the path is not a regular file.
     Unreadable,
     Missing,
 }
@@ -57,13 +58,13 @@ impl Files {
             Err(cause) => return Err(cause),
         }
         if self.max_bytes.is_none() {
-            self.void_tally()?;
+            self.invalidate_usage()?;
         }
-        self.live_drafts().map(drop)
+        self.live_temporaries().map(drop)
     }
 
-    /// The files that are being written. Those that have lost their writer are deleted.
-    pub(super) fn live_drafts(&self) -> io::Result<Vec<Metadata>> {
+    /// The temporary files that are being written. Abandoned ones are deleted.
+    pub(super) fn live_temporaries(&self) -> io::Result<Vec<Metadata>> {
         let mut live = Vec::new();
         for (path, _, file) in named_files(&self.incoming(), ".part")? {
             // Another process may be quicker to delete it.
@@ -77,7 +78,8 @@ impl Files {
     /// Opens an object, and marks it as used.
     pub(super) fn open(&self, name: ObjectName) -> io::Result<Opened> {
         let path = self.path(name);
-        // Opening a FIFO would wait for a writer, and opening a device may set it off.
+        // Check the type first: opening a FIFO would wait for a writer, and opening a device may
+        // have side effects.
         let entry = fs::metadata(&path);
         // If the root is stale too, the mount is broken and the object is not merely gone.
         if entry.as_ref().is_err_and(is_stale)
@@ -100,37 +102,39 @@ impl Files {
         let Some(file) = opened else { return Ok(Opened::Missing) };
         let Some(metadata) = found(file.metadata())? else { return Ok(Opened::Missing) };
         if self.max_bytes.is_some() && is_older(&metadata, FRESH_FOR) {
-            // Only its owner may. Another user's object ages as if it were not read.
+            // Only a file's owner may set its time. Another user's object ages as if it were not
+            // read.
             let _ = file.set_modified(SystemTime::now());
         }
         Ok(Opened::File { file, size: metadata.len() })
     }
 
-    /// Nothing is synced: what a power cut tears fails its checksum, and is written again.
+    /// Writes an object to a temporary file, and renames that into place. Nothing is synced: an
+    /// object that a power cut damages fails its checksum, and is written again.
     pub(super) fn publish(&self, name: ObjectName, bytes: &[u8]) -> io::Result<()> {
-        let (draft, mut file) = match self.max_bytes {
+        let (temporary, mut file) = match self.max_bytes {
             Some(budget) => self.create_within(bytes.len() as u64, budget)?,
             None => self.create()?,
         };
         let written = file.write_all(bytes);
         written
             .and(close(file))
-            .and_then(|()| self.move_into_place(&draft, name))
+            .and_then(|()| self.move_into_place(&temporary, name))
             .inspect(|()| self.evictions.written(name))
-            .inspect_err(|_| drop(fs::remove_file(&draft)))
+            .inspect_err(|_| drop(fs::remove_file(&temporary)))
     }
 
-    fn move_into_place(&self, draft: &Path, name: ObjectName) -> io::Result<()> {
+    fn move_into_place(&self, temporary: &Path, name: ObjectName) -> io::Result<()> {
         let path = self.path(name);
-        let rename = || making_its_folder(&path, |path| fs::rename(draft, path));
+        let rename = || with_parent_folder(&path, |path| fs::rename(temporary, path));
         rename().or_else(|_| {
-            make_way(&self.folder(name.as_bytes()[0]), Expected::Folder)?;
-            make_way(&path, Expected::File)?;
+            clear_obstacle(&self.folder(name.as_bytes()[0]), Expected::Folder)?;
+            clear_obstacle(&path, Expected::File)?;
             rename()
         })
     }
 
-    pub(super) fn holds_ours(&self, name: ObjectName) -> bool {
+    pub(super) fn is_our_object(&self, name: ObjectName) -> bool {
         let mut start = Vec::new();
         let read = |file: File| file.take(PREAMBLE_BYTES as u64).read_to_end(&mut start);
         File::open(self.path(name)).and_then(read).is_ok() && is_ours(&start)
@@ -146,7 +150,7 @@ impl Files {
     /// A new file, whose random name no other process on any machine has.
     pub(super) fn create(&self) -> io::Result<(PathBuf, File)> {
         let path = self.incoming().join(format!("{}.part", random_name()?));
-        let file = making_its_folder(&path, |path| File::create_new(path))?;
+        let file = with_parent_folder(&path, |path| File::create_new(path))?;
         Ok((path, file))
     }
 
@@ -167,7 +171,8 @@ pub(super) fn random_name() -> io::Result<ObjectName> {
     Ok(ObjectName::from_bytes(name))
 }
 
-/// The plain files in `folder` that have an object's name and `suffix`. No other is ours.
+/// The regular files in `folder` whose names are an object's name plus `suffix`. Other files are
+/// not kvrelay's.
 fn named_files(folder: &Path, suffix: &str) -> io::Result<Vec<(PathBuf, ObjectName, Metadata)>> {
     let mut files = named_entries(folder, suffix)?;
     files.retain(|(.., entry)| entry.is_file());
@@ -206,7 +211,7 @@ fn is_older(file: &Metadata, than: Duration) -> bool {
 pub(super) fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     let is_absence = |cause: &io::Error| match cause.kind() {
         ErrorKind::NotFound => true,
-        // A stranger's file may have the name of one of our folders.
+        // Another program's file may have the name of one of our folders.
         ErrorKind::NotADirectory => true,
         // Another client of a network file system has deleted it.
         ErrorKind::StaleNetworkFileHandle => true,
@@ -219,8 +224,9 @@ pub(super) fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// Folders are made on demand, so that a store may be wiped while engines run.
-pub(super) fn making_its_folder<T>(
+/// Runs `make`, and if the folder of `path` is missing, creates it and tries again. So a store may
+/// be wiped while engines run.
+pub(super) fn with_parent_folder<T>(
     path: &Path,
     make: impl Fn(&Path) -> io::Result<T>,
 ) -> io::Result<T> {

@@ -28,7 +28,8 @@ const SCHEME: &str = "file";
 pub(crate) const DIRECTORY: Backend =
     Backend::new(SCHEME, |location| open(location, None, Evictions::default()));
 
-/// A thread in a hung mount cannot be called back, so only this many are risked.
+/// The most blocking threads that one store uses. A thread that is stuck in a hung mount cannot be
+/// cancelled.
 const THREADS: usize = 16;
 /// The longest that a hung mount delays start-up.
 const START_TIMEOUT: Duration = Duration::from_secs(5);
@@ -50,12 +51,13 @@ pub(crate) fn open(
 ) -> Result<Arc<dyn BlockStore>> {
     let (path, directory) = (location.rest(), Directory::new(location, max_bytes, evictions)?);
     let (files, (prepared, outcome)) = (directory.files.clone(), mpsc::channel());
-    std::thread::Builder::new()
-        .spawn(move || drop(prepared.send(files.prepare())))
-        .map_err(|cause| error!(Unavailable, "cannot try the directory `{path}`: {cause}"))?;
+    std::thread::Builder::new().spawn(move || drop(prepared.send(files.prepare()))).map_err(
+        |cause| error!(Unavailable, "cannot try the directory `{path}`").with_source(cause),
+    )?;
     match outcome.recv_timeout(START_TIMEOUT) {
-        Ok(outcome) => outcome
-            .map_err(|cause| error!(Config, "cannot write to the directory `{path}`: {cause}"))?,
+        Ok(outcome) => outcome.map_err(|cause| {
+            error!(Config, "cannot write to the directory `{path}`").with_source(cause)
+        })?,
         Err(_) => tracing::warn!(
             path,
             "the store's directory has not answered for {START_TIMEOUT:?}, and lookups miss until it does"
@@ -64,7 +66,7 @@ pub(crate) fn open(
     Ok(Arc::new(directory))
 }
 
-/// It makes and changes nothing.
+/// Opens a directory that must exist, without creating or changing anything in it.
 pub(crate) fn open_existing(location: &Location) -> Result<Directory> {
     let directory = Directory::new(location, None, Evictions::default())?;
     ensure!(directory.files.root.is_dir(), Config, "there is no directory `{}`", location.rest());
@@ -75,8 +77,9 @@ impl Directory {
     fn new(location: &Location, max_bytes: Option<u64>, evictions: Evictions) -> Result<Self> {
         let path = location.rest();
         ensure!(!path.is_empty(), Config, "it names no directory");
-        let root = std::path::absolute(path)
-            .map_err(|cause| error!(Config, "cannot find the directory `{path}`: {cause}"))?;
+        let root = std::path::absolute(path).map_err(|cause| {
+            error!(Config, "cannot find the directory `{path}`").with_source(cause)
+        })?;
         Ok(Self {
             files: Arc::new(Files { root, max_bytes, evictions }),
             threads: Arc::new(Semaphore::new(THREADS)),
@@ -84,14 +87,14 @@ impl Directory {
     }
 
     pub(crate) async fn obstacles(&self) -> Result<Vec<Obstacle>> {
-        self.on_a_thread(Files::obstacles).await
+        self.run_blocking(Files::obstacles).await
     }
 
     pub(crate) async fn clear(&self, obstacle: Obstacle) -> Result<()> {
-        self.on_a_thread(move |_| obstacle.clear()).await
+        self.run_blocking(move |_| obstacle.clear()).await
     }
 
-    async fn on_a_thread<T: Send + 'static>(
+    async fn run_blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Files) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -109,16 +112,16 @@ impl Directory {
 #[async_trait]
 impl BlockStore for Directory {
     async fn deliver(&self, delivery: Delivery) -> Result<()> {
-        self.on_a_thread(move |files| Reader::new(files).deliver(delivery)).await
+        self.run_blocking(move |files| Reader::new(files).deliver(delivery)).await
     }
 
     async fn get(&self, reads: &[Read]) -> Result<Vec<Option<Vec<u8>>>> {
         let reads = reads.to_vec();
-        self.on_a_thread(move |files| Reader::new(files).get(&reads)).await
+        self.run_blocking(move |files| Reader::new(files).get(&reads)).await
     }
 
     async fn put(&self, writes: Vec<Write>) -> Result<()> {
-        self.on_a_thread(move |files| {
+        self.run_blocking(move |files| {
             writes.into_iter().try_for_each(|write| files.publish(write.name, &write.bytes))
         })
         .await
@@ -126,7 +129,7 @@ impl BlockStore for Directory {
 
     async fn delete(&self, names: &[ObjectName]) -> Result<()> {
         let names = names.to_vec();
-        self.on_a_thread(move |files| names.iter().try_for_each(|name| files.remove(*name))).await
+        self.run_blocking(move |files| names.iter().try_for_each(|name| files.remove(*name))).await
     }
 
     async fn list(&self, page: Option<&str>) -> Result<Listing> {
@@ -136,7 +139,7 @@ impl BlockStore for Directory {
             Ok(ObjectInfo::new(name, file.len()).written_at(file.modified()?))
         };
         let objects =
-            self.on_a_thread(move |files| files.objects_in(folder)?.map(info).collect()).await?;
+            self.run_blocking(move |files| files.objects_in(folder)?.map(info).collect()).await?;
         Ok(Listing::new(objects, folder.checked_add(1).map(|next| format!("{next:02x}"))))
     }
 }

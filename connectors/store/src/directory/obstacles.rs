@@ -1,4 +1,4 @@
-//! Finds and clears what stands where the store needs a file or a folder of its own.
+//! Finds and clears files of the wrong type at the paths that a directory store needs.
 
 use std::fmt;
 use std::fs::{self, File, FileType};
@@ -18,7 +18,8 @@ pub(super) enum Expected {
     Folder,
 }
 
-/// Something of the wrong type in a directory store, such as a FIFO under an object's name.
+/// A file of the wrong type in a directory store, such as a FIFO or a folder under an object's
+/// name. It keeps the store from writing there. Its `Display` names the path and both types.
 #[derive(Clone, Debug)]
 pub struct Obstacle {
     path: PathBuf,
@@ -41,12 +42,13 @@ impl Obstacle {
         Ok((!fits).then(|| Self { path: path.to_owned(), expected, kind, object: None }))
     }
 
-    /// The object whose place it takes, unless it takes a folder's.
+    /// The object whose path it occupies, or `None` if it occupies the path of a folder.
     pub fn object(&self) -> Option<ObjectName> {
         self.object
     }
 
-    /// Frees its path. What may hold somebody's data is renamed, and the rest is deleted.
+    /// Frees the obstacle's path. An obstacle that may hold somebody's data is renamed, and any
+    /// other is deleted.
     pub(super) fn clear(&self) -> io::Result<()> {
         let holds_no_data = match self.expected {
             Expected::File if self.kind.is_dir() => found(fs::remove_dir(&self.path)).is_ok(),
@@ -59,8 +61,9 @@ impl Obstacle {
     fn move_aside(&self) -> io::Result<()> {
         let mut aside = self.path.clone().into_os_string();
         aside.push(format!(".displaced-{}", &random_name()?.to_string()[..16]));
-        // Another process may already have cleared it, and put the store's own file or folder
-        // there. A rename onto a placeholder of the obstacle's type cannot move that one.
+        // Another process may already have cleared the obstacle, and put the store's own file or
+        // folder there. So rename onto a placeholder of the obstacle's type: that fails for the
+        // other type.
         let is_folder = self.kind.is_dir();
         if is_folder {
             fs::create_dir(&aside)?
@@ -99,7 +102,7 @@ impl fmt::Display for Obstacle {
 }
 
 /// Clears the obstacle at `path`, if there is one.
-pub(super) fn make_way(path: &Path, expected: Expected) -> io::Result<()> {
+pub(super) fn clear_obstacle(path: &Path, expected: Expected) -> io::Result<()> {
     Obstacle::at(path, expected)?.map_or(Ok(()), |obstacle| obstacle.clear())
 }
 

@@ -1,5 +1,5 @@
-//! The reads of one call. They share a buffer, which so stays in the processor's cache and needs
-//! no new pages, and those of one object in a row share its open file.
+//! Performs the reads of one call. They share one buffer, which stays in the processor's cache and
+//! needs no new pages. Consecutive reads of one object share its open file.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -37,7 +37,7 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// The length of the answer, which starts the buffer.
+    /// Reads into the start of the buffer, and returns the length, or `None` for a missing object.
     fn read(&mut self, read: &Read) -> io::Result<Option<usize>> {
         let opened = match self.last.take() {
             Some((name, opened)) if name == read.name => opened,
@@ -52,14 +52,15 @@ impl<'a> Reader<'a> {
                 // On NFS an open file goes stale when another client deletes it.
                 found(fill(&mut self.buffer[..len], file, range.start))
             }
-            // One object that cannot be read is a damaged one, and no fault of the whole store.
+            // An unreadable object is treated as damaged, and not as a fault of the whole store.
             Opened::Unreadable => Ok(Some(0)),
             Opened::Missing => Ok(None),
         }
     }
 }
 
-/// Returns how many bytes it has read, which are too few only if the file was cut meanwhile.
+/// Returns how many bytes were read. That is less than the buffer only if the file was truncated
+/// meanwhile.
 fn fill(buffer: &mut [u8], file: &File, start: u64) -> io::Result<usize> {
     let mut filled = 0;
     while filled < buffer.len() {

@@ -1,4 +1,5 @@
-//! A model's parts in the one order that every engine agrees on, and which rank writes which.
+//! Puts a model's parts in an order that every engine agrees on, and chooses which rank writes
+//! each.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -13,7 +14,8 @@ use crate::ObjectName;
 /// The classes of an engine. Its scheduler and its ranks number them alike.
 pub(crate) type Classes = std::sync::Arc<[Class]>;
 
-/// One part of the model. It has a row for each shard, or for each kind of opaque page.
+/// One part of a layer, such as its keys or its values. It is stored as one row for each shard. An
+/// opaque part has one row for each range of shards that a rank holds.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Part {
     pub(super) content: Content,
@@ -38,12 +40,12 @@ pub(super) fn layer_order(content: &Content) -> (usize, &str) {
     (content.layer.len(), &content.layer)
 }
 
-/// Like parts of neighbouring layers are neighbours, so that a rank's share is a few runs.
+/// Puts the same part of adjacent layers side by side, so that a rank's rows form few runs.
 fn part_order(content: &Content) -> (&str, u32, (usize, &str)) {
     (&content.part, content.total_shards, layer_order(content))
 }
 
-/// Where one rank has a part.
+/// Where one rank has a part in its cache.
 #[derive(Clone, Debug)]
 pub(crate) struct Place {
     pub(crate) holding: usize,
@@ -54,7 +56,7 @@ pub(crate) struct Place {
 /// The layers that share a retention rule, however an engine has grouped them.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Class {
-    /// Of all that must be equal for two engines to share entries.
+    /// A hash of everything that must be equal for two engines to share this class's entries.
     digest: [u8; 32],
     pub(super) chunk: u32,
     pub(super) granule: u32,
@@ -62,16 +64,16 @@ pub(crate) struct Class {
     pub(crate) recurrent: bool,
     /// This engine's groups that have the layers.
     pub(crate) groups: Vec<GroupId>,
-    /// How this engine deals the rows out to objects.
+    /// How this engine's ranks divide the rows among an entry's objects.
     pub(super) runs: Vec<Run>,
-    /// The rank that writes each of them.
+    /// The rank that writes each of those objects.
     pub(crate) writers: Vec<RankId>,
 }
 
 impl Class {
     pub(crate) fn all_of(layout: &CacheLayout, chunk: u32) -> Result<Classes> {
         let mut grouped: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        // A window of one needs nothing.
+        // A sliding window of one token needs no KV, so such a group gets no class.
         let needs = layout.spec().needs(1);
         for (id, group) in layout.spec().groups().filter(|(id, _)| !needs.group(*id).is_empty()) {
             let granule = group.granule();
@@ -94,12 +96,12 @@ impl Class {
             let digest = digest(&rule, granule, chunk, &parts);
             let (runs, writers) = (Vec::new(), Vec::new());
             Self { digest, chunk, granule, parts, recurrent, groups, runs, writers }
-                .dealt_to(&ranks)
+                .assigned_to(&ranks)
         };
         grouped.into_iter().map(class).collect()
     }
 
-    /// The name of the first object of its entry under `key`.
+    /// The name of the head of this class's entry under `key`.
     pub(crate) fn head(&self, namespace: u64, key: Key) -> ObjectName {
         Digest::new("kvrelay store head")
             .number(namespace)
@@ -127,16 +129,18 @@ impl Class {
         places
     }
 
-    /// Gives each row to the first rank that has it, so that what ranks repeat is stored once.
-    fn dealt_to(mut self, ranks: &[Vec<Holding>]) -> Result<Self> {
-        let mut dealt = vec![TokenRanges::default(); self.parts.len()];
+    /// Assigns each row to the first rank that has it, so that replicated KV is stored once.
+    fn assigned_to(mut self, ranks: &[Vec<Holding>]) -> Result<Self> {
+        let mut assigned = vec![TokenRanges::default(); self.parts.len()];
         for (rank, holdings) in (0..).map(RankId::new).zip(ranks) {
             let (object, before) = (self.writers.len() as u32, self.runs.len());
-            for ((part, place), dealt) in (0..).zip(self.places(holdings)).zip(&mut dealt) {
+            for ((part, place), assigned) in (0..).zip(self.places(holdings)).zip(&mut assigned) {
                 let Some(Place { rows, .. }) = place else { continue };
                 let mut new: TokenRanges = [rows.clone()].into_iter().collect();
-                dealt.iter().for_each(|old| new.remove(old));
-                dealt.insert(rows);
+                for old in assigned.iter() {
+                    new.remove(old);
+                }
+                assigned.insert(rows);
                 for rows in new.iter() {
                     match self.runs[before..].last_mut() {
                         Some(run) if run.parts.end == part && run.rows == rows => {

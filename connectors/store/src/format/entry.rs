@@ -8,7 +8,8 @@ use super::class::layer_order;
 use super::{Class, Digest, Header, Object, Run};
 use crate::ObjectName;
 
-/// What one class keeps at one position, as one engine has dealt it out to objects.
+/// One class's KV for a chunk or a snapshot, and how the engine that wrote it divided it into
+/// objects.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Entry {
     head: [u8; 32],
@@ -18,7 +19,7 @@ pub(crate) struct Entry {
 
 /// One row in an object's body.
 pub(crate) struct StoredRow {
-    /// Its part's place in the class.
+    /// The index of its part in the class.
     pub(crate) part: usize,
     pub(crate) row: u32,
     pub(crate) bytes: Range<u64>,
@@ -30,7 +31,8 @@ impl Entry {
         Self { head: *head.as_bytes(), tokens, runs: class.runs.clone() }
     }
 
-    /// The entry that the object `head` describes, if that is a whole one which ends at `point`.
+    /// The entry that the `header` of the object `head` describes, if it is complete and ends at
+    /// `point`.
     pub(crate) fn read(
         class: &Class,
         head: ObjectName,
@@ -58,7 +60,8 @@ impl Entry {
         (0..=last).map(|index| self.object(class, index))
     }
 
-    /// All but the first are named by their header too, so two writers' objects never mix.
+    /// The entry's object number `index`. Except for the head, an object's name covers its header,
+    /// so the objects of writers with different ranks never mix.
     pub(crate) fn object(&self, class: &Class, index: u32) -> Object {
         let (tokens, runs) = (self.tokens.clone(), self.runs.clone());
         let header = Header { index, tokens, body_bytes: self.body_bytes(class, index), runs };
@@ -69,11 +72,13 @@ impl Entry {
         Object::new(name, &header)
     }
 
-    /// The rows of one object. They go by their place on the shard axis and then by layer, so
-    /// that a rank of another engine finds its own in few ranges.
+    /// The rows of one object, ordered by their position on the shard axis and then by layer. A
+    /// rank of an engine with another TP then finds its rows in few byte ranges.
     pub(crate) fn rows(&self, class: &Class, index: u32) -> Vec<StoredRow> {
-        let mut rows: Vec<_> =
-            self.shares(index).flat_map(|(part, rows)| rows.map(move |row| (part, row))).collect();
+        let mut rows: Vec<_> = self
+            .rows_by_part(index)
+            .flat_map(|(part, rows)| rows.map(move |row| (part, row)))
+            .collect();
         rows.sort_by_cached_key(|&(at, row)| {
             let part = &class.parts[at];
             ((u64::from(row) << 32) / u64::from(part.rows()), layer_order(&part.content), at)
@@ -87,19 +92,20 @@ impl Entry {
         stored.collect()
     }
 
-    fn shares(&self, index: u32) -> impl Iterator<Item = (usize, Range<u32>)> {
+    fn rows_by_part(&self, index: u32) -> impl Iterator<Item = (usize, Range<u32>)> {
         let runs = self.runs.iter().filter(move |run| run.object == index);
         runs.flat_map(|run| run.parts.clone().map(|part| (part as usize, run.rows.clone())))
     }
 
     fn body_bytes(&self, class: &Class, index: u32) -> u64 {
-        let bytes = self.shares(index).map(|(part, rows)| {
+        let bytes = self.rows_by_part(index).map(|(part, rows)| {
             class.parts[part].content.row_bytes(&self.tokens).saturating_mul(rows.len() as u64)
         });
         bytes.fold(0, u64::saturating_add)
     }
 
-    /// Also checks that the objects are numbered in order from 0, which bounds their count.
+    /// Whether the runs cover every row exactly once. It also checks that the objects are numbered
+    /// in order from 0, which bounds their count.
     fn has_each_row_once(&self, class: &Class) -> bool {
         let mut held = vec![Vec::new(); class.parts.len()];
         let mut allowed = 0..=0;
@@ -108,7 +114,9 @@ impl Entry {
                 Some(parts)
                     if allowed.contains(object) && !parts.is_empty() && !rows.is_empty() =>
                 {
-                    parts.iter_mut().for_each(|part| part.push((rows.start, rows.end)))
+                    for part in parts {
+                        part.push((rows.start, rows.end));
+                    }
                 }
                 _ => return false,
             }

@@ -1,8 +1,17 @@
-//! Empty objects that lead a reader to state snapshots.
+//! Marks: empty objects that tell a reader where a prompt has snapshots of recurrent state.
 //!
-//! A snapshot falls wherever its writer's blocks end, and a store can be asked only for exact
-//! names. So each has two marks: one for its stretch of 256 tokens, and one for its 16 within
-//! that. A list of positions would take fewer reads, but two writers could lose each other's.
+//! A snapshot is taken where one of its writer's blocks ends, and a reader with another block size
+//! cannot guess that position. A store can be asked only for exact names, and asking for every
+//! position would take a read for each token. So each snapshot has two marks: one for the *stretch*
+//! of 256 tokens that it ends in, and one for the *span* of 16 tokens within that stretch.
+//!
+//! For example, a snapshot after 600 tokens has marks for `512..768` and for `592..608`. A reader
+//! asks for the mark of each stretch of its prompt, and finds `512..768`. It asks for that
+//! stretch's 16 spans, and finds `592..608`. Then it asks for a snapshot at each of those 16
+//! positions.
+//!
+//! One object with a list of positions would take fewer reads, but two writers could overwrite each
+//! other's lists.
 
 use std::ops::Range;
 
@@ -14,7 +23,7 @@ use crate::ObjectName;
 const STRETCH_TOKENS: u32 = 256;
 const SPAN_TOKENS: u32 = 16;
 
-/// Some tokens of the prompts that share all before them.
+/// A range of 256 tokens. Its marks are shared by all prompts that are equal up to its start.
 #[derive(Clone, Copy)]
 pub(crate) struct Stretch {
     start: u32,
@@ -61,7 +70,7 @@ impl Stretch {
     }
 }
 
-/// A mark is a bare header, so that tools can check it like any object.
+/// The object for a mark. It is a header with no body, so that tools can check it like any other.
 pub(crate) fn object(name: ObjectName) -> Object {
     Object::new(name, &Header::default())
 }

@@ -1,8 +1,9 @@
 //! The stored format, without I/O. `docs/store.md` gives it byte by byte.
 //!
-//! Layers with one retention rule form a [`Class`]. What a class keeps at one position of a
-//! prompt is an [`Entry`]: an object from each rank that wrote a share of it. The first object
-//! has a name that every engine can derive, and its header leads to the others.
+//! Layers with the same retention rule form a [`Class`]. One class's KV for a chunk or a snapshot
+//! is an [`Entry`], which consists of one object from each rank that wrote part of it. The entry's
+//! first object is its *head*. Every engine can derive the head's name from the prompt, and the
+//! head's header gives the names of the other objects.
 
 mod class;
 mod digest_record;

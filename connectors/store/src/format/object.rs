@@ -20,7 +20,8 @@ const SUM_BYTES: usize = 16;
 const SEGMENT_BYTES: u64 = 64 << 10;
 pub(crate) const MAX_HEADER_BYTES: u64 = 1 << 20;
 
-/// Says that an object has the same rows of some neighbouring parts.
+/// Says that the entry's object number `object` has the same range of `rows` of each of some
+/// adjacent `parts`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Run {
     pub(super) object: u32,
@@ -28,21 +29,22 @@ pub(crate) struct Run {
     pub(super) rows: Range<u32>,
 }
 
+/// The start of every object, which describes the object and the entry that it belongs to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Header {
-    /// The object's place in its entry.
+    /// The object's number in its entry. The head is 0.
     pub(super) index: u32,
     pub(super) tokens: Range<u32>,
     pub(super) body_bytes: u64,
-    /// Of all the entry's objects.
+    /// The runs of all the entry's objects, so that any one header describes the whole entry.
     pub(super) runs: Vec<Run>,
 }
 
-/// What the first bytes of an object say.
+/// The result of parsing the first bytes of an object.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Found {
     Header(Header),
-    /// The header goes on past them.
+    /// The header is longer than the bytes that were read.
     Cut,
     Newer,
     Damaged,
@@ -79,7 +81,7 @@ impl Header {
         if header.encode(name) == stored { Found::Header(header) } else { Found::Damaged }
     }
 
-    /// All between the header's length and its checksum.
+    /// The encoded fields between the header's length and its checksum.
     pub(super) fn fields(&self) -> Vec<u8> {
         let Self { index, tokens, body_bytes, runs } = self;
         let fixed =
@@ -100,23 +102,24 @@ impl Header {
     }
 }
 
-/// Whether what starts with `bytes` may be deleted to make room: it is of this format, if damaged,
-/// and neither a later version's nor a stranger's under a name like ours.
+/// Whether an object that starts with `bytes` may be deleted to make room. It must be of this
+/// format, although it may be damaged: not of a later version, and not another program's file.
 pub(crate) fn is_ours(bytes: &[u8]) -> bool {
     let start = &bytes[..bytes.len().min(MAGIC.len())];
     let wrong = start.iter().zip(MAGIC).filter(|(found, right)| found != right).count();
-    // A whole magic may have one damaged byte, and a power cut leaves zeros.
+    // Allow for one damaged byte in a complete magic, and for the zeros that a power cut leaves.
     let has_our_magic = wrong <= start.len() / MAGIC.len() || start.iter().all(|byte| *byte == 0);
     has_our_magic && Header::parse(ObjectName::PROBE, bytes) != Found::Newer
 }
 
-/// Its own check tells a newer version from a flipped bit, which must be written over.
+/// The preamble has its own checksum. Without it, a flipped bit in the version could look like a
+/// newer format, and the damaged object would never be replaced.
 fn preamble(version: u32) -> Vec<u8> {
     let start = [&MAGIC[..], &version.to_le_bytes()].concat();
     [&start, &blake3::hash(&start).as_bytes()[..PREAMBLE_BYTES - start.len()]].concat()
 }
 
-/// An object as it must be, but for its body.
+/// An object's name, header and size: everything that is known without reading its body.
 #[derive(Clone, Debug)]
 pub(crate) struct Object {
     pub(crate) name: ObjectName,
@@ -178,7 +181,8 @@ impl Object {
         body.is_some_and(|body| self.vouches_for(bytes, &(0..self.body_bytes), body))
     }
 
-    /// Whether `front` is this object's, and `bytes` are `range` of its body: whole segments.
+    /// Whether `front` is this object's header and checksums, and `bytes` match the checksums for
+    /// `range` of its body. The range must consist of whole segments.
     pub(crate) fn vouches_for(&self, front: &[u8], range: &Range<u64>, bytes: &[u8]) -> bool {
         let first = range.start / SEGMENT_BYTES;
         let Some(table) = front.strip_prefix(&self.header[..]) else { return false };
@@ -191,7 +195,8 @@ impl Object {
         self.header.len() as u64 + self.body_bytes.div_ceil(SEGMENT_BYTES) * SUM_BYTES as u64
     }
 
-    /// Each is seeded by the header's checksum and its place, so no segment passes for another.
+    /// The checksums of `segments`. Each is seeded by the header's checksum and the segment's
+    /// number, so a segment from another place or object does not match.
     fn sums(&self, first: u64, segments: &[u8]) -> impl Iterator<Item = [u8; SUM_BYTES]> {
         let seed = u64::from_le_bytes(self.header.last_chunk().copied().unwrap_or_default());
         (first..).zip(segments.chunks(SEGMENT_BYTES as usize)).map(move |(place, segment)| {

@@ -1,4 +1,4 @@
-//! Which entries one attempt of a request adds to the store.
+//! Chooses the entries that one attempt of a request saves to the store.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -7,31 +7,35 @@ use kvrelay_core::connector::RequestView;
 use kvrelay_core::tier::SavePoints;
 use kvrelay_core::{CacheSpec, Coverage};
 
-use super::search::{Held, Keys, Searcher, Slot};
-use super::survey::Survey;
+use super::lookup::StoreLookup;
+use super::search::{EntryAddress, FoundEntry, Keys, Searcher};
 use crate::format::{Class, Entry};
 use crate::orders::SaveOrder;
 
+/// What one attempt of a request has found in the store, loaded and saved.
 #[derive(Default)]
 pub(super) struct Attempt {
-    pub(super) survey: Option<Survey>,
+    pub(super) lookup: Option<StoreLookup>,
     /// The entries that its loads read.
-    pub(super) loaded: BTreeSet<Slot>,
-    /// A load of this request has failed, so nothing that a lookup sees is taken on trust.
-    pub(super) suspicious: bool,
+    pub(super) loaded: BTreeSet<EntryAddress>,
+    /// A load of this request has failed, in this attempt or an earlier one. The ranks then check
+    /// even the entries that the lookup found.
+    pub(super) load_failed: bool,
     /// The store had some of its prompt, which was not offered because a rank cannot read.
     pub(super) offer_withheld: bool,
-    /// Where it began to compute.
+    /// The position at which it began to compute.
     pub(super) resumed_at: Option<u32>,
     points: SavePoints,
 }
 
 impl Attempt {
+    /// The state for the request's next attempt.
     pub(super) fn restart(self) -> Self {
-        Self { suspicious: self.suspicious, ..Self::default() }
+        Self { load_failed: self.load_failed, ..Self::default() }
     }
 
-    /// The prompt's new chunks up to `computed`, and what its new snapshots need.
+    /// The entries to save for the prompt's new chunks up to `computed`, and for its new snapshots.
+    /// An entry that the lookup found is left out, unless it may be damaged.
     pub(super) fn orders(
         &mut self,
         request: &RequestView,
@@ -44,9 +48,11 @@ impl Attempt {
         let order = |point: u32, index: usize| {
             let (class, namespace) = (&searcher.classes[index], searcher.namespace);
             let rival =
-                match self.survey.as_ref().and_then(|survey| survey.held.get(&(point, index))) {
+                match self.lookup.as_ref().and_then(|lookup| lookup.found.get(&(point, index))) {
                     None => None,
-                    Some(Held::Whole(entry)) if self.doubts((point, index)) => Some(entry),
+                    Some(FoundEntry::Whole(entry)) if self.needs_check((point, index)) => {
+                        Some(entry)
+                    }
                     Some(_) => return None,
                 };
             let tokens = worth_keeping(cache, class, point, chunk, available)?;
@@ -59,21 +65,22 @@ impl Attempt {
                 entry,
             })
         };
-        let slots = points
+        let addresses = points
             .into_iter()
             .flat_map(|at| (0..searcher.classes.len()).map(move |class| (at, class)));
-        slots.filter_map(|(point, class)| order(point, class)).collect()
+        addresses.filter_map(|(point, class)| order(point, class)).collect()
     }
 
-    /// A lookup sees no damage in a body. So the ranks check what had to be computed although it
-    /// was stored, and one pass over a prompt repairs all of it.
-    fn doubts(&self, slot: Slot) -> bool {
-        let computed = self.resumed_at.is_some_and(|resumed| slot.0 > resumed);
-        self.suspicious || (computed && !self.loaded.contains(&slot))
+    /// Whether the ranks should check an entry that the lookup found, and rewrite it if it is bad.
+    /// A lookup reads only headers, so it misses damage in a body. Checking every stored entry that
+    /// the request had to compute anyway lets one request repair a whole prompt.
+    fn needs_check(&self, address: EntryAddress) -> bool {
+        let computed = self.resumed_at.is_some_and(|resumed| address.0 > resumed);
+        self.load_failed || (computed && !self.loaded.contains(&address))
     }
 }
 
-/// What all the groups of `class` can give.
+/// The tokens to save for `class` at `point`: those that all of its groups have available.
 fn worth_keeping(
     cache: &CacheSpec,
     class: &Class,

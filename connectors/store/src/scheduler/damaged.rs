@@ -9,10 +9,10 @@ use parking_lot::Mutex;
 
 use crate::ObjectName;
 
-/// Past this the oldest is forgotten, which costs one more failed load.
+/// Beyond this many, the oldest is forgotten, which costs one more failed load.
 const MAX_ENTRIES: usize = 4096;
 
-/// An entry is known by the name of its first object. Clones share the set.
+/// The heads of the damaged entries. Clones share the set.
 #[derive(Clone, Default)]
 pub(super) struct DamagedEntries(Arc<Mutex<LinkedHashSet<ObjectName>>>);
 

@@ -11,7 +11,7 @@ use kvrelay_core::connector::{Link, Runtime, Status};
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::ranks::{Ranks, Work};
+use super::rank_health::{JobKind, RankHealth};
 use crate::client::Client;
 
 /// A period in which nothing changed about the store's health. What a lookup or a job found in
@@ -26,11 +26,12 @@ struct State {
     lookup_error: Option<Error>,
     /// Keeps the scheduler's probes running while there is a `lookup_error`.
     probing: Option<DropGuard>,
-    ranks: Ranks,
+    ranks: RankHealth,
     /// Keeps the timer running that ends the pause after a rank's failure.
     pause: Option<DropGuard>,
 }
 
+/// The store's health, shared by the scheduler's thread and the running queries.
 pub(super) struct Health {
     client: Arc<Client>,
     link: Link,
@@ -74,7 +75,8 @@ impl Health {
         self.update(|state| {
             state.epoch.0 += 1;
             state.lookup_error = Some(error);
-            // The fault is the store's and not a rank's, so the scheduler will see it end.
+            // The whole store is down, not just one rank's access, so the scheduler's own probes
+            // will see it recover.
             state.ranks.forget_failure();
             state.probing.get_or_insert_with(|| self.spawn(self.clone().probe()));
         });
@@ -94,21 +96,21 @@ impl Health {
     /// store, or says nothing about the store (`None`).
     pub(super) fn job_ended(
         self: &Arc<Self>,
-        work: Work,
+        kind: JobKind,
         epoch: Epoch,
         access: Option<Result<(), Error>>,
     ) {
-        if work == Work::Save && !matches!(access, Some(Err(_))) {
+        if kind == JobKind::Save && !matches!(access, Some(Err(_))) {
             return;
         }
         self.update(|state| {
-            state.ranks.job_ended(work);
+            state.ranks.job_ended(kind);
             match access.filter(|_| epoch == state.epoch && state.lookup_error.is_none()) {
                 None => {}
                 Some(Ok(())) => state.ranks.succeeded(),
                 Some(Err(error)) => {
                     state.epoch.0 += 1;
-                    state.ranks.failed(work, error);
+                    state.ranks.failed(kind, error);
                     state.pause = Some(self.spawn(self.clone().end_pause(state.epoch)));
                 }
             }
@@ -116,14 +118,14 @@ impl Health {
     }
 
     async fn probe(self: Arc<Self>) {
-        while !self.client.answers_after_a_rest().await {
+        while !self.client.wait_and_probe().await {
             self.link.count("probes_failed", 1);
         }
         self.answered();
     }
 
     async fn end_pause(self: Arc<Self>, epoch: Epoch) {
-        self.client.rest().await;
+        self.client.wait_to_retry().await;
         self.update(|state| {
             if state.epoch == epoch {
                 state.ranks.end_pause();

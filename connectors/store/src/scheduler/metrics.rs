@@ -66,13 +66,16 @@ const COUNTERS: [(&str, Metric); 17] = [
     ),
     (
         "objects_damaged",
-        Metric::new("kvrelay_store_objects_damaged_total", "Sightings of a damaged object."),
+        Metric::new(
+            "kvrelay_store_objects_damaged_total",
+            "Times that a damaged object was found.",
+        ),
     ),
     (
         "objects_newer",
         Metric::new(
             "kvrelay_store_objects_newer_total",
-            "Sightings of an object of a newer format.",
+            "Times that an object of a newer format was found.",
         ),
     ),
     (
@@ -118,5 +121,7 @@ pub(super) const PRIVATE: Metric = Metric::new(
 );
 
 pub(super) fn export(link: &Link) {
-    COUNTERS.into_iter().for_each(|(counter, metric)| link.export(counter, metric));
+    for (counter, metric) in COUNTERS {
+        link.export(counter, metric);
+    }
 }

@@ -1,20 +1,21 @@
-//! The scheduler half. It has no index: others change the store, so each attempt asks it.
+//! The scheduler connector. It keeps no index, because other engines change the store too. Each
+//! attempt of a request asks the store what it has.
 
 mod attempt;
 mod damaged;
+mod events;
 mod health;
-mod herald;
+mod legacy;
+mod lookup;
 mod metrics;
-mod older;
-mod ranks;
+mod rank_health;
 mod search;
-mod survey;
 
 use std::hash::{BuildHasher, RandomState};
 
 use attempt::Attempt;
+use events::{EntryEvents, EventTracker};
 use health::Epoch;
-use herald::{Herald, Notice};
 use kvrelay_core::connector::{
     Finish, Gauge, Intent, JobResult, Load, Lookup, Offer, Outcome, Parting, Progress, RequestView,
     Runtime, Save, SchedulerConnector, SchedulerContext, Task,
@@ -23,10 +24,10 @@ use kvrelay_core::events::Medium;
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::tier::{Attempts, split_into_saves, split_load};
 use kvrelay_core::{CacheIdentity, CacheSpec, Coverage, Payload, Result};
-use older::OlderObjects;
-use ranks::Work;
+use legacy::LegacyObjects;
+use lookup::StoreLookup;
+use rank_health::JobKind;
 use search::{Keys, Searcher};
-use survey::Survey;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::ObjectName;
@@ -34,32 +35,34 @@ use crate::client::Client;
 use crate::format::Class;
 use crate::orders::{Briefing, LoadOrder, Note, SaveOrder};
 
-/// The driver's budget counts blocks, and any number of saves may hold the same ones.
+/// The most saves that may be unfinished. The driver limits only the blocks that saves pin, and any
+/// number of saves may pin the same blocks.
 const MAX_OPEN_SAVES: usize = 4096;
 const PRIVATE: &str = "the weights have changed, so what this engine stores is private and it reads nothing of others";
 
 /// What the scheduler keeps about a job until it ends.
 struct Memo {
-    work: Work,
+    kind: JobKind,
     epoch: Epoch,
-    /// The first objects of the entries that a save writes.
+    /// The heads of the entries that a save writes.
     heads: Vec<ObjectName>,
-    /// Those entries' cache events.
-    notices: Vec<Notice>,
+    /// The cache events to publish for those entries if the save succeeds.
+    events: Vec<EntryEvents>,
 }
 
-pub(crate) struct Keeper {
+/// Decides what each request loads from the store and saves to it.
+pub(crate) struct StoreScheduler {
     cache: CacheSpec,
     searcher: Searcher,
     runtime: Runtime,
     attempts: Attempts<Attempt>,
     open_saves: usize,
-    herald: Option<Herald>,
+    tracker: Option<EventTracker>,
     is_private: Gauge,
-    _ends_searches: DropGuard,
+    _cancel_queries: DropGuard,
 }
 
-impl Keeper {
+impl StoreScheduler {
     pub(crate) fn new(
         client: Client,
         chunk: u32,
@@ -67,27 +70,28 @@ impl Keeper {
         context: &SchedulerContext,
     ) -> Result<Self> {
         metrics::export(&context.link());
-        let herald = |announcer| Herald::new(announcer, context.link(), announced_entries);
+        let tracker = |announcer| EventTracker::new(announcer, context.link(), announced_entries);
         let (runtime, closed) = (context.runtime()?, CancellationToken::new());
-        let mut keeper = Self {
+        let mut scheduler = Self {
             cache: context.cache().clone(),
             searcher: Searcher::new(client, chunk, context.link(), runtime.clone(), closed.clone()),
             runtime,
             attempts: Attempts::default(),
             open_saves: 0,
-            herald: context.announcer(Medium::Storage).map(herald),
+            tracker: context.announcer(Medium::Storage).map(tracker),
             is_private: context.link().gauge(metrics::PRIVATE),
-            _ends_searches: closed.drop_guard(),
+            _cancel_queries: closed.drop_guard(),
         };
-        keeper.use_names_of(context.cache().identity(), false);
-        Ok(keeper)
+        scheduler.use_names_of(context.cache().identity(), false);
+        Ok(scheduler)
     }
 
-    /// With `own_namespace`, objects get names that no other engine has, although its keys are theirs.
+    /// Names objects for `identity` from now on. With `own_namespace`, the names include a random
+    /// number, so that no other engine shares them even though it has the same keys.
     fn use_names_of(&mut self, identity: &CacheIdentity, own_namespace: bool) {
         let searcher = &mut self.searcher;
         searcher.namespace = if own_namespace { RandomState::new().hash_one(()) | 1 } else { 0 };
-        searcher.older = OlderObjects::of(identity).filter(|_| !own_namespace);
+        searcher.legacy = LegacyObjects::of(identity).filter(|_| !own_namespace);
         let is_private = own_namespace || identity.is_private();
         self.is_private.set(is_private.into());
         searcher.link().set_remark(PRIVATE, is_private);
@@ -96,6 +100,7 @@ impl Keeper {
         }
     }
 
+    /// Returns the saves for the prompt's new chunks up to `computed`, and for its new snapshots.
     fn keep(&mut self, request: &RequestView, computed: u32, available: &Coverage) -> Vec<Save> {
         let attempt = self.attempts.current(request, Attempt::restart);
         let orders = attempt.orders(request, (computed, available), &self.cache, &self.searcher);
@@ -109,8 +114,8 @@ impl Keeper {
         }
         self.open_saves += batches.len();
         let save = |(coverage, batch): (Coverage, Vec<SaveOrder>)| {
-            let notices = batch.iter().filter_map(|SaveOrder { class, entry, .. }| {
-                Some(self.herald.as_ref()?.describe(
+            let events = batch.iter().filter_map(|SaveOrder { class, entry, .. }| {
+                Some(self.tracker.as_ref()?.describe(
                     (request, Keys::Current),
                     &self.searcher,
                     *class,
@@ -118,7 +123,7 @@ impl Keeper {
                 ))
             });
             let heads = batch.iter().map(|order| order.entry.head()).collect();
-            let memo = Memo { heads, notices: notices.collect(), ..self.memo(Work::Save) };
+            let memo = Memo { heads, events: events.collect(), ..self.memo(JobKind::Save) };
             Save::new(coverage, Task::new(&batch).with_memo(memo))
         };
         batches.into_iter().map(save).collect()
@@ -127,20 +132,20 @@ impl Keeper {
     /// A job that shows whether every rank can read the store, if that is in doubt.
     fn probe_ranks(&self) -> Option<Save> {
         self.searcher.health.start_rank_probe().then(|| {
-            let task = Task::new(&Vec::<SaveOrder>::new()).with_memo(self.memo(Work::Probe));
+            let task = Task::new(&Vec::<SaveOrder>::new()).with_memo(self.memo(JobKind::Probe));
             Save::new(Coverage::new(), task)
         })
     }
 
-    fn memo(&self, work: Work) -> Memo {
-        Memo { work, epoch: self.searcher.health.epoch(), heads: Vec::new(), notices: Vec::new() }
+    fn memo(&self, kind: JobKind) -> Memo {
+        Memo { kind, epoch: self.searcher.health.epoch(), heads: Vec::new(), events: Vec::new() }
     }
 }
 
-impl SchedulerConnector for Keeper {
+impl SchedulerConnector for StoreScheduler {
     fn attach(&mut self, layout: &CacheLayout, _: &[Payload]) -> Result<()> {
         self.searcher.classes = Class::all_of(layout, self.searcher.chunk)?;
-        let (classes, tells_of_losses) = (self.searcher.classes.clone(), self.herald.is_some());
+        let (classes, tells_of_losses) = (self.searcher.classes.clone(), self.tracker.is_some());
         self.searcher.link().tell_workers(Payload::encode(&Briefing { classes, tells_of_losses }));
         self.cache = layout.spec().clone();
         Ok(())
@@ -152,17 +157,19 @@ impl SchedulerConnector for Keeper {
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
         let (searcher, runtime) = (&self.searcher, &self.runtime);
-        let Attempt { survey, offer_withheld, .. } =
+        let Attempt { lookup, offer_withheld, .. } =
             self.attempts.current(request, Attempt::restart);
-        survey.take_if(|survey| {
-            !survey.is_of(request) || survey.is_outdated(searcher.health.epoch())
+        let epoch = searcher.health.epoch();
+        if lookup.as_ref().is_some_and(|old| !old.is_for(request) || old.is_outdated(epoch)) {
+            *lookup = None;
+        }
+        let lookup = lookup.get_or_insert_with(|| {
+            StoreLookup::start(request, searcher, runtime, self.tracker.as_ref())
         });
-        let survey = survey
-            .get_or_insert_with(|| Survey::start(request, searcher, runtime, self.herald.as_ref()));
-        survey.advance(request, searcher, runtime, self.herald.as_mut());
-        if survey.is_pending() {
+        lookup.advance(request, searcher, runtime, self.tracker.as_mut());
+        if lookup.is_pending() {
             Lookup::pending()
-        } else if survey.coverage.is_empty() {
+        } else if lookup.coverage.is_empty() {
             Lookup::miss()
         } else if !searcher.health.ranks_can_read() {
             if !std::mem::replace(offer_withheld, true) {
@@ -170,23 +177,23 @@ impl SchedulerConnector for Keeper {
             }
             Lookup::miss()
         } else {
-            Offer::new(survey.coverage.clone()).into()
+            Offer::new(lookup.coverage.clone()).into()
         }
     }
 
     fn start_load(&mut self, request: &RequestView, load: &Load<'_>) -> Result<Task> {
         let attempt = self.attempts.current(request, Attempt::restart);
-        let found = attempt.survey.iter().flat_map(|survey| &survey.held);
-        let entries = found.filter_map(|(slot, held)| Some((*slot, held.whole()?)));
+        let found = attempt.lookup.iter().flat_map(|lookup| &lookup.found);
+        let entries = found.filter_map(|(address, found)| Some((*address, found.whole()?)));
         let reads = split_load(load.coverage(), entries, |((_, class), entry)| {
             self.searcher.coverage(*class, entry)
         })?;
         let mut orders = Vec::new();
-        for (wanted, (slot @ (_, class), entry)) in reads {
-            attempt.loaded.insert(slot);
+        for (wanted, (address @ (_, class), entry)) in reads {
+            attempt.loaded.insert(address);
             orders.push(LoadOrder { class, entry: entry.clone(), wanted: wanted.iter().collect() });
         }
-        Ok(Task::new(&orders).with_memo(self.memo(Work::Load)))
+        Ok(Task::new(&orders).with_memo(self.memo(JobKind::Load)))
     }
 
     fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save> {
@@ -205,7 +212,7 @@ impl SchedulerConnector for Keeper {
     }
 
     fn job_ended(&mut self, mut outcome: Outcome) {
-        let Some(Memo { work, epoch, heads, notices }) = outcome.take_memo() else { return };
+        let Some(Memo { kind, epoch, heads, events }) = outcome.take_memo() else { return };
         let Searcher { health, damaged, .. } = &self.searcher;
         let done = *outcome.result() == JobResult::Done;
         let (mut gone, mut access) = (Vec::new(), done.then_some(Ok(())));
@@ -213,36 +220,45 @@ impl SchedulerConnector for Keeper {
             match note {
                 Note::Gone(names) => gone.extend(names.into_iter().map(ObjectName::from_bytes)),
                 Note::StillDamaged(heads) => {
-                    heads.into_iter().for_each(|head| damaged.insert(ObjectName::from_bytes(head)))
+                    for head in heads {
+                        damaged.insert(ObjectName::from_bytes(head));
+                    }
                 }
                 Note::CannotRead(error) => access = Some(Err(error.context("on a rank"))),
             }
         }
-        health.job_ended(work, epoch, access);
-        match (work, outcome.result()) {
-            (Work::Save, _) => self.open_saves = self.open_saves.saturating_sub(1),
-            (Work::Probe, JobResult::Failed(_)) => self.searcher.link().count("probes_failed", 1),
-            (Work::Load, JobResult::Failed(_)) => {
+        health.job_ended(kind, epoch, access);
+        match (kind, outcome.result()) {
+            (JobKind::Save, _) => self.open_saves = self.open_saves.saturating_sub(1),
+            (JobKind::Probe, JobResult::Failed(_)) => {
+                self.searcher.link().count("probes_failed", 1)
+            }
+            (JobKind::Load, JobResult::Failed(_)) => {
                 if let Some(attempt) = self.attempts.get_mut(outcome.request()) {
-                    attempt.suspicious = true;
+                    attempt.load_failed = true;
                 }
             }
             _ => {}
         }
         if done {
-            heads.into_iter().for_each(|head| damaged.remove(head));
+            for head in heads {
+                damaged.remove(head);
+            }
         }
-        if let Some(herald) = &mut self.herald {
-            herald.job_ended(if done { notices } else { Vec::new() }, &gone);
+        if let Some(tracker) = &mut self.tracker {
+            tracker.job_ended(if done { events } else { Vec::new() }, &gone);
         }
     }
 
     fn reset(&mut self, identity: &CacheIdentity) {
-        // With the old identity the keys stay the same, and the store is not ours alone to clear.
+        // If the identity is unchanged, so are the keys, and objects of the old weights would still
+        // hit. This engine may not clear a shared store, so it takes a namespace of its own.
         let same_keys = identity.fingerprint() == self.cache.identity().fingerprint();
         self.use_names_of(identity, same_keys);
         self.cache = self.cache.with_identity(identity.clone());
         self.attempts = Attempts::default();
-        self.herald.iter_mut().for_each(Herald::clear);
+        if let Some(tracker) = &mut self.tracker {
+            tracker.clear();
+        }
     }
 }

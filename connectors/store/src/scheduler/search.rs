@@ -1,4 +1,4 @@
-//! Asks the store what it has of a prompt, off the scheduler's thread.
+//! Runs a lookup's queries against the store, off the scheduler's thread.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::damaged::DamagedEntries;
 use super::health::Health;
-use super::older::{OlderObjects, Probe};
+use super::legacy::{LegacyObjects, LegacyProbe};
 use crate::client::{Caller, Client};
 use crate::format::marks::Stretch;
 use crate::format::{Class, Classes, Entry, Found, Header, MAX_HEADER_BYTES};
@@ -20,21 +20,23 @@ use crate::{ObjectName, Read};
 
 /// Enough for the header of all but the widest engines.
 const FIRST_READ_BYTES: u64 = 1024;
-/// A marked stretch costs 32 reads or more, and only late snapshots make a long hit.
+/// Only this many of a prompt's last marked stretches are searched for snapshots. Each costs 32
+/// reads or more, and only late snapshots give a long hit.
 const MARKED_STRETCHES: usize = 64;
 const CONCURRENT_SEARCHES: usize = 32;
 
-/// An entry's position and class.
-pub(super) type Slot = (u32, usize);
+/// Identifies an entry of a prompt: the position where it ends, and the index of its class.
+pub(super) type EntryAddress = (u32, usize);
 
-/// What is in a slot that is not empty.
-pub(super) enum Held {
+/// What a query has found at an entry's address.
+pub(super) enum FoundEntry {
     /// Every object of the entry is there, at its full size.
     Whole(Entry),
+    /// A later release wrote it. It cannot be read, and must not be overwritten.
     Newer,
 }
 
-impl Held {
+impl FoundEntry {
     pub(super) fn whole(&self) -> Option<&Entry> {
         match self {
             Self::Whole(entry) => Some(entry),
@@ -50,45 +52,47 @@ pub(super) type Point = (u32, Key);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Keys {
     Current,
-    /// Those of [older objects](super::older).
-    Older,
+    /// The keys without digests, which name [legacy objects](super::legacy).
+    Legacy,
 }
 
 impl Keys {
     pub(super) fn at(self, request: &RequestView, position: u32) -> Option<Key> {
         match self {
             Self::Current => request.key(position),
-            Self::Older => request.key_without_digests(position),
+            Self::Legacy => request.key_without_digests(position),
         }
     }
 }
 
-/// Only the scheduler's thread can make keys, so a search takes up to two questions.
-pub(super) enum Question {
+/// One round of a lookup. Only the scheduler's thread can compute keys, so a lookup for a recurrent
+/// model takes two rounds: the first finds the positions whose keys the second needs.
+pub(super) enum Query {
     /// Which chunks are there, and where may snapshots be?
-    Chunks { ends: Vec<Point>, stretches: Vec<Stretch>, older: Option<Probe> },
-    /// Which of these positions have a snapshot, and what is kept with it?
+    Chunks { ends: Vec<Point>, stretches: Vec<Stretch>, legacy: Option<LegacyProbe> },
+    /// Which of these positions have a snapshot, and the attention KV that leads up to it?
     Snapshots(Vec<Point>),
 }
 
 #[derive(Default)]
-pub(super) struct Answer {
-    pub(super) held: BTreeMap<Slot, Held>,
-    /// Tokens after which there may be a snapshot.
+pub(super) struct QueryResult {
+    pub(super) found: BTreeMap<EntryAddress, FoundEntry>,
+    /// Ranges of tokens that have a mark: a snapshot ends somewhere in each.
     pub(super) marked: Vec<Range<u32>>,
-    /// Objects that turned out missing or of no use, if cache events need to know.
+    /// Objects that were missing or unusable. They are collected only if cache events are on.
     pub(super) absent: Vec<ObjectName>,
-    /// The store has older objects of the prompt, which this engine may read.
-    pub(super) has_older: bool,
+    /// The store has legacy objects of the prompt, which this engine may read.
+    pub(super) has_legacy: bool,
 }
 
-impl Answer {
+impl QueryResult {
     /// The whole entries, each with its class.
     pub(super) fn entries(&self) -> impl Iterator<Item = (usize, &Entry)> {
-        self.held.iter().filter_map(|((_, class), held)| Some((*class, held.whole()?)))
+        self.found.iter().filter_map(|((_, class), found)| Some((*class, found.whole()?)))
     }
 }
 
+/// Runs queries against the store. Each running query has a clone.
 #[derive(Clone)]
 pub(super) struct Searcher {
     client: Arc<Client>,
@@ -96,13 +100,13 @@ pub(super) struct Searcher {
     pub(super) damaged: DamagedEntries,
     link: Link,
     closed: CancellationToken,
-    pub(super) turns: Arc<Semaphore>,
+    pub(super) permits: Arc<Semaphore>,
     pub(super) chunk: u32,
     pub(super) classes: Classes,
-    /// Part of every name. It is 0 unless the engine must not see what others have stored.
+    /// Part of every object's name. It is 0 unless the engine must not see what others have stored.
     pub(super) namespace: u64,
-    pub(super) older: Option<OlderObjects>,
-    /// Collects [`Answer::absent`] for one question.
+    pub(super) legacy: Option<LegacyObjects>,
+    /// Collects [`QueryResult::absent`] for one query.
     absent: Option<Arc<Mutex<Vec<ObjectName>>>>,
 }
 
@@ -114,7 +118,7 @@ impl Searcher {
         runtime: Runtime,
         closed: CancellationToken,
     ) -> Self {
-        let (client, turns) = (Arc::new(client), Arc::new(Semaphore::new(CONCURRENT_SEARCHES)));
+        let (client, permits) = (Arc::new(client), Arc::new(Semaphore::new(CONCURRENT_SEARCHES)));
         let health = Health::new(client.clone(), link.clone(), runtime, closed.clone());
         Self {
             client,
@@ -122,11 +126,11 @@ impl Searcher {
             damaged: DamagedEntries::default(),
             link,
             closed,
-            turns,
+            permits,
             chunk,
             classes: Classes::default(),
             namespace: 0,
-            older: None,
+            legacy: None,
             absent: None,
         }
     }
@@ -145,7 +149,7 @@ impl Searcher {
         self.classes.iter().enumerate().find(|(_, class)| class.recurrent)
     }
 
-    /// A copy for one question, which says what is absent.
+    /// A clone for one query, which also collects the objects that are absent.
     pub(super) fn noting_absences(&self) -> Self {
         Self { absent: Some(Arc::default()), ..self.clone() }
     }
@@ -157,20 +161,22 @@ impl Searcher {
         class: &Class,
         tokens: &Range<u32>,
     ) -> Vec<ObjectName> {
-        let stretch = Stretch::over(tokens.clone(), |at| keys.at(request, at));
-        let stretch = class.recurrent.then_some(stretch).into_iter().flatten().next();
+        if !class.recurrent {
+            return Vec::new();
+        }
+        let stretch = Stretch::over(tokens.clone(), |at| keys.at(request, at)).next();
         stretch.map(|each| each.marks_of(class, self.namespace, tokens.end - 1)).unwrap_or_default()
     }
 
-    /// A store that fails has nothing.
-    pub(super) async fn answer(&self, question: Question) -> Answer {
-        let answer = match question {
-            Question::Chunks { ends, stretches, older } => {
-                self.chunks(&ends, stretches, older).await
+    /// Runs `query`. If the store fails, the result is empty, and the failure is counted.
+    pub(super) async fn run(&self, query: Query) -> QueryResult {
+        let result = match query {
+            Query::Chunks { ends, stretches, legacy } => {
+                self.chunks(&ends, stretches, legacy).await
             }
-            Question::Snapshots(points) => self.snapshots(points).await,
+            Query::Snapshots(points) => self.snapshots(points).await,
         };
-        match &answer {
+        match &result {
             Ok(_) => self.health.answered(),
             Err(error) if error.kind() == ErrorKind::Stopped => {}
             Err(error) => {
@@ -180,21 +186,24 @@ impl Searcher {
             }
         }
         let absent = self.absent.as_ref().map(|absent| std::mem::take(&mut *absent.lock()));
-        Answer { absent: absent.unwrap_or_default(), ..answer.unwrap_or_default() }
+        QueryResult { absent: absent.unwrap_or_default(), ..result.unwrap_or_default() }
     }
 
     fn note_absent(&self, name: ObjectName) {
-        self.absent.iter().for_each(|absent| absent.lock().push(name));
+        if let Some(absent) = &self.absent {
+            absent.lock().push(name);
+        }
     }
 
-    /// Every read is of bytes that a whole object has.
+    /// Reads from the store, and notes each object that gives no bytes as absent. Callers ask only
+    /// for bytes that a complete object has.
     async fn get(&self, reads: &[Read]) -> Result<Vec<Option<Vec<u8>>>> {
         let answers = self.client.get(self, reads).await?;
-        let empty = reads
-            .iter()
-            .zip(&answers)
-            .filter(|(_, bytes)| bytes.as_ref().is_none_or(Vec::is_empty));
-        empty.for_each(|(read, _)| self.note_absent(read.name));
+        for (read, bytes) in reads.iter().zip(&answers) {
+            if bytes.as_ref().is_none_or(Vec::is_empty) {
+                self.note_absent(read.name);
+            }
+        }
         Ok(answers)
     }
 
@@ -202,34 +211,36 @@ impl Searcher {
         &self,
         ends: &[Point],
         stretches: Vec<Stretch>,
-        older: Option<Probe>,
-    ) -> Result<Answer> {
-        let has_older = async {
-            match older {
+        legacy: Option<LegacyProbe>,
+    ) -> Result<QueryResult> {
+        let has_legacy = async {
+            match legacy {
                 Some(probe) => probe.run(&self.client, self).await,
                 None => Ok(false),
             }
         };
-        let (held, marked, has_older) =
-            tokio::try_join!(biased; self.attention(ends), self.marked(stretches), has_older)?;
-        Ok(Answer { held, marked, has_older, absent: Vec::new() })
+        let (found, marked, has_legacy) =
+            tokio::try_join!(biased; self.attention(ends), self.marked(stretches), has_legacy)?;
+        Ok(QueryResult { found, marked, has_legacy, absent: Vec::new() })
     }
 
-    async fn snapshots(&self, mut points: Vec<Point>) -> Result<Answer> {
-        let Some((states, _)) = self.states() else { return Ok(Answer::default()) };
-        let mut held = self.entries(points.iter().map(|point| (*point, states)).collect()).await?;
+    async fn snapshots(&self, mut points: Vec<Point>) -> Result<QueryResult> {
+        let Some((states, _)) = self.states() else { return Ok(QueryResult::default()) };
+        let mut found = self.entries(points.iter().map(|point| (*point, states)).collect()).await?;
         points
-            .retain(|(at, _)| held.contains_key(&(*at, states)) && !at.is_multiple_of(self.chunk));
-        held.extend(self.attention(&points).await?);
-        Ok(Answer { held, ..Answer::default() })
+            .retain(|(at, _)| found.contains_key(&(*at, states)) && !at.is_multiple_of(self.chunk));
+        found.extend(self.attention(&points).await?);
+        Ok(QueryResult { found, ..QueryResult::default() })
     }
 
-    async fn attention(&self, points: &[Point]) -> Result<BTreeMap<Slot, Held>> {
+    async fn attention(&self, points: &[Point]) -> Result<BTreeMap<EntryAddress, FoundEntry>> {
         let classes = (0..self.classes.len()).filter(|class| !self.classes[*class].recurrent);
-        let slots = classes.flat_map(|class| points.iter().map(move |point| (*point, class)));
-        self.entries(slots.collect()).await
+        let addresses = classes.flat_map(|class| points.iter().map(move |point| (*point, class)));
+        self.entries(addresses.collect()).await
     }
 
+    /// Narrows the search for snapshots: first to the stretches that have a mark, and then to the
+    /// marked spans of those.
     async fn marked(&self, stretches: Vec<Stretch>) -> Result<Vec<Range<u32>>> {
         let whole = stretches.into_iter().map(|stretch| (stretch, stretch.tokens()));
         let stretches = self.with_marks(whole.collect()).await?;
@@ -251,37 +262,43 @@ impl Searcher {
         Ok(asked.into_iter().zip(answers).filter_map(|(each, mark)| mark.map(|_| each)).collect())
     }
 
-    async fn entries(&self, slots: Vec<(Point, usize)>) -> Result<BTreeMap<Slot, Held>> {
+    async fn entries(
+        &self,
+        addresses: Vec<(Point, usize)>,
+    ) -> Result<BTreeMap<EntryAddress, FoundEntry>> {
         let head =
             |((_, key), class): &(Point, usize)| self.classes[*class].head(self.namespace, *key);
-        let heads: Vec<_> = slots.iter().map(head).collect();
+        let heads: Vec<_> = addresses.iter().map(head).collect();
         let headers = self.headers(&heads).await?;
-        let mut held = BTreeMap::new();
-        for ((((point, _), class), head), found) in slots.into_iter().zip(heads).zip(headers) {
-            let content = match found {
+        let mut found = BTreeMap::new();
+        for ((((point, _), class), head), header) in addresses.into_iter().zip(heads).zip(headers) {
+            let content = match header {
                 None => continue,
                 Some(Found::Header(_)) if self.damaged.contains(head) => None,
                 Some(Found::Header(header)) => {
-                    Entry::read(&self.classes[class], head, point, header).map(Held::Whole)
+                    Entry::read(&self.classes[class], head, point, header).map(FoundEntry::Whole)
                 }
                 Some(Found::Newer) => {
                     self.link.count("objects_newer", 1);
-                    Some(Held::Newer)
+                    Some(FoundEntry::Newer)
                 }
                 Some(Found::Cut | Found::Damaged) => None,
             };
-            if !matches!(content, Some(Held::Whole(_))) {
+            if !matches!(content, Some(FoundEntry::Whole(_))) {
                 self.note_absent(head);
             }
-            match content {
-                Some(content) => drop(held.insert((point, class), content)),
-                None => self.link.count("objects_damaged", 1),
+            if let Some(content) = content {
+                found.insert((point, class), content);
+            } else {
+                self.link.count("objects_damaged", 1);
             }
         }
-        self.drop_incomplete(&mut held).await?;
-        Ok(held)
+        self.drop_incomplete(&mut found).await?;
+        Ok(found)
     }
 
+    /// Reads the headers of objects. A header that is longer than the first read is read again with
+    /// a larger range.
     async fn headers(&self, names: &[ObjectName]) -> Result<Vec<Option<Found>>> {
         let mut headers: Vec<_> = names.iter().map(|_| Some(Found::Cut)).collect();
         let mut len = FIRST_READ_BYTES;
@@ -297,18 +314,19 @@ impl Searcher {
         Ok(headers)
     }
 
-    /// Reads the last byte of every object, which a missing or a truncated one lacks.
-    async fn drop_incomplete(&self, held: &mut BTreeMap<Slot, Held>) -> Result<()> {
-        let (mut slots, mut reads) = (Vec::new(), Vec::new());
-        for (slot, content) in held.iter() {
-            let Held::Whole(entry) = content else { continue };
-            for object in entry.objects(&self.classes[slot.1]) {
-                slots.push(*slot);
+    /// Removes the entries that have a missing or truncated object, by reading each object's last
+    /// byte.
+    async fn drop_incomplete(&self, found: &mut BTreeMap<EntryAddress, FoundEntry>) -> Result<()> {
+        let (mut addresses, mut reads) = (Vec::new(), Vec::new());
+        for (address, content) in found.iter() {
+            let FoundEntry::Whole(entry) = content else { continue };
+            for object in entry.objects(&self.classes[address.1]) {
+                addresses.push(*address);
                 reads.push(Read::new(object.name, object.size() - 1..object.size()));
             }
         }
-        for (slot, last) in slots.iter().zip(self.get(&reads).await?) {
-            if last.is_none_or(|last| last.is_empty()) && held.remove(slot).is_some() {
+        for (address, last) in addresses.iter().zip(self.get(&reads).await?) {
+            if last.is_none_or(|last| last.is_empty()) && found.remove(address).is_some() {
                 self.link.count("entries_incomplete", 1);
             }
         }

@@ -58,13 +58,14 @@ impl<'a> Address<'a> {
         flag.map_err(|_| error!(Config, "`{name}` is neither `true` nor `false`"))
     }
 
-    /// What is in the file that the option names.
+    /// The contents of the file that the option `name` names.
     pub(super) fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
         let bytes = self.option(name).map(std::fs::read).transpose();
-        bytes.map_err(|cause| error!(Config, "cannot read `{name}`: {cause}"))
+        bytes.map_err(|cause| error!(Config, "cannot read `{name}`").with_source(cause))
     }
 
-    /// The same for a file of certificates. The clients take any other file as having none.
+    /// The contents of a file of PEM certificates. The client libraries would silently read any
+    /// other file as having none.
     pub(super) fn certificates(&self, name: &str) -> Result<Option<Vec<u8>>> {
         let pem = self.file(name)?;
         let is_pem = |pem: &Vec<u8>| String::from_utf8_lossy(pem).contains("BEGIN CERTIFICATE");

@@ -24,7 +24,7 @@ pub(crate) const BUILT: &[Backend] = &[
     Backend::new("rediss", valkey::open),
 ];
 
-/// The feature that brings `scheme`, whether or not this build has it.
+/// The Cargo feature that provides `scheme`, whether or not this build has it.
 pub(crate) fn feature_of(scheme: &str) -> Option<&'static str> {
     match scheme {
         "s3" => Some("s3"),

@@ -1,20 +1,21 @@
-//! Tells, at start-up, a server that refuses us from one that is down.
+//! Checks a server at start-up. A server that refuses us stops the engine, and one that is down
+//! does not.
 
 use std::time::Duration;
 
 use kvrelay_core::{ErrorKind, Result, error};
 
 /// The longest that a silent server delays start-up.
-const PATIENCE: Duration = Duration::from_secs(5);
+const START_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Runs `greeting`, and fails only if that does with [`ErrorKind::Config`].
+/// Runs `probe`, and returns its error only if the kind is [`ErrorKind::Config`].
 ///
-/// It gets a thread and a runtime of its own, since the caller may be inside a runtime or outside.
-/// So nothing that it connects may be kept.
-pub(super) fn check(greeting: impl Future<Output = Result<()>> + Send) -> Result<()> {
+/// The probe gets a thread and a runtime of its own, because the caller may or may not be inside a
+/// runtime. Connections that it opens end with that runtime, so they must not be kept.
+pub(super) fn check(probe: impl Future<Output = Result<()>> + Send) -> Result<()> {
     let run = || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let outcome = runtime.block_on(async { tokio::time::timeout(PATIENCE, greeting).await });
+        let outcome = runtime.block_on(async { tokio::time::timeout(START_TIMEOUT, probe).await });
         // A plain drop would wait for a name lookup that hangs.
         runtime.shutdown_background();
         std::io::Result::Ok(outcome)
@@ -23,8 +24,9 @@ pub(super) fn check(greeting: impl Future<Output = Result<()>> + Send) -> Result
         let thread = std::thread::Builder::new().spawn_scoped(threads, run)?;
         thread.join().unwrap_or_else(|_| Err(std::io::Error::other("its client panicked")))
     });
-    let outcome = outcome.map_err(|cause| error!(Unavailable, "cannot try the store: {cause}"))?;
-    match outcome.unwrap_or_else(|_| Err(error!(TimedOut, "no answer within {PATIENCE:?}"))) {
+    let outcome =
+        outcome.map_err(|cause| error!(Unavailable, "cannot try the store").with_source(cause))?;
+    match outcome.unwrap_or_else(|_| Err(error!(TimedOut, "no answer within {START_TIMEOUT:?}"))) {
         Err(error) if error.kind() != ErrorKind::Config => {
             tracing::warn!(%error, "the store is down, and lookups miss until it is back");
             Ok(())
@@ -33,16 +35,16 @@ pub(super) fn check(greeting: impl Future<Output = Result<()>> + Send) -> Result
     }
 }
 
-/// Both clients take rustls's process-wide provider, and panic if there is none.
-pub(super) fn provide_cryptography() {
-    // If the host has chosen one, that stays. That is the way to the post-quantum key exchange for
-    // whose lack rustls deprecates this one.
+/// Installs a process-wide rustls provider. The S3 and Valkey clients both panic if there is none.
+pub(super) fn install_tls_provider() {
+    // A provider that the host has installed stays. rustls deprecates `ring` for having no
+    // post-quantum key exchange, so a host that wants one installs its own provider first.
     #[allow(deprecated)]
     let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
-/// Whether an error's text is rustls's, for a peer that is there but will never agree. The clients
-/// pass on no more than the text.
+/// Whether an error is a TLS failure that a retry cannot fix, such as an untrusted certificate. The
+/// client libraries pass on only the text of rustls's errors.
 pub(super) fn is_tls_refusal(cause: &str) -> bool {
     let refusals = [
         "invalid peer certificate",

@@ -1,4 +1,4 @@
-//! S3 and its likes: an object for each object, laid out as in a directory.
+//! The backend for S3 and compatible servers. Objects have the same paths as in a directory store.
 
 mod cause;
 mod settings;
@@ -20,9 +20,9 @@ use tokio::sync::Semaphore;
 use super::start;
 use crate::{BlockStore, Listing, Location, ObjectInfo, ObjectName, Read, Write};
 
-/// Each takes a connection.
+/// Each request takes a connection of its own.
 const CONCURRENT_REQUESTS: usize = 32;
-/// Past any object's end, and within what a server parses.
+/// An offset that is past any object's end, and small enough for every server to parse.
 const LAST_OFFSET: u64 = 1 << 50;
 
 type Answer<T> = object_store::Result<T>;
@@ -31,36 +31,37 @@ struct S3 {
     client: AmazonS3,
     bucket: String,
     prefix: Path,
-    turns: Semaphore,
+    permits: Semaphore,
 }
 
 pub(super) fn open(location: &Location) -> Result<Arc<dyn BlockStore>> {
     let Settings { builder, bucket, prefix } = Settings::parse(location)?;
-    start::provide_cryptography();
+    start::install_tls_provider();
     let build = || -> Result<S3> {
         let client = builder.clone().build();
         let client = client.map_err(|cause| error!(Config, "{}", cause::describe(&cause)))?;
-        let turns = Semaphore::new(CONCURRENT_REQUESTS);
-        Ok(S3 { client, bucket: bucket.clone(), prefix: prefix.clone(), turns })
+        let permits = Semaphore::new(CONCURRENT_REQUESTS);
+        Ok(S3 { client, bucket: bucket.clone(), prefix: prefix.clone(), permits })
     };
-    start::check(build()?.greet())?;
+    start::check(build()?.check_access())?;
     Ok(Arc::new(build()?))
 }
 
 impl S3 {
-    /// Asks for an object that is not there. Without the right to list, S3 refuses that too, and
-    /// would turn every miss into an error.
-    async fn greet(&self) -> Result<()> {
+    /// Checks access by asking for an object that does not exist. Without the permission to list,
+    /// S3 answers that with a refusal, which would turn every miss into an error.
+    async fn check_access(&self) -> Result<()> {
         let Err(cause) = self.client.get(&self.path(ObjectName::PROBE)).await else {
             return Ok(());
         };
-        let words = cause::describe(&cause);
-        if matches!(cause, object_store::Error::NotFound { .. }) && !words.contains("NoSuchBucket")
+        let message = cause::describe(&cause);
+        if matches!(cause, object_store::Error::NotFound { .. })
+            && !message.contains("NoSuchBucket")
         {
             return Ok(());
         }
-        let refused = cause::is_refusal(&words);
-        Err(Error::new(if refused { ErrorKind::Config } else { ErrorKind::Unavailable }, words))
+        let refused = cause::is_refusal(&message);
+        Err(Error::new(if refused { ErrorKind::Config } else { ErrorKind::Unavailable }, message))
     }
 
     fn path(&self, name: ObjectName) -> Path {
@@ -77,8 +78,8 @@ impl S3 {
         (object.location == self.path(name)).then_some(info)
     }
 
-    async fn in_turn<T>(&self, request: impl Future<Output = Answer<T>>) -> Result<T> {
-        let _turn = self.turns.acquire().await;
+    async fn with_permit<T>(&self, request: impl Future<Output = Answer<T>>) -> Result<T> {
+        let _permit = self.permits.acquire().await;
         request.await.map_err(|cause| error!(Unavailable, "{}", cause::describe(&cause)))
     }
 
@@ -101,10 +102,11 @@ impl S3 {
             }
         };
         let (mut bytes, len) = (Vec::new(), answer.range.end.saturating_sub(answer.range.start));
-        // Only a hint: the length is the server's word.
+        // A failure is ignored, because the length is only what the server claims.
         let _ = bytes.try_reserve_exact(usize::try_from(len).unwrap_or(0));
         let mut pieces = answer.into_stream();
-        // A server that sends more than was asked for fails a checksum, and is not read to its end.
+        // Stop reading if the server sends more than was asked for. The answer then fails its
+        // checksum.
         while bytes.len() as u64 <= read.range.end.saturating_sub(read.range.start)
             && let Some(piece) = pieces.try_next().await?
         {
@@ -132,19 +134,19 @@ fn found<T>(answer: Answer<T>) -> Answer<Option<T>> {
 #[async_trait]
 impl BlockStore for S3 {
     async fn get(&self, reads: &[Read]) -> Result<Vec<Option<Vec<u8>>>> {
-        try_join_all(reads.iter().map(|read| self.in_turn(self.read(read)))).await
+        try_join_all(reads.iter().map(|read| self.with_permit(self.read(read)))).await
     }
 
     async fn put(&self, writes: Vec<Write>) -> Result<()> {
-        let writes = writes.into_iter().map(|write| self.in_turn(self.write(write)));
+        let writes = writes.into_iter().map(|write| self.with_permit(self.write(write)));
         try_join_all(writes).await.map(drop)
     }
 
     async fn delete(&self, names: &[ObjectName]) -> Result<()> {
-        try_join_all(names.iter().map(|name| self.in_turn(self.remove(*name)))).await.map(drop)
+        try_join_all(names.iter().map(|name| self.with_permit(self.remove(*name)))).await.map(drop)
     }
 
-    /// A folder at a time, so that whatever else the bucket holds is not walked.
+    /// Lists one folder at a time, so that other contents of the bucket are never walked.
     async fn list(&self, page: Option<&str>) -> Result<Listing> {
         let page = page.unwrap_or("00").split_at_checked(2);
         let (folder, token) = page
@@ -156,7 +158,7 @@ impl BlockStore for S3 {
             page_token: (!token.is_empty()).then(|| token.to_owned()),
             ..PaginatedListOptions::default()
         };
-        let page = self.in_turn(self.client.list_paginated(Some(&prefix), options)).await?;
+        let page = self.with_permit(self.client.list_paginated(Some(&prefix), options)).await?;
         let next = match page.page_token.filter(|token| !token.is_empty()) {
             Some(token) => Some(format!("{folder:02x}{token}")),
             None => folder.checked_add(1).map(|next| format!("{next:02x}")),

@@ -1,4 +1,4 @@
-//! What an S3 URL and the `AWS_` variables say.
+//! Reads the S3 client's settings from the URL and the `AWS_` environment variables.
 
 use std::time::Duration;
 
@@ -13,7 +13,8 @@ use crate::server::address::{Address, is_made_of};
 
 const OPTIONS: &[&str] = &["ca_file", "credentials", "endpoint", "region", "virtual_hosted"];
 
-/// What points to a role's credentials. With none of them, the instance metadata service is asked.
+/// The variables that locate a role's credentials. If none is set, `credentials=instance` asks the
+/// instance metadata service.
 const ROLE_VARIABLES: &[(&str, AmazonS3ConfigKey)] = &[
     ("AWS_WEB_IDENTITY_TOKEN_FILE", AmazonS3ConfigKey::WebIdentityTokenFile),
     ("AWS_ROLE_ARN", AmazonS3ConfigKey::RoleArn),
@@ -65,7 +66,7 @@ impl Settings {
             .with_retry(RETRIES)
             // Objects carry checksums, and hashing them again would block the runtime.
             .with_unsigned_payload(true)
-            // Not every server has it.
+            // Not every server supports bulk deletes.
             .with_disable_bulk_delete(true);
         let endpoint = endpoint(&address)?;
         let plain = endpoint.as_ref().is_some_and(|endpoint| endpoint.scheme() == "http");
@@ -76,8 +77,8 @@ impl Settings {
     }
 }
 
-/// A builder that has keys, unless the URL asks for a role's: without, it would look for them on
-/// the network.
+/// A builder with explicit keys, unless the URL asks for a role's credentials. Missing keys are an
+/// error, because the client would otherwise look for credentials on the network.
 fn with_credentials(address: &Address<'_>) -> Result<AmazonS3Builder> {
     let in_url = address.user.is_some() || address.password.is_some();
     if let Some(source) = address.option("credentials") {
@@ -90,7 +91,7 @@ fn with_credentials(address: &Address<'_>) -> Result<AmazonS3Builder> {
         true => [address.user.clone(), address.password.clone(), None],
         false => ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"].map(variable),
     };
-    // The client panics at what a header cannot hold.
+    // The client panics on characters that an HTTP header cannot hold.
     let printable = keys.iter().flatten().all(|key| key.bytes().all(|at| at.is_ascii_graphic()));
     ensure!(printable, Config, "the credentials have a space, or a character that is not ASCII");
     let [Some(id), Some(secret), token] = keys else {

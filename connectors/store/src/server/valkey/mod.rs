@@ -1,7 +1,7 @@
-//! Valkey or Redis: a string for each object.
+//! The backend for Valkey and Redis. Each object is a string value.
 
 mod cluster;
-mod line;
+mod connection;
 mod scan;
 mod settings;
 mod sockets;
@@ -10,10 +10,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use connection::ConnectionManager;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use kvrelay_core::{Error, ErrorKind, Result, ensure, error};
-use line::Line;
 use redis::{ConnectionInfo, FromRedisValue, Pipeline, RedisError, cmd, pipe};
 use scan::Position;
 use settings::Settings;
@@ -27,28 +27,29 @@ const LAST_OFFSET: u64 = i64::MAX as u64;
 
 struct Valkey {
     settings: Settings,
-    line: Line,
+    manager: ConnectionManager,
     sockets: Option<Sockets>,
 }
 
 pub(super) fn open(location: &Location) -> Result<Arc<dyn BlockStore>> {
     let settings = Settings::parse(location)?;
     if settings.tls.is_some() {
-        start::provide_cryptography();
+        start::install_tls_provider();
     }
-    let line = Line::new(&settings).map_err(|cause| error!(Config, "{cause}"))?;
-    let store = Valkey { sockets: Sockets::new(&settings), settings, line };
-    start::check(store.greet_any())?;
+    let manager = ConnectionManager::new(&settings)
+        .map_err(|cause| error!(Config, "cannot make the client").with_source(cause))?;
+    let store = Valkey { sockets: Sockets::new(&settings), settings, manager };
+    start::check(store.check_any_node())?;
     Ok(Arc::new(store))
 }
 
 impl Valkey {
-    /// The first node that answers speaks for all.
-    async fn greet_any(&self) -> Result<()> {
-        let mut greetings: FuturesUnordered<_> =
-            self.settings.nodes.iter().map(|node| self.greet(node)).collect();
+    /// Checks access at start-up. The first node that answers decides for the whole cluster.
+    async fn check_any_node(&self) -> Result<()> {
+        let mut probes: FuturesUnordered<_> =
+            self.settings.nodes.iter().map(|node| self.check_access(node)).collect();
         let mut outcome = Ok(());
-        while let Some(next) = greetings.next().await {
+        while let Some(next) = probes.next().await {
             outcome = next;
             if !outcome.as_ref().is_err_and(Error::is_retryable) {
                 break;
@@ -57,19 +58,19 @@ impl Valkey {
         outcome
     }
 
-    async fn greet(&self, node: &ConnectionInfo) -> Result<()> {
-        let judge = |cause: RedisError| {
+    async fn check_access(&self, node: &ConnectionInfo) -> Result<()> {
+        let classify = |cause: RedisError| {
             let kind = if is_refusal(&cause) { ErrorKind::Config } else { ErrorKind::Unavailable };
             self.error(kind, &cause)
         };
-        let client = line::client(node, self.settings.tls.as_ref()).map_err(judge)?;
-        let mut server = line::connect(&client).await.map_err(judge)?;
+        let client = connection::client(node, self.settings.tls.as_ref()).map_err(classify)?;
+        let mut server = connection::connect(&client).await.map_err(classify)?;
         let key = self.key(ObjectName::PROBE);
         match cmd("EXISTS").arg(key).exec_async(&mut server).await {
-            Err(cause) if !cause.is_cluster_error() => return Err(judge(cause)),
+            Err(cause) if !cause.is_cluster_error() => return Err(classify(cause)),
             _ => {}
         }
-        // A user may lack the right to ask, which is no fault.
+        // A user may lack the permission for `INFO`, which is not an error.
         if let Ok(info) = cmd("INFO").arg("cluster").query_async::<String>(&mut server).await {
             let (wrong, advice) = match self.settings.cluster {
                 true => ("cluster_enabled:0", "is no cluster: leave out `cluster=true`"),
@@ -88,9 +89,10 @@ impl Valkey {
         str::from_utf8(key).ok()?.strip_prefix(&self.settings.prefix)?.parse().ok()
     }
 
-    /// `GETRANGE` gives no bytes for a missing key too, so the key is looked for before and after.
-    /// `MULTI` would be exact, but a full server refuses every command in one.
-    fn reading(&self, read: &Read) -> Pipeline {
+    /// The commands for one read. `GETRANGE` returns no bytes both for an empty range and for a
+    /// missing key, so the key's existence is checked before and after. `MULTI` would be exact, but
+    /// a full server refuses every command in a transaction.
+    fn read_commands(&self, read: &Read) -> Pipeline {
         let (key, range, mut commands) = (self.key(read.name), read.within(LAST_OFFSET), pipe());
         let (first, last) = if range.is_empty() { (1, 0) } else { (range.start, range.end - 1) };
         commands.cmd("EXISTS").arg(&key).cmd("GETRANGE").arg(&key).arg(first).arg(last);
@@ -111,10 +113,11 @@ impl Valkey {
         if all.is_empty() {
             return Ok(Vec::new());
         }
-        let answers = self.line.with(|connection| connection.run(&all)).await;
+        let answers = self.manager.with(|connection| connection.run(&all)).await;
         answers.map_err(|cause| self.error(ErrorKind::Unavailable, &cause))
     }
 
+    /// `cause` is not kept as the source, because its text may hold the password.
     fn error(&self, kind: ErrorKind, cause: &RedisError) -> Error {
         let mut text = cause.to_string();
         // A server quotes the arguments of a command that it does not know, AUTH's too.
@@ -130,12 +133,12 @@ impl Valkey {
     }
 }
 
-/// From the answers to [`Valkey::reading`].
+/// Whether the object exists, given the replies to [`Valkey::read_commands`].
 fn exists(before: bool, bytes: usize, after: bool) -> bool {
     bytes > 0 || (before && after)
 }
 
-/// Whether trying again later is of no use.
+/// Whether the error is permanent, so that a retry cannot help.
 fn is_refusal(cause: &RedisError) -> bool {
     use redis::ErrorKind::{AuthenticationFailed, InvalidClientConfig, Parse};
     let text = cause.to_string();
@@ -143,7 +146,7 @@ fn is_refusal(cause: &RedisError) -> bool {
         || matches!(cause.code(), Some("NOAUTH" | "NOPERM" | "DENIED"))
         || text.contains("refused to switch database")
         || start::is_tls_refusal(&text);
-    // A crowded server says so in answer to whatever comes first.
+    // A server with too many clients gives this error for any first command, even `AUTH`.
     refused && !text.contains("max number of clients")
 }
 
@@ -151,7 +154,7 @@ fn is_refusal(cause: &RedisError) -> bool {
 impl BlockStore for Valkey {
     async fn deliver(&self, mut delivery: Delivery) -> Result<()> {
         if let Some(sockets) = &self.sockets
-            && let Err(cause) = sockets.answer(&mut delivery, |read| self.reading(read)).await
+            && let Err(cause) = sockets.answer(&mut delivery, |read| self.read_commands(read)).await
         {
             tracing::debug!(%cause, "a load's own connection failed, and the client takes over");
         }
@@ -160,7 +163,7 @@ impl BlockStore for Valkey {
 
     async fn get(&self, reads: &[Read]) -> Result<Vec<Option<Vec<u8>>>> {
         let answers: Vec<(bool, Vec<u8>, bool)> =
-            self.run(reads.iter().map(|read| self.reading(read)).collect()).await?;
+            self.run(reads.iter().map(|read| self.read_commands(read)).collect()).await?;
         let found = |(before, bytes, after): (bool, Vec<u8>, bool)| {
             exists(before, bytes.len(), after).then_some(bytes)
         };
@@ -184,7 +187,8 @@ impl BlockStore for Valkey {
     async fn list(&self, page: Option<&str>) -> Result<Listing> {
         let at = page.map_or(Some(Position::default()), Position::parse);
         let at = at.ok_or_else(|| error!(Misuse, "no listing of Valkey names that page"))?;
-        let page = self.line.with(|connection| scan::page(connection, &self.settings.prefix, at));
+        let page =
+            self.manager.with(|connection| scan::page(connection, &self.settings.prefix, at));
         let (keys, next) =
             page.await.map_err(|cause| self.error(ErrorKind::Unavailable, &cause))?;
 

@@ -5,11 +5,11 @@ use std::fmt;
 use redis::cluster_routing::{Route, RoutingInfo, SingleNodeRoutingInfo, Slot, SlotAddr};
 use redis::{RedisResult, Value, cmd, from_redis_value};
 
-use super::line::Connection;
+use super::connection::Connection;
 
 const KEYS_PER_PAGE: u32 = 1000;
 
-/// How far a walk has come.
+/// Where a listing continues.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Position {
     /// The lowest slot of the primary that is being scanned.
@@ -30,7 +30,8 @@ impl fmt::Display for Position {
     }
 }
 
-/// Some of the strings whose keys start with `prefix`, and where the rest begin.
+/// One page of the keys that start with `prefix` and hold strings, and the position of the next
+/// page.
 pub(super) async fn page(
     connection: Connection,
     prefix: &str,

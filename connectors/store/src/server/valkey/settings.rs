@@ -1,4 +1,4 @@
-//! What a Valkey URL says.
+//! Reads the Valkey client's settings from the URL.
 
 use kvrelay_core::{Result, ensure, error};
 use redis::io::tcp::TcpSettings;
@@ -72,7 +72,9 @@ fn node(text: &str, tls: bool, login: &RedisConnectionInfo) -> Result<Connection
         true => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
         false => ConnectionAddr::Tcp(host, port),
     };
-    let node = place.into_connection_info().map_err(|cause| error!(Config, "{cause}"))?;
+    let node = place
+        .into_connection_info()
+        .map_err(|cause| error!(Config, "a host is malformed").with_source(cause))?;
     let tcp = TcpSettings::default().set_nodelay(true);
     Ok(node.set_redis_settings(login.clone()).set_tcp_settings(tcp))
 }

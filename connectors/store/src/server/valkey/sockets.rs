@@ -1,7 +1,8 @@
 //! Connections of our own for a load's large reads, from one server without TLS.
 //!
-//! The client copies each answer into new memory, whose pages cost more than the transfer. These
-//! read into one buffer. They judge no fault: what they leave unanswered goes to the client.
+//! The client library copies each reply into newly allocated memory, and faulting those pages in
+//! costs more than the transfer. These connections read into one reused buffer instead. They report
+//! no fault: a read that they fail to answer is retried through the client library.
 
 use std::io::{self, ErrorKind};
 
@@ -14,13 +15,16 @@ use super::settings::Settings;
 use crate::delivery::INLINE_BYTES;
 use crate::{Delivery, Read};
 
-/// The allocator has memory at hand for less.
+/// Smaller reads go through the client library, because the allocator reuses memory for them
+/// anyway.
 const LEAST_BYTES: u64 = 128 << 10;
-/// The server prepares an answer while the one before is checked and copied.
+/// With two reads in flight, the server prepares one reply while the previous one is checked and
+/// copied.
 const READS_AT_ONCE: usize = 2;
 /// Enough for a sign, any number and the line's end.
 const LINE_BYTES: u64 = 32;
 
+/// A pool of plain TCP connections to one server.
 pub(super) struct Sockets {
     address: (String, u16),
     login: Pipeline,
@@ -41,17 +45,18 @@ impl Sockets {
         Some(Self { address: (host.clone(), *port), login, idle: Mutex::default() })
     }
 
-    /// Answers what it can. `reading` gives the commands for a read: a flag, the bytes, a flag.
+    /// Answers the delivery's reads, unless their size does not suit these connections. `read_commands`
+    /// returns the three commands for a read, whose replies are a flag, the bytes and a flag.
     pub(super) async fn answer(
         &self,
         delivery: &mut Delivery,
-        reading: impl Fn(&Read) -> Pipeline,
+        read_commands: impl Fn(&Read) -> Pipeline,
     ) -> io::Result<()> {
         let largest = delivery.reads().iter().map(Read::most_bytes).max().unwrap_or(0);
         if !(LEAST_BYTES..=INLINE_BYTES).contains(&largest) {
             return Ok(());
         }
-        let (idle, mut doubt) = (self.idle.lock().pop(), Doubt(Some(self)));
+        let (idle, mut guard) = (self.idle.lock().pop(), CloseIdleGuard(Some(self)));
         let mut socket = match idle {
             Some(socket) => socket,
             None => self.connect().await?,
@@ -59,7 +64,8 @@ impl Sockets {
         let (mut asked, mut has_all) = (0, true);
         while !delivery.reads().is_empty() {
             let due = delivery.reads().iter().take(READS_AT_ONCE).skip(asked);
-            let commands = Vec::from_iter(due.map(|read| reading(read).get_packed_pipeline()));
+            let commands =
+                Vec::from_iter(due.map(|read| read_commands(read).get_packed_pipeline()));
             socket.stream.write_all(&commands.concat()).await?;
             asked = asked + commands.len() - 1;
             let bytes = socket.next_answer(largest).await?;
@@ -68,9 +74,10 @@ impl Sockets {
             // Lookups may share this thread.
             tokio::task::yield_now().await;
         }
-        // After a failover, the client may have moved on to a server that has what this one lacks.
+        // Keep the socket only if every object was found. After a failover, the client library may
+        // have moved to a server that has what this one lacks.
         if asked == 0 && has_all {
-            doubt.0 = None;
+            guard.0 = None;
             self.idle.lock().push(socket);
         }
         Ok(())
@@ -88,10 +95,11 @@ impl Sockets {
     }
 }
 
-/// Closes the idle sockets, also if a call is dropped at its deadline, or each might cost a load.
-struct Doubt<'a>(Option<&'a Sockets>);
+/// Unless it is disarmed, dropping this guard closes the idle sockets. If one socket has failed or
+/// hung, the others probably will too, and each would cost a load.
+struct CloseIdleGuard<'a>(Option<&'a Sockets>);
 
-impl Drop for Doubt<'_> {
+impl Drop for CloseIdleGuard<'_> {
     fn drop(&mut self) {
         if let Some(sockets) = self.0 {
             sockets.idle.lock().clear();

@@ -1,4 +1,4 @@
-//! What an operator's tools see of a store.
+//! Lists, checks and prunes a store, for an operator's tools.
 
 use std::sync::Arc;
 
@@ -8,23 +8,24 @@ use crate::directory::{self, Directory, Obstacle};
 use crate::format::{Found, Header, Object, PREAMBLE_BYTES, is_ours};
 use crate::{BlockStore, Location, ObjectInfo, ObjectName, Read};
 
-/// What a check of one object has found.
+/// The state of one stored object, as [`Inventory::check`] finds it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Condition {
-    /// Every checksum holds.
+    /// Every checksum matches.
     Sound,
-    /// One does not, or bytes are missing. No engine loads it.
+    /// A checksum does not match, or bytes are missing. No engine loads the object.
     Damaged,
     /// A later version of kvrelay wrote it, and this one cannot check it.
     Newer,
-    /// It has a name like ours, and is something else.
+    /// It is not a kvrelay object, although it has the name of one.
     Foreign,
     /// It is no longer there.
     Gone,
 }
 
-/// A store that is opened to be listed, checked or pruned. Engines may use it meanwhile.
+/// A store that is opened to list, check or delete its objects, as `kvrelay store` does. Engines
+/// may use the store meanwhile. Its async methods need a tokio runtime.
 #[derive(Debug)]
 pub struct Inventory {
     store: Arc<dyn BlockStore>,
@@ -43,7 +44,8 @@ impl Inventory {
         Ok(Self { store: directory.clone(), directory: Some(directory) })
     }
 
-    /// What stands in the place of an object or of its folder. Only a directory has any.
+    /// The files of the wrong type that are where an object or its folder belongs. Only a directory
+    /// store can have any.
     pub async fn obstacles(&self) -> Result<Vec<Obstacle>> {
         match &self.directory {
             Some(directory) => directory.obstacles().await,
@@ -86,8 +88,8 @@ impl Inventory {
         })
     }
 
-    /// Whether an object is neither [newer](Condition::Newer) nor [foreign](Condition::Foreign),
-    /// which its first bytes tell.
+    /// Whether an object exists and is safe to delete: it is neither [newer](Condition::Newer) nor
+    /// [foreign](Condition::Foreign). Only its first bytes are read.
     pub async fn may_delete(&self, name: ObjectName) -> Result<bool> {
         let start =
             self.store.get(&[Read::new(name, 0..PREAMBLE_BYTES as u64)]).await?.pop().flatten();

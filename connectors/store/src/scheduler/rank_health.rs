@@ -8,14 +8,15 @@ use kvrelay_core::{Error, ErrorKind};
 
 /// What a job does on the ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Work {
+pub(super) enum JobKind {
     Load,
     Save,
     Probe,
 }
 
+/// Whether the ranks can read the store, judging by their recent jobs.
 #[derive(Default)]
-pub(super) struct Ranks {
+pub(super) struct RankHealth {
     /// The last failure, until a load or a probe succeeds and the pause is over.
     failure: Option<Failure>,
     probe_is_running: bool,
@@ -34,7 +35,7 @@ struct Failure {
     recovered: bool,
 }
 
-impl Ranks {
+impl RankHealth {
     pub(super) fn can_read(&self) -> bool {
         self.error().is_none() && !self.failure.as_ref().is_some_and(|failure| failure.repeated)
     }
@@ -54,14 +55,14 @@ impl Ranks {
         needed
     }
 
-    pub(super) fn job_ended(&mut self, work: Work) {
-        self.probe_is_running &= work != Work::Probe;
+    pub(super) fn job_ended(&mut self, kind: JobKind) {
+        self.probe_is_running &= kind != JobKind::Probe;
     }
 
-    pub(super) fn failed(&mut self, work: Work, error: Error) {
+    pub(super) fn failed(&mut self, kind: JobKind, error: Error) {
         self.failure = Some(Failure {
             paused: true,
-            needs_full_pause: work == Work::Load && error.kind() == ErrorKind::TimedOut,
+            needs_full_pause: kind == JobKind::Load && error.kind() == ErrorKind::TimedOut,
             repeated: self.failure.as_ref().is_some_and(|last| !last.recovered),
             recovered: false,
             error,
@@ -70,17 +71,19 @@ impl Ranks {
 
     /// Every rank has read the store.
     pub(super) fn succeeded(&mut self) {
-        self.failure.take_if(|failure| {
-            (failure.recovered, failure.repeated) = (true, false);
-            !(failure.paused && failure.needs_full_pause)
-        });
+        let Some(failure) = &mut self.failure else { return };
+        (failure.recovered, failure.repeated) = (true, false);
+        if !(failure.paused && failure.needs_full_pause) {
+            self.failure = None;
+        }
     }
 
     pub(super) fn end_pause(&mut self) {
-        self.failure.take_if(|failure| {
-            failure.paused = false;
-            failure.recovered
-        });
+        let Some(failure) = &mut self.failure else { return };
+        failure.paused = false;
+        if failure.recovered {
+            self.failure = None;
+        }
     }
 
     pub(super) fn forget_failure(&mut self) {

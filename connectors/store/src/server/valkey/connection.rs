@@ -1,4 +1,5 @@
-//! The connection to a server or a cluster: made on demand, and forgotten when in doubt.
+//! The connection to a server or a cluster. It is opened on demand, and replaced after an error or
+//! a timeout.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +18,8 @@ use tokio::sync::OnceCell;
 use super::cluster::Cluster;
 use super::settings::Settings;
 
-/// A cluster's client tries every node before it serves, so a dead one must not take all the time.
+/// The cluster client tries every node before it serves, so one dead node must not use up the whole
+/// deadline.
 const NODE_CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// Enough to follow a slot that moves. The client's own default retries for many minutes.
 const CLUSTER_RETRIES: u32 = 3;
@@ -50,12 +52,13 @@ enum Target {
 
 type Shared = Arc<OnceCell<Connection>>;
 
-pub(super) struct Line {
+/// Hands out the shared connection, and reconnects when a call on it has failed.
+pub(super) struct ConnectionManager {
     target: Target,
     current: Mutex<Shared>,
 }
 
-impl Line {
+impl ConnectionManager {
     pub(super) fn new(settings: &Settings) -> RedisResult<Self> {
         let target = match &settings.nodes[..] {
             [node] if !settings.cluster => {
@@ -98,11 +101,12 @@ impl Line {
     ) -> RedisResult<T> {
         let shared = self.current.lock().clone();
         let connection = shared.get_or_try_init(|| self.connect()).await?.clone();
-        let mut doubt = Doubt { line: self, about: Some(shared) };
+        let mut guard = ReconnectGuard { manager: self, connection: Some(shared) };
         let outcome = work(connection).await;
-        // A server that is full is still the right one. After READONLY, say, it may not be.
+        // Keep the connection to a server that is merely full. After another error, such as
+        // READONLY, a new connection may reach a better server.
         if outcome.as_ref().err().is_none_or(|cause| cause.to_string().contains("OOM")) {
-            doubt.about = None;
+            guard.connection = None;
         }
         outcome
     }
@@ -117,17 +121,18 @@ impl Line {
     }
 }
 
-/// Makes the next call connect anew, also if this one is dropped at its deadline: the peer may be
-/// gone without a word, and commands must not pile up. Calls under way keep the old connection.
-struct Doubt<'a> {
-    line: &'a Line,
-    about: Option<Shared>,
+/// Unless it is disarmed, dropping this guard makes the next call reconnect. That covers a call
+/// that is dropped at its deadline: the peer may have vanished, and commands must not pile up.
+/// Calls that are already running keep the old connection.
+struct ReconnectGuard<'a> {
+    manager: &'a ConnectionManager,
+    connection: Option<Shared>,
 }
 
-impl Drop for Doubt<'_> {
+impl Drop for ReconnectGuard<'_> {
     fn drop(&mut self) {
-        let mut current = self.line.current.lock();
-        if self.about.as_ref().is_some_and(|used| Arc::ptr_eq(used, &current)) {
+        let mut current = self.manager.current.lock();
+        if self.connection.as_ref().is_some_and(|used| Arc::ptr_eq(used, &current)) {
             *current = Shared::default();
         }
     }

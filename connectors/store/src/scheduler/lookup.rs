@@ -1,0 +1,152 @@
+//! The state of one lookup, on the scheduler's thread. It starts queries and polls for their
+//! results, and never waits.
+
+use std::collections::BTreeMap;
+
+use kvrelay_core::connector::{RequestView, Runtime};
+use kvrelay_core::{Coverage, Key};
+use tokio::sync::oneshot::error::TryRecvError;
+use tokio::sync::oneshot::{self, Receiver};
+
+use super::events::{EventTracker, Sequence};
+use super::health::Epoch;
+use super::search::{EntryAddress, FoundEntry, Keys, Query, QueryResult, Searcher};
+use crate::format::marks::Stretch;
+
+/// What the store has of one request. Each attempt makes a new one, so a request whose load has
+/// failed asks the store again.
+pub(super) struct StoreLookup {
+    /// The request's length and its last key, which change when it grows or rewinds.
+    request_end: (u32, Option<Key>),
+    /// The query that is running, with the time at which it began.
+    running: Option<(Sequence, Receiver<QueryResult>)>,
+    /// The keys of the search that is under way.
+    keys: Keys,
+    /// A search under the legacy keys will follow the one under the current keys.
+    legacy_is_next: bool,
+    pub(super) found: BTreeMap<EntryAddress, FoundEntry>,
+    pub(super) coverage: Coverage,
+    /// The store's health epoch when the last result arrived.
+    answered_in: Epoch,
+}
+
+impl StoreLookup {
+    pub(super) fn start(
+        request: &RequestView,
+        searcher: &Searcher,
+        runtime: &Runtime,
+        tracker: Option<&EventTracker>,
+    ) -> Self {
+        Self {
+            request_end: request_end(request),
+            running: query_chunks((request, Keys::Current), searcher, runtime, tracker),
+            keys: Keys::Current,
+            legacy_is_next: false,
+            found: BTreeMap::new(),
+            coverage: Coverage::new(),
+            answered_in: Epoch::default(),
+        }
+    }
+
+    pub(super) fn is_for(&self, request: &RequestView) -> bool {
+        self.request_end == request_end(request)
+    }
+
+    /// Whether the store has failed or recovered since the entries were found. A request that has
+    /// been waiting for blocks must then ask again, or it might load from a store that is down.
+    pub(super) fn is_outdated(&self, now: Epoch) -> bool {
+        !self.is_pending() && !self.coverage.is_empty() && self.answered_in != now
+    }
+
+    pub(super) fn is_pending(&self) -> bool {
+        self.running.is_some()
+    }
+
+    /// Takes in the running query's result, if it has arrived. If the result points to snapshots or
+    /// to legacy objects, starts the query for those.
+    pub(super) fn advance(
+        &mut self,
+        request: &RequestView,
+        searcher: &Searcher,
+        runtime: &Runtime,
+        mut tracker: Option<&mut EventTracker>,
+    ) {
+        let Some((began, running)) = &mut self.running else { return };
+        let result = match running.try_recv() {
+            Err(TryRecvError::Empty) => return,
+            result => result.unwrap_or_default(),
+        };
+        self.answered_in = searcher.health.epoch();
+        if let Some(tracker) = &mut tracker {
+            tracker.looked_up((request, self.keys), searcher, *began, &result);
+        }
+        // The current keys are searched first, so their entries win over legacy ones.
+        for (address @ (_, class), entry) in result.found {
+            if let FoundEntry::Whole(entry) = self.found.entry(address).or_insert(entry) {
+                self.coverage.extend(searcher.coverage(class, entry).iter());
+            }
+        }
+        self.legacy_is_next |= result.has_legacy;
+
+        let tracker = tracker.as_deref();
+        let points = result.marked.into_iter().flatten().map(|last_token| last_token + 1);
+        let points: Vec<_> =
+            points.filter_map(|at| Some((at, self.keys.at(request, at)?))).collect();
+        self.running = if !points.is_empty() {
+            Some(spawn_query(Query::Snapshots(points), searcher, runtime, tracker))
+        } else if std::mem::take(&mut self.legacy_is_next) {
+            self.keys = Keys::Legacy;
+            query_chunks((request, self.keys), searcher, runtime, tracker)
+        } else {
+            None
+        };
+    }
+}
+
+/// Starts the first query of a search, unless the request is too short to have any entry.
+fn query_chunks(
+    (request, keys): (&RequestView, Keys),
+    searcher: &Searcher,
+    runtime: &Runtime,
+    tracker: Option<&EventTracker>,
+) -> Option<(Sequence, Receiver<QueryResult>)> {
+    let (len, chunk) = (request.tokens().len() as u32, searcher.chunk);
+    let ends = (1..=len / chunk).map(|chunks| chunks * chunk);
+    let ends: Vec<_> = ends.map_while(|end| Some((end, keys.at(request, end)?))).collect();
+    let with_state = if searcher.states().is_some() { 0..len } else { 0..0 };
+    let stretches: Vec<_> = Stretch::over(with_state, |at| keys.at(request, at)).collect();
+    if ends.is_empty() && stretches.is_empty() {
+        return None;
+    }
+    let legacy = searcher.legacy.as_ref().filter(|_| keys == Keys::Current);
+    let legacy = legacy.and_then(|legacy| legacy.probe(request, searcher));
+    Some(spawn_query(Query::Chunks { ends, stretches, legacy }, searcher, runtime, tracker))
+}
+
+fn request_end(request: &RequestView) -> (u32, Option<Key>) {
+    let len = request.tokens().len() as u32;
+    (len, (0..=len).rev().find_map(|at| request.key(at)))
+}
+
+fn spawn_query(
+    query: Query,
+    searcher: &Searcher,
+    runtime: &Runtime,
+    tracker: Option<&EventTracker>,
+) -> (Sequence, Receiver<QueryResult>) {
+    let (mut reply, result) = oneshot::channel();
+    let searcher = if tracker.is_some() { searcher.noting_absences() } else { searcher.clone() };
+    runtime.spawn(async move {
+        let _permit = tokio::select! {
+            biased;
+            () = reply.closed() => return,
+            permit = searcher.permits.acquire() => permit,
+        };
+        // Once started, a query runs on even if its request is gone, because only its timeout can
+        // show that the store hangs.
+        if reply.send(searcher.run(query).await).is_ok() {
+            searcher.link().wake();
+        }
+    });
+    (tracker.map(EventTracker::now).unwrap_or_default(), result)
+}
