@@ -1,8 +1,7 @@
 #![no_main]
 
-use kvrelay_handoff::fuzzing::{config, write_seeds};
-use kvrelay_offload::OffloadingConnector;
+use kvrelay_testing_handoff::fuzz::{config, write_seeds};
 
 libfuzzer_sys::fuzz_target!(init: write_seeds(config::seeds()), |input: &[u8]| {
-    config::run(input, &[OffloadingConnector::REGISTRATION]);
+    config::run(input);
 });

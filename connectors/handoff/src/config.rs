@@ -1,3 +1,5 @@
+//! The handoff's config keys, and the settings that result from them and from the environment.
+
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,11 +11,12 @@ use serde::Deserialize;
 
 use crate::secret::{SECRET_VARIABLE, Secrets};
 use crate::wire::network::{Network, Sockets};
-use crate::wire::{Address, is_loopback};
+use crate::wire::{Address, UnauthenticatedConnections, is_loopback};
 
 const HOST_VARIABLE: &str = "VLLM_NIXL_SIDE_CHANNEL_HOST";
 const PORT_VARIABLE: &str = "VLLM_NIXL_SIDE_CHANNEL_PORT";
-/// Thirty years: no engine runs so long, and sums of it do not overflow.
+/// Stands for "no timeout". No engine runs for these thirty years, and adding them to another time
+/// does not overflow.
 const NEVER: Duration = Duration::from_secs(1 << 30);
 const ENGINE_TTL_S: f64 = 3600.0;
 
@@ -23,30 +26,36 @@ const ENGINE_TTL_S: f64 = 3600.0;
 #[cfg_attr(feature = "schemars", schemars(description = "Prefill-to-decode handoff."))]
 #[serde(default, deny_unknown_fields)]
 pub struct HandoffConfig {
-    /// How long a lease stands without a claim or a renewal.
+    /// How long a lease lasts after it was granted, or after a decoder last claimed or renewed it.
     kv_lease_duration: Seconds,
-    /// Its longest life. By default 600, or kv_lease_duration if that is more.
+    /// How long a lease lasts at most, however often it is renewed. By default 600, or
+    /// kv_lease_duration if that is more.
     kv_lease_max_duration: Option<Seconds>,
-    /// The wait for each answer from a peer.
+    /// How long to wait for each answer from a peer.
     peer_timeout_s: Seconds,
-    /// When an unused peer's connections and plans are dropped. With 0 or less, never.
+    /// How long the connections and copy plans of an unused peer are kept. With 0 or less, they are
+    /// kept for ever.
     engine_ttl: f64,
-    /// Where it listens. By default VLLM_NIXL_SIDE_CHANNEL_HOST, or 127.0.0.1.
+    /// The address to listen on. By default VLLM_NIXL_SIDE_CHANNEL_HOST, or 127.0.0.1.
     bind_host: Option<String>,
-    /// What peers dial. By default bind_host.
+    /// The address that peers connect to. By default bind_host.
     advertised_host: Option<String>,
     /// The scheduler's port. By default VLLM_NIXL_SIDE_CHANNEL_PORT, or a free one.
     port: Option<Bounded<0, 65535>>,
-    /// Each prefill rank listens on this plus its number. By default on a free port.
+    /// Prefill rank N listens on this port plus N. By default each rank takes a free port.
     first_rank_port: Option<Bounded<1, 65535>>,
-    /// It is added to a fixed port, and times ranks_per_engine to first_rank_port.
+    /// This engine's data-parallel rank. It is added to a fixed port, and first_rank_port is raised
+    /// by data_parallel_index times ranks_per_engine.
     data_parallel_index: Bounded<0, 65535>,
-    /// The ranks of one data-parallel engine: its tensor-parallel size times its pipeline stages.
+    /// The number of ranks in one data-parallel engine: its tensor-parallel size times its pipeline
+    /// stages.
     ranks_per_engine: Bounded<1, 1024>,
-    /// The host:port of each engine to pair with before reporting healthy.
+    /// The host:port of each engine that must be reachable and compatible before the connector
+    /// reports healthy.
     #[cfg_attr(feature = "schemars", schemars(with = "Vec<String>"))]
     peers: Vec<Address>,
-    /// A file with the shared secret. By default KVRELAY_SHARED_SECRET has it.
+    /// A file that holds the shared secret. By default the secret is read from
+    /// KVRELAY_SHARED_SECRET.
     pub(crate) shared_secret_file: Option<PathBuf>,
 }
 
@@ -69,29 +78,33 @@ impl Default for HandoffConfig {
     }
 }
 
+/// A checked [`HandoffConfig`], with the defaults and the environment variables applied.
 #[derive(Debug)]
-pub(crate) struct Settings {
+pub(crate) struct HandoffSettings {
+    /// The connector's registered name, such as `TcpConnector`.
     pub(crate) transport: &'static str,
     pub(crate) role: Role,
-    pub(crate) lease: Duration,
-    pub(crate) longest_lease: Duration,
+    pub(crate) lease_duration: Duration,
+    pub(crate) max_lease_duration: Duration,
     pub(crate) peer_timeout: Duration,
     pub(crate) peer_ttl: Duration,
-    /// `peer_ttl`, unless that is for ever: a dead peer's connections and quarantine must still end.
-    pub(crate) longest_silence: Duration,
+    /// How long a silent peer counts as alive. This is `peer_ttl`, unless `engine_ttl` turns that
+    /// off: the connections of a dead peer, and the quarantine of its reads, must still end.
+    pub(crate) max_silence: Duration,
     pub(crate) bind_host: String,
     pub(crate) advertised_host: String,
-    /// 0 takes a free one.
+    /// The scheduler's port, or 0 for a free one.
     pub(crate) port: u16,
-    /// Of this data-parallel engine.
+    /// The port of rank 0 of this data-parallel engine.
     first_rank_port: Option<u64>,
     data_parallel_index: u64,
     pub(crate) peers: Vec<Address>,
     pub(crate) secrets: Secrets,
     pub(crate) network: Arc<dyn Network>,
+    pub(crate) unauthenticated: Arc<UnauthenticatedConnections>,
 }
 
-impl Settings {
+impl HandoffSettings {
     pub(crate) fn rank_port(&self, rank: RankId) -> Result<u16> {
         let port = self.first_rank_port.map_or(0, |first| first + u64::from(rank.get()));
         u16::try_from(port).map_err(|_| {
@@ -103,7 +116,7 @@ impl Settings {
         })
     }
 
-    /// The config's `engine_id` with the data-parallel index, unless vLLM has added that already.
+    /// Appends the data-parallel index to the config's `engine_id`, unless vLLM already has.
     pub(crate) fn engine_id(&self, given: &str) -> String {
         let suffix = format!("_dp{}", self.data_parallel_index);
         if self.data_parallel_index == 0 || given.ends_with(&suffix) {
@@ -113,9 +126,10 @@ impl Settings {
         }
     }
 
-    /// How long the requests of one client's call may take to follow each other to an engine.
+    /// How long to wait for the sibling of a request to arrive. Siblings are the requests that one
+    /// API call makes when it has several prompts or `n > 1`.
     pub(crate) fn sibling_wait(&self) -> Duration {
-        (self.lease / 4).min(Duration::from_secs(2))
+        (self.lease_duration / 4).min(Duration::from_secs(2))
     }
 
     pub(crate) fn resolve(
@@ -126,12 +140,12 @@ impl Settings {
     ) -> Result<Self> {
         let variable = |name: &str| environment(name).filter(|value| !value.is_empty());
         let lease = config.kv_lease_duration.get();
-        let longest_lease =
+        let max_lease_duration =
             config.kv_lease_max_duration.map_or(lease.max(Duration::from_secs(600)), Seconds::get);
         ensure!(
-            longest_lease >= lease,
+            max_lease_duration >= lease,
             Config,
-            "kv_lease_max_duration is {longest_lease:?}, below kv_lease_duration, {lease:?}"
+            "kv_lease_max_duration is {max_lease_duration:?}, below kv_lease_duration, {lease:?}"
         );
 
         let host = variable(HOST_VARIABLE).map(without_brackets);
@@ -179,11 +193,11 @@ impl Settings {
         Ok(Self {
             transport,
             role,
-            lease,
-            longest_lease,
+            lease_duration: lease,
+            max_lease_duration,
             peer_timeout: config.peer_timeout_s.get(),
             peer_ttl: peer_ttl(config.engine_ttl),
-            longest_silence: peer_ttl(if config.engine_ttl > 0.0 {
+            max_silence: peer_ttl(if config.engine_ttl > 0.0 {
                 config.engine_ttl
             } else {
                 ENGINE_TTL_S
@@ -196,6 +210,7 @@ impl Settings {
             peers: config.peers,
             secrets,
             network: Arc::new(Sockets),
+            unauthenticated: UnauthenticatedConnections::of_this_process(),
         })
     }
 }
@@ -206,7 +221,7 @@ fn without_brackets(host: String) -> String {
     bare.map(str::to_owned).unwrap_or(host)
 }
 
-/// vLLM takes any number for `engine_ttl`, and evicts no peer if it is 0 or less.
+/// vLLM accepts any number for `engine_ttl`, and never evicts a peer if it is 0 or less.
 fn peer_ttl(seconds: f64) -> Duration {
     match Duration::try_from_secs_f64(seconds) {
         Ok(ttl) if seconds > 0.0 => ttl.clamp(Duration::from_millis(1), NEVER),
@@ -221,11 +236,16 @@ pub(crate) mod tests {
 
     use super::*;
 
-    pub(crate) fn resolve(json: &str, variables: &[(&str, &str)]) -> Result<Settings> {
+    pub(crate) fn resolve(json: &str, variables: &[(&str, &str)]) -> Result<HandoffSettings> {
         let environment = |name: &str| {
             variables.iter().find(|(key, _)| *key == name).map(|(_, value)| (*value).to_owned())
         };
-        Settings::resolve("TcpConnector", Json::parse(json)?.read()?, Role::Both, &environment)
+        HandoffSettings::resolve(
+            "TcpConnector",
+            Json::parse(json)?.read()?,
+            Role::Both,
+            &environment,
+        )
     }
 
     #[test]
@@ -291,7 +311,7 @@ pub(crate) mod tests {
     #[test]
     fn an_engine_ttl_of_zero_or_less_keeps_peers_for_good() {
         let settings = resolve(r#"{"engine_ttl": 0}"#, &[]).unwrap();
-        assert_eq!(settings.longest_silence, Duration::from_secs(3600));
+        assert_eq!(settings.max_silence, Duration::from_secs(3600));
         let ttl = |value| resolve(&format!(r#"{{"engine_ttl": {value}}}"#), &[]).unwrap().peer_ttl;
         assert_eq!(["0", "-1", "-0.5", "1e300"].map(ttl), [NEVER; 4]);
         assert_eq!(ttl("1000000"), Duration::from_secs(1_000_000));

@@ -1,4 +1,4 @@
-//! Which of a peer rank's reads go over kvrelay's own TCP path in the place of the transport.
+//! Records which reads from a prefill rank use kvrelay's own TCP path instead of the transport.
 
 use std::sync::OnceLock;
 
@@ -8,7 +8,7 @@ use parking_lot::Once;
 
 use crate::wire::Address;
 
-/// The part of `bytes_pulled` that arrived over the TCP path.
+/// Counts the part of `bytes_pulled` that arrived over the TCP path.
 pub(crate) const COUNTER: &str = "bytes_pulled_over_tcp";
 const METRIC: Metric = Metric::new(
     "kvrelay_handoff_tcp_fallback_bytes_total",
@@ -17,7 +17,7 @@ const METRIC: Metric = Metric::new(
 const REMARK: &str = "KV has been read over kvrelay's own TCP path, because the transport has no \
     safe path to a prefiller. The log names the prefiller and the reason";
 
-/// For each kind of memory that a read may land in, why the transport does not serve it.
+/// For each kind of destination memory, the reason why reads into it fall back to TCP, if they do.
 #[derive(Default)]
 pub(crate) struct Fallback {
     into_host: OnceLock<String>,
@@ -26,15 +26,16 @@ pub(crate) struct Fallback {
 }
 
 impl Fallback {
-    pub(crate) fn set(&self, landing: DeviceKind, reason: &str) {
-        self.reason(landing).get_or_init(|| reason.to_owned());
+    pub(crate) fn set(&self, destination: DeviceKind, reason: &str) {
+        self.reason(destination).get_or_init(|| reason.to_owned());
     }
 
-    pub(crate) fn covers(&self, landing: DeviceKind) -> bool {
-        self.reason(landing).get().is_some()
+    pub(crate) fn covers(&self, destination: DeviceKind) -> bool {
+        self.reason(destination).get().is_some()
     }
 
-    /// Called by each read that the TCP path has served. A fallback that no read needs is not logged.
+    /// Call this after each successful read over the TCP path. A fallback that is never used is
+    /// thus never logged.
     pub(crate) fn log_once(&self, peer: &Address) {
         self.logged.call_once(|| {
             let reason = self.into_host.get().map(String::as_str);
@@ -42,12 +43,12 @@ impl Fallback {
         });
     }
 
-    fn reason(&self, landing: DeviceKind) -> &OnceLock<String> {
-        if landing == DeviceKind::Host { &self.into_host } else { &self.into_device }
+    fn reason(&self, destination: DeviceKind) -> &OnceLock<String> {
+        if destination == DeviceKind::Host { &self.into_host } else { &self.into_device }
     }
 }
 
-/// Has the connector's health and a metric show that its ranks have taken the TCP path.
+/// Makes use of the TCP path visible as a metric, and as a remark in the connector's health.
 pub(crate) fn export(link: &Link) {
     link.export(COUNTER, METRIC);
     link.remark_once_counted(COUNTER, REMARK);

@@ -1,4 +1,5 @@
-//! The handle: our one field in `kv_transfer_params`. It comes through an untrusted client.
+//! The handle, which a prefiller puts in `kv_transfer_params.kvrelay_handle` to tell a decoder
+//! about a lease. It passes through an untrusted client, so it is signed.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -6,40 +7,48 @@ use kvrelay_core::connector::{Placeholder, RequestView};
 use kvrelay_core::{Digests, Key, Result, TransferParams, ensure, error};
 use serde::{Deserialize, Serialize};
 
-use crate::config::Settings;
+use crate::config::HandoffSettings;
 use crate::secret::{Nonce, Purpose, TAG_BYTES};
 use crate::wire::{Address, VERSION, is_loopback, limits};
 
-/// For all the handles of a stack together.
-pub(crate) const MAX_FIELD_BYTES: usize = 64 << 10;
-/// As many as a stack can have connectors.
-pub(crate) const MAX_HANDLES: usize = 64;
-/// About 160 of vLLM's pictures. Three such handles fit the field.
+/// The longest `kvrelay_handle`. The field holds a handle from each handoff connector of the
+/// prefiller, separated by commas.
+const MAX_FIELD_BYTES: usize = 64 << 10;
+/// The most handles in the field, which is the most connectors that a stack can have.
+const MAX_HANDLES: usize = 64;
+/// The most bytes of media placeholders in one handle. That is about 160 of vLLM's images, and
+/// three such handles fit the field.
 const MAX_PLACEHOLDER_BYTES: usize = 15 << 10;
 
-/// Where a lease is kept.
+/// Names a lease, and the prefiller that granted it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct LeaseRef {
     pub(crate) address: Address,
-    /// New whenever the prefiller starts, resets or moves its memory.
+    /// A random id that changes whenever the prefiller starts, is reset or moves its memory.
     pub(crate) incarnation: Nonce,
-    pub(crate) lease: Nonce,
+    pub(crate) id: Nonce,
 }
 
-/// Names a lease and says what it covers. It never names blocks.
+/// Names a lease and says which tokens it covers. It never names blocks, so a client cannot use it
+/// to ask for other memory.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Handle {
     pub(crate) transport: String,
-    /// The name of the connector that made it, which tells twins apart.
+    /// The name of the connector that made the handle. It tells apart two connectors of one stack
+    /// that have the same transport.
     pub(crate) connector: String,
-    pub(crate) at: LeaseRef,
-    /// The lease has what a request needs to resume after this many tokens.
+    pub(crate) lease: LeaseRef,
+    /// The lease holds the KV that a request needs in order to resume after this many tokens.
     pub(crate) tokens: u32,
-    /// This and `identity` leave out the digests, so that engines with and without them pair.
+    /// The key of those tokens. Like `identity`, it is computed without the digests of the weights,
+    /// so that an engine with digests can hand off to one without.
     pub(crate) prefix: Key,
     pub(crate) identity: Key,
-    /// The prompt's placeholders, if it has any. The list is empty if they are too many to carry.
-    /// With `digests`, it follows the other fields as a value that earlier releases do not read.
+    /// The prompt's media placeholders, or `None` if it has none. An empty list means that there
+    /// were too many to fit.
+    ///
+    /// This field and `digests` are encoded as a second value after the other fields, where earlier
+    /// releases do not look.
     #[serde(skip)]
     pub(crate) placeholders: Option<Vec<Placeholder>>,
     #[serde(skip)]
@@ -47,8 +56,8 @@ pub(crate) struct Handle {
 }
 
 impl Handle {
-    /// `v<wire version>.<body and tag in base64>`
-    pub(crate) fn sign(&self, settings: &Settings) -> String {
+    /// Encodes the handle as `v<wire version>.<body and tag in base64>`.
+    pub(crate) fn sign(&self, settings: &HandoffSettings) -> String {
         let mut body = encode(self);
         if self.placeholders.is_some() || !self.digests.is_empty() {
             let placeholders = self
@@ -70,16 +79,17 @@ impl Handle {
         self.digests.check_agrees(request.digests(), ["the prefiller", "the decoder"])
     }
 
-    /// The placeholders with which `request` is the prompt that this handle was made for. There
-    /// are none if it has other tokens, or another salt or adapter.
+    /// Returns the media placeholders that `request` must have in order to be the prompt that this
+    /// handle was made for. Returns `None` if no placeholders would make it so, because its tokens,
+    /// salt or adapter differ.
     pub(crate) fn placeholders_for(&self, request: &RequestView) -> Option<Vec<Placeholder>> {
-        let is_ours = |request: &RequestView| self.is_for(request);
+        let matches = |request: &RequestView| self.is_for(request);
         let own = request.placeholders();
-        let Some(listed) = &self.placeholders else { return is_ours(request).then_some(own) };
+        let Some(listed) = &self.placeholders else { return matches(request).then_some(own) };
         let Some(last) = listed.last() else {
-            // Any token may be one of the unlisted placeholders.
+            // The placeholders were too many to list, so any token may be one.
             let anywhere = Placeholder::new(0..request.prompt_len(), []);
-            return Some(if is_ours(request) { own } else { vec![anywhere] });
+            return Some(if matches(request) { own } else { vec![anywhere] });
         };
         let was_appended = |placeholder: &&Placeholder| {
             let start = placeholder.tokens.start;
@@ -88,32 +98,33 @@ impl Handle {
         let theirs: Vec<_> =
             listed.iter().chain(own.iter().filter(was_appended)).cloned().collect();
         let fits = if theirs == own {
-            is_ours(request)
+            matches(request)
         } else {
-            is_ours(&request.with_placeholders(request.id(), &theirs))
+            matches(&request.with_placeholders(request.id(), &theirs))
         };
         fits.then_some(theirs)
     }
 
-    pub(crate) fn sign_body(mut bytes: Vec<u8>, settings: &Settings) -> String {
+    fn sign_body(mut bytes: Vec<u8>, settings: &HandoffSettings) -> String {
         bytes.extend(settings.secrets.tags(Purpose::Handle, &bytes)[0]);
         format!("v{VERSION}.{}", URL_SAFE_NO_PAD.encode(bytes))
     }
 
-    /// The handle in `params` that is meant for the connector `name`, and the genuine others.
+    /// Returns the handle in `params` that suits the connector `name` best, and all other handles
+    /// whose signature is valid. The best has this connector's transport and, if possible, its
+    /// name.
     pub(crate) fn find(
         params: &TransferParams,
         name: &str,
-        settings: &Settings,
+        settings: &HandoffSettings,
     ) -> (Result<Self>, Vec<Self>) {
         let mut handles: Vec<_> = match Self::field(params) {
             Ok(field) => field.split(',').map(|text| Self::verify(text, settings)).collect(),
             Err(error) => vec![Err(error)],
         };
-        handles.sort_by_key(|handle| {
-            handle.as_ref().map_or((true, true, true), |handle| {
-                (false, handle.transport != settings.transport, handle.connector != name)
-            })
+        handles.sort_by_key(|handle| match handle {
+            Ok(handle) => (false, handle.transport != settings.transport, handle.connector != name),
+            Err(_) => (true, true, true),
         });
         let usable = handles[0]
             .clone()
@@ -142,8 +153,8 @@ impl Handle {
         Ok(field)
     }
 
-    /// Nothing is parsed before the tag is found good.
-    fn verify(text: &str, settings: &Settings) -> Result<Self> {
+    /// Checks the signature, and only then decodes the handle.
+    fn verify(text: &str, settings: &HandoffSettings) -> Result<Self> {
         let malformed = || error!(Protocol, "{} is malformed", TransferParams::HANDLES);
         let (version, encoded) =
             text.strip_prefix('v').and_then(|rest| rest.split_once('.')).ok_or_else(malformed)?;
@@ -163,7 +174,7 @@ impl Handle {
         );
 
         let handle = Self::decode(body).map_err(|_| malformed())?;
-        let reachable = settings.secrets.are_set() || is_loopback(&handle.at.address.host);
+        let reachable = settings.secrets.are_set() || is_loopback(&handle.lease.address.host);
         ensure!(
             reachable,
             Protocol,
@@ -174,7 +185,7 @@ impl Handle {
 
     fn decode(body: &[u8]) -> Result<Self, rmp_serde::decode::Error> {
         let mut decoder = rmp_serde::Deserializer::new(body);
-        // It refuses the level that takes its count to 0.
+        // rmp-serde allows one level less than the depth that it is given.
         decoder.set_max_depth(limits::MAX_NESTING + 1);
         let mut handle = Self::deserialize(&mut decoder)?;
         if !decoder.get_ref().is_empty() {
@@ -188,7 +199,7 @@ fn encode(value: &(impl Serialize + ?Sized)) -> Vec<u8> {
     rmp_serde::to_vec(value).unwrap_or_default()
 }
 
-pub(crate) fn check_transport(peer: &str, settings: &Settings) -> Result<()> {
+pub(crate) fn check_transport(peer: &str, settings: &HandoffSettings) -> Result<()> {
     ensure!(
         peer == settings.transport,
         Incompatible,
@@ -201,6 +212,7 @@ pub(crate) fn check_transport(peer: &str, settings: &Settings) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use kvrelay_core::{CacheIdentity, Dtype};
+    use kvrelay_testing_handoff::allocations::measure;
     use pretty_assertions::assert_eq;
 
     use super::*;
@@ -209,15 +221,15 @@ mod tests {
 
     fn handle(connector: &str, address: &str) -> Handle {
         let key = CacheIdentity::new("m", Dtype::Bf16).fingerprint();
-        let at = LeaseRef {
+        let lease = LeaseRef {
             address: address.to_owned().try_into().unwrap(),
             incarnation: Nonce([1; 16]),
-            lease: Nonce([2; 16]),
+            id: Nonce([2; 16]),
         };
         Handle {
             transport: "TcpConnector".to_owned(),
             connector: connector.to_owned(),
-            at,
+            lease,
             tokens: 37,
             prefix: key,
             identity: key,
@@ -226,7 +238,7 @@ mod tests {
         }
     }
 
-    fn find(field: &str, settings: &Settings) -> Result<Handle, String> {
+    fn find(field: &str, settings: &HandoffSettings) -> Result<Handle, String> {
         Handle::find(
             &TransferParams::default().with_text(TransferParams::HANDLES, field),
             "second",
@@ -277,6 +289,35 @@ mod tests {
         }
         let error = find(&text.replacen("v1.", "v7.", 1), &settings).unwrap_err();
         assert_eq!(error, "the wire version is 7 on the prefiller and 1 on the decoder");
+    }
+
+    #[test]
+    fn handles_are_refused_by_their_size_and_number_before_any_is_decoded() {
+        let settings = resolve("{}", &[]).unwrap();
+        let handle = handle("first", "127.0.0.1:1").sign(&settings);
+        let padded = |bytes: usize| format!("{handle},{}", "x".repeat(bytes - handle.len() - 1));
+        let repeated = |times| vec![&*handle; times].join(",");
+        for (largest, too_large, refusal) in [
+            (
+                padded(MAX_FIELD_BYTES),
+                padded(MAX_FIELD_BYTES + 1),
+                "65537 bytes, and the most is 65536",
+            ),
+            (repeated(MAX_HANDLES), repeated(MAX_HANDLES + 1), "65 handles, and the most is 64"),
+        ] {
+            assert!(find(&largest, &settings).is_ok());
+            let params = TransferParams::default().with_text(TransferParams::HANDLES, too_large);
+            let ((found, spares), allocated) =
+                measure(|| Handle::find(&params, "first", &settings));
+            assert_eq!(found.unwrap_err().to_string(), format!("kvrelay_handle has {refusal}"));
+            assert!(spares.is_empty() && allocated < 4096, "{allocated}");
+        }
+    }
+
+    #[test]
+    fn debug_output_has_only_the_start_of_the_lease_s_id() {
+        let text = format!("{:?}", handle("first", "127.0.0.1:1"));
+        assert!(text.contains("id: 0202… }"), "{text}");
     }
 
     #[test]

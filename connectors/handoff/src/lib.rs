@@ -1,29 +1,31 @@
-//! The prefill-to-decode handoff, over any [`Transport`], and [`TcpConnector`].
+//! The prefill-to-decode handoff over any [`Transport`], and [`TcpConnector`], which runs it over
+//! TCP.
 //!
-//! A prefiller keeps a finished prompt's blocks under a lease and returns a handle, which the
-//! router passes to a decoder. The decoder claims the lease, renews it while the request is
-//! queued, reads what it lacks, and releases it. A read counts only if the prefiller confirms
-//! afterwards that the lease still stood.
+//! When a prefiller has computed a prompt, it keeps the prompt's blocks pinned under a *lease* and
+//! returns a signed *handle* that names the lease. The router passes the handle to a decoder in
+//! `kv_transfer_params`. The decoder then:
 //!
-//! To add a network, implement [`Transport`] and give it to [`HandoffConnector::new`].
+//! 1. claims the lease, and renews its claim while the request waits in the queue,
+//! 2. reads the blocks that its own cache lacks,
+//! 3. asks the prefiller to confirm that the lease was valid throughout the read, since the blocks
+//!    might otherwise have been reused for another request, and
+//! 4. releases its claim, so that the prefiller can free the blocks.
+//!
+//! To add a network, implement [`Transport`] and pass it to [`HandoffConnector::new`].
 
+mod blocking;
 mod config;
 mod decode;
 mod fallback;
-#[cfg(any(test, feature = "fuzzing"))]
-#[doc(hidden)]
-pub mod fuzzing;
 mod handle;
-#[cfg(any(test, feature = "fuzzing"))]
-mod lab;
 mod metrics;
 mod prefill;
 mod scheduler;
 mod secret;
 mod tcp;
-#[cfg(test)]
-mod tests;
 mod transport;
+#[cfg(feature = "unstable")]
+pub mod unstable;
 mod wire;
 mod worker;
 
@@ -32,9 +34,7 @@ use std::sync::Arc;
 
 pub use async_trait::async_trait;
 pub use config::HandoffConfig;
-use config::Settings;
-#[doc(hidden)]
-pub use decode::ReadTrap;
+use config::HandoffSettings;
 use kvrelay_core::Result;
 use kvrelay_core::connector::{
     Capabilities, Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
@@ -45,16 +45,21 @@ pub use transport::{Channel, Read, RemoteRank, StoppedRead, Transport, Transport
 
 type OpenTransport = dyn Fn(&TransportContext<'_>) -> Result<Box<dyn Transport>> + Send + Sync;
 
-/// The handoff protocol over a transport.
+/// A connector that hands KV from a prefiller to a decoder, and moves the bytes with a
+/// [`Transport`].
 #[derive(Clone)]
 pub struct HandoffConnector {
-    settings: Arc<Settings>,
+    settings: Arc<HandoffSettings>,
     open: Arc<OpenTransport>,
+    /// Opens the transport for the reads that [fall back to TCP](RemoteRank::fall_back_to_tcp).
+    open_fallback: Arc<OpenTransport>,
 }
 
 impl HandoffConnector {
-    /// Checks `config`. `open` starts the transport on each rank. Two engines pair only if their
-    /// connectors have the same `name`, which so stands for the transport.
+    /// Checks `config` and builds the connector. Each rank calls `open` to start its transport.
+    ///
+    /// `name` identifies the transport to peers: two engines hand off only if their connectors have
+    /// the same `name`.
     pub fn new(
         name: &'static str,
         config: HandoffConfig,
@@ -62,8 +67,15 @@ impl HandoffConnector {
         open: impl Fn(&TransportContext<'_>) -> Result<Box<dyn Transport>> + Send + Sync + 'static,
     ) -> Result<Self> {
         let settings =
-            Settings::resolve(name, config, role, &|variable| std::env::var(variable).ok())?;
-        Ok(Self { settings: Arc::new(settings), open: Arc::new(open) })
+            HandoffSettings::resolve(name, config, role, &|variable| std::env::var(variable).ok())?;
+        Ok(Self::from_settings(settings, Arc::new(open)))
+    }
+
+    fn from_settings(settings: HandoffSettings, open: Arc<OpenTransport>) -> Self {
+        let open_fallback: Arc<OpenTransport> = Arc::new(TcpConnector::transport);
+        #[cfg(feature = "unstable")]
+        let [open, open_fallback] = [open, open_fallback].map(unstable::add_wrapper);
+        Self { settings: Arc::new(settings), open, open_fallback }
     }
 }
 
@@ -73,7 +85,8 @@ impl Connector for HandoffConnector {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities::default().hands_off(self.settings.lease, self.settings.longest_lease)
+        Capabilities::default()
+            .hands_off(self.settings.lease_duration, self.settings.max_lease_duration)
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

@@ -35,6 +35,8 @@ const COUNTERS: [(&str, Metric); 5] = [
 ];
 
 pub(crate) fn export(link: &Link) {
-    COUNTERS.into_iter().for_each(|(counter, metric)| link.export(counter, metric));
+    for (counter, metric) in COUNTERS {
+        link.export(counter, metric);
+    }
     crate::fallback::export(link);
 }

@@ -1,4 +1,4 @@
-//! The scheduler half: grants leases as a prefiller, and claims them as a decoder.
+//! The scheduler connector. On a prefiller it grants leases, and on a decoder it claims them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,46 +12,55 @@ use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::registry::Role;
 use kvrelay_core::{CacheIdentity, Clock, Key, Payload, RequestId, Result, TransferParams, error};
 
-use crate::config::Settings;
-use crate::decode::{Claim, Pairing, PullOrder, Spares, Standing, another_prompt};
+use crate::config::HandoffSettings;
+use crate::decode::{
+    ClaimState, LeaseClaim, PeerChecker, PullPayload, SpareLeases, wrong_prompt_error,
+};
 use crate::handle::{Handle, LeaseRef};
-use crate::prefill::{Call, Desk};
+use crate::prefill::{ClientCall, LeaseServer};
 use crate::secret::Nonce;
-use crate::wire::{Address, Description, Listener, RankDescription};
+use crate::wire::{Address, EngineDescription, Listener, RankDescription};
 
-/// What holds for one incarnation.
-struct Current {
+/// The state of one incarnation of the engine. A new incarnation starts when the engine is reset or
+/// its memory moves, and handles from earlier incarnations then miss.
+struct Incarnation {
     identity: Key,
-    pairing: Arc<Pairing>,
+    peer_checker: Arc<PeerChecker>,
     _watch: Background,
 }
 
 pub(crate) struct HandoffScheduler {
-    settings: Arc<Settings>,
+    settings: Arc<HandoffSettings>,
     name: String,
     engine_id: String,
     address: Address,
+    /// See [`PullPayload::spread`].
     spread: u16,
     link: Link,
     runtime: Runtime,
     clock: Clock,
-    desk: Arc<Desk>,
-    /// Served from the first attach on, so that a peer never meets half an engine.
+    lease_server: Arc<LeaseServer>,
+    /// The port is bound at start-up but served only from the first `attach`, so that a peer never
+    /// sees an engine whose ranks are not ready.
     listener: Option<Listener>,
-    current: Option<Current>,
-    /// For each request that asked for a remote prefill: its claim, or why it has none.
-    claims: HashMap<RequestId, (Result<Claim>, Spares)>,
+    current: Option<Incarnation>,
+    /// For each request that asked for a remote prefill: its claim or the reason why it has none,
+    /// and the other leases that it came with.
+    claims: HashMap<RequestId, (Result<LeaseClaim>, SpareLeases)>,
     newest_request: RequestId,
     background: Vec<Background>,
 }
 
 impl HandoffScheduler {
-    pub(crate) fn start(settings: Arc<Settings>, context: &SchedulerContext) -> Result<Self> {
+    pub(crate) fn start(
+        settings: Arc<HandoffSettings>,
+        context: &SchedulerContext,
+    ) -> Result<Self> {
         let listener = Listener::bind(&settings, settings.port)?;
         let (link, runtime) = (context.link(), context.runtime()?);
         crate::metrics::export(&link);
         link.set_endpoint(listener.address.clone());
-        let desk = Arc::new(Desk::new(&settings, context.clock(), link.clone()));
+        let lease_server = Arc::new(LeaseServer::new(&settings, context.clock(), link.clone()));
         let [high, low, ..] = Nonce::random()?.0;
         Ok(Self {
             name: context.name().to_owned(),
@@ -62,7 +71,7 @@ impl HandoffScheduler {
             },
             address: listener.address.clone(),
             spread: u16::from_be_bytes([high, low]),
-            background: vec![runtime.background(desk.clone().expire_leases())],
+            background: vec![runtime.background(lease_server.clone().expire_leases())],
             clock: context.clock(),
             listener: Some(listener),
             current: None,
@@ -71,11 +80,15 @@ impl HandoffScheduler {
             settings,
             link,
             runtime,
-            desk,
+            lease_server,
         })
     }
 
-    fn reincarnate(&mut self, layout: CacheLayout, ranks: Vec<RankDescription>) -> Result<()> {
+    fn start_incarnation(
+        &mut self,
+        layout: CacheLayout,
+        ranks: Vec<RankDescription>,
+    ) -> Result<()> {
         self.current = None;
         if !self.settings.peers.is_empty() {
             self.link.set_status(Status::NotReady(error!(
@@ -87,78 +100,91 @@ impl HandoffScheduler {
             layout.spec().identity().without_digests().fingerprint(),
             self.settings.transport.to_owned(),
         );
-        let pairing =
-            Arc::new(Pairing::new(layout.clone(), self.settings.clone(), self.clock.clone()));
-        self.desk.publish(Description { incarnation: Nonce::random()?, transport, layout, ranks });
-        let watch = self.runtime.background(pairing.clone().watch(self.link.clone()));
-        self.current = Some(Current { identity, pairing, _watch: watch });
+        let peer_checker =
+            Arc::new(PeerChecker::new(layout.clone(), self.settings.clone(), self.clock.clone()));
+        self.lease_server.publish(EngineDescription {
+            incarnation: Nonce::random()?,
+            transport,
+            layout,
+            ranks,
+        });
+        let watch = self.runtime.background(peer_checker.clone().watch(self.link.clone()));
+        self.current = Some(Incarnation { identity, peer_checker, _watch: watch });
         Ok(())
     }
 
-    fn current(&self) -> Result<&Current> {
+    fn current(&self) -> Result<&Incarnation> {
         self.current.as_ref().ok_or_else(|| error!(Unavailable, "the engine is still starting"))
     }
 
-    /// Claims the request's lease. If the handle is for the request's tokens, it returns the
-    /// placeholders that the prefiller had.
+    /// Claims the request's lease. If the handle was made for the request's tokens, returns the
+    /// media placeholders that the prompt had on the prefiller.
     fn claim(&mut self, request: &RequestView) -> Option<Vec<Placeholder>> {
-        let Current { identity, pairing, .. } = self.current.as_ref()?;
+        let Incarnation { identity, peer_checker, .. } = self.current.as_ref()?;
         let (handle, mut others) = Handle::find(request.params(), &self.name, &self.settings);
-        let prefilled = handle.iter().chain(&others).find_map(|it| it.placeholders_for(request));
+        let prefilled =
+            handle.iter().chain(&others).find_map(|handle| handle.placeholders_for(request));
         if prefilled.as_ref().is_some_and(|theirs| *theirs != request.placeholders()) {
-            // The driver adds the request again with those, and the claim is made then.
+            // The driver adds the request again with the prefiller's placeholders, and the claim is
+            // made then.
             return prefilled;
         }
         let for_a_sibling = prefilled.is_none()
             && handle.iter().chain(&others).any(|handle| {
                 handle.identity == *identity && self.may_have_a_sibling(request, handle)
             });
-        let spares = |handles| Spares::new(handles, self.settings.clone(), self.runtime.clone());
+        let spares =
+            |handles| SpareLeases::new(handles, self.settings.clone(), self.runtime.clone());
         let entry = if for_a_sibling {
-            let reason = handle.as_ref().err().cloned().unwrap_or_else(another_prompt);
+            let reason = handle.as_ref().err().cloned().unwrap_or_else(wrong_prompt_error);
             others.extend(handle);
             (Err(reason), spares(others).for_a_sibling())
         } else {
-            let (pairing, link) = (pairing.clone(), self.link.clone());
-            let start =
-                |handle| Claim::start(handle, request, *identity, pairing, &self.runtime, link);
+            let (peer_checker, link) = (peer_checker.clone(), self.link.clone());
+            let start = |handle| {
+                LeaseClaim::start(handle, request, *identity, peer_checker, &self.runtime, link)
+            };
             (handle.and_then(start), spares(others))
         };
         self.claims.insert(request.id(), entry);
         prefilled
     }
 
-    /// vLLM gives all prompts of one call the same params, so the prompt that `handle` was made for
-    /// may be just before or behind `request`. A rejection, whose prompt is `[0]`, is of a whole
-    /// call, and need only wait for a claim that this engine has already sent.
+    /// Whether another request may yet claim `handle`, which does not match `request`.
+    ///
+    /// vLLM gives all prompts of one API call the same `kv_transfer_params`, so the prompt that
+    /// `handle` was made for may arrive just before or after `request`. The exception is a rejected
+    /// request, which vLLM passes with the prompt `[0]`. Its whole call was rejected, so only a
+    /// claim that this engine has already sent has to be waited for.
     fn may_have_a_sibling(&self, request: &RequestView, handle: &Handle) -> bool {
         let mut claims = self.claims.values().filter_map(|(claim, _)| claim.as_ref().ok());
-        request.tokens() != [0] || claims.any(|claim| claim.handle.at == handle.at)
+        request.tokens() != [0] || claims.any(|claim| claim.handle.lease == handle.lease)
     }
 
-    fn offer(&self, claim: &Claim) -> Result<Lookup> {
-        let offer = Offer::new(self.desk.description()?.layout.spec().needs(claim.handle.tokens))
-            .of_remote_prefill();
-        match claim.standing() {
-            Standing::Good => Ok(offer.into()),
-            Standing::Unchecked => Ok(offer.provisional().into()),
-            Standing::Doomed => Ok(Lookup::pending()),
-            Standing::Lost(reason) => Err(reason),
+    fn offer(&self, claim: &LeaseClaim) -> Result<Lookup> {
+        let offer =
+            Offer::new(self.lease_server.description()?.layout.spec().needs(claim.handle.tokens))
+                .of_remote_prefill();
+        match claim.state() {
+            ClaimState::Valid => Ok(offer.into()),
+            ClaimState::Unchecked => Ok(offer.provisional().into()),
+            ClaimState::IdentityDiffers => Ok(Lookup::pending()),
+            ClaimState::Lost(reason) => Err(reason),
         }
     }
 
     fn grant(&self, request: &RequestView, tokens: u32) -> Result<Parting> {
-        let (description, lease) = (self.desk.description()?, Nonce::random()?);
+        let (description, lease) = (self.lease_server.description()?, Nonce::random()?);
         let prefix = request
             .key_without_digests(tokens)
             .ok_or_else(|| error!(Misuse, "the request has no key at token {tokens}"))?;
         let handle = Handle {
             transport: self.settings.transport.to_owned(),
             connector: self.name.clone(),
-            at: LeaseRef {
+            lease: LeaseRef {
                 address: self.address.clone(),
                 incarnation: description.incarnation,
-                lease,
+                id: lease,
             },
             tokens,
             prefix,
@@ -178,13 +204,13 @@ impl HandoffScheduler {
         let (save, hold) = self.link.lease(
             needs,
             Task::new(&(lease, prefix)).with_memo(lease),
-            self.settings.longest_lease,
+            self.settings.max_lease_duration,
         );
         let call = match request.params().text(TransferParams::CALL) {
-            Ok(Some(name)) => Call::Named(name.to_owned()),
-            _ => Call::Unnamed { prefix, requests: request.id()..=self.newest_request },
+            Ok(Some(name)) => ClientCall::Named(name.to_owned()),
+            _ => ClientCall::Unnamed { prefix, requests: request.id()..=self.newest_request },
         };
-        self.desk.grant(lease, prefix, call, hold);
+        self.lease_server.grant(lease, prefix, call, hold);
         Ok(Parting::default().with_save(save).with_params(params))
     }
 }
@@ -193,9 +219,10 @@ impl SchedulerConnector for HandoffScheduler {
     fn attach(&mut self, layout: &CacheLayout, ranks: &[Payload]) -> Result<()> {
         let ranks: Vec<Option<RankDescription>> =
             ranks.iter().map(Payload::decode).collect::<Result<_>>()?;
-        self.reincarnate(layout.clone(), ranks.into_iter().flatten().collect())?;
+        self.start_incarnation(layout.clone(), ranks.into_iter().flatten().collect())?;
         if let Some(listener) = self.listener.take() {
-            self.background.push(self.runtime.background(listener.serve(self.desk.clone())));
+            self.background
+                .push(self.runtime.background(listener.serve(self.lease_server.clone())));
         }
         Ok(())
     }
@@ -219,8 +246,8 @@ impl SchedulerConnector for HandoffScheduler {
     fn lookup(&mut self, request: &RequestView) -> Lookup {
         let Some((claim, _)) = self.claims.get(&request.id()) else { return Lookup::miss() };
         // A rewind or a reset may have changed the prefix since the claim was made.
-        let outdated = |claim: &Claim| {
-            matches!(claim.standing(), Standing::Good | Standing::Unchecked)
+        let outdated = |claim: &LeaseClaim| {
+            matches!(claim.state(), ClaimState::Valid | ClaimState::Unchecked)
                 && !(claim.handle.is_for(request) && claim.handle.check_digests(request).is_ok())
         };
         let answer = match claim {
@@ -240,11 +267,16 @@ impl SchedulerConnector for HandoffScheduler {
         let prefix = request
             .key_without_digests(claim.handle.tokens)
             .ok_or_else(|| error!(Misuse, "the request is shorter than its lease"))?;
-        Ok(Task::new(&PullOrder { from: claim.handle.at.clone(), prefix, spread: self.spread }))
+        Ok(Task::new(&PullPayload {
+            from: claim.handle.lease.clone(),
+            prefix,
+            spread: self.spread,
+        }))
     }
 
     fn computed(&mut self, request: &RequestView, _: &Progress<'_>) -> Vec<Save> {
-        // A sibling's lease is left alone for as long as the call may last.
+        // The request has started computing, so release its leases. A lease that a sibling may
+        // claim is kept until this request finishes.
         if self.claims.get(&request.id()).is_some_and(|(_, spares)| !spares.are_for_a_sibling()) {
             self.claims.remove(&request.id());
         }
@@ -263,22 +295,26 @@ impl SchedulerConnector for HandoffScheduler {
 
     fn job_ended(&mut self, mut outcome: Outcome) {
         match (outcome.take_memo(), outcome.result()) {
-            (Some(lease), _) => self.desk.forget(lease),
-            // The load failed elsewhere, and the next attempt can still use the lease.
+            (Some(lease), _) => self.lease_server.forget(lease),
+            // The load failed in another connector, so the request's next attempt can still use the
+            // lease.
             (None, JobResult::Discarded) => {}
-            // The spare leases are another connector's chance to take over.
+            // Keep the spare leases, since another connector may take the load over with one of
+            // them.
             (None, JobResult::Failed(error)) => {
-                self.claims
-                    .entry(outcome.request())
-                    .and_modify(|(claim, _)| *claim = Err(error.clone()));
+                if let Some((claim, _)) = self.claims.get_mut(&outcome.request()) {
+                    *claim = Err(error.clone());
+                }
             }
-            (None, _) => drop(self.claims.remove(&outcome.request())),
+            (None, _) => {
+                self.claims.remove(&outcome.request());
+            }
         }
     }
 
     fn reset(&mut self, identity: &CacheIdentity) {
-        let renewed = self.desk.description().and_then(|old| {
-            self.reincarnate(old.layout.with_identity(identity.clone()), old.ranks.clone())
+        let renewed = self.lease_server.description().and_then(|old| {
+            self.start_incarnation(old.layout.with_identity(identity.clone()), old.ranks.clone())
         });
         if let Err(error) = renewed {
             self.link.set_status(Status::Unhealthy(error));

@@ -1,4 +1,5 @@
-//! The shared secret, and the random names that must not be guessed.
+//! The shared secret, which authenticates peers and handles, and the random ids that must not be
+//! guessed.
 
 use std::fmt;
 use std::io::Read;
@@ -12,7 +13,8 @@ pub(crate) const TAG_BYTES: usize = 32;
 const MIN_SECRET_BYTES: usize = 16;
 const MAX_FILE_BYTES: u64 = 64 << 10;
 
-/// What a tag vouches for, so that none can be replayed as another.
+/// What a tag authenticates. The purpose is hashed into the tag, so that a tag for one purpose
+/// cannot be replayed for another.
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose {
     Handle,
@@ -20,8 +22,8 @@ pub(crate) enum Purpose {
     Server,
 }
 
-/// The secret that signs, and a second that is accepted too during a rotation. With none set,
-/// tags are mere checksums and only loopback is allowed.
+/// The secret that signs, and a second one that is also accepted during a rotation. If no secret is
+/// set, tags are only checksums and the connector stays on loopback.
 #[derive(Clone)]
 pub(crate) struct Secrets {
     keys: [[u8; 32]; 2],
@@ -65,19 +67,21 @@ impl Secrets {
         })
     }
 
-    /// Which secret made `tag`. The comparison takes constant time.
+    /// Returns the index of the secret that made `tag`, if either did. The comparison takes
+    /// constant time.
     pub(crate) fn signer(&self, purpose: Purpose, message: &[u8], tag: &[u8]) -> Option<usize> {
         self.tags(purpose, message).into_iter().position(|ours| blake3::Hash::from(ours) == *tag)
     }
 }
 
-/// An error leaves the path out, since a secret that was put in its place would reach the log.
+/// Errors leave out the path: if the operator put the secret itself in that key by mistake, it
+/// would reach the log.
 fn read(path: &Path) -> Result<String> {
     let mut text = String::new();
     let bytes = std::fs::File::open(path)
         .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
         .map_err(|cause| {
-            error!(Config, "cannot read the file that shared_secret_file names: {cause}")
+            error!(Config, "cannot read the file that shared_secret_file names").with_source(cause)
         })?;
     ensure!(
         bytes as u64 <= MAX_FILE_BYTES,
@@ -97,7 +101,8 @@ impl fmt::Debug for Secrets {
     }
 }
 
-/// 128 random bits. Whoever knows a lease's may read it, so `Debug` shows only the first few.
+/// 128 random bits. Whoever knows the id of a lease may read the lease, so `Debug` shows only the
+/// first two bytes.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Nonce(#[serde(with = "serde_bytes")] pub(crate) [u8; 16]);
 

@@ -1,4 +1,5 @@
-//! Handoff over plain TCP: the prefiller's rank streams the runs that its lease covers.
+//! The handoff over plain TCP. The decoder sends a list of runs, and the prefill rank streams back
+//! their bytes if the lease covers them.
 
 #![allow(unsafe_code)]
 
@@ -28,18 +29,20 @@ kvrelay_core::register!(TcpConnector::REGISTRATION);
 #[serde(transparent)]
 pub struct TcpConfig(HandoffConfig);
 
-/// Prefill-to-decode handoff over TCP. It needs no library, and builds a [`HandoffConnector`].
+/// Prefill-to-decode handoff over TCP, which needs no native library. This type is the config name
+/// and builds a [`HandoffConnector`].
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct TcpConnector;
 
 impl TcpConnector {
-    /// For [`Registry::register`](kvrelay_core::registry::Registry::register).
+    /// Pass this to [`Registry::register`](kvrelay_core::registry::Registry::register).
     pub const REGISTRATION: Registration = Registration::building::<Self, HandoffConnector>(NAME);
 
-    /// Opens its transport on one rank, to be wrapped and given to [`HandoffConnector::new`].
+    /// Opens the TCP transport on one rank. Use it to wrap the transport in one of your own, for
+    /// [`HandoffConnector::new`].
     pub fn transport(_: &TransportContext<'_>) -> Result<Box<dyn Transport>> {
-        Ok(Box::new(Tcp))
+        Ok(Box::new(TcpTransport))
     }
 }
 
@@ -56,10 +59,10 @@ impl FromConfig<HandoffConnector> for TcpConnector {
     }
 }
 
-struct Tcp;
+struct TcpTransport;
 
 #[async_trait]
-impl Transport for Tcp {
+impl Transport for TcpTransport {
     fn fabric(&self) -> Fabric {
         Fabric::Stream
     }
@@ -113,7 +116,7 @@ impl Channel for TcpChannel {
     async fn read(&self, read: Read) -> StoppedRead {
         let result = tokio::select! {
             result = self.receive(&read) => result,
-            () = read.until_stop_requested() => Err(error!(Stopped, "the read was called off")),
+            () = read.until_stop_requested() => Err(error!(Stopped, "the read was cancelled")),
         };
         // SAFETY: only `receive` wrote, and it has ended or been dropped.
         unsafe { read.stopped(result) }

@@ -1,4 +1,5 @@
-//! What a network implements: reading a list of runs from a peer's memory.
+//! The traits that a network implements. Its one task is to read a list of runs, which are
+//! contiguous byte ranges, from a peer's memory.
 
 #![allow(unsafe_code)]
 
@@ -16,50 +17,60 @@ use kvrelay_core::{Error, Result};
 use crate::fallback::Fallback;
 use crate::secret::Nonce;
 use crate::tcp::TcpChannel;
-use crate::wire::Client;
+use crate::wire::{Address, Client};
 
 /// What a [`Transport`] is opened with.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct TransportContext<'a> {
-    /// The memory that peers read and that reads land in.
+    /// The rank's KV cache. Peers read from it, and this rank's reads write into it.
     pub pools: &'a Pools,
-    /// No shared secret is set, so the transport must stay on loopback.
+    /// True if no shared secret is set. The transport must then use only the loopback interface.
     pub loopback_only: bool,
 }
 
-/// One rank's end of a network. Peers can read the rank's pools for as long as it lives.
+/// One rank's end of a network. Peers can read the rank's pools for as long as this value lives.
 ///
-/// It knows nothing of models, sharding or leases. Its calls run on the connectors' tokio runtime.
+/// A transport only moves bytes, and knows nothing of models, sharding or leases. Its methods are
+/// called within the connectors' tokio runtime.
 #[async_trait]
 pub trait Transport: Send + Sync {
-    /// What a run costs on it, which decides when short runs are read as long ones.
+    /// The kind of network, which tells the planner how much each run costs. Where short runs are
+    /// costly, long ones are read into a host buffer and rearranged from there.
     ///
-    /// Reads over a [`Fabric::Stream`] always land in host memory. Others may land in the pools,
-    /// so such a transport must refuse a [device](Pools::device) that it cannot reach.
+    /// Reads over a [`Fabric::Stream`] always write to host memory. Reads over other fabrics may
+    /// write straight into the pools, so such a transport must refuse to open on a
+    /// [device](Pools::device) that it cannot write to.
     fn fabric(&self) -> Fabric;
 
-    /// What a peer needs to read this rank's pools. It must not grow with them.
+    /// The bytes that a peer needs in order to read this rank's pools, such as addresses and access
+    /// keys. The peer gets them from [`RemoteRank::description`]. Their size must not grow with the
+    /// size of the pools.
     fn description(&self) -> Vec<u8>;
 
-    /// Lets reads land in `buffer`, until the returned value is dropped. The buffer outlives it.
+    /// Allows reads to write into `buffer` until the returned value is dropped. The buffer outlives
+    /// that value.
     fn register_buffer(&self, buffer: &HostBuffer) -> Result<Box<dyn Any + Send + Sync>>;
 
-    /// Connects to one rank of a peer. The caller may drop this call, and not a read, so whatever
-    /// may hang in making a connection belongs here.
+    /// Connects to one rank of a peer.
+    ///
+    /// A cancelled load drops this future, whereas a [`Channel::read`] always runs to its end and
+    /// keeps blocks pinned meanwhile. So do here every step of connecting that might hang.
     async fn connect(&self, peer: &RemoteRank) -> Result<Box<dyn Channel>>;
 }
 
 /// A connection to one rank of a peer. It is dropped only when no read is in flight.
 #[async_trait]
 pub trait Channel: Send + Sync {
-    /// Performs `read`, and returns when nothing writes for it any more, whether it failed or not.
-    /// Several may be in flight at once.
+    /// Performs `read`. Whether it succeeds or fails, return only when nothing can write to its
+    /// addresses any more. Several reads may be in flight at once.
     async fn read(&self, read: Read) -> StoppedRead;
 }
 
-/// One rank of a peer.
+/// The rank of a prefiller that a [`Transport`] is asked to connect to.
 pub struct RemoteRank {
+    /// The address of the scheduler of the engine that this rank belongs to.
+    pub(crate) engine: Address,
     pub(crate) description: Vec<u8>,
     pub(crate) regions: Vec<u64>,
     pub(crate) client: Arc<Client>,
@@ -67,33 +78,36 @@ pub struct RemoteRank {
 }
 
 impl RemoteRank {
-    /// What its [`Transport::description`] returned. It may be malformed.
+    /// What [`Transport::description`] returned on that rank. It came over the network, so it may
+    /// be malformed.
     pub fn description(&self) -> &[u8] {
         &self.description
     }
 
-    /// The size of each of its regions. Every run lies within one.
+    /// The size in bytes of each of its memory regions. Every run lies within one region.
     pub fn regions(&self) -> &[u64] {
         &self.regions
     }
 
-    /// Has this rank's reads into `landing` take kvrelay's own TCP path, which every prefill rank
-    /// serves. Call it in [`Transport::connect`], for memory that the transport cannot safely read
-    /// into. The log gives `reason`, and the health has a remark.
+    /// Routes this rank's reads into `destination` memory over kvrelay's own TCP path, which every
+    /// prefill rank serves. Call it in [`Transport::connect`] for a kind of memory that the
+    /// transport cannot safely read into. `reason` is logged, and the connector's health gets a
+    /// remark.
     ///
-    /// Reads that would have landed in a device's memory are staged on the host instead.
-    pub fn fall_back_to_tcp(&self, landing: DeviceKind, reason: &str) {
-        self.fallback.set(landing, reason);
+    /// A read into a device's memory then goes through a host buffer.
+    pub fn fall_back_to_tcp(&self, destination: DeviceKind, reason: &str) {
+        self.fallback.set(destination, reason);
     }
 
-    /// The same for all of this rank's reads. [`Transport::connect`] returns the channel.
+    /// Like [`fall_back_to_tcp`](Self::fall_back_to_tcp), for all reads from this rank. Return the
+    /// channel from [`Transport::connect`].
     pub fn use_only_tcp(&self, reason: &str) -> Box<dyn Channel> {
         self.fall_back_to_tcp(DeviceKind::Host, reason);
         self.fall_back_to_tcp(DeviceKind::Other, reason);
         self.tcp_channel()
     }
 
-    /// Its reads must land in host memory.
+    /// A channel over kvrelay's own TCP path. It can only read into host memory.
     pub(crate) fn tcp_channel(&self) -> Box<dyn Channel> {
         Box::new(TcpChannel(self.client.clone()))
     }
@@ -101,93 +115,104 @@ impl RemoteRank {
 
 impl fmt::Debug for RemoteRank {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RemoteRank").field("address", self.client.address()).finish_non_exhaustive()
+        f.debug_struct("RemoteRank")
+            .field("engine", &self.engine)
+            .field("address", self.client.address())
+            .finish_non_exhaustive()
     }
 }
 
+/// Resolves when a load is cancelled.
 pub(crate) type StopSignal = Shared<BoxFuture<'static, ()>>;
 
-/// A buffer that reads may land in.
-pub(crate) struct Staging {
+/// A host buffer that is registered with the transport, so that reads may write into it.
+pub(crate) struct StagingBuffer {
     // Declared first, so that it is deregistered before it is unmapped.
     _registration: Box<dyn Any + Send + Sync>,
     pub(crate) memory: HostBuffer,
 }
 
-impl Staging {
+impl StagingBuffer {
     pub(crate) fn register(memory: HostBuffer, transport: &dyn Transport) -> Result<Self> {
         Ok(Self { _registration: transport.register_buffer(&memory)?, memory })
     }
 }
 
-pub(crate) enum Target {
+/// The memory that a read writes into.
+pub(crate) enum Destination {
     Cache(InFlight),
-    Buffer(Staging, Vec<Run>),
-    /// Some runs of another read, which keeps their memory.
+    Buffer(StagingBuffer, Vec<Run>),
+    /// Some of the runs of another read, which owns their memory. Only test tools make these.
+    #[cfg_attr(not(feature = "unstable"), expect(dead_code))]
     Part(Vec<Run>),
 }
 
-/// Runs to read, with the right to write at their local addresses.
+/// A list of runs to read from a peer, and the right to write them to their local addresses.
 ///
-/// Only [`stopped`](Self::stopped) gives that right back. Dropping it quarantines the memory.
+/// End it with [`stopped`](Self::stopped). Dropping it instead quarantines its memory: a device
+/// might still be writing there, so the memory is not reused.
 #[must_use = "dropping a read quarantines its memory"]
 pub struct Read {
     pub(crate) lease: Nonce,
-    peer: Arc<Client>,
-    target: Option<Target>,
-    stop: StopSignal,
+    pub(crate) peer: Arc<Client>,
+    destination: Option<Destination>,
+    pub(crate) stop: StopSignal,
 }
 
 impl Read {
-    pub(crate) fn new(lease: Nonce, peer: Arc<Client>, target: Target, stop: StopSignal) -> Self {
-        Self { lease, peer, target: Some(target), stop }
+    pub(crate) fn new(
+        lease: Nonce,
+        peer: Arc<Client>,
+        destination: Destination,
+        stop: StopSignal,
+    ) -> Self {
+        Self { lease, peer, destination: Some(destination), stop }
     }
 
-    /// A read of some of its runs, which must have stopped before this one does.
-    pub(crate) fn part(&self, runs: Vec<Run>) -> Self {
-        Self::new(self.lease, self.peer.clone(), Target::Part(runs), self.stop.clone())
-    }
-
-    /// The runs. Each [`Run::local`] is an address in the pools or in a registered buffer.
+    /// The runs to read. Each [`Run::local`] is an address in the pools or in a registered buffer.
     pub fn runs(&self) -> &[Run] {
-        match &self.target {
-            Some(Target::Cache(in_flight)) => in_flight.runs(),
-            Some(Target::Buffer(_, runs) | Target::Part(runs)) => runs,
+        match &self.destination {
+            Some(Destination::Cache(in_flight)) => in_flight.runs(),
+            Some(Destination::Buffer(_, runs) | Destination::Part(runs)) => runs,
             None => &[],
         }
     }
 
-    /// Resolves when its bytes are no longer wanted. A transport that can cancel should.
+    /// Resolves when the load has been cancelled. A transport that can cancel a read should then do
+    /// so.
     pub fn until_stop_requested(&self) -> impl Future<Output = ()> + Send + use<> {
         self.stop.clone()
     }
 
-    /// Ends the read. `result` says whether every run has landed.
+    /// Ends the read. `result` says whether every run was written.
     ///
     /// # Safety
-    /// Nothing will write to the runs' addresses any more, on behalf of this read.
+    /// Nothing will write to the runs' addresses any more on behalf of this read.
     pub unsafe fn stopped(mut self, result: Result<()>) -> StoppedRead {
-        let buffer = match self.target.take() {
-            Some(Target::Buffer(buffer, _)) => Some(buffer),
-            Some(Target::Cache(in_flight)) => {
-                // The job reports the first error that it is given, which is this one.
-                let located = result.clone().map_err(|error| self.peer.locate(error));
+        let buffer = match self.destination.take() {
+            Some(Destination::Buffer(buffer, _)) => Some(buffer),
+            Some(Destination::Cache(in_flight)) => {
+                // The job reports the first error that it is given, so this one must already name
+                // the peer.
+                let with_peer = result.clone().map_err(|error| self.peer.add_peer_to(error));
                 // SAFETY: our caller has made the same promise.
-                unsafe { in_flight.stopped(located) };
+                unsafe { in_flight.stopped(with_peer) };
                 None
             }
-            Some(Target::Part(_)) | None => None,
+            Some(Destination::Part(_)) | None => None,
         };
         StoppedRead { result, buffer }
     }
 
     /// Fails a read that may still be writing. Its memory stays in quarantine until the peer's
-    /// process has ended: its port refuses connections, or has taken none for `engine_ttl`.
+    /// process has ended. The process counts as ended when its port refuses connections, or when
+    /// no connection to it has succeeded for `engine_ttl`.
     ///
     /// # Safety
     /// Nothing will write to the runs' addresses on behalf of this read once that process has ended.
     pub async unsafe fn stopped_with_peer(self, error: Error) -> StoppedRead {
-        let (peer, is_part) = (self.peer.clone(), matches!(self.target, Some(Target::Part(_))));
+        let (peer, is_part) =
+            (self.peer.clone(), matches!(self.destination, Some(Destination::Part(_))));
         let address = peer.address();
         kvrelay_core::warn_limited!(peer = %address, %error, "a failed read keeps its memory until the peer ends");
         let result = Err(error.clone());
@@ -197,10 +222,12 @@ impl Read {
             unsafe { self.stopped(Err(error)) }
         };
         if is_part {
-            // The whole read gives up the memory as soon as its part returns.
+            // The read that this is a part of releases the memory as soon as the part returns, so
+            // wait here.
             return quarantine.await;
         }
-        // Returning now frees the read's turn, so that later loads from this peer can go on.
+        // Return at once, so that this read no longer counts against the limit of reads in flight
+        // and later loads from the peer can go on.
         tokio::spawn(quarantine);
         StoppedRead { result, buffer: None }
     }
@@ -208,7 +235,7 @@ impl Read {
 
 impl Drop for Read {
     fn drop(&mut self) {
-        if let Some(Target::Buffer(buffer, _)) = self.target.take() {
+        if let Some(Destination::Buffer(buffer, _)) = self.destination.take() {
             std::mem::forget(buffer);
         }
     }
@@ -224,7 +251,7 @@ impl fmt::Debug for Read {
 #[must_use]
 pub struct StoppedRead {
     pub(crate) result: Result<()>,
-    pub(crate) buffer: Option<Staging>,
+    pub(crate) buffer: Option<StagingBuffer>,
 }
 
 impl fmt::Debug for StoppedRead {

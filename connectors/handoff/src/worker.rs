@@ -1,4 +1,5 @@
-//! The worker half: serves this rank's leases, and pulls its loads.
+//! The worker connector, one for each rank. On a prefiller it serves leased blocks to decoders, and
+//! on a decoder it runs the loads.
 
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use kvrelay_core::{Clock, Payload, RankId, Result, SourceId, error};
 use tracing::Instrument;
 
 use crate::decode::Puller;
-use crate::prefill::Exports;
+use crate::prefill::RankServer;
 use crate::wire::{Address, Listener, RankDescription};
 use crate::{HandoffConnector, TransportContext};
 
@@ -19,22 +20,24 @@ pub(crate) struct HandoffWorker {
     rank: RankId,
     runtime: Runtime,
     clock: Clock,
-    exports: Arc<Exports>,
-    /// Where a prefiller's rank listens.
+    rank_server: Arc<RankServer>,
+    /// The address that this rank listens on, and the task that serves it. An engine that only
+    /// decodes has neither.
     server: Option<(Address, Background)>,
+    /// The puller, and its task that drops idle peers. They exist once the memory is attached.
     puller: Option<(Arc<Puller>, Background)>,
 }
 
 impl HandoffWorker {
     pub(crate) fn new(connector: HandoffConnector, context: &WorkerContext) -> Result<Self> {
         let (settings, runtime) = (&connector.settings, context.runtime()?);
-        let exports = Arc::new(Exports::new(settings.peer_timeout));
+        let rank_server = Arc::new(RankServer::new(settings.peer_timeout));
         let mut server = None;
         if settings.role != Role::Consumer {
             let listener = Listener::bind(settings, settings.rank_port(context.rank())?)?;
             server = Some((
                 listener.address.clone(),
-                runtime.background(listener.serve(exports.clone())),
+                runtime.background(listener.serve(rank_server.clone())),
             ));
         }
         Ok(Self {
@@ -42,7 +45,7 @@ impl HandoffWorker {
             rank: context.rank(),
             runtime,
             clock: context.clock(),
-            exports,
+            rank_server,
             server,
             puller: None,
         })
@@ -52,10 +55,9 @@ impl HandoffWorker {
 impl WorkerConnector for HandoffWorker {
     fn attach(&mut self, pools: &Pools) -> Result<Payload> {
         let settings = &self.connector.settings;
-        let transport = (self.connector.open)(&TransportContext {
-            pools,
-            loopback_only: !settings.secrets.are_set(),
-        })?;
+        let context = TransportContext { pools, loopback_only: !settings.secrets.are_set() };
+        let transport = (self.connector.open)(&context)?;
+        let fallback = (self.connector.open_fallback)(&context)?;
         let description = self.server.as_ref().map(|(address, _)| RankDescription {
             address: address.clone(),
             transport: transport.description(),
@@ -64,6 +66,7 @@ impl WorkerConnector for HandoffWorker {
             self.rank,
             pools.clone(),
             transport,
+            fallback,
             settings.clone(),
             self.clock.clone(),
         ));
@@ -81,7 +84,7 @@ impl WorkerConnector for HandoffWorker {
 
     fn save(&mut self, job: SaveJob) {
         match job.payload().decode() {
-            Ok(lease) => self.runtime.spawn(self.exports.add(lease, job)),
+            Ok(lease) => self.runtime.spawn(self.rank_server.add(lease, job)),
             Err(error) => job.finish(Err(error)),
         }
     }

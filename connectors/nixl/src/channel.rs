@@ -1,4 +1,4 @@
-//! The handoff's channel to one remote agent.
+//! A [`Channel`] that reads from one remote agent.
 
 #![allow(unsafe_code)]
 
@@ -7,14 +7,14 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use kvrelay_handoff::{Channel, Read, StoppedRead};
 
-use crate::remote::{Failure, Remote};
-use crate::stop;
+use crate::failed_reads::confirm_stopped;
+use crate::remote_agent::{ReadFailure, RemoteAgent};
 
-/// Over shared memory a post does the whole copy under the agent's lock. Shorter posts let
-/// other reads through.
+/// Over shared memory, posting a read does the whole copy while holding the agent's lock. Shorter
+/// posts let other reads in between.
 const RUNS_PER_POST: usize = 8192;
 
-pub(crate) struct NixlChannel(pub(crate) Arc<Remote>);
+pub(crate) struct NixlChannel(pub(crate) Arc<RemoteAgent>);
 
 #[async_trait]
 impl Channel for NixlChannel {
@@ -22,11 +22,11 @@ impl Channel for NixlChannel {
         let remote = self.0.clone();
         let transfer = tokio::task::spawn_blocking(move || {
             let result = read.runs().chunks(RUNS_PER_POST).try_for_each(|runs| remote.read(runs));
-            let Err(Failure { error, posted }) = result else {
+            let Err(ReadFailure { error, posted }) = result else {
                 // SAFETY: the backend has completed every post.
                 return Ok(unsafe { read.stopped(Ok(())) });
             };
-            if posted.is_none_or(|posted| stop::confirm(&remote, posted)) {
+            if posted.is_none_or(|posted| confirm_stopped(&remote, posted)) {
                 // SAFETY: the earlier posts have completed, and the one that failed either never
                 // reached the backend or is confirmed to have stopped.
                 Ok(unsafe { read.stopped(Err(error)) })
@@ -38,7 +38,7 @@ impl Channel for NixlChannel {
             Ok(Ok(stopped)) => stopped,
             Ok(Err(unconfirmed)) => {
                 let (read, error) = *unconfirmed;
-                // SAFETY: `stop::confirm` has waited for this process's own copies. All other
+                // SAFETY: `confirm_stopped` has waited for this process's own copies. All other
                 // writes are answers from the peer's process, or from memory that it registered.
                 unsafe { read.stopped_with_peer(error) }.await
             }

@@ -1,24 +1,25 @@
 //! `NixlConnector`: the prefill-to-decode handoff over NVIDIA's NIXL.
 //!
-//! NIXL is loaded at run time. Without it the connector fails to start, with an error that says
-//! how to install it.
+//! NIXL is loaded at run time. If it is missing, the connector fails to start with an error that
+//! says how to install it.
 //!
-//! UCX's emulation of reads over TCP lets a dying decoder abort its prefiller. So where UCX has
-//! neither RDMA nor shared memory to a prefiller, the bytes take kvrelay's own TCP path, and the
-//! log and the health say so.
+//! Where UCX, NIXL's default backend, has neither RDMA nor shared memory to a prefiller, it
+//! emulates reads over TCP, and a decoder that dies during such a read can abort the prefiller. So
+//! in that case the bytes take kvrelay's own TCP path instead, and the log and the connector's
+//! health say so.
 
-mod agent;
 mod channel;
-mod descriptors;
+mod connectivity;
+mod failed_reads;
+mod file_limit;
 mod library;
-mod reach;
-mod remote;
-mod remotes;
-mod settings;
-mod stop;
+mod loaded_agents;
+mod local_agent;
+mod remote_agent;
 #[cfg(test)]
 mod tests;
 mod transport;
+mod ucx_settings;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -46,22 +47,23 @@ kvrelay_core::register!(NixlConnector::REGISTRATION);
 pub struct NixlConfig {
     #[cfg_attr(feature = "schemars", schemars(flatten))]
     handoff: HandoffConfig,
-    /// NIXL's backends.
+    /// The NIXL backends to start.
     #[cfg_attr(feature = "schemars", schemars(default = "default_backends", length(min = 1)))]
     backends: Vec<String>,
-    /// Strings passed to the UCX backend.
+    /// Parameters for the UCX backend.
     #[cfg_attr(feature = "schemars", schemars(default))]
     ucx_backend_params: BTreeMap<String, String>,
-    /// Lets UCX emulate reads over TCP, in the place of kvrelay's own TCP path. A decoder that dies
-    /// can then abort its prefiller.
+    /// Lets UCX emulate reads over TCP, instead of falling back to kvrelay's own TCP path. A
+    /// decoder that dies can then abort its prefiller.
     #[cfg_attr(feature = "schemars", schemars(default))]
     ucx_tcp_emulation: bool,
-    /// libnixl_capi.so, or its folder. By default KVRELAY_NIXL_LIBRARY, or the system's search path.
+    /// The path of libnixl_capi.so, or of its folder. By default KVRELAY_NIXL_LIBRARY, or else the
+    /// system's search path.
     library_path: Option<PathBuf>,
 }
 
 fn default_backends() -> Vec<String> {
-    vec![agent::UCX.to_owned()]
+    vec![local_agent::UCX.to_owned()]
 }
 
 impl TryFrom<Json> for NixlConfig {
@@ -85,10 +87,11 @@ impl TryFrom<Json> for NixlConfig {
 pub struct NixlConnector;
 
 impl NixlConnector {
-    /// For [`Registry::register`](kvrelay_core::registry::Registry::register).
+    /// Pass this to [`Registry::register`](kvrelay_core::registry::Registry::register).
     pub const REGISTRATION: Registration = Registration::building::<Self, HandoffConnector>(NAME);
 
-    /// Opens its transport on one rank, to be wrapped and given to [`HandoffConnector::new`].
+    /// Opens the NIXL transport on one rank. Use it to wrap the transport in one of your own, for
+    /// [`HandoffConnector::new`].
     pub fn transport(
         config: &NixlConfig,
         context: &TransportContext<'_>,

@@ -1,5 +1,5 @@
-//! Loads NIXL before `nixl-sys` does, because that aborts the process if the library or a symbol
-//! is missing.
+//! Loads the NIXL library before `nixl-sys` tries to, because `nixl-sys` aborts the process if the
+//! library or one of its symbols is missing.
 
 #![allow(unsafe_code)]
 
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 const FILE_NAME: &str = "libnixl_capi.so";
 const VARIABLE: &str = "KVRELAY_NIXL_LIBRARY";
 
-/// Every function that this crate reaches, less the prefix `nixl_capi_`.
+/// Every NIXL function that this crate calls, without the prefix `nixl_capi_`.
 const FUNCTIONS: &str = "create_configured_agent destroy_agent get_local_md load_remote_md invalidate_remote_md \
     check_remote_md get_plugin_params destroy_mem_list destroy_params params_add create_backend destroy_backend \
     create_opt_args destroy_opt_args create_reg_dlist destroy_reg_dlist reg_dlist_add_desc \
@@ -21,8 +21,9 @@ const FUNCTIONS: &str = "create_configured_agent destroy_agent get_local_md load
     xfer_dlist_add_desc xfer_dlist_clear create_xfer_req post_xfer_req get_xfer_status \
     release_xfer_req destroy_xfer_req";
 
-/// Loads the library at `configured`, else at the variable's path, else where the system finds it.
-/// A process has one NIXL, so after a success the path no longer matters.
+/// Loads the library from `configured`, or else from the path in [`VARIABLE`], or else from the
+/// system's search path. A process can have only one NIXL, so after one success later calls do
+/// nothing.
 pub(crate) fn load(configured: Option<&Path>) -> Result<()> {
     static LOADED: Mutex<bool> = Mutex::new(false);
     let mut loaded = LOADED.lock();
@@ -38,11 +39,14 @@ pub(crate) fn load(configured: Option<&Path>) -> Result<()> {
     let library = open(&path).map_err(|cause| {
         error!(
             Config,
-            "cannot load NIXL: {cause}. Install it with `pip install --no-deps --target DIR nixl-cu12==1.5.1` and set {VARIABLE} (or \
-             library_path) to DIR/.nixl_cu12.mesonpy.libs/{FILE_NAME}. In a checkout, `scripts/setup` and `. scripts/env` do both"
+            "cannot load NIXL. Install it with `pip install --no-deps --target DIR nixl-cu12==1.5.1` and set {VARIABLE} (or \
+             library_path) to DIR/.nixl_cu12.mesonpy.libs/{FILE_NAME}. In a checkout, `scripts/setup` and `. scripts/env` do both. \
+             The cause"
         )
+        .with_source(cause)
     })?;
-    // `nixl-sys` finds it by its soname while it is loaded, and keeps pointers into it.
+    // Never unload the library: `nixl-sys` finds the loaded copy by its soname, and keeps pointers
+    // into it.
     std::mem::forget(library);
     ensure!(
         !nixl_sys::is_stub(),

@@ -3,9 +3,6 @@
 //! Metadata is only ever cut short or replaced whole, so that it holds no address but our own.
 
 mod disconnects;
-// A link to the handoff's, whose tests use the rest of it.
-#[allow(dead_code)]
-mod engine;
 mod namespaces;
 
 use std::any::Any;
@@ -13,7 +10,6 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use engine::{Engine, MODEL, prompt};
 use kvrelay::Stack;
 use kvrelay_core::config::Json;
 use kvrelay_core::memory::{
@@ -24,17 +20,20 @@ use kvrelay_core::registry::Role;
 use kvrelay_core::{Coverage, Result};
 use kvrelay_handoff::{Channel, HandoffConnector, RemoteRank, Transport, TransportContext};
 use kvrelay_testing::Kit;
+use kvrelay_testing_handoff::engine::{Engine, MODEL, prompt};
 use nixl_sys::{Agent, AgentConfig, NotificationMap};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::agent::{Description, Place, Registered, UCX, create_backend, register};
-use crate::settings::UcxSettings;
+use crate::local_agent::{
+    AgentDescription, LocalAgent, MemoryLocation, UCX, create_backend, register,
+};
 use crate::transport::NixlTransport;
+use crate::ucx_settings::UcxSettings;
 use crate::{NAME, NixlConfig, NixlConnector};
 
-/// NIXL's transport under another description.
+/// NIXL's transport, which gives its peers a different description.
 struct Misdescribed(NixlTransport, Vec<u8>);
 
 #[async_trait]
@@ -61,11 +60,11 @@ fn engine(describe: impl Fn(Vec<u8>) -> Vec<u8> + Send + Sync + 'static) -> Engi
 }
 
 /// An engine with the keys in `extra`, and its agent.
-fn inspected(extra: Value) -> (Engine, Arc<Registered>) {
+fn inspected(extra: Value) -> (Engine, Arc<LocalAgent>) {
     let opened = Arc::new(OnceLock::new());
     let slot = opened.clone();
     let engine = engine_over(extra, move |transport| {
-        slot.get_or_init(|| transport.registered.clone());
+        slot.get_or_init(|| transport.local.clone());
         transport.description()
     });
     (engine, opened.wait().clone())
@@ -86,7 +85,7 @@ fn engine_over(
     Engine::with_stack(MODEL, &Stack::new(connector))
 }
 
-type Damage = fn(&mut Description);
+type Damage = fn(&mut AgentDescription);
 
 fn damaged(description: &[u8], damage: Damage) -> Vec<u8> {
     let mut description = rmp_serde::from_slice(description).unwrap();
@@ -144,7 +143,7 @@ fn described() -> (Engine, Vec<u8>) {
 
 #[test]
 fn without_rdma_a_gpu_is_read_into_the_host_over_our_own_tcp_path() {
-    let mut prefiller = engine(|whole| damaged(&whole, |it| it.place = Place::Gpu(3)));
+    let mut prefiller = engine(|whole| damaged(&whole, |it| it.location = MemoryLocation::Gpu(3)));
     let mut decoder = engine(|same| same);
     assert_eq!(decoder.decode(prompt(1), &prefiller.prefill(prompt(1))), 39);
     assert_eq!(decoder.counter("bytes_pulled_over_tcp"), 39 * MODEL.token_bytes() as u64);
@@ -162,33 +161,35 @@ fn damaged_metadata_under_the_name_of_a_peer_in_use_does_not_invalidate_that_pee
 }
 
 /// Without a progress thread, an agent takes a connection and answers only when it is polled.
-fn mute_agent() -> Agent {
+fn silent_agent() -> Agent {
     crate::library::load(None).unwrap();
     let settings = AgentConfig { enable_prog_thread: false, ..AgentConfig::default() };
-    let mute = Agent::new_configured("mute", &settings).unwrap();
+    let silent = Agent::new_configured("silent", &settings).unwrap();
     let config = NixlConfig::try_from(Json::default()).unwrap();
-    create_backend(&mute, UCX, &UcxSettings::from_environment(&config, true)).unwrap();
-    mute
+    create_backend(&silent, UCX, &UcxSettings::from_environment(&config, true)).unwrap();
+    silent
 }
 
 /// A prefiller whose pools are read through `agent`.
 fn behind(agent: Agent) -> Engine {
     let registrations = Mutex::new(Vec::new());
     engine_over(json!({}), move |transport| {
-        let regions = transport.registered.pools.regions();
-        let registered = regions.map(|(base, bytes)| register(&agent, Place::Host, base, bytes));
-        registrations.lock().extend(registered.map(Result::unwrap));
-        let own: Description = rmp_serde::from_slice(&transport.description()).unwrap();
-        rmp_serde::to_vec(&Description { metadata: agent.get_local_md().unwrap(), ..own }).unwrap()
+        let regions = transport.local.pools.regions();
+        let local =
+            regions.map(|(base, bytes)| register(&agent, MemoryLocation::Host, base, bytes));
+        registrations.lock().extend(local.map(Result::unwrap));
+        let own: AgentDescription = rmp_serde::from_slice(&transport.description()).unwrap();
+        rmp_serde::to_vec(&AgentDescription { metadata: agent.get_local_md().unwrap(), ..own })
+            .unwrap()
     })
 }
 
 #[test]
-fn a_peer_that_is_mute_as_it_connects_holds_no_block_and_one_thread_and_serves_once_it_answers() {
+fn a_peer_that_is_silent_as_it_connects_holds_no_block_and_one_thread_and_serves_once_it_answers() {
     let (mut decoder, local) = inspected(json!({}));
-    let channels = || local.remotes.channels_to("mute");
-    let mute = mute_agent();
-    let mut prefiller = behind(mute.clone());
+    let channels = || local.loaded_agents.channels_to("silent");
+    let silent = silent_agent();
+    let mut prefiller = behind(silent.clone());
 
     for text in 1..=3 {
         let admitted = decoder.admit(prompt(text), &prefiller.prefill(prompt(text)));
@@ -197,7 +198,7 @@ fn a_peer_that_is_mute_as_it_connects_holds_no_block_and_one_thread_and_serves_o
         assert!(decoder.start_load(&admitted, hit));
         decoder.until(|_| (channels() > before).then_some(()));
         // The first load's read must be posted before that load is given up.
-        decoder.until(|_| local.remotes.is_connecting_to("mute").then_some(()));
+        decoder.until(|_| local.loaded_agents.is_connecting_to("silent").then_some(()));
         decoder.clock.advance(Duration::from_secs(60));
         assert!(decoder.verdict().is_err());
         assert_eq!(decoder.serve(admitted), 0);
@@ -207,8 +208,8 @@ fn a_peer_that_is_mute_as_it_connects_holds_no_block_and_one_thread_and_serves_o
     }
     assert_eq!(decoder.counter("bytes_pulled"), 0);
 
-    decoder.rest = Box::new(move || {
-        mute.get_notifications(&mut NotificationMap::new().unwrap(), None).unwrap();
+    decoder.idle = Box::new(move || {
+        silent.get_notifications(&mut NotificationMap::new().unwrap(), None).unwrap();
     });
     assert_eq!(decoder.decode(prompt(4), &prefiller.prefill(prompt(4))), 39);
 }
@@ -219,7 +220,7 @@ struct FirstDescription {
     #[serde(with = "serde_bytes")]
     metadata: Vec<u8>,
     bases: Vec<u64>,
-    place: Place,
+    place: MemoryLocation,
 }
 
 #[test]
@@ -246,13 +247,13 @@ fn an_agent_can_read_from_itself_to_progress_its_worker() {
     }
 }
 
-/// Host memory under another name.
+/// Host memory that claims to be another kind of device.
 #[derive(Debug)]
-struct Posing(DeviceKind);
+struct FakeKind(DeviceKind);
 
 // SAFETY: its memory is the host's, which serves for any kind, and it forwards to `Host`.
 #[allow(unsafe_code)]
-unsafe impl Device for Posing {
+unsafe impl Device for FakeKind {
     fn kind(&self) -> DeviceKind {
         self.0
     }
@@ -278,7 +279,7 @@ fn a_gpus_pools_are_registered_as_vram_and_another_devices_are_refused() {
     let start = |kind| {
         let config = NixlConfig::try_from(Json::default()).unwrap();
         let kit = Kit::transport(move |context| NixlConnector::transport(&config, context));
-        kit.on_device(Posing(kind)).try_to_start().map_err(|error| error.to_string())
+        kit.on_device(FakeKind(kind)).try_to_start().map_err(|error| error.to_string())
     };
     start(DeviceKind::Host).unwrap();
     let error = start(DeviceKind::Cuda { ordinal: 1 }).unwrap_err();

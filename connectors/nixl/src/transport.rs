@@ -1,4 +1,5 @@
-//! The handoff's transport, over one agent.
+//! The [`Transport`] over NIXL. It chooses for each prefill rank whether reads go through NIXL or
+//! fall back to TCP.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -10,79 +11,87 @@ use kvrelay_core::{Result, ensure, error};
 use kvrelay_handoff::{Channel, RemoteRank, Transport, TransportContext};
 
 use crate::NixlConfig;
-use crate::agent::{Description, Place, Registered, register};
 use crate::channel::NixlChannel;
-use crate::reach::Way;
-use crate::remote::{Failure, Remote};
-use crate::stop::Writer;
+use crate::connectivity::ReadPath;
+use crate::failed_reads::WriteMechanism;
+use crate::local_agent::{AgentDescription, LocalAgent, MemoryLocation, register};
+use crate::remote_agent::{ReadFailure, RemoteAgent};
 
 const NO_SHARED_MEMORY: &str = "UCX has neither RDMA nor shared memory to the prefiller";
 const PEER_WITHOUT_RDMA: &str =
     "the prefiller has no RDMA device, and UCX may emulate on this decoder";
-const UNLIKE_MEMORIES: &str = "without RDMA, UCX reads between a GPU and the host only over TCP";
+const GPU_AND_HOST: &str = "without RDMA, UCX reads between a GPU and the host only over TCP";
 
 pub(crate) struct NixlTransport {
-    pub(crate) registered: Arc<Registered>,
+    pub(crate) local: Arc<LocalAgent>,
     description: Vec<u8>,
     ucx_tcp_emulation: bool,
 }
 
 impl NixlTransport {
     pub(crate) fn open(config: &NixlConfig, context: &TransportContext<'_>) -> Result<Self> {
-        let (registered, description) = Registered::open(config, context)?;
+        let (local, description) = LocalAgent::open(config, context)?;
         let description = rmp_serde::to_vec_named(&description).map_err(|cause| {
-            error!(Protocol, "the agent's description cannot be encoded: {cause}")
+            error!(Protocol, "the agent's description cannot be encoded").with_source(cause)
         })?;
         let ucx_tcp_emulation = config.ucx_tcp_emulation;
-        Ok(Self { registered: Arc::new(registered), description, ucx_tcp_emulation })
+        Ok(Self { local: Arc::new(local), description, ucx_tcp_emulation })
     }
 
-    /// Connects through NIXL, with a first read into `landing`.
+    /// Connects through NIXL, and tests the connection with a one-byte read into `destination`.
     async fn open_channel(
         &self,
-        peer: Description,
-        landing: Place,
-    ) -> Result<Box<dyn Channel>, Failure> {
-        let registered = self.registered.clone();
-        // It goes with this future, which tells a thread that has posted nothing to give up.
+        peer: AgentDescription,
+        destination: MemoryLocation,
+    ) -> Result<Box<dyn Channel>, ReadFailure> {
+        let local = self.local.clone();
+        // `caller` is dropped with this future. A blocking thread that is still waiting to connect
+        // then gives up.
         let caller = Arc::new(());
         let waiting = Arc::downgrade(&caller);
         let connect = move || {
-            let remote = Remote::new(registered, peer)?;
-            remote.connect(landing, || waiting.strong_count() > 0)?;
+            let remote = RemoteAgent::new(local, peer)?;
+            remote.connect(destination, || waiting.strong_count() > 0)?;
             Ok(Box::new(NixlChannel(Arc::new(remote))) as Box<dyn Channel>)
         };
-        tokio::task::spawn_blocking(connect)
-            .await
-            .map_err(|cause| error!(Protocol, "the peer's NIXL metadata is malformed: {cause}"))?
+        tokio::task::spawn_blocking(connect).await.map_err(|cause| {
+            error!(Protocol, "the peer's NIXL metadata is malformed").with_source(cause)
+        })?
     }
 
-    /// Without RDMA, UCX reads directly only from host to host and from GPU to GPU, if at all.
+    /// Connects to a peer without RDMA. UCX can then read directly only from host to host and from
+    /// GPU to GPU, if at all, so every other read falls back to TCP.
     async fn try_shared_memory(
         &self,
         peer: &RemoteRank,
-        described: Description,
+        described: AgentDescription,
     ) -> Result<Box<dyn Channel>> {
-        let Registered { place, pools, writer, .. } = &*self.registered;
-        let (landing, unlike) = match (described.place, *place) {
-            (Place::Host, Place::Host) => (Place::Host, None),
-            (Place::Host, Place::Gpu(_)) => (Place::Host, Some(pools.device())),
-            (Place::Gpu(_), Place::Gpu(_)) => (*place, Some(DeviceKind::Host)),
-            (Place::Gpu(_), Place::Host) => return Ok(peer.use_only_tcp(&explain(UNLIKE_MEMORIES))),
+        let LocalAgent { location, pools, write_mechanism, .. } = &*self.local;
+        let (destination, over_tcp) = match (described.location, *location) {
+            (MemoryLocation::Host, MemoryLocation::Host) => (MemoryLocation::Host, None),
+            (MemoryLocation::Host, MemoryLocation::Gpu(_)) => {
+                (MemoryLocation::Host, Some(pools.device()))
+            }
+            (MemoryLocation::Gpu(_), MemoryLocation::Gpu(_)) => (*location, Some(DeviceKind::Host)),
+            (MemoryLocation::Gpu(_), MemoryLocation::Host) => {
+                return Ok(peer.use_only_tcp(&explain(GPU_AND_HOST)));
+            }
         };
-        match self.open_channel(described, landing).await {
+        match self.open_channel(described, destination).await {
             Ok(channel) => {
-                if let Some(unlike) = unlike {
-                    peer.fall_back_to_tcp(unlike, &explain(UNLIKE_MEMORIES));
+                if let Some(over_tcp) = over_tcp {
+                    peer.fall_back_to_tcp(over_tcp, &explain(GPU_AND_HOST));
                 }
                 Ok(channel)
             }
-            // NIXL reports UCX's refusal to emulate as it does the peer's death. If the peer has
-            // died, the read over TCP fails too, and the next load connects afresh.
-            Err(Failure { posted: Some(_), .. }) if *writer == Writer::ThisProcess => {
+            // NIXL gives the same error when UCX refuses to emulate as when the peer has died. If
+            // the peer has died, the read over TCP fails too, and the next load connects again.
+            Err(ReadFailure { posted: Some(_), .. })
+                if *write_mechanism == WriteMechanism::ThisProcess =>
+            {
                 Ok(peer.use_only_tcp(&explain(NO_SHARED_MEMORY)))
             }
-            Err(Failure { error, .. }) => Err(error),
+            Err(ReadFailure { error, .. }) => Err(error),
         }
     }
 }
@@ -105,15 +114,15 @@ impl Transport for NixlTransport {
     }
 
     fn register_buffer(&self, buffer: &HostBuffer) -> Result<Box<dyn Any + Send + Sync>> {
-        let _device = self.registered.pools.enter_device()?;
+        let _device = self.local.pools.enter_device()?;
         let (address, bytes) = (buffer.as_ptr() as usize, buffer.size());
-        Ok(Box::new(register(&self.registered.agent, Place::Host, address, bytes)?))
+        Ok(Box::new(register(&self.local.agent, MemoryLocation::Host, address, bytes)?))
     }
 
     async fn connect(&self, peer: &RemoteRank) -> Result<Box<dyn Channel>> {
-        let described: Description =
+        let described: AgentDescription =
             rmp_serde::from_slice(peer.description()).map_err(|cause| {
-                error!(Protocol, "the peer's NIXL description is malformed: {cause}")
+                error!(Protocol, "the peer's NIXL description is malformed").with_source(cause)
             })?;
         let (bases, sizes) = (&described.bases, peer.regions());
         ensure!(
@@ -129,21 +138,23 @@ impl Transport for NixlTransport {
             "the end of one of the peer's regions overflows"
         );
 
-        let way = if self.ucx_tcp_emulation {
-            Way::Nixl
+        let path = if self.ucx_tcp_emulation {
+            ReadPath::Nixl
         } else {
-            self.registered.reach.way_to(described.reach.as_ref())
+            self.local.connectivity.path_to(described.connectivity.as_ref())
         };
-        match way {
-            Way::Nixl => {
-                self.open_channel(described, Place::Host).await.map_err(|failure| failure.error)
-            }
-            // A trial read would succeed by emulation, which this agent keeps for its RDMA peers.
-            Way::SharedMemory if self.registered.may_emulate_over_tcp => {
+        match path {
+            ReadPath::Nixl => self
+                .open_channel(described, MemoryLocation::Host)
+                .await
+                .map_err(|failure| failure.error),
+            // This agent keeps emulation on for its RDMA peers, so a trial read would succeed even
+            // without shared memory.
+            ReadPath::SharedMemory if self.local.may_emulate_over_tcp => {
                 Ok(peer.use_only_tcp(&explain(PEER_WITHOUT_RDMA)))
             }
-            Way::SharedMemory => self.try_shared_memory(peer, described).await,
-            Way::Tcp(reason) => Ok(peer.use_only_tcp(&explain(reason))),
+            ReadPath::SharedMemory => self.try_shared_memory(peer, described).await,
+            ReadPath::Tcp(reason) => Ok(peer.use_only_tcp(&explain(reason))),
         }
     }
 }

@@ -1,13 +1,12 @@
-//! The decoder's side: pairing and claims on the scheduler, and reads on each rank.
+//! The decoder's side. Its scheduler checks peers and claims leases, and each of its ranks reads
+//! the leased blocks.
 
-mod claim;
-mod pairing;
-mod peers;
+mod lease_claim;
+mod peer_checker;
+mod peer_table;
 mod pull;
 mod staging;
-mod trap;
 
-pub(crate) use claim::{Claim, Spares, Standing, another_prompt};
-pub(crate) use pairing::Pairing;
-pub(crate) use pull::{PullOrder, Puller};
-pub use trap::ReadTrap;
+pub(crate) use lease_claim::{ClaimState, LeaseClaim, SpareLeases, wrong_prompt_error};
+pub(crate) use peer_checker::PeerChecker;
+pub(crate) use pull::{PullPayload, Puller};

@@ -1,4 +1,5 @@
-//! One rank's part of a load: open the lease on each rank that it reads, read, then confirm.
+//! Runs one decode rank's part of a load. For each prefill rank that holds some of its bytes, it
+//! opens the lease, reads, and then has the lease confirmed.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,53 +15,59 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 use tracing::Instrument;
 
-use super::peers::Peers;
+use super::peer_table::PeerTable;
 use super::staging::{STAGE_BYTES, StagingPool};
-use super::trap::Trap;
-use crate::config::Settings;
+use crate::config::HandoffSettings;
 use crate::fallback::{self, Fallback};
 use crate::handle::LeaseRef;
-use crate::transport::{StopSignal, Target};
-use crate::wire::{Client, Description, RankRequest};
+use crate::transport::{Destination, StopSignal};
+use crate::wire::{Address, Client, EngineDescription, RankRequest};
 use crate::{Channel, Read, RemoteRank, StoppedRead, Transport};
 
-/// Reads in flight from one of a peer's ranks. A frozen peer ties up no more buffers than this.
+/// The most reads in flight from one prefill rank, which bounds the buffers that a frozen prefiller
+/// can tie up.
 const READS_PER_RANK: usize = 4;
 const RUNS_PER_READ: u64 = 32_768;
 
-/// The payload of a load.
+/// What the scheduler connector tells each rank about a load.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct PullOrder {
+pub(crate) struct PullPayload {
     pub(crate) from: LeaseRef,
-    /// The decoder's own key for the prompt. Without a secret, the handle's could be anyone's.
+    /// The key of the prompt, as the decoder computed it. The key in the handle is not used,
+    /// because without a shared secret a client can forge it.
     pub(crate) prefix: Key,
-    /// The same on all of a decoder's ranks, and different between decoders.
+    /// Picks among prefill ranks that hold copies of the same shard. It is equal on all ranks of a
+    /// decoder and random between decoders, which spreads their reads over the copies.
     pub(crate) spread: u16,
 }
 
-struct SourceRank {
+struct PrefillRank {
     remote: RemoteRank,
     channel: OnceCell<Arc<dyn Channel>>,
-    turns: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
-/// The channel that one read takes.
-struct Carrier {
+/// The channel that was chosen for one read.
+struct ChosenChannel {
     channel: Arc<dyn Channel>,
-    /// It is kvrelay's own TCP path, in the place of the transport's.
+    /// Whether it is kvrelay's own TCP path instead of the transport's channel.
     is_fallback: bool,
 }
 
-struct Source {
+/// What a decode rank keeps for one prefiller: the copy plan, and a channel to each of its ranks.
+struct Prefiller {
     plan: PeerPlan,
-    ranks: Vec<SourceRank>,
+    ranks: Vec<PrefillRank>,
 }
 
+/// Runs the loads of one decode rank.
 pub(crate) struct Puller {
     rank: RankId,
-    peers: Peers<Source>,
+    peers: PeerTable<Prefiller>,
     staging: StagingPool,
     transport: Box<dyn Transport>,
+    /// Carries the reads that fall back to TCP.
+    fallback: Box<dyn Transport>,
     pools: Pools,
 }
 
@@ -69,15 +76,17 @@ impl Puller {
         rank: RankId,
         pools: Pools,
         transport: Box<dyn Transport>,
-        settings: Arc<Settings>,
+        fallback: Box<dyn Transport>,
+        settings: Arc<HandoffSettings>,
         clock: Clock,
     ) -> Self {
         Self {
             rank,
             pools,
-            peers: Peers::new(settings, clock),
+            peers: PeerTable::new(settings, clock),
             staging: StagingPool::default(),
             transport,
+            fallback,
         }
     }
 
@@ -85,33 +94,37 @@ impl Puller {
         self.peers.forget_idle().await;
     }
 
-    /// Reads run as tasks of their own, so giving up here drops no guard. The job then ends when
-    /// the last of them has stopped.
+    /// Runs `job` to its end. Each read is a task of its own, so cancelling the load drops no
+    /// `InFlight` guard, which would quarantine its blocks. A cancelled job ends when its last read
+    /// has stopped.
     pub(crate) async fn run(self: Arc<Self>, job: LoadJob) {
         let stop = job.until_stop_requested().boxed().shared();
         let job = Mutex::new(job);
         let result = tokio::select! {
             result = self.pull(&job, &stop) => result,
-            () = stop.clone() => Err(error!(Stopped, "the load was called off")),
+            () = stop.clone() => Err(error!(Stopped, "the load was cancelled")),
         };
         job.into_inner().finish(result);
     }
 
     async fn pull(self: &Arc<Self>, job: &Mutex<LoadJob>, stop: &StopSignal) -> Result<()> {
-        let PullOrder { from, prefix, spread } = job.lock().payload().decode()?;
+        let PullPayload { from, prefix, spread } = job.lock().payload().decode()?;
         let pieces = job.lock().pieces().to_vec();
         let peer = self.peers.get(&from.address, from.incarnation);
-        let this = self.clone();
-        let source =
-            self.peers.learn(&peer, move |description| this.plan(description, spread)).await?;
+        let (this, engine) = (self.clone(), from.address.clone());
+        let prefiller = self
+            .peers
+            .fetch_info(&peer, move |description| this.plan(&engine, description, spread))
+            .await?;
 
         let needed = |route: &&Route| pieces.iter().any(|piece| piece.group() == route.group());
-        let routes: Vec<_> = source.plan.routes().iter().filter(needed).collect();
+        let routes: Vec<_> = prefiller.plan.routes().iter().filter(needed).collect();
         let reads = routes.chunk_by(|a, b| a.source_rank() == b.source_rank()).map(|routes| {
-            let rank = &source.ranks[routes[0].source_rank().index()];
+            let rank = &prefiller.ranks[routes[0].source_rank().index()];
             RankPull { puller: self, job, stop, from: &from, prefix, rank }.run(routes, &pieces)
         });
-        // A transport that has lost its peer needs a new channel, even if the peer lives.
+        // After a lost connection the transport needs a new channel, even if the peer is alive.
+        // Forgetting the peer makes the next load connect again.
         try_join_all(reads).await.map(drop).inspect_err(|error| {
             if error.is_retryable() {
                 self.peers.forget(&peer);
@@ -119,7 +132,7 @@ impl Puller {
         })
     }
 
-    fn plan(&self, peer: Description, spread: u16) -> Result<Source> {
+    fn plan(&self, engine: &Address, peer: EngineDescription, spread: u16) -> Result<Prefiller> {
         peer.check_prefiller()?;
         let layouts = peer.layout.ranks();
         let plan = PeerPlan::for_rank(
@@ -128,42 +141,43 @@ impl Puller {
             self.rank.index() + usize::from(spread),
             self.transport.fabric(),
         )?;
-        let ranks = peer.ranks.into_iter().zip(layouts).map(|(rank, layout)| SourceRank {
+        let ranks = peer.ranks.into_iter().zip(layouts).map(|(rank, layout)| PrefillRank {
             remote: RemoteRank {
+                engine: engine.clone(),
                 description: rank.transport,
                 regions: layout.regions().to_vec(),
                 client: Arc::new(Client::new(rank.address, self.peers.settings.clone())),
                 fallback: Fallback::default(),
             },
             channel: OnceCell::new(),
-            turns: Arc::new(Semaphore::new(READS_PER_RANK)),
+            permits: Arc::new(Semaphore::new(READS_PER_RANK)),
         });
-        Ok(Source { plan, ranks: ranks.collect() })
+        Ok(Prefiller { plan, ranks: ranks.collect() })
     }
 }
 
-/// What one job reads from one of the peer's ranks.
+/// The reads that one job makes from one prefill rank.
 struct RankPull<'a> {
     puller: &'a Puller,
     job: &'a Mutex<LoadJob>,
     stop: &'a StopSignal,
     from: &'a LeaseRef,
     prefix: Key,
-    rank: &'a SourceRank,
+    rank: &'a PrefillRank,
 }
 
 impl RankPull<'_> {
     async fn run(self, routes: &[&Route], pieces: &[Piece]) -> Result<()> {
         let client = &self.rank.remote.client;
         let remote: Vec<RemoteBlocks> =
-            client.call(&RankRequest::Open { lease: self.from.lease, prefix: self.prefix }).await?;
+            client.call(&RankRequest::Open { lease: self.from.id, prefix: self.prefix }).await?;
         for route in routes {
             for piece in pieces.iter().filter(|piece| piece.group() == route.group()) {
                 let legs = route.legs(piece.tokens()).map(|leg| self.read_leg(route, leg, &remote));
-                try_join_all(legs).await.map_err(|error| client.locate(error))?;
+                try_join_all(legs).await.map_err(|error| client.add_peer_to(error))?;
             }
         }
-        client.call(&RankRequest::Confirm { lease: self.from.lease }).await
+        client.call(&RankRequest::Confirm { lease: self.from.id }).await
     }
 
     async fn read_leg(
@@ -172,10 +186,10 @@ impl RankPull<'_> {
         tokens: Range<u32>,
         remote: &[RemoteBlocks],
     ) -> Result<()> {
-        // Connecting decides which reads fall back to TCP.
+        // The transport decides while it connects which reads fall back to TCP.
         self.connect().await?;
         let device = self.puller.pools.device();
-        // A stream is received by the host, which cannot write to a device's memory.
+        // The CPU receives a stream, and cannot write it straight into a device's memory.
         let is_stream = self.puller.transport.fabric() == Fabric::Stream
             || self.rank.remote.fallback.covers(device);
         let must_stage = is_stream && device != DeviceKind::Host;
@@ -183,14 +197,15 @@ impl RankPull<'_> {
         if cost.bytes == 0 {
             return Ok(());
         }
-        // The buffer's size is the measure in which a route cuts a range.
-        let few_enough_runs =
+        // `Route::stages` cuts a range by bytes, so convert the limit on runs into a limit on
+        // bytes.
+        let max_stage_bytes =
             route.buffer_bytes(&tokens) / cost.runs.div_ceil(RUNS_PER_READ).max(1);
         if cost.staged {
-            let stages = route.stages(tokens, few_enough_runs.min(STAGE_BYTES));
+            let stages = route.stages(tokens, max_stage_bytes.min(STAGE_BYTES));
             try_join_all(stages.map(|tokens| self.read_staged(route, tokens, remote))).await?;
         } else {
-            let stages = route.stages(tokens, few_enough_runs);
+            let stages = route.stages(tokens, max_stage_bytes);
             try_join_all(stages.map(|tokens| self.read_direct(route, tokens, remote))).await?;
         }
         Ok(())
@@ -202,9 +217,9 @@ impl RankPull<'_> {
         tokens: Range<u32>,
         remote: &[RemoteBlocks],
     ) -> Result<()> {
-        let (carrier, turn) = self.take_turn(self.puller.pools.device()).await?;
+        let (channel, permit) = self.wait_for_channel(self.puller.pools.device()).await?;
         let in_flight = self.job.lock().start_transfer(route, tokens, remote)?;
-        self.read(carrier, turn, Target::Cache(in_flight)).await?.0.result
+        self.read(channel, permit, Destination::Cache(in_flight)).await?.0.result
     }
 
     async fn read_staged(
@@ -213,14 +228,14 @@ impl RankPull<'_> {
         tokens: Range<u32>,
         remote: &[RemoteBlocks],
     ) -> Result<()> {
-        let (carrier, turn) = self.take_turn(DeviceKind::Host).await?;
+        let (channel, permit) = self.wait_for_channel(DeviceKind::Host).await?;
         let Puller { staging, pools, transport, .. } = self.puller;
         let buffer = staging.take(route.buffer_bytes(&tokens), pools, &**transport)?;
         let mut runs = route.staging_runs(&tokens, remote)?;
         runs.iter_mut().for_each(|run| run.local += buffer.memory.as_ptr() as u64);
 
-        let (StoppedRead { result, buffer }, _turn) =
-            self.read(carrier, turn, Target::Buffer(buffer, runs)).await?;
+        let (StoppedRead { result, buffer }, _permit) =
+            self.read(channel, permit, Destination::Buffer(buffer, runs)).await?;
         result?;
         let mut buffer =
             buffer.ok_or_else(|| error!(Misuse, "the transport answered with another read"))?;
@@ -235,52 +250,60 @@ impl RankPull<'_> {
         self.rank.channel.get_or_try_init(connect).await
     }
 
-    async fn take_turn(&self, landing: DeviceKind) -> Result<(Carrier, OwnedSemaphorePermit)> {
+    /// Chooses the channel for a read into `destination`, and waits until fewer than
+    /// [`READS_PER_RANK`] reads are in flight.
+    async fn wait_for_channel(
+        &self,
+        destination: DeviceKind,
+    ) -> Result<(ChosenChannel, OwnedSemaphorePermit)> {
         let remote = &self.rank.remote;
-        let is_fallback = remote.fallback.covers(landing);
-        let channel =
-            if is_fallback { remote.tcp_channel().into() } else { self.connect().await?.clone() };
-        let turn = self
+        let is_fallback = remote.fallback.covers(destination);
+        let channel = if is_fallback {
+            self.puller.fallback.connect(remote).await?.into()
+        } else {
+            self.connect().await?.clone()
+        };
+        let permit = self
             .rank
-            .turns
+            .permits
             .clone()
             .acquire_owned()
             .await
             .map_err(|_| error!(Stopped, "the connector has shut down"))?;
-        Ok((Carrier { channel, is_fallback }, turn))
+        Ok((ChosenChannel { channel, is_fallback }, permit))
     }
 
-    /// Starts the read before it returns, so that no await lies between a guard and its task.
+    /// Spawns the read at once, and returns a future of its result. This is not an `async fn`,
+    /// because cancelling one before the spawn would drop `destination` and quarantine its memory.
     fn read(
         &self,
-        Carrier { channel, is_fallback }: Carrier,
-        turn: OwnedSemaphorePermit,
-        target: Target,
+        ChosenChannel { channel, is_fallback }: ChosenChannel,
+        permit: OwnedSemaphorePermit,
+        destination: Destination,
     ) -> impl Future<Output = Result<(StoppedRead, OwnedSemaphorePermit)>> {
-        let read =
-            Read::new(self.from.lease, self.rank.remote.client.clone(), target, self.stop.clone());
+        let read = Read::new(
+            self.from.id,
+            self.rank.remote.client.clone(),
+            destination,
+            self.stop.clone(),
+        );
         let bytes = self.count(read.runs());
-        let trap = Trap::take_for(&self.from.address);
-        let landed = async move {
-            match trap {
-                None => (channel.read(read).await, turn),
-                Some(trap) => (trap.read(&*channel, read).await, turn),
-            }
-        };
-        let task = tokio::spawn(landed.in_current_span());
+        let task =
+            tokio::spawn(async move { (channel.read(read).await, permit) }.in_current_span());
         task.map(move |ended| {
-            let (stopped, turn) =
-                ended.map_err(|cause| error!(Panicked, "the transport failed: {cause}"))?;
-            // A transport may fall back because the peer has just died, and then this read fails.
+            let (stopped, permit) = ended
+                .map_err(|cause| error!(Panicked, "the transport failed").with_source(cause))?;
+            // Count only successful reads: a transport may also fall back because the peer has just
+            // died, and then this read fails too.
             if is_fallback && stopped.result.is_ok() {
                 self.rank.remote.fallback.log_once(self.rank.remote.client.address());
                 self.job.lock().count(fallback::COUNTER, bytes);
             }
-            Ok((stopped, turn))
+            Ok((stopped, permit))
         })
     }
 
-    /// Returns the bytes of `runs`.
+    /// Adds `runs` to the counters, and returns their total size.
     fn count(&self, runs: &[Run]) -> u64 {
         let (job, bytes) = (self.job.lock(), runs.iter().map(|run| run.len).sum());
         job.count("bytes_pulled", bytes);

@@ -1,9 +1,10 @@
-//! The prefiller's side: leases on the scheduler, and their blocks on each rank.
+//! The prefiller's side. Its scheduler keeps the leases, and each of its ranks serves the leased
+//! blocks.
 
-mod desk;
-mod exports;
-mod leases;
+mod lease_server;
+mod lease_table;
+mod rank_server;
 
-pub(crate) use desk::Desk;
-pub(crate) use exports::Exports;
-pub(crate) use leases::Call;
+pub(crate) use lease_server::LeaseServer;
+pub(crate) use lease_table::ClientCall;
+pub(crate) use rank_server::RankServer;

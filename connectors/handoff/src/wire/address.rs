@@ -12,7 +12,8 @@ pub(crate) struct Address {
     pub(crate) port: u16,
 }
 
-/// It resolves no name: that would itself reach out on a stranger's word.
+/// Whether `host` is a loopback address. Names other than `localhost` are not resolved, because a
+/// DNS query would let an untrusted client cause traffic beyond loopback.
 pub(crate) fn is_loopback(host: &str) -> bool {
     host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
 }

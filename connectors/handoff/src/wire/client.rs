@@ -1,3 +1,5 @@
+//! The requesting end of the protocol.
+
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,26 +13,28 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::limits::MAX_REPLY_BYTES;
-use super::{Address, Connection, is_loopback};
-use crate::config::Settings;
+use super::{Address, Connection, Refusal, is_loopback};
+use crate::config::HandoffSettings;
 
 const MAX_CONNECTIONS: usize = 8;
 const LIVENESS_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Asks one address, over a few connections that each carry one request at a time.
+/// Sends requests to one address, over a small pool of connections that each carry one request at a
+/// time.
 pub(crate) struct Client {
     address: Address,
-    settings: Arc<Settings>,
+    settings: Arc<HandoffSettings>,
     idle: Mutex<Vec<Connection>>,
-    turns: Semaphore,
+    permits: Semaphore,
 }
 
-/// A connection in the middle of an exchange. Unless it is given back, it is closed, so that a
-/// cancelled request leaves no reply for the next one.
+/// A connection whose reply may be followed by raw bytes. Dropping it closes the connection, so
+/// that the next request cannot receive the remains of a cancelled one. Call
+/// [`give_back`](Self::give_back) to reuse the connection.
 pub(crate) struct Exchange<'a> {
     connection: Connection,
     client: &'a Client,
-    _turn: SemaphorePermit<'a>,
+    _permit: SemaphorePermit<'a>,
 }
 
 impl Exchange<'_> {
@@ -45,8 +49,8 @@ impl Exchange<'_> {
 }
 
 impl Client {
-    pub(crate) fn new(address: Address, settings: Arc<Settings>) -> Self {
-        Self { address, settings, idle: Mutex::default(), turns: Semaphore::new(MAX_CONNECTIONS) }
+    pub(crate) fn new(address: Address, settings: Arc<HandoffSettings>) -> Self {
+        Self { address, settings, idle: Mutex::default(), permits: Semaphore::new(MAX_CONNECTIONS) }
     }
 
     pub(crate) fn address(&self) -> &Address {
@@ -58,12 +62,14 @@ impl Client {
         &self,
         request: &(impl Serialize + Sync),
     ) -> Result<Reply> {
-        let (reply, exchange) = self.begin(request).await.map_err(|error| self.locate(error))?;
+        let (reply, exchange) =
+            self.begin(request).await.map_err(|error| self.add_peer_to(error))?;
         exchange.give_back();
         Ok(reply)
     }
 
-    /// The same for a reply that raw bytes follow. Its caller names the peer in an error.
+    /// Like [`call`](Self::call), for a reply that is followed by raw bytes. The caller must add
+    /// the peer's address to any error.
     pub(crate) async fn begin<Reply: DeserializeOwned + Send + 'static>(
         &self,
         request: &(impl Serialize + Sync),
@@ -73,17 +79,20 @@ impl Client {
         attempt.map_err(|_| error!(TimedOut, "no answer within peer_timeout_s, {limit:?}"))?
     }
 
-    /// Resolves when the port refuses a connection, or has had none for `engine_ttl`, as when its
-    /// machine is gone.
+    /// Resolves when the peer's process has ended: its port refuses a connection, or no connection
+    /// has succeeded for `engine_ttl`, as when its machine is gone.
     ///
-    /// It keeps each connection until the peer closes it. A frozen process's kernel keeps that one
-    /// alive, whereas new ones would soon fill its backlog and then go unanswered.
+    /// Each connection is kept until the peer closes it. The kernel of a frozen process keeps an
+    /// open connection alive, whereas new connections would soon fill its backlog and go
+    /// unanswered, which would look like a dead machine.
     pub(crate) async fn until_gone(&self) {
-        let Settings { network, peer_timeout, longest_silence, .. } = &*self.settings;
+        let HandoffSettings { network, peer_timeout, max_silence, .. } = &*self.settings;
         let mut last_seen = Instant::now();
-        while last_seen.elapsed() < *longest_silence {
+        while last_seen.elapsed() < *max_silence {
             let pause = sleep(LIVENESS_INTERVAL);
-            match timeout(*peer_timeout, network.connect(&self.address)).await {
+            match timeout(*peer_timeout, network.connect(&self.address.host, self.address.port))
+                .await
+            {
                 Ok(Ok(mut stream)) => {
                     let _closed_or_broken = io::copy(&mut stream, &mut io::sink()).await;
                     last_seen = Instant::now();
@@ -95,7 +104,7 @@ impl Client {
         }
     }
 
-    pub(crate) fn locate(&self, error: Error) -> Error {
+    pub(crate) fn add_peer_to(&self, error: Error) -> Error {
         error.context(format_args!("peer {}", self.address))
     }
 
@@ -103,8 +112,8 @@ impl Client {
         &self,
         request: &(impl Serialize + Sync),
     ) -> Result<(Reply, Exchange<'_>)> {
-        let turn = self
-            .turns
+        let permit = self
+            .permits
             .acquire()
             .await
             .map_err(|_| error!(Stopped, "the connector has shut down"))?;
@@ -113,37 +122,39 @@ impl Client {
             let reused = idle.is_some();
             let mut connection = match idle {
                 Some(connection) => connection,
-                None => self.dial().await?,
+                None => self.connect().await?,
             };
-            let reply: Result<Result<Reply>> = async {
+            let reply: Result<Result<Reply, Refusal>> = async {
                 connection.send(request).await?;
                 connection.receive(MAX_REPLY_BYTES).await
             }
             .await;
             match reply {
                 Ok(Ok(reply)) => {
-                    return Ok((reply, Exchange { connection, client: self, _turn: turn }));
+                    return Ok((reply, Exchange { connection, client: self, _permit: permit }));
                 }
                 Ok(Err(refusal)) => {
                     self.idle.lock().push(connection);
-                    // A peer's word must not pass for a panic or a stop of our own.
-                    return Err(error!(Protocol, "{:.1000}", refusal.to_string()));
+                    // Ignore the kind that the peer gives, so that its error is not mistaken for a
+                    // panic or a cancellation in this process.
+                    return Err(error!(Protocol, "{:.1000}", refusal.message));
                 }
-                // The peer may have closed it while it was idle.
+                // The peer may have closed the connection while it was idle, so try another.
                 Err(error) if reused && error.is_retryable() => {}
                 Err(error) => return Err(error),
             }
         }
     }
 
-    async fn dial(&self) -> Result<Connection> {
+    async fn connect(&self) -> Result<Connection> {
         ensure!(
             self.settings.secrets.are_set() || is_loopback(&self.address.host),
             Incompatible,
             "it is beyond loopback, and no shared secret is set"
         );
-        let stream = self.settings.network.connect(&self.address).await;
-        let stream = stream.map_err(|cause| error!(Unavailable, "cannot connect: {cause}"))?;
+        let stream = self.settings.network.connect(&self.address.host, self.address.port).await;
+        let stream =
+            stream.map_err(|cause| error!(Unavailable, "cannot connect").with_source(cause))?;
         Connection::as_client(stream, &self.settings.secrets).await
     }
 }

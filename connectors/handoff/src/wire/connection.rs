@@ -1,3 +1,5 @@
+//! One connection: its greeting, and the frames that follow.
+
 use std::io;
 use std::time::Duration;
 
@@ -8,16 +10,17 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 
 use super::limits::{self, MAX_REPLY_BYTES};
 use super::network::Stream;
-use super::{VERSION, without_stalling};
+use super::{Refusal, VERSION};
+use crate::blocking::run_blocking;
 use crate::secret::{Nonce, Purpose, Secrets, TAG_BYTES};
 
 const MAGIC: [u8; 8] = *b"kvrelay\0";
 const READ_BUFFER_BYTES: usize = 32 << 10;
 
-fn broken(cause: io::Error) -> Error {
+fn connection_error(cause: io::Error) -> Error {
     match cause.kind() {
         io::ErrorKind::UnexpectedEof => error!(Unavailable, "the peer closed the connection"),
-        _ => error!(Unavailable, "the connection broke: {cause}"),
+        _ => error!(Unavailable, "the connection broke").with_source(cause),
     }
 }
 
@@ -29,7 +32,7 @@ impl Connection {
         let (ours, theirs) = greet(&mut stream).await?;
         let challenge = [ours.0, theirs.0].concat();
         let proofs = secrets.tags(Purpose::Client, &challenge);
-        stream.write_all(proofs.as_flattened()).await.map_err(broken)?;
+        stream.write_all(proofs.as_flattened()).await.map_err(connection_error)?;
         let proof = read_array::<TAG_BYTES>(&mut stream).await?;
         ensure!(
             secrets.signer(Purpose::Server, &challenge, &proof).is_some(),
@@ -47,20 +50,25 @@ impl Connection {
             .chunks(TAG_BYTES)
             .find_map(|proof| secrets.signer(Purpose::Client, &challenge, proof));
         let proof = shared.map(|secret| secrets.tags(Purpose::Server, &challenge)[secret]);
-        stream.write_all(&proof.unwrap_or_default()).await.map_err(broken)?;
+        stream.write_all(&proof.unwrap_or_default()).await.map_err(connection_error)?;
         ensure!(shared.is_some(), Incompatible, "the peer has another shared secret");
         Ok(Self::new(stream))
     }
 
-    /// A stranger gets no buffer.
+    /// Call this only after the greeting, so that an unauthenticated connection costs no buffer.
     fn new(stream: Stream) -> Self {
         Self(BufReader::with_capacity(READ_BUFFER_BYTES, stream))
     }
 
-    pub(crate) async fn send<T: Serialize>(&mut self, message: &T) -> Result<()> {
+    /// Sends the reply to a request.
+    pub(crate) async fn reply(&mut self, reply: Result<impl Serialize>) -> Result<()> {
+        self.send(&reply.map_err(Refusal::from)).await
+    }
+
+    pub(super) async fn send<T: Serialize>(&mut self, message: &T) -> Result<()> {
         let mut frame = vec![0; 4];
         rmp_serde::encode::write(&mut frame, message)
-            .map_err(|cause| error!(Protocol, "a message cannot be encoded: {cause}"))?;
+            .map_err(|cause| error!(Protocol, "a message cannot be encoded").with_source(cause))?;
         let len = check_frame(frame.len() - 4, MAX_REPLY_BYTES)? as u32;
         frame[..4].copy_from_slice(&len.to_be_bytes());
         self.write(&frame).await
@@ -68,42 +76,47 @@ impl Connection {
 
     pub(crate) async fn receive<T: DeserializeOwned + Send + 'static>(
         &mut self,
-        most: usize,
+        limit: usize,
     ) -> Result<T> {
-        let len = check_frame(u32::from_be_bytes(read_array(&mut self.0).await?) as usize, most)?;
-        // The buffer grows with what arrives, not with what is announced.
+        let len = check_frame(u32::from_be_bytes(read_array(&mut self.0).await?) as usize, limit)?;
+        // Grow the buffer as bytes arrive, so that a peer cannot cause a large allocation just by
+        // announcing a length.
         let mut frame = Vec::with_capacity(len.min(READ_BUFFER_BYTES));
-        let received =
-            (&mut self.0).take(len as u64).read_to_end(&mut frame).await.map_err(broken)?;
+        let received = (&mut self.0)
+            .take(len as u64)
+            .read_to_end(&mut frame)
+            .await
+            .map_err(connection_error)?;
         ensure!(
             received == len,
             Unavailable,
             "the peer closed the connection after {received} of {len} bytes"
         );
         let decode = move || limits::decode(&frame);
-        // A description is checked as it is decoded, which takes a while for a large engine.
-        if len > READ_BUFFER_BYTES { without_stalling(decode).await } else { decode() }
-            .map_err(|cause| error!(Protocol, "the peer's message is malformed: {cause}"))
+        // Decoding a description also validates it, which is slow for an engine with many ranks.
+        if len > READ_BUFFER_BYTES { run_blocking(decode).await } else { decode() }
+            .map_err(|cause| error!(Protocol, "the peer's message is malformed").with_source(cause))
     }
 
     pub(crate) async fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.0.write_all(bytes).await.map_err(broken)
+        self.0.write_all(bytes).await.map_err(connection_error)
     }
 
-    /// Fills `bytes` unless the peer closes the connection first, and says how many it has filled.
-    /// The peer may take any time, as long as it is never silent for `patience`.
-    pub(crate) async fn fill(&mut self, bytes: &mut [u8], patience: Duration) -> Result<usize> {
-        let silent = |_| error!(TimedOut, "no byte came within peer_timeout_s, {patience:?}");
+    /// Fills `bytes`, or less if the peer closes the connection first, and returns the number of
+    /// bytes read. There is no overall deadline, but the peer must never be silent for `max_wait`.
+    pub(crate) async fn fill(&mut self, bytes: &mut [u8], max_wait: Duration) -> Result<usize> {
+        let silent = |_| error!(TimedOut, "no byte came within peer_timeout_s, {max_wait:?}");
         let mut filled = 0;
         while filled < bytes.len() {
             // Most short runs are in the buffer already, and need no timer.
             let buffered = !self.0.buffer().is_empty();
             let read = self.0.read(&mut bytes[filled..]);
-            let read = match buffered {
-                true => read.await,
-                false => tokio::time::timeout(patience, read).await.map_err(silent)?,
+            let read = if buffered {
+                read.await
+            } else {
+                tokio::time::timeout(max_wait, read).await.map_err(silent)?
             };
-            match read.map_err(broken)? {
+            match read.map_err(connection_error)? {
                 0 => break,
                 more => filled += more,
             }
@@ -112,12 +125,14 @@ impl Connection {
     }
 }
 
-/// Both ends send the magic, their version and a nonce. Every version starts with these twelve
-/// bytes, so that a mismatch can be named. Gives our nonce and theirs.
+/// Both ends send the magic, their version and a nonce. Returns our nonce and theirs.
+///
+/// Every version of the protocol starts with the magic and the version, so that an error can name
+/// both versions.
 async fn greet(stream: &mut Stream) -> Result<(Nonce, Nonce)> {
     let ours = Nonce::random()?;
     let greeting = [&MAGIC[..], &VERSION.to_be_bytes(), &ours.0].concat();
-    stream.write_all(&greeting).await.map_err(broken)?;
+    stream.write_all(&greeting).await.map_err(connection_error)?;
     ensure!(
         read_array(stream).await? == MAGIC,
         Incompatible,
@@ -134,10 +149,10 @@ async fn greet(stream: &mut Stream) -> Result<(Nonce, Nonce)> {
 
 async fn read_array<const N: usize>(stream: &mut (impl AsyncRead + Unpin)) -> Result<[u8; N]> {
     let mut bytes = [0; N];
-    stream.read_exact(&mut bytes).await.map(|_| bytes).map_err(broken)
+    stream.read_exact(&mut bytes).await.map(|_| bytes).map_err(connection_error)
 }
 
-fn check_frame(len: usize, most: usize) -> Result<usize> {
-    ensure!(len <= most, Protocol, "a frame has {len} bytes, and the most is {most}");
+fn check_frame(len: usize, limit: usize) -> Result<usize> {
+    ensure!(len <= limit, Protocol, "a frame has {len} bytes, and the most is {limit}");
     Ok(len)
 }

@@ -1,4 +1,4 @@
-//! How much a peer may ask this engine to decode. `docs/handoff.md` lists every limit.
+//! Limits on what a peer can make this engine decode. `docs/handoff.md` lists them all.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -6,24 +6,24 @@ use std::marker::PhantomData;
 use serde::de::{DeserializeOwned, Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-/// The largest is a read of 32,768 runs, which takes up to 768 KiB.
+/// The largest request is a read of 32,768 runs, which takes up to 768 KiB.
 pub(crate) const MAX_REQUEST_BYTES: usize = 1 << 20;
-/// The largest is a description.
+/// The largest reply is an engine's description.
 pub(crate) const MAX_REPLY_BYTES: usize = 64 << 20;
 pub(crate) const MAX_NESTING: usize = 32;
-/// As many as a `CacheLayout` can have.
+/// The most ranks that a `CacheLayout` can have.
 pub(crate) const MAX_RANKS: usize = 1024;
 pub(crate) const MAX_CONNECTIONS: usize = 16_384;
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, rmp_serde::decode::Error> {
     let mut decoder = rmp_serde::Deserializer::from_read_ref(bytes);
-    // It refuses the level that takes its count to 0.
+    // rmp-serde allows one level less than the depth that it is given.
     decoder.set_max_depth(MAX_NESTING + 1);
     T::deserialize(&mut decoder)
 }
 
-/// Reads one item for each rank. Too long a list is refused by its header, since checking even
-/// one rank's layout takes time and memory.
+/// Deserializes a list with one item for each rank. A list that is too long is refused by its
+/// length alone, because validating even one rank's layout takes time and memory.
 pub(super) fn by_rank<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     deserializer: D,
 ) -> Result<Vec<T>, D::Error> {

@@ -1,7 +1,10 @@
-//! Every request is idempotent, and is answered with a `Result` of the type that it names.
+//! The requests and replies. Every request is idempotent, and its reply is a `Result<T, Refusal>`.
+//!
+//! MessagePack encodes an enum variant by its name and a struct by the order of its fields. So
+//! renaming a variant or reordering fields here changes the protocol.
 
 use kvrelay_core::geometry::{CacheLayout, RankLayout};
-use kvrelay_core::{CacheIdentity, CacheSpec, Key, RegionId, Result, ensure};
+use kvrelay_core::{CacheIdentity, CacheSpec, Error, ErrorKind, Key, RegionId, Result, ensure};
 use serde::ser::SerializeStruct;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -9,33 +12,52 @@ use super::Address;
 use super::limits::by_rank;
 use crate::secret::Nonce;
 
-/// To an engine's scheduler.
+/// A request to an engine's scheduler.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum EngineRequest {
-    /// Gives its incarnation.
+    /// Replies with the engine's incarnation.
     Ping,
-    /// Gives a [`Description`].
+    /// Replies with an [`EngineDescription`].
     Describe,
-    /// Makes or renews a claim, and gives the `Duration` for which it stands.
+    /// Makes or renews a claim. Replies with the `Duration` for which the claim is valid.
     Claim { lease: Nonce, claim: Nonce, prefix: Key },
-    /// Ends a claim. With none named, it ends the lease if nobody has claimed it.
+    /// Ends a claim. If `claim` is `None`, ends the lease unless somebody has claimed it.
     Release { lease: Nonce, claim: Option<Nonce> },
 }
 
-/// To one rank.
+/// A request to one prefill rank.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum RankRequest {
-    /// Gives `()`.
+    /// Replies with `()`.
     Ping,
-    /// Waits until the lease's KV is final on this rank, and gives its `RemoteBlocks`.
-    /// `prefix` is the reader's own key for the prompt.
+    /// Waits until the lease's KV is final on this rank, and replies with a list of `RemoteBlocks`.
+    /// `prefix` is the key of the prompt, as the decoder computed it.
     Open { lease: Nonce, prefix: Key },
-    /// Gives `()`, followed by the raw bytes of the runs.
+    /// Replies with `()`, followed by the raw bytes of the runs. A run is a region, an offset and a
+    /// length.
     Read { lease: Nonce, runs: Vec<(RegionId, u64, u64)> },
-    /// Gives `()` if the lease has stood since it was opened.
+    /// Replies with `()` if the lease is still valid, which means that no block has changed since
+    /// `Open`.
     Confirm { lease: Nonce },
 }
 
+/// The error in a reply. It is a type of its own so that [`Error`] can gain fields without changing
+/// the protocol.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Refusal {
+    kind: ErrorKind,
+    pub(super) message: String,
+    connector: Option<String>,
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let connector = error.connector().map(str::to_owned);
+        Self { kind: error.kind(), message: error.to_string(), connector }
+    }
+}
+
+/// Where a prefill rank listens, and what its [transport](crate::Transport::description) tells peers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct RankDescription {
     pub(crate) address: Address,
@@ -43,9 +65,10 @@ pub(crate) struct RankDescription {
     pub(crate) transport: Vec<u8>,
 }
 
-/// All that a peer needs to plan and to connect. It does not grow with the pool.
+/// Everything that a peer needs to plan its copies and to connect to the engine's ranks. Its size
+/// does not grow with the pools.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Description {
+pub(crate) struct EngineDescription {
     pub(crate) incarnation: Nonce,
     pub(crate) transport: String,
     #[serde(deserialize_with = "layout", serialize_with = "with_named_identity")]
@@ -55,8 +78,9 @@ pub(crate) struct Description {
     pub(crate) ranks: Vec<RankDescription>,
 }
 
-/// Structs go as lists of their fields, and a reader refuses a list that is longer than it knows.
-/// The identity has grown, so it goes as a map, whose unknown keys an earlier release skips.
+/// Serializes the layout with its identity as a map. A struct is normally encoded as a list of
+/// fields, and a reader refuses a list that is longer than it expects. The identity has gained
+/// fields, and an earlier release skips the unknown keys of a map.
 fn with_named_identity<S: Serializer>(
     layout: &CacheLayout,
     serializer: S,
@@ -70,7 +94,7 @@ fn with_named_identity<S: Serializer>(
     fields.end()
 }
 
-/// Reads what a [`CacheLayout`] writes, but counts its ranks before it checks them.
+/// Deserializes a [`CacheLayout`], but limits the number of ranks before validating any of them.
 fn layout<'de, D: Deserializer<'de>>(deserializer: D) -> Result<CacheLayout, D::Error> {
     #[derive(Deserialize)]
     struct Fields {
@@ -88,8 +112,8 @@ fn layout<'de, D: Deserializer<'de>>(deserializer: D) -> Result<CacheLayout, D::
     check().map_err(serde::de::Error::custom)
 }
 
-impl Description {
-    /// Checks that every rank that it describes can be read from.
+impl EngineDescription {
+    /// Checks that the engine is a prefiller, and gives an address for each of its ranks.
     pub(crate) fn check_prefiller(&self) -> Result<()> {
         let (served, described) = (self.ranks.len(), self.layout.ranks().len());
         ensure!(
@@ -109,9 +133,9 @@ impl Description {
 #[cfg(test)]
 mod tests {
     use kvrelay_core::Dtype;
+    use kvrelay_testing_handoff::engine::MODEL;
 
     use super::*;
-    use crate::lab::engine::MODEL;
 
     /// The identity as the first release has it.
     #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -133,12 +157,12 @@ mod tests {
         let identity = cache.identity().clone().digest("weights", "a");
         let layout = CacheLayout::new(&cache.with_identity(identity), vec![rank]).unwrap();
         let (incarnation, transport) = (Nonce([1; 16]), "TcpConnector".to_owned());
-        let ours = Description { incarnation, transport, layout, ranks: Vec::new() };
+        let ours = EngineDescription { incarnation, transport, layout, ranks: Vec::new() };
         let bytes = rmp_serde::to_vec(&ours).unwrap();
-        assert_eq!(rmp_serde::from_slice::<Description>(&bytes).unwrap().layout, ours.layout);
+        assert_eq!(rmp_serde::from_slice::<EngineDescription>(&bytes).unwrap().layout, ours.layout);
 
         let theirs: FirstDescription = rmp_serde::from_slice(&bytes).unwrap();
-        let theirs: Description =
+        let theirs: EngineDescription =
             rmp_serde::from_slice(&rmp_serde::to_vec(&theirs).unwrap()).unwrap();
         assert_eq!(theirs.layout.spec().identity(), cache.identity());
     }

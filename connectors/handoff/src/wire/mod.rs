@@ -1,4 +1,6 @@
-//! The wire protocol: an authenticated greeting, then requests and replies in frames.
+//! The wire protocol. A connection starts with a greeting, in which both ends prove that they know
+//! the shared secret. Requests and replies follow, each a big-endian `u32` length and then
+//! MessagePack.
 
 mod address;
 mod client;
@@ -6,17 +8,20 @@ mod connection;
 pub(crate) mod limits;
 mod messages;
 pub(crate) mod network;
-mod off_thread;
 mod server;
-mod strangers;
+#[cfg(test)]
+mod tests;
+mod unauthenticated;
 
 pub(crate) use address::{Address, is_loopback};
 pub(crate) use client::Client;
 pub(crate) use connection::Connection;
-pub(crate) use messages::{Description, EngineRequest, RankDescription, RankRequest};
-pub(crate) use off_thread::without_stalling;
+pub(crate) use messages::{
+    EngineDescription, EngineRequest, RankDescription, RankRequest, Refusal,
+};
 pub(crate) use server::{Listener, Service};
-pub(crate) use strangers::Strangers;
+pub(crate) use unauthenticated::UnauthenticatedConnections;
 
-/// The version of the protocol and of the handle. It is independent of any release's.
+/// The version of the protocol and of the handle. It changes only when their format does, and not
+/// with each release.
 pub(crate) const VERSION: u32 = 1;

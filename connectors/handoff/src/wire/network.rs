@@ -1,7 +1,10 @@
-//! The only code that opens sockets and resolves names, so that tests and fuzzers can do neither.
+//! The only code that opens sockets and resolves names. Tests and fuzz targets replace it with a
+//! network in memory.
+
+// Only the feature `unstable` exports these items.
+#![cfg_attr(not(feature = "unstable"), allow(unreachable_pub))]
 
 use std::net::SocketAddr;
-use std::sync::LazyLock;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -9,36 +12,37 @@ use async_trait::async_trait;
 use futures_util::StreamExt;
 use futures_util::stream::{BoxStream, poll_fn};
 use rustix::net::sockopt;
-use rustix::process::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::limits::MAX_CONNECTIONS;
-use super::{Address, Strangers};
-
-pub(crate) trait Duplex: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Duplex for T {}
 
-pub(crate) type Stream = Box<dyn Duplex>;
-pub(crate) type Incoming = BoxStream<'static, io::Result<(Stream, SocketAddr)>>;
+/// One end of a connection.
+pub type Stream = Box<dyn Duplex>;
+/// The connections that a port accepts, each with the address that it comes from.
+pub type Incoming = BoxStream<'static, io::Result<(Stream, SocketAddr)>>;
 
-/// A bound port. Binding needs no runtime, and listening does.
-pub(crate) struct Port {
-    pub(crate) number: u16,
-    pub(crate) listen: Box<dyn FnOnce() -> io::Result<Incoming> + Send + Sync>,
+/// A port that is bound, but accepts no connections yet.
+pub struct BoundPort {
+    /// The port's number.
+    pub number: u16,
+    /// Starts accepting connections. Unlike binding, this needs a tokio runtime.
+    pub listen: Box<dyn FnOnce() -> io::Result<Incoming> + Send + Sync>,
 }
 
+/// The network that the handoff's protocol runs on.
 #[async_trait]
-pub(crate) trait Network: fmt::Debug + Send + Sync {
-    /// Port 0 takes a free one.
-    fn bind(&self, host: &str, port: u16) -> io::Result<Port>;
+pub trait Network: fmt::Debug + Send + Sync {
+    /// Binds `port`, or a free port if that is 0.
+    fn bind(&self, host: &str, port: u16) -> io::Result<BoundPort>;
 
-    async fn connect(&self, address: &Address) -> io::Result<Stream>;
+    /// Opens a connection.
+    async fn connect(&self, host: &str, port: u16) -> io::Result<Stream>;
 
-    async fn resolve(&self, name: &Address) -> io::Result<Vec<Address>>;
-
-    fn strangers(&self) -> &Strangers;
+    /// Returns the IP addresses of `host`.
+    async fn resolve(&self, host: &str, port: u16) -> io::Result<Vec<String>>;
 }
 
 /// The system's TCP and resolver.
@@ -50,7 +54,7 @@ fn without_delay(stream: TcpStream) -> io::Result<Stream> {
     Ok(Box::new(stream))
 }
 
-/// Without probes, a connection to a machine that has vanished would stay open for good.
+/// Without keepalive probes, a connection to a machine that has vanished would stay open for ever.
 fn with_keepalive(stream: TcpStream) -> io::Result<TcpStream> {
     const QUIET: Duration = Duration::from_secs(30);
     sockopt::set_socket_keepalive(&stream, true)?;
@@ -61,15 +65,7 @@ fn with_keepalive(stream: TcpStream) -> io::Result<TcpStream> {
 
 #[async_trait]
 impl Network for Sockets {
-    fn strangers(&self) -> &Strangers {
-        static STRANGERS: LazyLock<Strangers> = LazyLock::new(|| {
-            let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-            Strangers::with_room_for((descriptors / 4).min(MAX_CONNECTIONS as u64) as usize)
-        });
-        &STRANGERS
-    }
-
-    fn bind(&self, host: &str, port: u16) -> io::Result<Port> {
+    fn bind(&self, host: &str, port: u16) -> io::Result<BoundPort> {
         let socket = std::net::TcpListener::bind((host, port))?;
         socket.set_nonblocking(true)?;
         let number = socket.local_addr()?.port();
@@ -79,15 +75,15 @@ impl Network for Sockets {
             let prepare = |(stream, from)| Ok((without_delay(stream)?, from));
             Ok(accepted.map(move |accepted| accepted.and_then(prepare)).boxed())
         };
-        Ok(Port { number, listen: Box::new(listen) })
+        Ok(BoundPort { number, listen: Box::new(listen) })
     }
 
-    async fn connect(&self, Address { host, port }: &Address) -> io::Result<Stream> {
-        without_delay(with_keepalive(TcpStream::connect((host.as_str(), *port)).await?)?)
+    async fn connect(&self, host: &str, port: u16) -> io::Result<Stream> {
+        without_delay(with_keepalive(TcpStream::connect((host, port)).await?)?)
     }
 
-    async fn resolve(&self, Address { host, port }: &Address) -> io::Result<Vec<Address>> {
-        let sockets = tokio::net::lookup_host((host.as_str(), *port)).await?;
-        Ok(sockets.map(|socket| Address { host: socket.ip().to_string(), port: *port }).collect())
+    async fn resolve(&self, host: &str, port: u16) -> io::Result<Vec<String>> {
+        let sockets = tokio::net::lookup_host((host, port)).await?;
+        Ok(sockets.map(|socket| socket.ip().to_string()).collect())
     }
 }

@@ -1,3 +1,6 @@
+//! The answering end of the protocol: accepts connections, and passes their requests to a
+//! [`Service`].
+
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,11 +13,12 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::limits::{MAX_CONNECTIONS, MAX_REQUEST_BYTES};
-use super::network::{Port, Stream};
+use super::network::{BoundPort, Stream};
 use super::{Address, Connection};
-use crate::config::Settings;
+use crate::config::HandoffSettings;
 
-/// After a failed `accept`, as when the process is out of descriptors.
+/// The pause after a failed `accept`, which usually means that the process is out of file
+/// descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub(crate) trait Service: Send + Sync + 'static {
@@ -28,40 +32,41 @@ pub(crate) trait Service: Send + Sync + 'static {
     ) -> impl Future<Output = Result<()>> + Send;
 }
 
-/// A port that is bound at once, so that a clash stops start-up, and is served later.
+/// A port that is bound at once, so that a port in use fails the start-up, and is served later.
 pub(crate) struct Listener {
-    port: Port,
-    settings: Arc<Settings>,
+    port: BoundPort,
+    settings: Arc<HandoffSettings>,
     pub(crate) address: Address,
 }
 
 impl Listener {
-    pub(crate) fn bind(settings: &Arc<Settings>, port: u16) -> Result<Self> {
+    pub(crate) fn bind(settings: &Arc<HandoffSettings>, port: u16) -> Result<Self> {
         let host = &settings.bind_host;
         let port = settings.network.bind(host, port).map_err(|cause| {
-            error!(Config, "cannot listen on bind_host {host}, port {port}: {cause}")
+            error!(Config, "cannot listen on bind_host {host}, port {port}").with_source(cause)
         })?;
         let address = Address { host: settings.advertised_host.clone(), port: port.number };
         Ok(Self { port, settings: settings.clone(), address })
     }
 
-    /// Serves until it is cancelled, which closes every connection too.
+    /// Serves until the future is dropped, which also closes every connection.
     pub(crate) async fn serve(self, service: Arc<impl Service>) {
         let mut incoming = match (self.port.listen)() {
             Ok(incoming) => incoming,
             Err(cause) => return tracing::error!(%cause, "the handoff port cannot be served"),
         };
-        let (mut connections, strangers) = (JoinSet::new(), self.settings.network.strangers());
+        let (mut connections, unauthenticated) = (JoinSet::new(), &self.settings.unauthenticated);
         while let Some(accepted) = incoming.next().await {
             while connections.try_join_next().is_some() {}
             match accepted {
                 Ok((stream, from))
-                    if connections.len() < MAX_CONNECTIONS || strangers.evict_oldest() =>
+                    if connections.len() < MAX_CONNECTIONS || unauthenticated.evict_oldest() =>
                 {
                     let (settings, service) = (self.settings.clone(), service.clone());
-                    let evicted = strangers.add();
+                    let evicted = unauthenticated.add();
                     connections.spawn(async move {
-                        let Err(error) = converse(stream, evicted, &settings, &*service).await;
+                        let Err(error) =
+                            serve_connection(stream, evicted, &settings, &*service).await;
                         tracing::debug!(%from, %error, "a connection has ended");
                     });
                 }
@@ -70,8 +75,9 @@ impl Listener {
                 }
                 Err(cause) => {
                     kvrelay_core::warn_limited!(%cause, "a connection could not be accepted");
-                    // Strangers must not keep the last descriptors from a peer.
-                    strangers.evict_older_half();
+                    // Unauthenticated connections must not take the last file descriptors from real
+                    // peers.
+                    unauthenticated.evict_older_half();
                     tokio::time::sleep(ACCEPT_PAUSE).await;
                 }
             }
@@ -79,10 +85,10 @@ impl Listener {
     }
 }
 
-async fn converse(
+async fn serve_connection(
     stream: Stream,
     evicted: oneshot::Receiver<Infallible>,
-    settings: &Settings,
+    settings: &HandoffSettings,
     service: &impl Service,
 ) -> Result<Infallible> {
     let greeting = timeout(settings.peer_timeout, Connection::as_server(stream, &settings.secrets));
@@ -92,11 +98,12 @@ async fn converse(
         _ = evicted => return Err(error!(Unavailable, "it sent no greeting, and the port is full")),
     };
     loop {
-        // A peer that has vanished never closes its end, and one that is frozen takes no reply.
+        // Both waits need a timeout: a peer that has vanished never closes its end, and a frozen
+        // peer never reads its reply.
         let idle = |_| error!(TimedOut, "the peer has been idle for engine_ttl");
-        let request = timeout(settings.longest_silence, connection.receive(MAX_REQUEST_BYTES));
+        let request = timeout(settings.max_silence, connection.receive(MAX_REQUEST_BYTES));
         let request = request.await.map_err(idle)??;
         let answer = service.answer(request, &mut connection);
-        timeout(settings.longest_silence + settings.peer_timeout, answer).await.map_err(idle)??;
+        timeout(settings.max_silence + settings.peer_timeout, answer).await.map_err(idle)??;
     }
 }

@@ -4,10 +4,9 @@
 use std::time::Duration;
 
 use kvrelay::{Coverage, Ending, Prompt, TransferParams};
+use kvrelay_testing_handoff::engine::{Admitted, Engine, GROUP, pair, prompt};
 use pretty_assertions::assert_eq;
 use serde_json::json;
-
-use crate::engine::{Admitted, Engine, GROUP, pair, prompt};
 
 const BLOCKS_LEASED: u64 = 3;
 

@@ -1,8 +1,17 @@
-//! Two real engines hand off to each other on loopback.
+//! Real engines hand off to each other, and meet peers and clients that misbehave.
 
-mod engine;
+mod access;
+mod connection_limits;
+mod fake_peer;
+mod fuzz_seeds;
 mod leases;
+mod lifecycle;
 mod one_sided;
 mod params;
 mod peers;
 mod refusals;
+
+use kvrelay_testing_handoff::allocations::Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;

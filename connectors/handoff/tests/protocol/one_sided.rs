@@ -17,10 +17,9 @@ use kvrelay_handoff::{
     Channel, HandoffConfig, HandoffConnector, Read, RemoteRank, StoppedRead, Transport,
     TransportContext,
 };
+use kvrelay_testing_handoff::engine::{Engine, MODEL, prompt};
 use pretty_assertions::assert_eq;
 use tokio::sync::Notify;
-
-use crate::engine::{Engine, MODEL, prompt};
 
 /// Holds a read back until the test lets it through.
 #[derive(Default)]

@@ -1,10 +1,9 @@
 //! What a router and its clients can do to `kv_transfer_params`.
 
 use kvrelay::{Prompt, TransferParams};
+use kvrelay_testing_handoff::engine::{Engine, pair, prompt};
 use pretty_assertions::assert_eq;
 use serde_json::{Value, json};
-
-use crate::engine::{Engine, pair, prompt};
 
 fn fields(params: &TransferParams) -> Value {
     serde_json::from_str(&params.to_json()).unwrap()

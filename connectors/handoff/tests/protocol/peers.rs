@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use kvrelay::connector::Status;
 use kvrelay::{Dtype, Retention};
+use kvrelay_testing_handoff::engine::{Engine, MODEL, Model, pair, prompt};
 use pretty_assertions::assert_eq;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 use tokio::net::TcpSocket;
 
-use crate::engine::{Engine, MODEL, Model, pair, prompt};
 use crate::one_sided;
 
 /// Models that cannot pair with [`MODEL`], each with what a decoder of that one must say.

@@ -2,10 +2,9 @@
 
 use kvrelay::connector::Placeholder;
 use kvrelay::{Coverage, Prompt, TransferParams};
+use kvrelay_testing_handoff::engine::{Engine, pair, prompt};
 use pretty_assertions::assert_eq;
 use serde_json::json;
-
-use crate::engine::{Engine, pair, prompt};
 
 fn with_picture(digest: &str) -> Prompt {
     prompt(1).placeholder(Placeholder::new(3..12, digest))

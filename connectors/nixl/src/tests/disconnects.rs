@@ -4,12 +4,12 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use kvrelay_core::Coverage;
+use kvrelay_testing_handoff::engine::prompt;
 use nixl_sys::NotificationMap;
 use serde_json::json;
 
-use super::engine::prompt;
-use super::{behind, described, inspected, mute_agent};
-use crate::remote::Remote;
+use super::{behind, described, inspected, silent_agent};
+use crate::remote_agent::RemoteAgent;
 
 #[test]
 fn it_reconnects_while_an_old_channel_lives() {
@@ -18,7 +18,7 @@ fn it_reconnects_while_an_old_channel_lives() {
     assert_eq!(decoder.decode(prompt(1), &prefiller.prefill(prompt(1))), 39);
 
     let old_channel =
-        Remote::new(local.clone(), rmp_serde::from_slice(&description).unwrap()).unwrap();
+        RemoteAgent::new(local.clone(), rmp_serde::from_slice(&description).unwrap()).unwrap();
     local.agent.invalidate_remote_md(&old_channel.name).unwrap();
     assert_eq!(decoder.decode(prompt(2), &prefiller.prefill(prompt(2))), 0);
     assert_eq!(decoder.decode(prompt(3), &prefiller.prefill(prompt(3))), 39);
@@ -33,23 +33,23 @@ fn a_read_that_nixl_has_lost_track_of_keeps_its_blocks_until_the_prefiller_has_e
         "ucx_tcp_emulation": true,
         "ucx_backend_params": {"engine_config": "TLS=tcp", "ucx_error_handling_mode": "none"},
     }));
-    let mute = mute_agent();
-    let mut prefiller = behind(mute.clone());
-    let polled = mute.clone();
+    let silent = silent_agent();
+    let mut prefiller = behind(silent.clone());
+    let polled = silent.clone();
     let answer =
         move || polled.get_notifications(&mut NotificationMap::new().unwrap(), None).unwrap();
-    let usual_rest = std::mem::replace(&mut decoder.rest, Box::new(answer));
+    let usual_idle = std::mem::replace(&mut decoder.idle, Box::new(answer));
     assert_eq!(decoder.decode(prompt(1), &prefiller.prefill(prompt(1))), 39);
-    decoder.rest = usual_rest;
+    decoder.idle = usual_idle;
 
     let posts = || local.posts.load(Ordering::SeqCst);
     let admitted = decoder.admit(prompt(2), &prefiller.prefill(prompt(2)));
     let (hit, before) = (decoder.lookup(&admitted, &Coverage::default()), posts());
     assert!(decoder.start_load(&admitted, hit));
     decoder.until(|_| (posts() > before).then_some(()));
-    local.agent.invalidate_remote_md("mute").unwrap();
+    local.agent.invalidate_remote_md("silent").unwrap();
     // The channel is dropped once the read has failed.
-    decoder.until(|_| (local.remotes.channels_to("mute") == 0).then_some(()));
+    decoder.until(|_| (local.loaded_agents.channels_to("silent") == 0).then_some(()));
 
     decoder.clock.advance(Duration::from_secs(60));
     assert!(decoder.verdict().is_err());
@@ -61,5 +61,5 @@ fn a_read_that_nixl_has_lost_track_of_keeps_its_blocks_until_the_prefiller_has_e
     decoder.until_unpinned();
     assert_eq!(decoder.scheduler.stats().jobs_in_quarantine, 0);
     // It stands for a process that has ended, so it must not answer as it closes.
-    std::mem::forget(mute);
+    std::mem::forget(silent);
 }

@@ -12,9 +12,8 @@ use std::{env, fs};
 
 use kvrelay::connector::Status;
 use kvrelay::{Stack, TransferParams};
+use kvrelay_testing_handoff::engine::{Engine, MODEL, prompt};
 use serde_json::json;
-
-use super::engine::{Engine, MODEL, prompt};
 
 const ROLE: &str = "KVRELAY_TEST_ROLE";
 const FOLDER: &str = "KVRELAY_TEST_FOLDER";

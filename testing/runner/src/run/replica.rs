@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 use kvrelay::connector::Status;
 use kvrelay::registry::Registry;
 use kvrelay::{Hello, Result, error};
-use kvrelay_handoff::ReadTrap;
 use kvrelay_testing_engine::{Engine, Findings, Progress, Shape, Tally, build_stack};
 
 use super::events::Events;
@@ -19,6 +18,7 @@ use super::metrics::Collector;
 use super::protocol::{Command, Event, Setup, receive, send};
 use super::ranks::{FromRank, RankThreads, decode};
 use super::report::HeldRead;
+use crate::ReadTrap;
 
 /// How often an engine that waits looks at its deadlines and pending lookups.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -134,7 +134,7 @@ struct Replica<'a> {
     /// How long it has waited since anything moved. Time spent frozen does not count.
     waited: Duration,
     settles_owed: usize,
-    trap: Option<ReadTrap>,
+    trap: ReadTrap,
 }
 
 impl<'a> Replica<'a> {
@@ -142,7 +142,8 @@ impl<'a> Replica<'a> {
         let (mut inbox, sender) = Inbox::open(router)?;
         let setup = inbox.setup()?;
         let shape = Shape::new(&setup.model, &setup.engine, setup.demand)?;
-        let stack = build_stack(&shape, setup.side, registry)?;
+        let trap = ReadTrap::default();
+        let stack = trap.install(|| build_stack(&shape, setup.side, registry))?;
         let events = (!setup.engine.kv_events_config.is_null())
             .then(|| Events::start(&setup))
             .transpose()?;
@@ -171,7 +172,7 @@ impl<'a> Replica<'a> {
             stall: setup.stall,
             waited: Duration::ZERO,
             settles_owed: 0,
-            trap: None,
+            trap,
         };
         replica.become_healthy()?;
         Ok(replica)
@@ -226,7 +227,7 @@ impl<'a> Replica<'a> {
                 Command::Reject(params) => self.engine.scheduler.reject(params),
                 Command::Settle => self.settles_owed += 1,
                 Command::SetTrap { fault, endpoints } => self.set_trap(fault, endpoints),
-                Command::RemoveTrap => self.trap = None,
+                Command::RemoveTrap => self.trap.release(),
                 Command::Start(_) => {
                     return Err(error!(Protocol, "the router sent a second setup"));
                 }
@@ -237,10 +238,10 @@ impl<'a> Replica<'a> {
 
     fn set_trap(&mut self, fault: usize, endpoints: Vec<String>) {
         let inbox = self.to_inbox.clone();
-        self.trap = Some(ReadTrap::set(endpoints, move |bytes_landed, bytes| {
+        self.trap.arm(endpoints, move |bytes_landed, bytes| {
             let read = HeldRead { bytes_landed, bytes };
             let _ = inbox.send(Input::Event(Event::Trapped { fault, read }));
-        }));
+        });
     }
 
     /// Runs one batch on every rank, if there is one.

@@ -1,0 +1,138 @@
+//! Checks that this engine and a peer have compatible caches, before any byte moves between them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{join_all, try_join_all};
+use kvrelay_core::connector::{Link, Status};
+use kvrelay_core::geometry::CacheLayout;
+use kvrelay_core::plan::{Fabric, PeerPlan};
+use kvrelay_core::registry::Role;
+use kvrelay_core::{Clock, Result, error};
+
+use super::peer_table::{Peer, PeerTable};
+use crate::config::HandoffSettings;
+use crate::handle::LeaseRef;
+use crate::wire::{Address, Client, EngineDescription, EngineRequest, RankRequest};
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+const RECHECK_INTERVAL: Duration = Duration::from_secs(5);
+
+/// The addresses of the peer's ranks that this engine would read from, or the reason why the two
+/// engines are incompatible.
+type CheckResult = Result<Vec<Address>>;
+
+pub(super) type CheckedPeer = Arc<Peer<CheckResult>>;
+
+/// Checks each peer once and remembers the result. It also checks the config's `peers`
+/// periodically, for the connector's health.
+pub(crate) struct PeerChecker {
+    layout: CacheLayout,
+    peers: PeerTable<CheckResult>,
+}
+
+impl PeerChecker {
+    pub(crate) fn new(layout: CacheLayout, settings: Arc<HandoffSettings>, clock: Clock) -> Self {
+        Self { layout, peers: PeerTable::new(settings, clock) }
+    }
+
+    pub(super) fn peer(&self, lease: &LeaseRef) -> CheckedPeer {
+        self.peers.get(&lease.address, lease.incarnation)
+    }
+
+    pub(super) fn forget(&self, peer: &CheckedPeer) {
+        self.peers.forget(peer);
+    }
+
+    pub(super) async fn check(self: &Arc<Self>, peer: &CheckedPeer) -> CheckResult {
+        let (this, checked) = (self.clone(), peer.clone());
+        let plan = move |peer: EngineDescription| {
+            Ok(this.check_description(&peer).map_err(|error| checked.client.add_peer_to(error)))
+        };
+        self.peers.fetch_info(peer, plan).await?.clone()
+    }
+
+    fn check_description(&self, peer: &EngineDescription) -> CheckResult {
+        // The fabric affects how bytes move but not whether they can, so any fabric will do here.
+        let pair =
+            |prefiller, decoder| PeerPlan::for_engine(prefiller, decoder, Fabric::Stream).map(drop);
+        if self.peers.settings.role == Role::Producer {
+            return pair(&self.layout, &peer.layout).map(|()| Vec::new());
+        }
+        peer.check_prefiller()?;
+        pair(&peer.layout, &self.layout)?;
+        Ok(peer.ranks.iter().map(|rank| rank.address.clone()).collect())
+    }
+
+    /// Keeps the connector's status up to date with the configured peers, and drops idle peers. It
+    /// never returns.
+    pub(crate) async fn watch(self: Arc<Self>, link: Link) {
+        tokio::join!(self.peers.forget_idle(), self.watch_configured(&link));
+    }
+
+    async fn watch_configured(self: &Arc<Self>, link: &Link) {
+        let configured = &self.peers.settings.peers;
+        if configured.is_empty() {
+            return;
+        }
+        let mut statuses = vec![None; configured.len()];
+        loop {
+            let results = join_all(configured.iter().map(|name| self.check_configured(name))).await;
+            for (status, result) in statuses.iter_mut().zip(results) {
+                *status = Some(match (status.take(), result) {
+                    (_, Ok(())) => Status::Healthy,
+                    (_, Err(error)) if !error.is_retryable() => Status::Unhealthy(error),
+                    (None | Some(Status::NotReady(_)), Err(error)) => Status::NotReady(error),
+                    // A prefiller that has gone down only causes recomputes. Its decoders must not
+                    // become unhealthy with it.
+                    (Some(last), Err(_)) => last,
+                });
+            }
+            let severity = |status: &&Status| match status {
+                Status::Healthy => 0,
+                Status::NotReady(_) => 1,
+                _ => 2,
+            };
+            let worst =
+                statuses.iter().flatten().max_by_key(severity).cloned().unwrap_or(Status::Healthy);
+            let interval = if matches!(worst, Status::NotReady(_)) {
+                RETRY_INTERVAL
+            } else {
+                RECHECK_INTERVAL
+            };
+            link.set_status(worst);
+            tokio::time::sleep(interval).await;
+        }
+    }
+
+    /// Checks one entry of the config's `peers`. A DNS name can resolve to several engines. If any
+    /// of them answers and is incompatible, the check fails. Otherwise one compatible engine is
+    /// enough.
+    async fn check_configured(self: &Arc<Self>, name: &Address) -> Result<()> {
+        let resolved = self.peers.settings.network.resolve(&name.host, name.port).await;
+        let hosts = resolved.map_err(|cause| {
+            error!(Unavailable, "peer {name}: cannot resolve it").with_source(cause)
+        })?;
+        let results = join_all(hosts.into_iter().map(|host| async move {
+            let address = Address { host, port: name.port };
+            let incarnation = Client::new(address.clone(), self.peers.settings.clone())
+                .call(&EngineRequest::Ping)
+                .await?;
+            let ranks = self.check(&self.peers.get(&address, incarnation)).await?;
+            let ping = |rank| async move {
+                Client::new(rank, self.peers.settings.clone()).call::<()>(&RankRequest::Ping).await
+            };
+            try_join_all(ranks.into_iter().map(ping))
+                .await
+                .map(drop)
+                .map_err(|error| error.context(format_args!("a rank of {address}")))
+        }));
+        let decisive = results.await.into_iter().min_by_key(|result| match result {
+            Err(error) if !error.is_retryable() => 0,
+            Ok(()) => 1,
+            Err(_) => 2,
+        });
+        decisive
+            .unwrap_or_else(|| Err(error!(Unavailable, "peer {name}: it resolves to no address")))
+    }
+}

@@ -1,0 +1,301 @@
+//! The state machine of a prefiller's leases. The caller passes in the time, and nothing here does
+//! I/O.
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+use kvrelay_core::{Key, RequestId, Result, ensure, error};
+
+use crate::secret::Nonce;
+
+const MAX_CLAIMS: usize = 4096;
+
+/// Identifies the API call that a lease was granted for. A call with several prompts or samples
+/// gets a lease for each of them, but the router receives the handle of only one, so the other
+/// leases will never be claimed.
+pub(crate) enum ClientCall {
+    /// The engine named the call in `kv_transfer_params.kvrelay_call`.
+    Named(String),
+    /// The engine gave no name. Requests that have the same prompt and were in the engine at the
+    /// same time are then taken to be samples of one call.
+    Unnamed {
+        prefix: Key,
+        /// From the lease's own request to the last request that arrived before it finished. Two
+        /// requests were in the engine together if their ranges overlap.
+        requests: RangeInclusive<RequestId>,
+    },
+}
+
+impl ClientCall {
+    fn is_same_as(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Named(ours), Self::Named(theirs)) => ours == theirs,
+            (
+                Self::Unnamed { prefix, requests: ours },
+                Self::Unnamed { prefix: same, requests },
+            ) => prefix == same && ours.start() <= requests.end() && requests.start() <= ours.end(),
+            _ => false,
+        }
+    }
+}
+
+struct LeaseEntry<Hold> {
+    prefix: Key,
+    call: ClientCall,
+    /// Another lease of the same call has been released, so no decoder is expected to claim this
+    /// one.
+    surplus: bool,
+    /// When each claim expires, by its id. Before the first claim, the key `None` holds the time at
+    /// which the unclaimed lease expires.
+    claims: HashMap<Option<Nonce>, Instant>,
+    deadline: Instant,
+    _hold: Hold,
+}
+
+impl<Hold> LeaseEntry<Hold> {
+    fn is_valid(&self, now: Instant) -> bool {
+        now < self.deadline && self.claims.values().any(|until| now < *until)
+    }
+
+    /// Whether the lease ran out although a decoder was expected to release it.
+    fn has_expired(&self, now: Instant) -> bool {
+        !self.is_valid(now) && !self.surplus
+    }
+}
+
+/// The leases of one prefiller. Each owns a `Hold`, which keeps its blocks pinned and is dropped
+/// when the lease ends.
+pub(super) struct LeaseTable<Hold> {
+    duration: Duration,
+    max_duration: Duration,
+    /// How much longer a surplus lease lasts, in case it belongs to another call after all.
+    surplus_wait: Duration,
+    leases: HashMap<Nonce, LeaseEntry<Hold>>,
+}
+
+impl<Hold> LeaseTable<Hold> {
+    pub(super) fn new(duration: Duration, max_duration: Duration, surplus_wait: Duration) -> Self {
+        Self { duration, max_duration, surplus_wait, leases: HashMap::new() }
+    }
+
+    pub(super) fn grant(
+        &mut self,
+        lease: Nonce,
+        prefix: Key,
+        call: ClientCall,
+        hold: Hold,
+        now: Instant,
+    ) {
+        let claims = HashMap::from([(None, now + self.duration)]);
+        let deadline = now + self.max_duration;
+        self.leases.insert(
+            lease,
+            LeaseEntry { prefix, call, surplus: false, claims, deadline, _hold: hold },
+        );
+    }
+
+    /// Makes or renews a claim, and returns how long the claim is valid.
+    pub(super) fn claim(
+        &mut self,
+        lease: Nonce,
+        claim: Nonce,
+        prefix: Key,
+        now: Instant,
+    ) -> Result<Duration> {
+        let lease = self.leases.get_mut(&lease).filter(|lease| lease.is_valid(now));
+        let lease =
+            lease.ok_or_else(|| error!(Unavailable, "the lease has expired or was released"))?;
+        ensure!(lease.prefix == prefix, Protocol, "the lease is for another prompt");
+        if lease.claims.len() == MAX_CLAIMS {
+            lease.claims.retain(|_, until| now < *until);
+        }
+        ensure!(
+            lease.claims.len() < MAX_CLAIMS || lease.claims.contains_key(&Some(claim)),
+            Unavailable,
+            "the lease has {MAX_CLAIMS} claims"
+        );
+        lease.surplus = false;
+        lease.claims.remove(&None);
+        lease.claims.insert(Some(claim), now + self.duration);
+        Ok(self.duration)
+    }
+
+    /// Ends one claim, and ends the lease if that was its last. With `None`, ends the lease if
+    /// nobody has claimed it.
+    ///
+    /// A lease that has already run out is left to [`expire`](Self::expire), which counts it.
+    pub(super) fn release(&mut self, id: Nonce, claim: Option<Nonce>, now: Instant) {
+        let Some(lease) = self.leases.get_mut(&id).filter(|lease| lease.is_valid(now)) else {
+            return;
+        };
+        lease.claims.remove(&claim);
+        if !lease.is_valid(now)
+            && let Some(ended) = self.leases.remove(&id)
+        {
+            self.mark_siblings_surplus(&ended.call, now);
+        }
+    }
+
+    /// Shortens the unclaimed leases of `call` to `surplus_wait`.
+    fn mark_siblings_surplus(&mut self, call: &ClientCall, now: Instant) {
+        for lease in self.leases.values_mut().filter(|lease| lease.call.is_same_as(call)) {
+            if let Some(until) = lease.claims.get_mut(&None).filter(|until| now < **until) {
+                *until = (*until).min(now + self.surplus_wait);
+                lease.surplus = true;
+            }
+        }
+    }
+
+    /// Ends the leases that have run out, and returns how many of them a decoder was expected to
+    /// release.
+    pub(super) fn expire(&mut self, now: Instant) -> u64 {
+        let expired = self.leases.values().filter(|lease| lease.has_expired(now)).count();
+        self.leases.retain(|_, lease| lease.is_valid(now));
+        expired as u64
+    }
+
+    /// Ends a lease regardless of its claims, and returns whether it had expired.
+    pub(super) fn revoke(&mut self, lease: Nonce, now: Instant) -> bool {
+        self.leases.remove(&lease).is_some_and(|lease| lease.has_expired(now))
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.leases.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, Weak};
+
+    use kvrelay_core::{CacheIdentity, Dtype};
+
+    use super::*;
+
+    const LEASE: Nonce = Nonce([0; 16]);
+    const FIRST: Nonce = Nonce([1; 16]);
+    const SECOND: Nonce = Nonce([2; 16]);
+
+    fn key(model: &str) -> Key {
+        CacheIdentity::new(model, Dtype::Bf16).fingerprint()
+    }
+
+    fn unnamed(prompt: &str, request: u64, newest: u64) -> ClientCall {
+        let requests = RequestId::new(request)..=RequestId::new(newest);
+        ClientCall::Unnamed { prefix: key(prompt), requests }
+    }
+
+    /// Returns a table with one lease of 30 s that lasts 100 s at most, a weak reference to its
+    /// hold, and a function from seconds since the grant to an instant.
+    fn granted() -> (LeaseTable<Arc<()>>, Weak<()>, impl Fn(u64) -> Instant) {
+        let (start, hold) = (Instant::now(), Arc::new(()));
+        let weak = Arc::downgrade(&hold);
+        let mut leases = LeaseTable::new(
+            Duration::from_secs(30),
+            Duration::from_secs(100),
+            Duration::from_secs(2),
+        );
+        leases.grant(LEASE, key("p"), unnamed("p", 1, 3), hold, start);
+        (leases, weak, move |seconds| start + Duration::from_secs(seconds))
+    }
+
+    #[test]
+    fn an_unclaimed_lease_expires_and_cannot_be_claimed_late() {
+        let (mut leases, hold, at) = granted();
+        assert_eq!(leases.expire(at(29)), 0);
+        assert!(leases.claim(LEASE, FIRST, key("p"), at(30)).is_err());
+        assert_eq!((leases.expire(at(30)), hold.strong_count()), (1, 0));
+    }
+
+    #[test]
+    fn renewal_extends_it_up_to_its_longest_life() {
+        let (mut leases, _, at) = granted();
+        for second in [20, 40, 60, 80, 99] {
+            assert_eq!(
+                leases.claim(LEASE, FIRST, key("p"), at(second)),
+                Ok(Duration::from_secs(30))
+            );
+            assert_eq!(leases.expire(at(second)), 0);
+        }
+        assert_eq!(leases.expire(at(100)), 1);
+    }
+
+    #[test]
+    fn it_ends_with_its_last_claim_however_often_one_is_repeated() {
+        let (mut leases, hold, at) = granted();
+        for claim in [FIRST, FIRST, SECOND] {
+            leases.claim(LEASE, claim, key("p"), at(1)).unwrap();
+        }
+        leases.release(LEASE, Some(FIRST), at(2));
+        leases.release(LEASE, Some(FIRST), at(2));
+        assert_eq!(hold.strong_count(), 1);
+        leases.release(LEASE, Some(SECOND), at(2));
+        assert_eq!((hold.strong_count(), leases.expire(at(200))), (0, 0));
+    }
+
+    #[test]
+    fn a_rejection_ends_it_only_if_nobody_has_claimed_it() {
+        let (mut leases, hold, at) = granted();
+        leases.claim(LEASE, FIRST, key("p"), at(1)).unwrap();
+        leases.release(LEASE, None, at(2));
+        assert_eq!(hold.strong_count(), 1);
+
+        let (mut leases, hold, at) = granted();
+        leases.release(LEASE, None, at(2));
+        assert_eq!(hold.strong_count(), 0);
+    }
+
+    #[test]
+    fn a_release_that_comes_too_late_does_not_hide_the_expiry() {
+        let (mut leases, _, at) = granted();
+        leases.claim(LEASE, FIRST, key("p"), at(1)).unwrap();
+        leases.release(LEASE, Some(FIRST), at(31));
+        assert_eq!(leases.expire(at(31)), 1);
+    }
+
+    #[test]
+    fn only_claims_that_stand_count_towards_the_limit() {
+        let (mut leases, _, at) = granted();
+        let mut claim = |number: usize, second| {
+            leases.claim(LEASE, Nonce((number as u128).to_be_bytes()), key("p"), at(second))
+        };
+        for number in 0..MAX_CLAIMS {
+            assert!(claim(number, 1).is_ok());
+        }
+        assert_eq!(claim(MAX_CLAIMS, 2).unwrap_err().to_string(), "the lease has 4096 claims");
+        assert!(claim(0, 20).is_ok());
+        assert!(claim(MAX_CLAIMS, 31).is_ok());
+    }
+
+    #[test]
+    fn the_unclaimed_leases_of_a_call_end_soon_after_the_one_that_was_read() {
+        for (call, claimed, ends) in [
+            (unnamed("p", 2, 3), false, true),
+            (unnamed("p", 2, 3), true, false),
+            (unnamed("p", 4, 4), false, false),
+            (unnamed("other", 2, 3), false, false),
+            (ClientCall::Named("another call".to_owned()), false, false),
+        ] {
+            let (mut leases, _, at) = granted();
+            let (other, hold) = (Nonce([9; 16]), Arc::new(()));
+            leases.grant(other, key("p"), call, hold.clone(), at(0));
+            leases.claim(LEASE, FIRST, key("p"), at(1)).unwrap();
+            leases.release(LEASE, Some(FIRST), at(2));
+            if claimed {
+                leases.claim(other, SECOND, key("p"), at(3)).unwrap();
+            }
+            assert_eq!((leases.expire(at(4)), Arc::strong_count(&hold) == 1), (0, ends));
+            assert_eq!(leases.expire(at(40)), u64::from(!ends));
+        }
+    }
+
+    #[test]
+    fn another_prompt_cannot_claim_it() {
+        let (mut leases, _, at) = granted();
+        assert_eq!(
+            leases.claim(LEASE, FIRST, key("other"), at(1)).unwrap_err().to_string(),
+            "the lease is for another prompt"
+        );
+    }
+}

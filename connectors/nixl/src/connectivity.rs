@@ -1,0 +1,190 @@
+//! Works out which means other than TCP may connect UCX to a peer.
+//!
+//! UCX has no one-sided read over TCP. It emulates one with messages that the prefiller answers,
+//! and aborts the prefiller if the decoder has died by then. So reads that UCX would emulate over
+//! TCP take kvrelay's own TCP path instead.
+//!
+//! The rules here only exclude what is certainly absent. Where shared memory may or may not work,
+//! the transport finds out by a trial read with emulation turned off.
+
+use std::fs;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ucx_settings::UcxSettings;
+
+/// The names in `UCX_TLS` that cannot read another process's memory.
+const WITHOUT_READS: [&str; 5] = ["tcp", "self", "cuda_copy", "gdr_copy", "rocm_copy"];
+/// The names in `UCX_TLS` that need no RDMA device.
+const SHARED_MEMORY: [&str; 12] = [
+    "sm", "shm", "mm", "posix", "sysv", "cma", "knem", "xpmem", "cuda", "cuda_ipc", "rocm",
+    "rocm_ipc",
+];
+
+/// What the system offers to UCX.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Hardware {
+    boot_id: Option<String>,
+    has_rdma: bool,
+    has_multi_node_nvlink: bool,
+    /// Ordinary network interfaces, which UCX uses only for TCP.
+    interfaces: Vec<String>,
+}
+
+impl Hardware {
+    pub(crate) fn detect() -> Self {
+        Self {
+            boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id").ok(),
+            // A container sees the host's devices in /sys even when it cannot open them.
+            has_rdma: entries("/dev/infiniband").iter().any(|name| name.starts_with("uverbs")),
+            has_multi_node_nvlink: !entries("/dev/nvidia-caps-imex-channels").is_empty(),
+            interfaces: entries("/sys/class/net"),
+        }
+    }
+}
+
+fn entries(folder: impl AsRef<Path>) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
+}
+
+/// The means other than TCP that one agent may have. Peers get it in the agent's description.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Connectivity {
+    /// The agent may have an RDMA device, or has a backend other than UCX.
+    pub(crate) rdma: bool,
+    shared_memory: bool,
+    multi_node_nvlink: bool,
+    /// Identifies the machine. It is equal in all containers of one machine, and UCX uses it in the
+    /// same way to recognise a local peer.
+    boot_id: Option<String>,
+}
+
+/// How a decoder reads one peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ReadPath {
+    /// Every read goes through NIXL.
+    Nixl,
+    /// Shared memory may work from host to host, or CUDA IPC from GPU to GPU.
+    SharedMemory,
+    /// UCX has nothing but TCP, for this reason.
+    Tcp(&'static str),
+}
+
+impl Connectivity {
+    pub(crate) fn new(ucx: &UcxSettings, only_ucx: bool, hardware: &Hardware) -> Self {
+        let transports = ucx.get("TLS").unwrap_or("all");
+        let is_limited_to = |names: &[&[&str]]| {
+            transports.split(',').all(|name| names.iter().any(|names| names.contains(&name)))
+        };
+        let denies_rdma = transports
+            .strip_prefix('^')
+            .is_some_and(|denied| denied.split(',').any(|name| name == "ib"));
+        let has_only_interfaces = ucx.get("NET_DEVICES").is_some_and(|devices| {
+            devices.split(',').all(|name| hardware.interfaces.iter().any(|known| known == name))
+        });
+        let rdma_is_excluded =
+            is_limited_to(&[&WITHOUT_READS, &SHARED_MEMORY]) || denies_rdma || has_only_interfaces;
+        Self {
+            rdma: !only_ucx || (hardware.has_rdma && !rdma_is_excluded),
+            shared_memory: !is_limited_to(&[&WITHOUT_READS]),
+            multi_node_nvlink: hardware.has_multi_node_nvlink,
+            boot_id: hardware.boot_id.clone(),
+        }
+    }
+
+    /// Chooses how to read from `peer`. A peer of the first release sends no connectivity, and is
+    /// assumed to have the same as this agent.
+    pub(crate) fn path_to(&self, peer: Option<&Self>) -> ReadPath {
+        let peer = peer.unwrap_or(self);
+        let is_elsewhere =
+            matches!((&self.boot_id, &peer.boot_id), (Some(ours), Some(theirs)) if ours != theirs);
+        if self.rdma && peer.rdma {
+            ReadPath::Nixl
+        } else if !(self.shared_memory && peer.shared_memory) {
+            ReadPath::Tcp("UCX_TLS leaves UCX only TCP between the two engines")
+        } else if is_elsewhere && !(self.multi_node_nvlink && peer.multi_node_nvlink) {
+            ReadPath::Tcp(
+                "the prefiller is on another machine, and UCX has no RDMA device on one side",
+            )
+        } else {
+            ReadPath::SharedMemory
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ucx_settings::tests::settings;
+
+    fn connectivity(machine: &str, has_rdma: bool, variables: &[(&str, &str)]) -> Connectivity {
+        let hardware = Hardware {
+            boot_id: Some(machine.to_owned()),
+            has_rdma,
+            has_multi_node_nvlink: false,
+            interfaces: vec!["lo".to_owned(), "eth0".to_owned()],
+        };
+        Connectivity::new(&settings("{}", false, variables), true, &hardware)
+    }
+
+    #[test]
+    fn rdma_counts_unless_a_setting_certainly_excludes_it() {
+        for (variable, value, rdma) in [
+            ("UCX_TLS", "all", true),
+            ("UCX_TLS", "rc,cuda_copy,tcp", true),
+            ("UCX_TLS", "a_future_transport,tcp", true),
+            ("UCX_TLS", "^cuda_ipc,tcp", true),
+            ("UCX_TLS", "^ib", false),
+            ("UCX_TLS", "tcp,sm,cuda", false),
+            ("UCX_NET_DEVICES", "all", true),
+            ("UCX_NET_DEVICES", "eth0,mlx5_0:1", true),
+            ("UCX_NET_DEVICES", "^eth0", true),
+            ("UCX_NET_DEVICES", "lo,eth0", false),
+        ] {
+            assert_eq!(
+                connectivity("a", true, &[(variable, value)]).rdma,
+                rdma,
+                "{variable}={value}"
+            );
+            assert!(!connectivity("a", false, &[(variable, value)]).rdma);
+        }
+    }
+
+    #[test]
+    fn tcp_is_chosen_only_where_ucx_has_nothing_else() {
+        let (plain, rdma) = (connectivity("a", false, &[]), connectivity("a", true, &[]));
+        let tcp_only = connectivity("a", true, &[("UCX_TLS", "tcp,cuda_copy")]);
+        assert_eq!(rdma.path_to(Some(&connectivity("b", true, &[]))), ReadPath::Nixl);
+        assert_eq!(rdma.path_to(None), ReadPath::Nixl);
+        for (decoder, prefiller) in [(&plain, Some(&plain)), (&rdma, Some(&plain)), (&plain, None)]
+        {
+            assert_eq!(decoder.path_to(prefiller), ReadPath::SharedMemory);
+        }
+        let elsewhere = connectivity("b", false, &[]);
+        for (decoder, prefiller) in [
+            (&plain, Some(&elsewhere)),
+            (&rdma, Some(&elsewhere)),
+            (&rdma, Some(&tcp_only)),
+            (&tcp_only, None),
+        ] {
+            assert!(
+                matches!(decoder.path_to(prefiller), ReadPath::Tcp(_)),
+                "{decoder:?} {prefiller:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn another_backend_and_multi_node_nvlink_are_left_to_nixl() {
+        let ucx = settings("{}", false, &[]);
+        assert_eq!(
+            Connectivity::new(&ucx, false, &Hardware::default()).path_to(None),
+            ReadPath::Nixl
+        );
+        let linked =
+            |machine| Connectivity { multi_node_nvlink: true, ..connectivity(machine, false, &[]) };
+        assert_eq!(linked("a").path_to(Some(&linked("b"))), ReadPath::SharedMemory);
+    }
+}

@@ -1,1 +1,0 @@
-../../../handoff/tests/protocol/engine.rs

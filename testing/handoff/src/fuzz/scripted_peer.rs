@@ -1,0 +1,49 @@
+//! A peer that knows the secret, and answers each kind of request with the bytes that it is given.
+
+use crate::lab::Lab;
+use crate::wire::{Answer, EngineRequest, RankRequest, frame};
+
+pub(super) const ENGINE_PORT: u16 = 1;
+pub(super) const RANK_PORT: u16 = 2;
+
+/// The order of the replies in a script.
+#[derive(Clone, Copy)]
+enum Slot {
+    Describe,
+    Claim,
+    Open,
+    Read,
+    Confirm,
+    Release,
+    Ping,
+    RankPing,
+}
+
+/// Starts the peer. An empty reply means silence, and a missing one closes the connection.
+pub(super) fn start(lab: &Lab, replies: Vec<Vec<u8>>) {
+    let for_engine = replies.clone();
+    lab.serve(ENGINE_PORT, move |request| match request {
+        EngineRequest::Ping => answer(&for_engine, Slot::Ping),
+        EngineRequest::Describe => answer(&for_engine, Slot::Describe),
+        EngineRequest::Claim { .. } => answer(&for_engine, Slot::Claim),
+        EngineRequest::Release { .. } => answer(&for_engine, Slot::Release),
+    });
+    lab.serve(RANK_PORT, move |request| match request {
+        RankRequest::Ping => answer(&replies, Slot::RankPing),
+        RankRequest::Open { .. } => answer(&replies, Slot::Open),
+        RankRequest::Confirm { .. } => answer(&replies, Slot::Confirm),
+        RankRequest::Read { runs, .. } => {
+            let answer = answer(&replies, Slot::Read);
+            let bytes = if answer.closes { 0 } else { runs.iter().map(|run| run.2 as usize).sum() };
+            answer.followed_by(&vec![0x55; bytes])
+        }
+    });
+}
+
+fn answer(replies: &[Vec<u8>], slot: Slot) -> Answer {
+    match replies.get(slot as usize) {
+        Some(reply) if reply.is_empty() => Answer::default(),
+        Some(reply) => Answer::raw(frame(reply)),
+        None => Answer::default().then_close(),
+    }
+}

@@ -1,0 +1,54 @@
+//! The requests and replies. `connectors/handoff/src/wire/messages.rs` explains their fields.
+
+#![allow(missing_docs)]
+
+use kvrelay_core::geometry::CacheLayout;
+use kvrelay_core::{ErrorKind, Key};
+use serde::{Deserialize, Serialize};
+
+/// The random id of a lease, a claim or an incarnation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Nonce(#[serde(with = "serde_bytes")] pub [u8; 16]);
+
+/// A request to an engine's scheduler.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum EngineRequest {
+    Ping,
+    Describe,
+    Claim { lease: Nonce, claim: Nonce, prefix: Key },
+    Release { lease: Nonce, claim: Option<Nonce> },
+}
+
+/// A request to a prefill rank. A run is a region, an offset and a length.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum RankRequest {
+    Ping,
+    Open { lease: Nonce, prefix: Key },
+    Read { lease: Nonce, runs: Vec<(u32, u64, u64)> },
+    Confirm { lease: Nonce },
+}
+
+/// The error in a reply.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Refusal {
+    pub kind: ErrorKind,
+    pub message: String,
+    pub connector: Option<String>,
+}
+
+/// The reply to [`EngineRequest::Describe`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EngineDescription {
+    pub incarnation: Nonce,
+    pub transport: String,
+    pub layout: CacheLayout,
+    pub ranks: Vec<RankDescription>,
+}
+
+/// Where a prefill rank listens, and what its transport tells peers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RankDescription {
+    pub address: String,
+    #[serde(with = "serde_bytes")]
+    pub transport: Vec<u8>,
+}
