@@ -1,4 +1,4 @@
-//! Runs a connector's halves so that a panic ends that connector and not the engine.
+//! Wraps a scheduler connector or a worker connector, so that a panic ends that connector and not the engine.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -10,13 +10,13 @@ use kvrelay_core::connector::{
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::job::{LoadJob, SaveJob};
 use kvrelay_core::memory::Pools;
-use kvrelay_core::{CacheIdentity, Error, ErrorKind, Payload, Result, SourceId, error};
+use kvrelay_core::{CacheIdentity, Error, ErrorKind, Operation, Payload, Result, SourceId, error};
 
 /// A connector in its place in a stack.
 #[derive(Clone, Debug)]
 pub(crate) struct Member {
     pub(crate) name: String,
-    /// Where its keys stand in the config, if it came from one.
+    /// The path of the connector's keys in the config, or empty if there is no config.
     pub(crate) path: String,
     pub(crate) connector: Box<dyn Connector>,
 }
@@ -31,23 +31,24 @@ impl Member {
     }
 }
 
-/// Some values turn out wrong only at start-up, and their errors need the path all the same.
+/// Adds the connector's name to an error, and the config path to a config error. Some values
+/// turn out wrong only at start-up, after the parser that adds paths has run.
 fn locate(error: Error, name: &str, path: &str) -> Error {
     let has_path =
         error.kind() == ErrorKind::Config && error.connector().is_none() && !path.is_empty();
     if has_path { error.context(path) } else { error }.in_connector(name)
 }
 
-/// One half of a connector, or the error of the panic that ended it.
-pub(crate) struct Contained<Half: ?Sized> {
+/// A scheduler connector or a worker connector, or the error of the panic that ended it.
+pub(crate) struct Contained<Side: ?Sized> {
     pub(crate) source: SourceId,
     name: String,
     path: String,
     link: Option<Link>,
-    half: Result<Box<Half>>,
+    side: Result<Box<Side>>,
 }
 
-/// What a worker half said of its rank, or the earlier panic that keeps it from saying.
+/// What a worker connector's `attach` returned, or the error of its earlier panic.
 type Attached = Result<Payload>;
 
 fn catch<T>(name: &str, operation: &str, call: impl FnOnce() -> T) -> Result<T> {
@@ -65,45 +66,50 @@ fn catch<T>(name: &str, operation: &str, call: impl FnOnce() -> T) -> Result<T> 
     })
 }
 
-impl<Half: ?Sized> Contained<Half> {
+impl<Side: ?Sized> Contained<Side> {
     fn build(
         member: &Member,
         context: &Context,
         link: Option<Link>,
-        build: impl FnOnce() -> Result<Box<Half>>,
+        build: impl FnOnce() -> Result<Box<Side>>,
     ) -> Result<Self> {
         let name = context.name().to_owned();
-        let half =
-            catch(&name, "start-up", build)?.map_err(|error| locate(error, &name, &member.path))?;
-        Ok(Self { source: context.source(), name, path: member.path.clone(), link, half: Ok(half) })
+        let side = catch(&name, "start-up", build)?
+            .map_err(|error| locate(error, &name, &member.path).during(Operation::StartUp))?;
+        Ok(Self { source: context.source(), name, path: member.path.clone(), link, side: Ok(side) })
     }
 
-    fn call<T>(&mut self, operation: &str, call: impl FnOnce(&mut Half) -> T) -> Result<T> {
-        let half = self.half.as_mut().map_err(|error| error.clone())?;
-        catch(&self.name, operation, || call(half)).inspect_err(|panic| self.retire(panic.clone()))
+    fn call<T>(&mut self, operation: &str, call: impl FnOnce(&mut Side) -> T) -> Result<T> {
+        let side = self.side.as_mut().map_err(|error| error.clone())?;
+        catch(&self.name, operation, || call(side)).inspect_err(|panic| self.retire(panic.clone()))
     }
 
     fn retire(&mut self, panic: Error) {
-        self.link.iter().for_each(|link| link.set_status(Status::Unhealthy(panic.clone())));
-        // Its state may be half changed. Dropping it also ends its leases and jobs.
+        if let Some(link) = &self.link {
+            link.set_status(Status::Unhealthy(panic.clone()));
+        }
+        // The panic may have left the connector's state inconsistent. Dropping the connector also
+        // ends its leases and jobs.
         self.end(panic);
     }
 
     fn try_call<T>(
         &mut self,
-        operation: &str,
-        call: impl FnOnce(&mut Half) -> Result<T>,
+        method: &str,
+        operation: Operation,
+        call: impl FnOnce(&mut Side) -> Result<T>,
     ) -> Result<T> {
-        self.call(operation, call)?.map_err(|error| locate(error, &self.name, &self.path))
+        let result = self.call(method, call).flatten();
+        result.map_err(|error| locate(error, &self.name, &self.path).during(operation))
     }
 
     fn end(&mut self, why: Error) {
-        let half = std::mem::replace(&mut self.half, Err(why));
-        let _ = catch(&self.name, "drop", || drop(half));
+        let side = std::mem::replace(&mut self.side, Err(why));
+        let _ = catch(&self.name, "drop", || drop(side));
     }
 }
 
-impl<Half: ?Sized> Drop for Contained<Half> {
+impl<Side: ?Sized> Drop for Contained<Side> {
     fn drop(&mut self) {
         self.end(error!(Stopped, "it has shut down"));
     }
@@ -125,42 +131,45 @@ impl Contained<dyn WorkerConnector> {
 impl SchedulerConnector for Contained<dyn SchedulerConnector> {
     fn attach(&mut self, layout: &CacheLayout, ranks: &[Payload]) -> Result<()> {
         let ranks: Vec<Attached> = ranks.iter().map(Payload::decode).collect::<Result<_>>()?;
-        // One that has panicked stays out of service, and must not keep the others from attaching.
+        // A connector that has panicked stays out of service, and must not keep the others from attaching.
         match ranks.into_iter().collect::<Result<Vec<_>>>() {
-            _ if self.half.is_err() => {}
-            Ok(ranks) => self.try_call("attach", |half| half.attach(layout, &ranks))?,
+            _ if self.side.is_err() => {}
+            Ok(ranks) => {
+                self.try_call("attach", Operation::Attach, |side| side.attach(layout, &ranks))?
+            }
             Err(panic) => self.retire(panic),
         }
         Ok(())
     }
 
     fn add_request(&mut self, request: &RequestView) -> Intent {
-        self.call("add_request", |half| half.add_request(request)).unwrap_or_default()
+        self.call("add_request", |side| side.add_request(request)).unwrap_or_default()
     }
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
-        self.call("lookup", |half| half.lookup(request)).unwrap_or_else(Lookup::miss_because)
+        self.call("lookup", |side| side.lookup(request))
+            .unwrap_or_else(|panic| Lookup::miss_because(panic.during(Operation::Lookup)))
     }
 
     fn start_load(&mut self, request: &RequestView, load: &Load<'_>) -> Result<Task> {
-        self.try_call("start_load", |half| half.start_load(request, load))
+        self.try_call("start_load", Operation::Load, |side| side.start_load(request, load))
     }
 
     fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save> {
-        self.call("computed", |half| half.computed(request, progress)).unwrap_or_default()
+        self.call("computed", |side| side.computed(request, progress)).unwrap_or_default()
     }
 
     fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
-        self.call("request_finished", |half| half.request_finished(request, finish))
+        self.call("request_finished", |side| side.request_finished(request, finish))
             .unwrap_or_default()
     }
 
     fn job_ended(&mut self, outcome: Outcome) {
-        let _ = self.call("job_ended", |half| half.job_ended(outcome));
+        let _ = self.call("job_ended", |side| side.job_ended(outcome));
     }
 
     fn reset(&mut self, identity: &CacheIdentity) {
-        let _ = self.call("reset", |half| half.reset(identity));
+        let _ = self.call("reset", |side| side.reset(identity));
     }
 }
 
@@ -168,28 +177,28 @@ impl SchedulerConnector for Contained<dyn SchedulerConnector> {
 #[deny(clippy::missing_trait_methods)]
 impl WorkerConnector for Contained<dyn WorkerConnector> {
     fn attach(&mut self, pools: &Pools) -> Result<Payload> {
-        let attached: Attached = match &self.half {
-            Ok(_) => Ok(self.try_call("attach", |half| half.attach(pools))?),
+        let attached: Attached = match &self.side {
+            Ok(_) => Ok(self.try_call("attach", Operation::Attach, |side| side.attach(pools))?),
             Err(panic) => Err(panic.clone()),
         };
         Ok(Payload::encode(&attached))
     }
 
     fn load(&mut self, job: LoadJob) {
-        match &self.half {
-            Ok(_) => drop(self.call("load", |half| half.load(job))),
-            Err(error) => job.finish(Err(error.clone())),
+        if let Err(panic) = &self.side {
+            return job.finish(Err(panic.clone()));
         }
+        let _ = self.call("load", |side| side.load(job));
     }
 
     fn save(&mut self, job: SaveJob) {
-        match &self.half {
-            Ok(_) => drop(self.call("save", |half| half.save(job))),
-            Err(error) => job.finish(Err(error.clone())),
+        if let Err(panic) = &self.side {
+            return job.finish(Err(panic.clone()));
         }
+        let _ = self.call("save", |side| side.save(job));
     }
 
     fn message(&mut self, source: SourceId, message: &Payload) {
-        let _ = self.call("message", |half| half.message(source, message));
+        let _ = self.call("message", |side| side.message(source, message));
     }
 }

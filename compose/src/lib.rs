@@ -81,8 +81,8 @@ pub use messages::{FailedLoad, Hello, LoadId, Pin, Report, Step};
 pub use multi::MultiConnector;
 pub use relay::{Admission, BlockManager, Relay};
 pub use scheduler::{
-    BlockTables, Ending, Farewell, Finished, Health, Hit, LoadResult, Pins, Request, Scheduler,
-    SchedulerBuilder, Snapshot, Started, Stats, Usage, Verdict,
+    BlockTables, Ending, Farewell, Finished, Health, Hit, LoadResult, Phase, Pins, Request,
+    Scheduler, SchedulerBuilder, Snapshot, Started, Stats, Usage, Verdict,
 };
 pub use settings::FailurePolicy;
 pub use stack::Stack;

@@ -1,11 +1,13 @@
 //! What the two drivers say to each other. The engine carries it, in any serde format.
 
+use kvrelay_core::driver::JobEnd;
 use kvrelay_core::geometry::RankLayout;
-use kvrelay_core::job::{JobEnd, Piece};
+use kvrelay_core::job::Piece;
 use kvrelay_core::{BlockId, Error, GroupId, Payload, RankId, SourceId};
 use serde::{Deserialize, Serialize};
 
-/// One pin on one block. A block may have several, and each is taken off once.
+/// One reference that keeps the engine from reusing a block. A block may have several pins, and
+/// each is taken off once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Pin {
@@ -29,7 +31,7 @@ pub(crate) struct StepId(pub(crate) u64);
 pub(crate) enum JobKind {
     Load,
     Save {
-        /// Its request has finished.
+        /// The request has finished, so the engine writes to none of its blocks any more.
         sealed: bool,
     },
     /// The driver's own, for the bytes of a load's blocks that no piece fills.
@@ -43,13 +45,14 @@ pub(crate) struct JobSpec {
     pub(crate) source: SourceId,
     /// The engine's name for the request, for logs.
     pub(crate) request: String,
-    /// It starts when the device has finished this step and all before it.
+    /// The job starts when the device has finished this step and all before it.
     pub(crate) after: StepId,
     pub(crate) pieces: Vec<Piece>,
     pub(crate) payload: Payload,
 }
 
-/// A load that a request waits for in vain, for engines that must report it from their workers.
+/// A load that ended failed or short while its request was waiting. Every rank gets this with the
+/// next step, for engines such as vLLM that must report load failures from their workers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct FailedLoad {
@@ -57,13 +60,14 @@ pub struct FailedLoad {
     pub load: LoadId,
     /// The engine's name for its request.
     pub request: String,
-    /// The tokens that it resumes after, in the same blocks, if the load was only short.
+    /// The tokens that the request resumes after, in the same blocks, if the load was only short.
     pub short: Option<u32>,
     /// The blocks that do not hold what they were meant to.
     pub blocks: Vec<Pin>,
 }
 
-/// From the scheduler to every worker, in order.
+/// The scheduler's message to every worker for one engine step: the jobs to start and to stop.
+/// The engine must deliver steps in order.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Step {
     pub(crate) id: StepId,
@@ -74,7 +78,7 @@ pub struct Step {
 }
 
 impl Step {
-    /// Whether it carries nothing. An empty step that has no forward pass need not be sent.
+    /// Whether the step carries nothing. An empty step that has no forward pass need not be sent.
     pub fn is_empty(&self) -> bool {
         self.messages.is_empty()
             && self.jobs.is_empty()
@@ -83,7 +87,8 @@ impl Step {
     }
 }
 
-/// From one worker to the scheduler. Reports may be late, repeated or out of order, but not lost.
+/// A worker's message to the scheduler: the jobs that have ended on its rank.
+/// Reports may be late, repeated or out of order, but not lost.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     pub(crate) rank: RankId,
@@ -91,7 +96,8 @@ pub struct Report {
     pub(crate) device_failure: Option<Error>,
 }
 
-/// From one worker to the scheduler, whenever it has registered its memory.
+/// A worker's first message to the scheduler, which describes the rank's cache and connectors.
+/// A worker makes a new one whenever it registers its memory again.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub(crate) rank: RankId,

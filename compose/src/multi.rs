@@ -10,7 +10,7 @@ use kvrelay_core::{CacheIdentity, Payload, Result, SourceId, ensure, error};
 
 use crate::contained::{Contained, Member};
 
-/// Several connectors as one, in order of preference. It nests.
+/// Several connectors as one, in order of preference. A child may be a `MultiConnector` too.
 ///
 /// Every child sees every call. A hit is the union of their offers, and each piece is loaded by
 /// the first child that has it. A child that fails, panics or is slow to answer leaves the others
@@ -21,7 +21,7 @@ pub struct MultiConnector {
 }
 
 impl MultiConnector {
-    /// Adds a child after those that are preferred to it.
+    /// Adds a child. Earlier children are preferred for loads.
     #[must_use]
     pub fn with(self, child: impl Connector + 'static) -> Self {
         self.with_member(Member::new(child))
@@ -50,25 +50,25 @@ impl Connector for MultiConnector {
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
-        let halves = self
+        let children = self
             .children
             .iter()
             .map(|child| Contained::scheduler(child, &context.child(&child.name)));
-        Ok(Box::new(Children(halves.collect::<Result<_>>()?)))
+        Ok(Box::new(Children(children.collect::<Result<_>>()?)))
     }
 
     fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
-        let halves =
+        let children =
             self.children.iter().map(|child| Contained::worker(child, &context.child(&child.name)));
-        Ok(Box::new(Children(halves.collect::<Result<_>>()?)))
+        Ok(Box::new(Children(children.collect::<Result<_>>()?)))
     }
 }
 
-struct Children<Half: ?Sized>(Vec<Contained<Half>>);
+struct Children<Side: ?Sized>(Vec<Contained<Side>>);
 
-impl<Half: ?Sized> Children<Half> {
-    /// The child that is `source` or holds it. Sources are numbered depth first.
-    fn owner(&mut self, source: SourceId) -> Result<&mut Contained<Half>> {
+impl<Side: ?Sized> Children<Side> {
+    /// The child that is `source` or has `source` as a descendant. Sources are numbered depth first.
+    fn owner(&mut self, source: SourceId) -> Result<&mut Contained<Side>> {
         self.0
             .iter_mut()
             .rfind(|child| child.source <= source)
@@ -89,7 +89,9 @@ impl SchedulerConnector for Children<dyn SchedulerConnector> {
                 self.0.len(),
                 payloads.len()
             );
-            by_child.iter_mut().zip(payloads).for_each(|(list, payload)| list.push(payload));
+            for (list, payload) in by_child.iter_mut().zip(payloads) {
+                list.push(payload);
+            }
         }
         self.0.iter_mut().zip(by_child).try_for_each(|(child, ranks)| child.attach(layout, &ranks))
     }
@@ -104,7 +106,9 @@ impl SchedulerConnector for Children<dyn SchedulerConnector> {
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
         let mut lookup = Lookup::miss();
-        self.0.iter_mut().for_each(|child| lookup.add_child(child.source, child.lookup(request)));
+        for child in &mut self.0 {
+            lookup.add_child(child.source, child.lookup(request));
+        }
         lookup
     }
 
@@ -127,9 +131,9 @@ impl SchedulerConnector for Children<dyn SchedulerConnector> {
 
     fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
         let mut parting = Parting::default();
-        self.0.iter_mut().for_each(|child| {
-            parting.add_child(child.source, child.request_finished(request, finish))
-        });
+        for child in &mut self.0 {
+            parting.add_child(child.source, child.request_finished(request, finish));
+        }
         parting
     }
 
@@ -140,7 +144,9 @@ impl SchedulerConnector for Children<dyn SchedulerConnector> {
     }
 
     fn reset(&mut self, identity: &CacheIdentity) {
-        self.0.iter_mut().for_each(|child| child.reset(identity));
+        for child in &mut self.0 {
+            child.reset(identity);
+        }
     }
 }
 

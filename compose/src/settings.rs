@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum FailurePolicy {
-    /// It frees the request's blocks and looks it up again.
+    /// The engine frees the request's blocks and looks it up again.
     #[default]
     Recompute,
-    /// It ends the request with an error.
+    /// The engine ends the request with an error.
     Fail,
 }
 

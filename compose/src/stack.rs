@@ -1,7 +1,8 @@
 use std::time::Duration;
 
 use kvrelay_core::config::Json;
-use kvrelay_core::connector::{Connector, Context, Hub, Runtime};
+use kvrelay_core::connector::{Connector, Runtime};
+use kvrelay_core::driver::EngineContext;
 use kvrelay_core::registry::{Registry, Role};
 use kvrelay_core::{CacheSpec, Clock, Error, Result, error};
 use serde::Deserialize;
@@ -57,7 +58,8 @@ pub(crate) struct MultiConfig {
     connectors: Vec<Json>,
 }
 
-/// A checked tree of connectors with the drivers' settings. It has started nothing yet.
+/// A checked `--kv-transfer-config`: one connector or a tree of them, with the drivers' settings.
+/// Nothing is started until a driver is built from the stack.
 ///
 /// Build the same stack for the [`Scheduler`](crate::Scheduler) and for every [`Worker`](crate::Worker).
 #[derive(Clone, Debug)]
@@ -106,15 +108,14 @@ impl Stack {
         Self { runtime: Some(runtime), ..self }
     }
 
-    /// Sets `load_timeout_s`.
+    /// Sets `load_timeout_s`, for a stack that is built without a config.
     #[must_use]
-    #[doc(hidden)]
     pub fn with_load_timeout(mut self, timeout: Duration) -> Self {
         self.settings.load_timeout = timeout;
         self
     }
 
-    /// Its outermost connector.
+    /// The outermost connector.
     pub fn connector(&self) -> Box<dyn Connector> {
         self.root.connector.clone()
     }
@@ -123,9 +124,9 @@ impl Stack {
         Self { root, settings, engine_id, clock: Clock::default(), runtime: None }
     }
 
-    pub(crate) fn context(&self, cache: &CacheSpec, hub: &Hub) -> Context {
+    pub(crate) fn engine_context(&self, cache: &CacheSpec) -> EngineContext {
         let (clock, runtime) = (self.clock.clone(), self.runtime.clone());
-        Context::new(self.engine_id.clone(), cache.clone(), clock, runtime, hub, &self.root.name)
+        EngineContext::new(self.engine_id.clone(), cache.clone(), clock, runtime)
     }
 }
 

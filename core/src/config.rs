@@ -4,7 +4,7 @@
 mod numbers;
 #[cfg(feature = "schemars")]
 mod schema;
-mod syntax;
+pub(crate) mod syntax;
 
 use std::fmt;
 
@@ -12,8 +12,7 @@ pub use numbers::{Bounded, Seconds};
 use serde::de::{self, DeserializeOwned, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value};
-#[doc(hidden)]
-pub use syntax::syntax_error;
+use syntax::syntax_error;
 
 use crate::{Error, Result, error};
 

@@ -74,29 +74,30 @@ impl fmt::Display for Operation {
 /// assert_eq!(error.to_string(), "cannot write /mnt/kv: no space left");
 /// assert!(error.source().is_some_and(|source| source.is::<io::Error>()));
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+///
+/// Two errors are equal if their kinds, messages and connectors are.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Error {
     kind: ErrorKind,
     message: String,
     connector: Option<String>,
     #[serde(default)]
     operation: Option<Operation>,
+    // The wrapper keeps `Error` unwind safe. Only shared references to the source are given out.
     #[serde(skip)]
-    source: Source,
+    source: Option<Arc<AssertUnwindSafe<Source>>>,
 }
 
-/// Equality ignores the source, so that an error equals its copy in another process.
-// `Error` is unwind safe, and only shared references to the source are given out.
-#[derive(Clone, Debug, Default)]
-struct Source(Option<Arc<AssertUnwindSafe<Box<dyn std::error::Error + Send + Sync>>>>);
+type Source = Box<dyn std::error::Error + Send + Sync>;
 
-impl PartialEq for Source {
-    fn eq(&self, _: &Self) -> bool {
-        true
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind, &self.message, &self.connector)
+            == (other.kind, &other.message, &other.connector)
     }
 }
 
-impl Eq for Source {}
+impl Eq for Error {}
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -106,7 +107,7 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.source.0.as_ref().map(|source| &*source.0 as _)
+        self.source.as_ref().map(|source| &*source.0 as _)
     }
 }
 
@@ -114,7 +115,7 @@ impl Error {
     /// An error of `kind`. The message names the cause.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let message = message.to_string();
-        Self { kind, message, connector: None, operation: None, source: Source::default() }
+        Self { kind, message, connector: None, operation: None, source: None }
     }
 
     /// Keeps the underlying error, such as an [`std::io::Error`], and adds its text to the message.
@@ -125,7 +126,7 @@ impl Error {
     ) -> Self {
         let source = source.into();
         self.message = format!("{}: {source}", self.message);
-        self.source = Source(Some(Arc::new(AssertUnwindSafe(source))));
+        self.source = Some(Arc::new(AssertUnwindSafe(source)));
         self
     }
 

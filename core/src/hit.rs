@@ -1,12 +1,21 @@
 //! The one hit rule: what a request needs to resume after `t` tokens, and so what is worth saving.
+//!
+//! | Group | Needs, to resume after 100 tokens |
+//! |---|---|
+//! | Full attention | The KV of tokens `0..100` |
+//! | A sliding window of 32 | The KV of tokens `69..100` |
+//! | Recurrent | The state after exactly 100 tokens, written as the range `99..100` |
+//!
+//! A hit at 100 therefore does not imply a hit at 96, and the longest hit is not the minimum of
+//! each group's own longest.
 
 use std::ops::Range;
 
+use crate::driver::usable_local;
 use crate::{CacheSpec, Coverage, Group, GroupId, Result, Retention, TokenRanges, ensure};
 
 impl Group {
     /// The tokens that this group must have for a request to resume after `t` tokens.
-    #[doc(hidden)]
     pub fn needs(&self, t: u32) -> Range<u32> {
         match self.reach() {
             None => 0..t,
@@ -22,7 +31,7 @@ impl Group {
         self.needs(point).start.max(chunk_start(point, chunk))..point
     }
 
-    /// How many tokens before the resume point it needs, unless it needs all.
+    /// How many tokens before the resume point the group needs. `None` means all of them.
     fn reach(&self) -> Option<u32> {
         match self.retention() {
             Retention::Full => None,
@@ -31,7 +40,7 @@ impl Group {
         }
     }
 
-    /// The resume points that `held` serves.
+    /// The positions at which this group can resume if it has the tokens `held`.
     fn resume_points(&self, held: &TokenRanges) -> TokenRanges {
         let points = held.iter().filter_map(|range| {
             let first = match (range.start, self.reach()) {
@@ -45,24 +54,14 @@ impl Group {
     }
 }
 
-/// Where a prefiller stops, and where its decoder resumes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[doc(hidden)]
-pub struct HandoffPoint {
-    /// The prefiller computes this many prompt tokens.
-    pub stop: u32,
-    /// The decoder resumes after this many.
-    pub resume: u32,
-}
-
 impl CacheSpec {
     /// What every group must have for a request to resume after `t` tokens.
     pub fn needs(&self, t: u32) -> Coverage {
         self.groups().map(|(id, group)| (id, group.needs(t))).collect()
     }
 
-    /// The longest hit on `tokens` tokens: the engine computes the last itself, and more with a drafter.
+    /// The longest possible hit on a request of `tokens` tokens. The engine must compute the last
+    /// token itself to get logits, and a drafter may need more.
     pub fn longest_hit(&self, tokens: u32) -> u32 {
         let identity = self.identity();
         tokens.saturating_sub(identity.holdback.saturating_add(1).max(identity.lookahead))
@@ -70,7 +69,7 @@ impl CacheSpec {
 
     /// Handoffs come at multiples of this. Full attention serves every shorter hit as well, but a
     /// window or a state serves only the one that it was kept for.
-    fn handoff_step(&self) -> u32 {
+    pub(crate) fn handoff_step(&self) -> u32 {
         if self.groups().all(|(_, group)| group.retention() == Retention::Full) {
             1
         } else {
@@ -89,9 +88,12 @@ impl CacheSpec {
         Ok(())
     }
 
-    /// What a tier should save of one group at `point`: what it [needs](Self::needs) of the last
-    /// chunk, if that is `available`. A prompt that ends at `point` resumes before it, so a window
-    /// is kept from further back.
+    /// The tokens of group `id` that a tier should save under the key at `point`, or `None` if
+    /// they are not all `available`. They are what the group [needs](Self::needs) at `point`, cut
+    /// to the last chunk, since earlier chunks are saved under their own keys.
+    ///
+    /// A prompt of exactly `point` tokens resumes before `point`, so a sliding window is kept from
+    /// a little further back if those tokens are available.
     pub fn worth_keeping(
         &self,
         id: GroupId,
@@ -111,23 +113,10 @@ impl CacheSpec {
         (!least.is_empty() && kept.start <= least.start && kept.end == point)
             .then(|| page_start(group, kept.start)..point)
     }
-
-    /// How a prompt is handed off, unless it is too short for that. A recurrent state cannot be
-    /// rewound, so a prefiller that has one stops where the decoder resumes.
-    #[doc(hidden)]
-    pub fn handoff_point(&self, prompt_tokens: u32) -> Option<HandoffPoint> {
-        let resume = self.longest_hit(prompt_tokens) / self.handoff_step() * self.handoff_step();
-        let stop = if self.groups().any(|(_, group)| group.is_recurrent()) {
-            resume
-        } else {
-            prompt_tokens
-        };
-        (resume > 0).then_some(HandoffPoint { stop, resume })
-    }
 }
 
-/// The largest point up to `limit` at which the engine can resume, and at which `local` and `offers` together have all
-/// that every group needs.
+/// The longest hit of at most `limit` tokens: the largest position at which the engine can resume,
+/// and at which `local` and `offers` together have all that every group needs.
 pub fn resume_point(cache: &CacheSpec, local: &Coverage, offers: &[&Coverage], limit: u32) -> u32 {
     let step = cache.resume_step();
     let mut limit = limit;
@@ -143,54 +132,12 @@ pub fn resume_point(cache: &CacheSpec, local: &Coverage, offers: &[&Coverage], l
         let aligned =
             |range: Range<u32>| Some((range.end - 1) / step * step).filter(|t| *t >= range.start);
         let best = points.iter().rev().find_map(aligned).unwrap_or(0);
-        // A shorter hit may cut a local block that it counted on, so it is checked in its turn.
+        // A shorter hit may end inside a local block, which then cannot be shared. So check again.
         if best == limit {
             return best;
         }
         limit = best;
     }
-}
-
-/// The part of `local` that a request resuming after `t` tokens can share: whole blocks below `t`.
-/// It will write to the block that `t` cuts, so that one must be its own.
-#[doc(hidden)]
-pub fn usable_local(cache: &CacheSpec, local: &Coverage, t: u32) -> Coverage {
-    let shared = cache.groups().flat_map(|(id, group)| {
-        let size = if group.is_recurrent() { 1 } else { group.block_size() };
-        local
-            .group(id)
-            .within(0..t)
-            .map(move |range| (id, range.start.next_multiple_of(size)..range.end / size * size))
-    });
-    shared.collect()
-}
-
-/// Gives each piece of `missing` to the first of `offers` that has it. `None` if some is left over.
-#[doc(hidden)]
-pub fn assign(
-    cache: &CacheSpec,
-    missing: &Coverage,
-    offers: &[&Coverage],
-) -> Option<Vec<Coverage>> {
-    let mut left = missing.clone();
-    let mut shares = Vec::with_capacity(offers.len());
-    for offer in offers {
-        let mut share = Coverage::new();
-        for (id, wanted) in left.iter() {
-            let group = cache.group(id)?;
-            for range in offer.group(id).within(wanted.clone()) {
-                let end = if range.end == wanted.end {
-                    range.end
-                } else {
-                    range.end / group.granule() * group.granule()
-                };
-                share.insert(id, page_start(group, range.start)..end);
-            }
-        }
-        left.subtract(&share);
-        shares.push(share);
-    }
-    left.is_empty().then_some(shares)
 }
 
 /// The start of the chunk that has the last of `point` tokens.
@@ -199,7 +146,7 @@ fn chunk_start(point: u32, chunk: u32) -> u32 {
 }
 
 /// The first token from `token` on at which a source can take over.
-fn page_start(group: &Group, token: u32) -> u32 {
+pub(crate) fn page_start(group: &Group, token: u32) -> u32 {
     token.checked_next_multiple_of(group.granule()).unwrap_or(u32::MAX)
 }
 
@@ -209,6 +156,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::driver::{HandoffPoint, assign, handoff_point};
     use crate::{CacheIdentity, Dtype};
 
     fn cache(rules: &[Retention]) -> CacheSpec {
@@ -230,18 +178,21 @@ mod tests {
     #[test]
     fn a_prefiller_with_state_stops_where_the_decoder_resumes() {
         let (dense, hybrid) = (cache(&[Retention::Full]), cache(&[Retention::Recurrent]));
-        assert_eq!(dense.handoff_point(38), Some(HandoffPoint { stop: 38, resume: 37 }));
-        assert_eq!(hybrid.handoff_point(38), Some(HandoffPoint { stop: 37, resume: 37 }));
-        assert_eq!(hybrid.handoff_point(1), None);
+        assert_eq!(handoff_point(&dense, 38), Some(HandoffPoint { stop: 38, resume: 37 }));
+        assert_eq!(handoff_point(&hybrid, 38), Some(HandoffPoint { stop: 37, resume: 37 }));
+        assert_eq!(handoff_point(&hybrid, 1), None);
         let drafted = hybrid.with_identity(hybrid.identity().clone().drafter("mtp", 1, 2));
-        assert_eq!(drafted.handoff_point(38), Some(HandoffPoint { stop: 35, resume: 35 }));
+        assert_eq!(handoff_point(&drafted, 38), Some(HandoffPoint { stop: 35, resume: 35 }));
     }
 
     #[test]
     fn a_window_is_handed_off_where_the_decoder_can_resume() {
         let stepping = |rule, step| cache(&[rule]).resuming_at_multiples_of(step).unwrap();
         let window = |step| stepping(Retention::Window(128), step);
-        assert_eq!(window(16).handoff_point(1000), Some(HandoffPoint { stop: 1000, resume: 992 }));
+        assert_eq!(
+            handoff_point(&window(16), 1000),
+            Some(HandoffPoint { stop: 1000, resume: 992 })
+        );
         assert_eq!(window(32).check_hands_off_to(&window(16)), Ok(()));
         assert_eq!(
             window(1).check_hands_off_to(&window(16)).unwrap_err().to_string(),

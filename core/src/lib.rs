@@ -13,13 +13,14 @@
 //! | See what counts as a hit | [`hit`] |
 //! | See how two layouts pair | [`plan`] |
 //!
-//! Items hidden from these pages serve the drivers in `kvrelay`, and are not public API.
+//! The module [`driver`] serves the drivers in `kvrelay`, and is not stable API.
 
 mod cache;
 mod clock;
 pub mod config;
 pub mod connector;
 mod coverage;
+pub mod driver;
 mod error;
 pub mod events;
 pub mod geometry;
@@ -48,7 +49,7 @@ pub use ids::{
 pub use inventory as __inventory;
 pub use key::{Key, Prompt};
 #[doc(hidden)]
-pub use log_limit::{LogLimit, LogMeter};
+pub use log_limit::LogLimit;
 pub use params::TransferParams;
 pub use payload::Payload;
 

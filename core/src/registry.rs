@@ -18,13 +18,13 @@ use crate::{CacheSpec, Result, ensure, error};
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub enum Role {
-    /// It hands KV to decoders.
+    /// A prefiller, which hands KV to decoders.
     #[serde(rename = "kv_producer")]
     Producer,
-    /// It takes KV from prefillers.
+    /// A decoder, which takes KV from prefillers.
     #[serde(rename = "kv_consumer")]
     Consumer,
-    /// It does both.
+    /// Either, as each request asks.
     #[default]
     #[serde(rename = "kv_both")]
     Both,
@@ -34,21 +34,22 @@ pub enum Role {
 ///
 /// A plugin that only sets up a connector of another type, as a transport does, names that as `Built`.
 pub trait FromConfig<Built = Self>: Sized + 'static {
-    /// Its keys. Give it `#[serde(deny_unknown_fields)]`, so that a typo is an error.
+    /// The connector's config keys. Give the type `#[serde(deny_unknown_fields)]`, so that a typo is an error.
     type Config: DeserializeOwned;
 
-    /// Reads the keys. One that shares keys with others can [take](Json::take) its own out first.
+    /// Reads the keys. A connector whose keys belong to several structs can override this, and
+    /// [take](Json::take) some keys out first.
     fn read_config(json: &Json) -> Result<Self::Config> {
         json.read()
     }
 
     /// The JSON Schema of its keys, in draft 2020-12, which `kvrelay schema` prints. With the
-    /// feature `schemars`, `Json::schema_of` derives it. Without one, any keys pass there.
+    /// feature `schemars`, `Json::schema_of` derives it. Without a schema, the printed one allows any keys.
     fn schema() -> Option<Json> {
         None
     }
 
-    /// Checks the configuration. It starts nothing and allocates no cache.
+    /// Checks the configuration. This must start nothing and allocate no cache.
     fn from_config(config: Self::Config, role: Role) -> Result<Built>;
 }
 
@@ -99,7 +100,6 @@ impl Registration {
     }
 
     /// Builds the connector for `cache` from its extra config.
-    #[doc(hidden)]
     pub fn build(
         &self,
         config: &Json,
@@ -135,8 +135,7 @@ pub struct Registry {
 }
 
 impl Registry {
-    /// The name of the composite, which the stack's own parser builds.
-    #[doc(hidden)]
+    /// The name `MultiConnector`, which every registry has and no plugin can take.
     pub const MULTI_CONNECTOR: &str = "MultiConnector";
 
     /// Every connector that is linked into the program. Two of one name are an error.
@@ -160,8 +159,8 @@ impl Registry {
         Ok(self)
     }
 
-    /// Gives the error for a connector that this build leaves out some `advice` on how to get it.
-    #[doc(hidden)]
+    /// Records that this build leaves the connector `name` out. A config that names the connector
+    /// then gets `advice`, such as which feature to turn on, in its error.
     pub fn explain_absence(&mut self, name: &'static str, advice: &'static str) -> &mut Self {
         self.absent.insert(name, advice);
         self

@@ -7,8 +7,8 @@ use kvrelay::connector::{Placeholder, Status};
 use kvrelay::events::EventOptions;
 use kvrelay::{
     BlockId, BlockTables, CacheSpec, Coverage, Ending, ErrorKind, FailurePolicy, GroupId, Hit,
-    LoadId, LoadResult, Pins, Prompt, Report, Request, Result, Scheduler, Snapshot, Stack, Step,
-    TransferParams, ensure, error,
+    LoadId, LoadResult, Phase, Pins, Prompt, Report, Request, Result, Scheduler, Snapshot, Stack,
+    Step, TransferParams, ensure, error,
 };
 use pyo3::FromPyObject;
 use pyo3::pybacked::PyBackedBytes;
@@ -53,24 +53,14 @@ impl Progress {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
-    Waiting,
-    Loading(LoadId),
-    Running { computed: u32 },
-}
-
-struct Tracked {
-    handle: Request,
-    phase: Phase,
-}
-
+/// Translates vLLM's scheduler hooks into calls of the [`Scheduler`].
 pub(crate) struct Bridge {
-    requests: HashMap<String, Tracked>,
+    requests: HashMap<String, Request>,
     /// This step's lookups, each with vLLM's own hit.
     hits: HashMap<String, (u32, Hit)>,
     /// The request that vLLM has parked for each load.
     parked: HashMap<LoadId, String>,
+    /// The requests for vLLM's `finished_recving`.
     pub(crate) received: Vec<String>,
     /// Why the last lookup's request must end with an error, if it must.
     pub(crate) refusal: Option<String>,
@@ -82,7 +72,7 @@ pub(crate) struct Bridge {
 }
 
 impl Bridge {
-    /// With `hash_block_size`, it makes cache events for vLLM's hashes of that many tokens.
+    /// With `hash_block_size`, the scheduler makes cache events for vLLM's hashes of that many tokens.
     pub(crate) fn start(
         config: &str,
         greetings: Vec<Greeting>,
@@ -119,7 +109,7 @@ impl Bridge {
         })
     }
 
-    /// The listed peer that start-up still waits for. One that cannot pair is an error.
+    /// The listed peer that start-up still waits for. A peer that cannot pair is an error.
     pub(crate) fn awaited_peer(&self) -> Result<Option<String>> {
         let mut awaited = None;
         for connector in self.driver.health().connectors {
@@ -134,7 +124,7 @@ impl Bridge {
         Ok(awaited)
     }
 
-    /// Returns how many of its prompt's tokens vLLM is to compute.
+    /// Returns how many of the prompt's tokens vLLM is to compute.
     pub(crate) fn add_request(
         &mut self,
         name: String,
@@ -143,17 +133,17 @@ impl Bridge {
     ) -> Result<u32> {
         let handle = self.driver.add_request(&name, prompt, params)?;
         let stop_at = handle.stop_at();
-        self.requests.insert(name, Tracked { handle, phase: Phase::Waiting });
+        self.requests.insert(name, handle);
         Ok(stop_at)
     }
 
     /// The placeholders in the request's keys, which may be its prefiller's.
     pub(crate) fn placeholders(&mut self, name: &str) -> Result<Vec<Placeholder>> {
-        self.driver.placeholders(&find(&mut self.requests, name)?.handle)
+        self.driver.placeholders(find(&self.requests, name)?)
     }
 
     pub(crate) fn set_block_hashes(&mut self, name: &str, hashes: &[PyBackedBytes]) -> Result<()> {
-        self.driver.append_block_hashes(&find(&mut self.requests, name)?.handle, hashes)
+        self.driver.append_block_hashes(find(&self.requests, name)?, hashes)
     }
 
     /// The tokens that connectors have beyond vLLM's own `local` ones, once they have answered.
@@ -167,15 +157,15 @@ impl Bridge {
     ) -> Result<Option<u32>> {
         // A forced reset preempts between steps, so this may be the first that we hear of it.
         self.preempt(name)?;
-        let tracked = find(&mut self.requests, name)?;
-        self.driver.append_tokens(&tracked.handle, new_tokens)?;
+        let request = find(&self.requests, name)?;
+        self.driver.append_tokens(request, new_tokens)?;
         let held = local_coverage(&self.cache, local);
         let hit = match may_load {
-            true => self.driver.lookup(&tracked.handle, &held)?,
-            false => Some(self.driver.local_hit(&tracked.handle, &held)?),
+            true => self.driver.lookup(request, &held)?,
+            false => Some(self.driver.local_hit(request, &held)?),
         };
         let Some(hit) = hit else { return Ok(None) };
-        if let Some(reason) = self.driver.refusal(&tracked.handle, &hit)? {
+        if let Some(reason) = self.driver.refusal(request, &hit)? {
             self.refusal = Some(reason.to_string());
             return Ok(None);
         }
@@ -204,9 +194,8 @@ impl Bridge {
             "vLLM resumes request {name} after {} tokens, and the hit serves {resume}",
             local + external
         );
-        let tracked = find(&mut self.requests, name)?;
-        let started = self.driver.start_load(&tracked.handle, hit, tables)?;
-        tracked.phase = started.load.map_or(Phase::Running { computed: resume }, Phase::Loading);
+        let request = find(&self.requests, name)?;
+        let started = self.driver.start_load(request, hit, tables)?;
         self.pin(started.pins);
         let Some(load) = started.load else {
             // A window of one token needs no bytes, and vLLM parks the request all the same.
@@ -218,7 +207,7 @@ impl Bridge {
     }
 
     pub(crate) fn step(&mut self, preempted: &[String], progress: &[Progress]) -> Result<Step> {
-        // An offer keeps what it offers, and vLLM looks up again before each admission.
+        // A hit keeps entries from eviction, and vLLM looks up again before each admission.
         self.hits.clear();
         preempted.iter().try_for_each(|name| self.preempt(name))?;
         progress.iter().try_for_each(|progress| self.advance(progress, &progress.snapshots()))?;
@@ -228,7 +217,9 @@ impl Bridge {
     }
 
     pub(crate) fn handle_reports(&mut self, reports: Vec<Report>) {
-        reports.into_iter().for_each(|report| self.driver.handle_report(report));
+        for report in reports {
+            self.driver.handle_report(report);
+        }
         self.collect();
     }
 
@@ -240,11 +231,10 @@ impl Bridge {
         self.collect();
         self.advance(progress, &[])?;
         self.hits.remove(&progress.name);
-        let Some(tracked) = self.requests.remove(&progress.name) else { return Ok(None) };
-        let ran = matches!(tracked.phase, Phase::Running { .. });
+        let Some(request) = self.requests.remove(&progress.name) else { return Ok(None) };
+        let ran = matches!(self.driver.phase(&request)?, Phase::Running(_));
         let states = if ran { progress.snapshots() } else { Vec::new() };
-        let farewell =
-            self.driver.request_finished(tracked.handle, ending, &progress.tables, &states);
+        let farewell = self.driver.request_finished(request, ending, &progress.tables, &states);
         self.pin(farewell.pins);
         Ok(farewell.kv_transfer_params)
     }
@@ -260,21 +250,20 @@ impl Bridge {
     }
 
     fn preempt(&mut self, name: &str) -> Result<()> {
-        let tracked = find(&mut self.requests, name)?;
-        if std::mem::replace(&mut tracked.phase, Phase::Waiting) != Phase::Waiting {
-            self.driver.preempt(&tracked.handle)?;
+        let request = find(&self.requests, name)?;
+        if self.driver.phase(request)?.has_blocks() {
+            self.driver.preempt(request)?;
         }
         Ok(())
     }
 
     fn advance(&mut self, progress: &Progress, snapshots: &[Snapshot]) -> Result<()> {
-        let tracked = find(&mut self.requests, &progress.name)?;
-        self.driver.append_tokens(&tracked.handle, &progress.new_tokens)?;
-        let Phase::Running { computed } = &mut tracked.phase else { return Ok(()) };
-        if progress.computed > *computed || !snapshots.is_empty() {
-            *computed = progress.computed.max(*computed);
-            let pins =
-                self.driver.computed(&tracked.handle, *computed, &progress.tables, snapshots)?;
+        let request = find(&self.requests, &progress.name)?;
+        self.driver.append_tokens(request, &progress.new_tokens)?;
+        let Phase::Running(before) = self.driver.phase(request)? else { return Ok(()) };
+        if progress.computed > before || !snapshots.is_empty() {
+            let computed = progress.computed.max(before);
+            let pins = self.driver.computed(request, computed, &progress.tables, snapshots)?;
             self.pin(pins);
         }
         Ok(())
@@ -284,32 +273,26 @@ impl Bridge {
         self.pins.extend(pins.iter().map(|pin| pin.block.get()));
     }
 
-    /// vLLM must hear once of each parked request. It reads failures before it hands us the
-    /// workers' reports, so the next step takes those that a request awaits to the workers, which
-    /// report them. Every other verdict is `received` here.
+    /// Takes the driver's verdicts and unpins. vLLM must hear exactly once of each request that it
+    /// has parked for a load.
+    ///
+    /// vLLM reads load failures before it gives us the workers' reports, so a failure that we added
+    /// here would be ignored. The next step therefore carries an awaited failure to the workers,
+    /// which report it. Every other verdict goes into `received`.
     fn collect(&mut self) {
         let finished = self.driver.get_finished();
         self.unpins.extend(finished.unpins.iter().map(|pin| pin.block.get()));
         for verdict in finished.loads {
             let Some(name) = self.parked.remove(&verdict.load) else { continue };
-            let awaits = |tracked: &&mut Tracked| tracked.phase == Phase::Loading(verdict.load);
-            match (self.requests.get_mut(&name).filter(awaits), verdict.result) {
-                (None, _) => self.received.push(name),
-                (Some(tracked), LoadResult::Complete(computed)) => {
-                    tracked.phase = Phase::Running { computed };
-                    self.received.push(name);
-                }
-                (Some(tracked), LoadResult::Short(computed)) => {
-                    tracked.phase = Phase::Running { computed }
-                }
-                (Some(tracked), LoadResult::Failed(..)) => tracked.phase = Phase::Waiting,
+            if !verdict.awaited || matches!(verdict.result, LoadResult::Complete(_)) {
+                self.received.push(name);
             }
         }
     }
 }
 
-fn find<'a>(requests: &'a mut HashMap<String, Tracked>, name: &str) -> Result<&'a mut Tracked> {
-    requests.get_mut(name).ok_or_else(|| error!(Misuse, "request {name} is not known"))
+fn find<'a>(requests: &'a HashMap<String, Request>, name: &str) -> Result<&'a Request> {
+    requests.get(name).ok_or_else(|| error!(Misuse, "request {name} is not known"))
 }
 
 /// What vLLM's hit of `tokens` has: the whole blocks under each window, and the state at its end.

@@ -3,7 +3,7 @@ use kvrelay_core::{BlockId, Coverage, GroupId, RequestId};
 use crate::{BlockTables, Hit, Pin};
 
 /// An engine's allocator, which keeps each request's block tables. A [`Relay`](crate::Relay)
-/// calls it, in the right order.
+/// calls these methods, in the right order.
 ///
 /// A block is free when no table and no pin has it.
 pub trait BlockManager {
@@ -15,7 +15,7 @@ pub trait BlockManager {
 
     /// Gives a request that has no blocks its tables: the cached blocks under [`Hit::shared`],
     /// and fresh ones under [`Hit::missing`] and as far beyond as the engine likes. If there is no
-    /// room, it takes nothing and returns false.
+    /// room, take nothing and return false.
     ///
     /// The fresh blocks hold nothing yet, so they must not enter the prefix cache here.
     fn allocate(&mut self, request: RequestId, tokens: &[u32], hit: &Hit) -> bool;
@@ -23,7 +23,7 @@ pub trait BlockManager {
     /// The block at `place` in the request's table of `group`, as for [`BlockTables::block`].
     fn block(&self, request: RequestId, group: GroupId, place: u32) -> Option<BlockId>;
 
-    /// Drops the request's tables. It is called once for each allocation that succeeded.
+    /// Drops the request's tables. Called once for each allocation that succeeded.
     fn free(&mut self, request: RequestId);
 
     /// Adds a reference to a block that is in a table.

@@ -2,7 +2,6 @@
 
 mod blocks;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,37 +11,29 @@ use kvrelay_core::memory::RankMemory;
 use kvrelay_core::{CacheSpec, Error, Prompt, RankId, RequestId, Result, TransferParams, ensure};
 
 use crate::{
-    Ending, FailurePolicy, Farewell, LoadId, LoadResult, Pin, Request, Scheduler, SchedulerBuilder,
-    Snapshot, Stack, Verdict, Worker,
+    Ending, Farewell, LoadResult, Phase, Pin, Request, Scheduler, SchedulerBuilder, Snapshot,
+    Stack, Worker,
 };
 
-/// Whether a request can run. It is exhaustive, because an engine must handle every case.
+/// Whether a request can run, as [`Relay::admit`] answers. The enum is exhaustive, because an engine must handle every case.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub enum Admission {
-    /// It has its blocks, and they hold this many of its tokens. Compute on from there.
+    /// The request has its blocks, and they hold this many of its tokens. Compute on from there.
     Ready(u32),
     /// A lookup or a load is under way. Ask again after a [`poll`](Relay::poll).
     Pending,
     /// [`BlockManager::allocate`] found no room. Ask again when blocks have been freed.
     NoRoom,
-    /// Its load failed and `kv_load_failure_policy` is `fail`, or it is
-    /// [refused](Scheduler::refusal). Finish it as aborted.
-    Failed(Error),
-}
-
-#[derive(Debug)]
-enum Stage {
-    Loading(LoadId),
-    Running(u32),
-    /// Its blocks are freed already.
+    /// The load failed and `kv_load_failure_policy` is `fail`, or the request is
+    /// [refused](Scheduler::refusal). Finish the request as aborted.
     Failed(Error),
 }
 
 /// A [`Scheduler`] and a [`Worker`] in one, for an engine that has one rank and waits for each
 /// forward pass to end. No call waits for I/O.
 ///
-/// It owns the engine's [`BlockManager`], and so does the bookkeeping itself: it puts pins on
+/// The relay owns the engine's [`BlockManager`], and so does the bookkeeping itself: it puts pins on
 /// before blocks are freed, matches verdicts to attempts, and starts over after a failed load.
 /// There are no steps, reports or fences to carry.
 ///
@@ -54,15 +45,13 @@ pub struct Relay<B> {
     scheduler: Scheduler,
     worker: Worker,
     blocks: B,
-    /// A request that is not here has no blocks, and is looked up next.
-    stages: BTreeMap<RequestId, Stage>,
     first_lookup_deadline: Option<Instant>,
     /// The last poll, or a call since, changed what `admit` would answer.
-    stirred: bool,
+    admission_changed: bool,
 }
 
 impl<B: BlockManager> Relay<B> {
-    /// Starts both halves of `stack` over `memory`, whose blocks `blocks` gives out.
+    /// Starts the connectors of `stack`. `memory` is the KV cache, and `blocks` its allocator.
     pub fn new(stack: &Stack, cache: &CacheSpec, memory: RankMemory, blocks: B) -> Result<Self> {
         Self::from_builder(Scheduler::builder(stack, cache), memory, blocks)
     }
@@ -83,9 +72,8 @@ impl<B: BlockManager> Relay<B> {
             scheduler: builder.build(vec![worker.hello()])?,
             worker,
             blocks,
-            stages: BTreeMap::new(),
             first_lookup_deadline: None,
-            stirred: false,
+            admission_changed: false,
         })
     }
 
@@ -103,21 +91,20 @@ impl<B: BlockManager> Relay<B> {
     /// Takes a waiting request as far as it can go now: looks it up, allocates its blocks and
     /// starts its load. Ask as often as you like.
     pub fn admit(&mut self, request: &Request) -> Result<Admission> {
-        let (id, tokens) = (request.id(), self.scheduler.tokens(request)?);
-        match self.stages.get(&id) {
-            Some(Stage::Loading(_)) => return Ok(Admission::Pending),
-            Some(Stage::Running(tokens)) => return Ok(Admission::Ready(*tokens)),
-            Some(Stage::Failed(error)) => return Ok(Admission::Failed(error.clone())),
-            None => {}
+        match self.scheduler.phase(request)? {
+            Phase::Waiting => {}
+            Phase::Loading(_) => return Ok(Admission::Pending),
+            Phase::Running(tokens) => return Ok(Admission::Ready(tokens)),
+            Phase::Failed(error) => return Ok(Admission::Failed(error)),
         }
-        let cached = self.blocks.cached(id, tokens);
+        let id = request.id();
+        let cached = self.blocks.cached(id, self.scheduler.tokens(request)?);
         let Some(hit) = self.scheduler.lookup(request, &cached)? else {
             let deadlines = [self.first_lookup_deadline, self.scheduler.lookup_deadline(id)];
             self.first_lookup_deadline = deadlines.into_iter().flatten().min();
             return Ok(Admission::Pending);
         };
         if let Some(error) = self.scheduler.refusal(request, &hit)? {
-            self.stages.insert(id, Stage::Failed(error.clone()));
             return Ok(Admission::Failed(error));
         }
         if !self.blocks.allocate(id, self.scheduler.tokens(request)?, &hit) {
@@ -127,16 +114,11 @@ impl<B: BlockManager> Relay<B> {
         let started = self.scheduler.start_load(request, hit, &TablesOf(&self.blocks, id));
         let started = started.inspect_err(|_| self.blocks.free(id))?;
         self.pin(started.pins);
-        let (stage, admission) = match started.load {
-            Some(load) => (Stage::Loading(load), Admission::Pending),
-            None => (Stage::Running(resume), Admission::Ready(resume)),
-        };
-        self.stages.insert(id, stage);
-        Ok(admission)
+        Ok(if started.load.is_some() { Admission::Pending } else { Admission::Ready(resume) })
     }
 
     /// Declares that the cache holds the request's first `tokens` tokens and the `snapshots`, and
-    /// that they will not be written again. Call it once the device has finished writing them,
+    /// that they will not be written again. Call this once the device has finished writing them,
     /// and before freeing the blocks that a window has left.
     pub fn computed(
         &mut self,
@@ -147,7 +129,6 @@ impl<B: BlockManager> Relay<B> {
         let tables = TablesOf(&self.blocks, request.id());
         let pins = self.scheduler.computed(request, tokens, &tables, snapshots)?;
         self.pin(pins);
-        self.stages.insert(request.id(), Stage::Running(tokens));
         Ok(())
     }
 
@@ -156,36 +137,37 @@ impl<B: BlockManager> Relay<B> {
         self.scheduler.append_tokens(request, tokens)
     }
 
-    /// Frees the request's blocks. It waits to be [admitted](Self::admit) again.
+    /// Frees the request's blocks. The request waits to be [admitted](Self::admit) again.
     pub fn preempt(&mut self, request: &Request) -> Result<()> {
+        let had_blocks = self.scheduler.phase(request)?.has_blocks();
         self.scheduler.preempt(request)?;
-        // The engine has yet to hear of a failure.
-        if !matches!(self.stages.get(&request.id()), Some(Stage::Failed(_))) {
-            self.release(request.id());
+        if had_blocks {
+            self.free(request.id());
         }
         Ok(())
     }
 
     /// Ends a request in whatever state it is, and frees its blocks. `states` are its running
-    /// recurrent states. The farewell's pins are on already, so its list of them is empty.
+    /// recurrent states. The relay has put the pins on already, so the returned list is empty.
     pub fn finish(
         &mut self,
         request: Request,
         ending: Ending,
         states: &[Snapshot],
     ) -> Result<Farewell> {
-        // The id of another scheduler's handle may also be that of one of ours.
-        self.scheduler.tokens(&request)?;
+        let had_blocks = self.scheduler.phase(&request)?.has_blocks();
         let id = request.id();
         let tables = TablesOf(&self.blocks, id);
         let mut farewell = self.scheduler.request_finished(request, ending, &tables, states);
         self.pin(std::mem::take(&mut farewell.pins));
-        self.release(id);
+        if had_blocks {
+            self.free(id);
+        }
         Ok(farewell)
     }
 
     /// Starts the transfers that earlier calls have asked for, and takes in those that have ended.
-    /// The device must not be in a forward pass. Just before one, transfers overlap with it best.
+    /// The device must not be in a forward pass. Poll just before one, so that transfers overlap it.
     pub fn poll(&mut self) {
         let fence = self.worker.begin_step(self.scheduler.build_step());
         self.worker.end_step(fence);
@@ -194,15 +176,23 @@ impl<B: BlockManager> Relay<B> {
         }
         let finished = self.scheduler.get_finished();
         let is_due = |at: &mut Instant| *at <= self.scheduler.now();
-        self.stirred = self.first_lookup_deadline.take_if(is_due).is_some()
+        self.admission_changed = self.first_lookup_deadline.take_if(is_due).is_some()
             || !(finished.loads.is_empty() && finished.unpins.is_empty());
 
-        finished.loads.into_iter().for_each(|verdict| self.settle(verdict));
-        finished.aborted.into_iter().for_each(|id| self.release(id));
-        finished.unpins.into_iter().for_each(|pin| self.blocks.unpin(pin));
+        for verdict in finished.loads {
+            if verdict.awaited && matches!(verdict.result, LoadResult::Failed(..)) {
+                self.free(verdict.request);
+            }
+        }
+        for request in finished.aborted {
+            self.free(request);
+        }
+        for pin in finished.unpins {
+            self.blocks.unpin(pin);
+        }
     }
 
-    /// Calls `waker` when there is news for an engine that sleeps. It is called from any thread,
+    /// Calls `waker` when a sleeping engine has something to do. `waker` is called from any thread,
     /// and must not block.
     pub fn set_waker(&mut self, waker: impl Fn() + Send + Sync + 'static) {
         let waker = Arc::new(waker);
@@ -212,10 +202,10 @@ impl<B: BlockManager> Relay<B> {
     }
 
     /// How long an engine that has nothing to run may sleep, unless its [waker](Self::set_waker)
-    /// is called. It is zero if another turn is due now, and [`Duration::MAX`] with no deadline.
+    /// is called. The time is zero if another turn is due now, and [`Duration::MAX`] with no deadline.
     /// A turn asks [`admit`](Self::admit) for the waiting requests between one poll and the next.
     pub fn max_sleep(&self) -> Duration {
-        if self.stirred || self.scheduler.has_news() {
+        if self.admission_changed || self.scheduler.has_work_now() {
             return Duration::ZERO;
         }
         let deadlines = [self.first_lookup_deadline, self.scheduler.next_deadline()];
@@ -239,49 +229,31 @@ impl<B: BlockManager> Relay<B> {
         &self.blocks
     }
 
-    /// The same, to grow a request's tables or to fill the prefix cache.
+    /// The engine's allocator, to grow a request's tables or to fill the prefix cache.
     pub fn blocks_mut(&mut self) -> &mut B {
         &mut self.blocks
     }
 
-    /// For its counts, its health, [`frees_expected`](Scheduler::frees_expected) and
+    /// The scheduler, for its counts, its health, [`frees_expected`](Scheduler::frees_expected) and
     /// [`has_pending_work`](Scheduler::has_pending_work).
     pub fn scheduler(&self) -> &Scheduler {
         &self.scheduler
     }
 
-    /// For [`reject`](Scheduler::reject), [`drain`](Scheduler::drain), [`reset`](Scheduler::reset)
-    /// and cache events. Leave steps, and the stages of a request, to the relay.
+    /// The scheduler, for [`reject`](Scheduler::reject), [`drain`](Scheduler::drain), [`reset`](Scheduler::reset)
+    /// and cache events. Leave steps, and the calls for a request, to the relay.
     pub fn scheduler_mut(&mut self) -> &mut Scheduler {
         &mut self.scheduler
     }
 
-    fn settle(&mut self, Verdict { load, request, result }: Verdict) {
-        // The request may have finished since, or be waiting for a later load.
-        if !matches!(self.stages.get(&request), Some(Stage::Loading(awaited)) if *awaited == load) {
-            return;
-        }
-        match result {
-            LoadResult::Complete(tokens) | LoadResult::Short(tokens) => {
-                self.stages.insert(request, Stage::Running(tokens));
-            }
-            LoadResult::Failed(error, policy) => {
-                self.release(request);
-                if policy == FailurePolicy::Fail {
-                    self.stages.insert(request, Stage::Failed(error));
-                }
-            }
-        }
-    }
-
     fn pin(&mut self, pins: impl IntoIterator<Item = Pin>) {
-        pins.into_iter().for_each(|pin| self.blocks.pin(pin));
+        for pin in pins {
+            self.blocks.pin(pin);
+        }
     }
 
-    fn release(&mut self, request: RequestId) {
-        if let Some(Stage::Loading(_) | Stage::Running(_)) = self.stages.remove(&request) {
-            self.blocks.free(request);
-            self.stirred = true;
-        }
+    fn free(&mut self, request: RequestId) {
+        self.blocks.free(request);
+        self.admission_changed = true;
     }
 }

@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use kvrelay_core::job::Piece;
-use kvrelay_core::{BlockId, CacheSpec, Coverage, GroupId, Result, ensure, error};
+use kvrelay_core::{BlockId, CacheSpec, Coverage, GroupId, Result, driver, ensure, error};
 
 /// A request's block tables, one for each group, however the engine keeps them.
 pub trait BlockTables {
     /// The block at `place` in the table of `group`. A null or scratch block is `None`.
     ///
-    /// Of a recurrent group, only a load asks: for the block that is to receive the state.
+    /// For a recurrent group, only a load calls this, to find the block that is to receive the
+    /// state. Saves take a state's block from a [`Snapshot`].
     fn block(&self, group: GroupId, place: u32) -> Option<BlockId>;
 }
 
@@ -26,7 +27,8 @@ impl BlockTables for () {
     }
 }
 
-/// A block that holds a recurrent state and will not be written again.
+/// A block that holds a recurrent (Mamba) group's state at some position, and that the engine
+/// will not write again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Snapshot {
     group: GroupId,
@@ -52,11 +54,11 @@ impl Snapshot {
             Misuse,
             "a snapshot is at token {position}, and {computed} are computed"
         );
-        Piece::new(id, group, position - 1..position, vec![block])
+        driver::piece(id, group, position - 1..position, vec![block])
     }
 }
 
-/// Pieces that the driver knows, in front of the engine's tables.
+/// Finds the blocks of token ranges: first among the `known` pieces, then in the engine's tables.
 pub(super) struct BlockFinder<'a> {
     pub(super) cache: &'a CacheSpec,
     pub(super) known: [&'a [Piece]; 2],
@@ -80,7 +82,7 @@ impl BlockFinder<'_> {
 
     fn piece(&self, id: GroupId, tokens: Range<u32>) -> Result<Piece> {
         let group = self.cache.group(id).ok_or_else(|| error!(Misuse, "there is no group {id}"))?;
-        // Two states of one logical block's span lie in different blocks.
+        // Two states may have the same place in the table and yet lie in different blocks.
         let relevant = |piece: &&Piece| {
             piece.group() == id && (!group.is_recurrent() || piece.tokens() == tokens)
         };
@@ -104,7 +106,7 @@ impl BlockFinder<'_> {
         for place in places {
             blocks.push(block(place)?);
         }
-        Piece::new(id, group, tokens, blocks)
+        driver::piece(id, group, tokens, blocks)
     }
 }
 

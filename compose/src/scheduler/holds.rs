@@ -1,15 +1,19 @@
-//! Holds: the one way in which blocks are protected.
+//! Holds: the one way in which blocks are protected from reuse.
+//!
+//! A hold is a list of pins that a load, a save or a lease owns. Taking a hold queues its pins for
+//! the engine, and releasing the hold queues the same blocks as unpins.
 
 use std::collections::hash_map::Entry;
-use std::ops::Deref;
+use std::ops::{AddAssign, Deref, SubAssign};
 
 use foldhash::HashMap;
 use kvrelay_core::job::Piece;
-use kvrelay_core::{BlockId, CacheSpec, Coverage, Group, SourceId};
+use kvrelay_core::{BlockId, CacheSpec, Coverage, Group};
 
 use crate::messages::Pin;
 
-/// Pins that the engine must put on before it frees any block. Count each like a reference.
+/// Blocks that the engine must not reuse until `get_finished` unpins them. Add one to each block's
+/// reference count before freeing any block. A block may be pinned several times.
 #[derive(Debug, Default, PartialEq, Eq)]
 #[must_use = "the engine must not reuse these blocks until they are unpinned"]
 pub struct Pins(Vec<Pin>);
@@ -55,7 +59,19 @@ impl PoolShare {
     }
 }
 
-/// Pinned blocks. It is not `Clone`, and only [`Holds::release`] takes it apart, so each pin
+impl AddAssign for PoolShare {
+    fn add_assign(&mut self, other: Self) {
+        self.0 += other.0;
+    }
+}
+
+impl SubAssign for PoolShare {
+    fn sub_assign(&mut self, other: Self) {
+        self.0 -= other.0;
+    }
+}
+
+/// Pinned blocks. A hold is not `Clone`, and only [`Holds::release`] takes it apart, so each pin
 /// comes off once.
 #[derive(Debug, Default)]
 #[must_use]
@@ -79,7 +95,9 @@ impl SavedBlocks {
     fn add(&mut self, group: &Group, blocks: impl ExactSizeIterator<Item = BlockId>) {
         let before = self.holders.len();
         self.holders.reserve(blocks.len());
-        blocks.for_each(|block| *self.holders.entry((group.pool(), block)).or_default() += 1);
+        for block in blocks {
+            *self.holders.entry((group.pool(), block)).or_default() += 1;
+        }
         self.share.0 += (self.holders.len() - before) as u128 * PoolShare::of_block(group);
     }
 
@@ -99,11 +117,12 @@ impl SavedBlocks {
 
 #[derive(Debug, Default)]
 pub(super) struct Holds {
+    /// What the engine has yet to be told.
     pins: Vec<Pin>,
     unpins: Vec<Pin>,
+    /// The pins of all holds.
     pinned: u64,
     for_saves: SavedBlocks,
-    in_quarantine: HashMap<SourceId, PoolShare>,
 }
 
 impl Holds {
@@ -153,9 +172,13 @@ impl Holds {
         let by_group = pieces.iter().filter_map(|piece| {
             Some((cache.group(piece.group())?, piece.blocks().iter().copied()))
         });
-        by_group.clone().for_each(|(group, blocks)| self.for_saves.add(group, blocks));
+        for (group, blocks) in by_group.clone() {
+            self.for_saves.add(group, blocks);
+        }
         if self.for_saves.share > budget {
-            by_group.for_each(|(group, blocks)| self.for_saves.remove(group, blocks));
+            for (group, blocks) in by_group {
+                self.for_saves.remove(group, blocks);
+            }
             return None;
         }
         Some(self.take(pieces))
@@ -168,17 +191,5 @@ impl Holds {
             }
         }
         self.release(hold);
-    }
-
-    pub(super) fn quarantine(&mut self, source: SourceId, share: PoolShare) {
-        self.in_quarantine.entry(source).or_default().0 += share.0;
-    }
-
-    pub(super) fn end_quarantine(&mut self, source: SourceId, share: PoolShare) {
-        self.in_quarantine.entry(source).or_default().0 -= share.0;
-    }
-
-    pub(super) fn quarantined(&self, source: SourceId) -> PoolShare {
-        self.in_quarantine.get(&source).copied().unwrap_or_default()
     }
 }

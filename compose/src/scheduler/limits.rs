@@ -1,4 +1,6 @@
-//! What a request allows the tiers to do with it. A handoff is not held to these.
+//! A request's `max_load_tokens` and `max_offload_tokens`. They limit tiers, and not a handoff.
+
+use std::borrow::Cow;
 
 use kvrelay_core::{Coverage, MAX_TOKENS, TransferParams};
 
@@ -26,9 +28,9 @@ impl Limits {
         }
     }
 
-    /// The part of `readable` that may be saved, unless that is all of it.
-    pub(super) fn savable(&self, readable: &Coverage) -> Option<Coverage> {
-        self.save.map(|tokens| first_tokens(readable, tokens))
+    /// The part of `readable` that may be saved.
+    pub(super) fn savable<'a>(&self, readable: &'a Coverage) -> Cow<'a, Coverage> {
+        self.save.map_or(Cow::Borrowed(readable), |most| Cow::Owned(first_tokens(readable, most)))
     }
 
     pub(super) fn allow_saving(&self, wanted: &Coverage) -> bool {

@@ -3,15 +3,13 @@
 
 use kvrelay_core::{Error, SourceId, TransferParams, error};
 
-use super::Hit;
-
 pub(super) enum RemotePrefill {
-    /// It asked for none, or has resumed with it or with as much from elsewhere.
+    /// The request asked for none, or has resumed with the prefill or with as much from elsewhere.
     Settled,
     Awaited {
-        /// The connectors whose offers of it stand, and how far each could take the request.
+        /// The connectors that offer the prefill and have not failed, with the hit that each gives.
         offered_by: Vec<(SourceId, u32)>,
-        /// The first reason given for its not coming.
+        /// The first reason given why the prefill does not come.
         reason: Option<Error>,
     },
 }
@@ -52,13 +50,13 @@ impl RemotePrefill {
         }
     }
 
-    /// Whether it is on offer, and `hit` takes it.
-    pub(super) fn comes_with(&self, hit: &Hit) -> bool {
+    /// Whether the remote prefill is on offer, and a hit of `tokens` takes all of it.
+    pub(super) fn comes_with(&self, tokens: u32) -> bool {
         let Self::Awaited { offered_by, .. } = self else { return false };
-        offered_by.iter().any(|(_, reach)| hit.tokens() >= *reach)
+        offered_by.iter().any(|(_, reach)| tokens >= *reach)
     }
 
-    /// Why it has not come, if it is still awaited.
+    /// Why the remote prefill has not come, if it is still awaited.
     pub(super) fn miss(&self) -> Option<Error> {
         let Self::Awaited { reason, .. } = self else { return None };
         Some(

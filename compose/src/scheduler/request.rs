@@ -1,305 +1,319 @@
-//! A request's handle, what the driver keeps for it, and its attempts.
+//! What the scheduler keeps for one request, and the request's phases.
 
-use std::sync::Arc;
 use std::time::Instant;
 
-use kvrelay_core::connector::{Finish, Intent, Placeholder, RequestView, Save, SchedulerConnector};
-use kvrelay_core::hit::HandoffPoint;
+use kvrelay_core::connector::{Intent, RequestView, SchedulerConnector};
+use kvrelay_core::driver::{self, FinishAnswer, HandoffPoint, OwnedRequest, SourcedSave};
+use kvrelay_core::events::BlockHash;
 use kvrelay_core::job::Piece;
-use kvrelay_core::{
-    Coverage, MAX_TOKENS, Prompt, RequestId, Result, SourceId, TransferParams, error,
-};
-use parking_lot::Mutex;
+use kvrelay_core::{Coverage, Error, MAX_TOKENS, RequestId, Result, SourceId, ensure};
+use tracing::Span;
 
-use super::holds::Hold;
+use super::holds::{Hold, PoolShare};
 use super::limits::Limits;
-use super::refusal::Media;
+use super::media::Media;
 use super::remote_prefill::RemotePrefill;
-use super::{Ending, Scheduler, Usage};
+use super::results::LoadResult;
+use super::shared::Shared;
+use super::stats::Usage;
+use crate::FailurePolicy;
 use crate::messages::{LoadId, StepId};
 
-/// A request that a [`Scheduler`] knows. [`Scheduler::request_finished`] consumes it, and
-/// dropping it aborts the request.
-#[derive(Debug)]
-#[must_use = "dropping it aborts the request"]
-pub struct Request {
-    id: RequestId,
-    stop_at: u32,
-    /// The scheduler's list of dropped handles, until this one is finished.
-    dropped: Option<Arc<Mutex<Vec<RequestId>>>>,
-}
-
-impl Request {
-    /// The driver's id for it.
-    pub fn id(&self) -> RequestId {
-        self.id
-    }
-
-    /// How many prompt tokens the engine is to compute: all, unless the request is handed off and
-    /// has recurrent state, which must be taken exactly where the decoder resumes.
-    pub fn stop_at(&self) -> u32 {
-        self.stop_at
-    }
-
-    pub(super) fn defuse(mut self) {
-        self.dropped = None;
-    }
-}
-
-impl Drop for Request {
-    fn drop(&mut self) {
-        if let Some(dropped) = &self.dropped {
-            dropped.lock().push(self.id);
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Phase {
-    #[default]
+/// Where a request stands, as [`Scheduler::phase`](crate::Scheduler::phase) tells it. The enum is
+/// exhaustive, because an engine must handle every case.
+///
+/// ```text
+///         start_load          verdict: complete or short
+/// Waiting ──────────▶ Loading ──────────────────────────▶ Running
+///    │                   └─ verdict: failed ─▶ Waiting, or Failed under the policy `fail`
+///    ├─ start_load, with nothing to load ─▶ Running
+///    └─ refusal ─▶ Failed
+/// ```
+///
+/// `preempt` takes a request from `Loading` or `Running` back to `Waiting`. A request has blocks
+/// in those two phases only.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// The request is to be looked up.
     Waiting,
+    /// The request waits until `get_finished` returns the verdict of this load.
     Loading(LoadId),
-    Running,
+    /// The request's first tokens, this many, are in its blocks. The engine computes the rest.
+    Running(u32),
+    /// The engine must finish the request as aborted, with this error.
+    Failed(Error),
+}
+
+impl Phase {
+    /// Whether the request is [`Loading`](Self::Loading) or [`Running`](Self::Running).
+    pub fn has_blocks(&self) -> bool {
+        matches!(self, Self::Loading(_) | Self::Running(_))
+    }
 }
 
 /// One run of a request, from its lookup until it is preempted, fails to load or finishes.
 #[derive(Default)]
 pub(super) struct Attempt {
-    pub(super) phase: Phase,
-    pub(super) pending_since: Option<Instant>,
-    pub(super) lookup_timed_out: bool,
-    pub(super) wait_is_timed: bool,
-    /// The tokens that are final, and the step after which they all are.
+    /// The load that is writing to the request's blocks.
+    pub(super) load: Option<LoadId>,
+    /// Any load has ended, and the engine may compute.
+    pub(super) running: bool,
+    pub(super) lookup_wait: Option<LookupWait>,
+    /// How many tokens are final, and the step after which they all are.
     pub(super) position: u32,
     pub(super) final_after: StepId,
     /// Where each attention group's blocks hold real KV.
     pub(super) filled: Coverage,
-    /// Its hit, to be counted if this is the attempt that first computes.
-    pub(super) hit: Usage,
-    /// Its tokens when it could first run. Drafts may follow before its first step is declared.
-    pub(super) len_at_start: u32,
-    /// What a handoff will need and the engine would let go before then.
-    pub(super) kept: Vec<Piece>,
-    pub(super) kept_hold: Hold,
-    pub(super) waiting_saves: Vec<Save>,
-    /// It began under an earlier cache identity.
+    /// The hit by source, to be counted if this is the first attempt that computes.
+    hit: Usage,
+    /// The request's length when it could first run. Drafts may be appended before its first step.
+    len_at_start: u32,
+    /// Blocks that the decoder will need and that the engine would free before the handoff.
+    pub(super) kept_for_handoff: Vec<Piece>,
+    pub(super) handoff_hold: Hold,
+    /// Saves that wait for room within `save_hold_fraction`.
+    pub(super) waiting_saves: Vec<SourcedSave>,
+    /// The attempt began before a reset, so its KV must not be saved under the new keys.
     pub(super) stale: bool,
 }
 
-pub(super) struct Tracked {
-    pub(super) view: RequestView,
-    pub(super) span: tracing::Span,
+impl Attempt {
+    pub(super) fn has_started(&self) -> bool {
+        self.running || self.load.is_some()
+    }
+}
+
+/// An attempt's wait for a connector that answered "pending".
+pub(super) struct LookupWait {
+    pub(super) since: Instant,
+    pub(super) timed_out: bool,
+    /// The wait is in the histogram. An engine may look up again after the wait has ended.
+    pub(super) recorded: bool,
+}
+
+pub(super) struct RequestState {
+    pub(super) view: OwnedRequest,
+    pub(super) span: Span,
+    /// Set if a connector will hand the request's KV to a decoder.
     pub(super) handoff: Option<HandoffPoint>,
     pub(super) limits: Limits,
     pub(super) attempt: Attempt,
-    /// Connectors that have failed it, and are not asked to load for it again.
-    pub(super) failed_sources: Vec<SourceId>,
     pub(super) remote_prefill: RemotePrefill,
     pub(super) media: Media,
-    /// A refusal has been logged and counted.
-    pub(super) refused: bool,
+    /// Set when the request first computes.
     pub(super) usage: Option<Usage>,
-    pub(super) finishing: bool,
+    /// A refusal has been logged and counted.
+    pub(super) refusal_counted: bool,
+    /// Why the engine must end the request.
+    pub(super) failure: Option<Error>,
+    /// The load whose verdict the engine has yet to take. The load itself may have ended.
+    verdict_due: Option<LoadId>,
+    /// Connectors that have failed to load for this request, and are not asked again.
+    failed_sources: Vec<SourceId>,
 }
 
-impl Tracked {
+impl RequestState {
+    /// Tells the connectors of a new request.
+    ///
+    /// If its prefiller had other media, the request starts again under `new_id` with those, so
+    /// that the KV that arrives is cached under the keys of what it was computed from.
+    pub(super) fn add(
+        mut view: OwnedRequest,
+        new_id: impl FnOnce() -> RequestId,
+        shared: &mut Shared,
+    ) -> Self {
+        let connectors = &mut shared.connectors;
+        let (mut span, mut intent) = announce(&view, &mut connectors.root);
+        let media = Media::of(&view, &intent, shared.settings.media_on_prefiller_only);
+        if let Some(theirs) = intent.prefillers_placeholders()
+            && *theirs != view.placeholders()
+        {
+            // Connectors may have started lookups with the request's own keys.
+            let answer =
+                connectors.root.request_finished(&view, &driver::finish(&Coverage::new(), None));
+            let saves = FinishAnswer::new(connectors.root.source, answer).saves;
+            connectors.drop_saves(view.id(), saves, "the request has computed nothing");
+            view = view.with_placeholders(new_id(), theirs).into();
+            (span, intent) = announce(&view, &mut connectors.root);
+        }
+        let handoff = driver::handoff_point(&shared.cache, view.prompt_len());
+        Self {
+            handoff: handoff.filter(|_| driver::wants_handoff(&intent)),
+            limits: span.in_scope(|| Limits::of(view.params())),
+            remote_prefill: RemotePrefill::asked_in(view.params()),
+            view,
+            span,
+            media,
+            attempt: Attempt::default(),
+            usage: None,
+            refusal_counted: false,
+            failure: None,
+            verdict_due: None,
+            failed_sources: Vec::new(),
+        }
+    }
+
     pub(super) fn len(&self) -> u32 {
         self.view.tokens().len() as u32
     }
+
+    pub(super) fn phase(&self) -> Phase {
+        match (self.verdict_due, &self.failure) {
+            (Some(load), _) => Phase::Loading(load),
+            _ if self.attempt.running => Phase::Running(self.attempt.position),
+            (None, Some(error)) => Phase::Failed(error.clone()),
+            (None, None) => Phase::Waiting,
+        }
+    }
+
+    pub(super) fn begin_load(&mut self, load: LoadId, tokens: u32) {
+        (self.attempt.load, self.verdict_due) = (Some(load), Some(load));
+        self.attempt.position = tokens;
+        self.failure = None;
+    }
+
+    /// Lets the request compute from `tokens`, after a load or with nothing to load. `loaded` is
+    /// what each connector delivered.
+    pub(super) fn resume(
+        &mut self,
+        tokens: u32,
+        local_tokens: u32,
+        loaded: &[(SourceId, &Coverage)],
+        shared: &Shared,
+    ) {
+        self.remote_prefill.resumed(tokens, |source| loaded.iter().any(|(by, _)| *by == source));
+        self.failure = None;
+        self.attempt.len_at_start = self.len();
+        let attempt = &mut self.attempt;
+        let name = |source| shared.connectors.name(source);
+        attempt.hit = Usage::of_hit(&shared.cache, local_tokens..tokens, loaded, name);
+        (attempt.load, attempt.running, attempt.position) = (None, true, tokens);
+        // The request may share cached blocks that this very step is still to compute.
+        attempt.final_after = shared.jobs.step_id();
+        // A loaded recurrent state is about to be advanced in place, so it is not final.
+        let attention = shared.cache.groups().filter(|(_, group)| !group.is_recurrent());
+        attempt.filled = attention.map(|(id, group)| (id, group.needs(tokens))).collect();
+    }
+
+    /// Starts a new attempt after a failed load. The old one never ran, so it holds nothing.
+    pub(super) fn load_failed(&mut self) {
+        self.attempt = Attempt::default();
+        self.view.next_attempt();
+    }
+
+    /// Records that the engine is being given a verdict, and says whether the request awaited it.
+    pub(super) fn deliver_verdict(&mut self, load: LoadId, result: &LoadResult) -> bool {
+        let awaited = self.verdict_due.take_if(|due| *due == load).is_some();
+        if awaited && let LoadResult::Failed(error, FailurePolicy::Fail) = result {
+            self.failure = Some(error.clone());
+        }
+        awaited
+    }
+
+    /// Ends the attempt at a preemption or a finish. Returns its load, for the caller to cancel.
+    pub(super) fn end_attempt(&mut self, why: &str, shared: &mut Shared) -> Option<LoadId> {
+        self.abandon_saves(why, shared);
+        self.verdict_due = None;
+        self.view.next_attempt();
+        std::mem::take(&mut self.attempt).load
+    }
+
+    /// Moves the request to the cache's new identity. Its KV so far belongs to the old one.
+    pub(super) fn rekey(&mut self, shared: &mut Shared) {
+        self.view.rekey(shared.cache.identity());
+        self.attempt.stale = self.attempt.running;
+        if !self.attempt.has_started() {
+            self.view.next_attempt();
+        }
+        // No handoff will follow, and an engine may refuse to reset while a block is pinned.
+        self.abandon_saves("the cache was reset", shared);
+    }
+
+    fn abandon_saves(&mut self, why: &str, shared: &mut Shared) {
+        self.attempt.kept_for_handoff.clear();
+        shared.holds.release(std::mem::take(&mut self.attempt.handoff_hold));
+        shared.connectors.drop_saves(self.view.id(), self.attempt.waiting_saves.drain(..), why);
+    }
+
+    pub(super) fn append_tokens(&mut self, tokens: &[u32]) -> Result<()> {
+        let len = self.view.tokens().len() + tokens.len();
+        ensure!(
+            len <= MAX_TOKENS as usize,
+            Misuse,
+            "the request would have {len} tokens, and the most is {MAX_TOKENS}"
+        );
+        self.view.extend(tokens);
+        Ok(())
+    }
+
+    pub(super) fn append_block_hashes(&mut self, hashes: Vec<BlockHash>, size: u32) -> Result<()> {
+        let (total, len) = (self.view.block_hashes().len() + hashes.len(), self.len());
+        ensure!(
+            total <= (len / size) as usize,
+            Misuse,
+            "{total} hashes are too many for {len} tokens in blocks of {size}"
+        );
+        self.view.block_hashes().extend(hashes);
+        Ok(())
+    }
+
+    pub(super) fn rewind(&mut self, tokens: u32, event_block_size: Option<u32>) -> Result<()> {
+        let least = self.attempt.position.max(1);
+        ensure!(
+            tokens >= least,
+            Misuse,
+            "the request cannot be rewound to {tokens} tokens: {least} are final"
+        );
+        if tokens < self.view.prompt_len() {
+            self.handoff = None;
+        }
+        if tokens < self.len() {
+            // A hit that was found for the old tokens no longer holds.
+            if !self.attempt.has_started() {
+                self.view.next_attempt();
+            }
+            self.view.truncate(tokens, event_block_size);
+        }
+        Ok(())
+    }
+
+    /// Whether `source` may be asked to load for this request.
+    pub(super) fn may_load_from(&self, source: SourceId, shared: &Shared) -> bool {
+        let budget = PoolShare::fraction(shared.settings.quarantine_fraction);
+        shared.connectors.is_in_service(source)
+            && !self.failed_sources.contains(&source)
+            && shared.jobs.quarantined_share(source) < budget
+    }
+
+    pub(super) fn source_failed(&mut self, source: SourceId, error: &Error) {
+        self.failed_sources.push(source);
+        self.remote_prefill.source_failed(source, error);
+    }
+
+    /// Counts the prompt by source, the first time that the request computes.
+    pub(super) fn count_first_run(&mut self, shared: &mut Shared) {
+        if self.usage.is_some() {
+            return;
+        }
+        let mut usage = std::mem::take(&mut self.attempt.hit);
+        let skipped = usage.local_cache_hit + usage.external_kv_transfer;
+        let len = self.attempt.len_at_start;
+        usage.prompt_tokens = self.handoff.map_or(len, |point| point.stop).into();
+        usage.local_compute = usage.prompt_tokens.saturating_sub(skipped);
+        shared.metrics.count_prompt(&usage);
+        self.usage = Some(usage);
+
+        if skipped < shared.cache.longest_hit(len).into()
+            && let Some(reason) = self.remote_prefill.miss()
+        {
+            shared.metrics.remote_prefills_missed.increment();
+            kvrelay_core::warn_limited!(request = self.view.name(), %reason, "a request asked for a remote prefill and got none");
+        }
+    }
 }
 
-impl Scheduler {
-    /// Adds a request. `name` is the engine's own, for logs, and need not be unique. Malformed
-    /// `params` cost it its transfer and nothing more.
-    pub fn add_request(
-        &mut self,
-        name: impl Into<String>,
-        prompt: Prompt,
-        params: TransferParams,
-    ) -> Result<Request> {
-        let tokens = prompt.tokens().len();
-        if !(1..=MAX_TOKENS as usize).contains(&tokens) {
-            let error = error!(Misuse, "the prompt has {tokens} tokens, outside 1 to {MAX_TOKENS}");
-            return Err(self.refuse(error));
-        }
-        let id = RequestId::new(self.new_id());
-        let view = RequestView::new(id, name.into(), self.cache.identity(), prompt, params);
-        let (view, span, Intent { hand_off, .. }, media) = self.introduce(view);
-        let handoff = self.cache.handoff_point(view.prompt_len()).filter(|_| hand_off);
-        let id = view.id();
-        let request = Request {
-            id,
-            stop_at: handoff.map_or(view.prompt_len(), |point| point.stop),
-            dropped: Some(self.dropped.clone()),
-        };
-        let remote_prefill = RemotePrefill::asked_in(view.params());
-        let tracked = Tracked {
-            limits: span.in_scope(|| Limits::of(view.params())),
-            view,
-            span,
-            handoff,
-            attempt: Attempt::default(),
-            failed_sources: Vec::new(),
-            remote_prefill,
-            media,
-            refused: false,
-            usage: None,
-            finishing: false,
-        };
-        self.requests.insert(id, Box::new(tracked));
-        Ok(request)
-    }
-
-    /// Tells the connectors of a new request. If its prefiller had other media, the request takes
-    /// those, so that the KV that arrives is cached under the keys of what it was computed from.
-    fn introduce(&mut self, view: RequestView) -> (RequestView, tracing::Span, Intent, Media) {
-        let span_of = |view: &RequestView| tracing::info_span!("request", id = %view.id(), name = view.name());
-        let span = span_of(&view);
-        let intent = span.in_scope(|| self.root.add_request(&view));
-        let media = Media::of(&view, &intent, self.settings.media_on_prefiller_only);
-        let Some(theirs) =
-            intent.prefillers_placeholders().filter(|it| **it != view.placeholders())
-        else {
-            return (view, span, intent, media);
-        };
-        // Connectors may have started lookups with the request's own keys.
-        let parting = self.root.request_finished(&view, &Finish::new(&Coverage::new(), None));
-        for save in parting.saves {
-            self.drop_save(view.id(), save, "the request has computed nothing");
-        }
-        let view = view.with_placeholders(RequestId::new(self.new_id()), theirs);
-        let span = span_of(&view);
-        let intent = span.in_scope(|| self.root.add_request(&view));
-        (view, span, intent, media)
-    }
-
-    /// The placeholders that are in the request's keys: its prefiller's, if the prefiller had
-    /// other media. The engine's own prefix cache must then go by these too.
-    pub fn placeholders(&mut self, request: &Request) -> Result<Vec<Placeholder>> {
-        Ok(self.tracked(request)?.view.placeholders())
-    }
-
-    /// Adds generated tokens.
-    pub fn append_tokens(&mut self, request: &Request, tokens: &[u32]) -> Result<()> {
-        let tracked = self.tracked(request)?;
-        let len = tracked.view.tokens().len() + tokens.len();
-        if len > MAX_TOKENS as usize {
-            let error =
-                error!(Misuse, "the request would have {len} tokens, and the most is {MAX_TOKENS}");
-            return Err(self.refuse(error));
-        }
-        tracked.view.extend(tokens);
-        Ok(())
-    }
-
-    /// Keeps only the first `tokens` tokens, as after a rejected draft. To go back past what has
-    /// been declared final, [`preempt`](Self::preempt) first.
-    pub fn rewind(&mut self, request: &Request, tokens: u32) -> Result<()> {
-        let event_block_size = self.event_block_size();
-        let tracked = self.tracked(request)?;
-        let least = tracked.attempt.position.max(1);
-        if tokens < least {
-            let error = error!(
-                Misuse,
-                "the request cannot be rewound to {tokens} tokens: {least} are final"
-            );
-            return Err(self.refuse(error));
-        }
-        if tokens < tracked.view.prompt_len() {
-            tracked.handoff = None;
-        }
-        // A hit that was found for the old tokens no longer holds.
-        if tracked.attempt.phase == Phase::Waiting && tokens < tracked.len() {
-            tracked.view.next_attempt();
-        }
-        let shrinks = tokens < tracked.len();
-        tracked.view.truncate(tokens);
-        if let Some(size) = event_block_size.filter(|_| shrinks) {
-            let blocks = tracked.view.settled_blocks(size);
-            tracked.view.block_hashes().truncate(blocks);
-        }
-        Ok(())
-    }
-
-    /// Says that the engine has freed the request's blocks and will look it up again. Pins stay
-    /// until their jobs end, and a load under way still gets its verdict.
-    pub fn preempt(&mut self, request: &Request) -> Result<()> {
-        self.tracked(request)?;
-        self.start_over(request.id, "the request was preempted");
-        Ok(())
-    }
-
-    /// Lets a prefiller free what it keeps for a request that this engine has refused to admit.
-    pub fn reject(&mut self, params: TransferParams) {
-        if let Ok(request) = self.add_request("rejected", Prompt::new([0]), params) {
-            let _no_blocks = self.request_finished(request, Ending::Aborted, &(), &[]);
-        }
-    }
-
-    pub(super) fn tracked(&mut self, request: &Request) -> Result<&mut Tracked> {
-        let ours = request.dropped.as_ref().is_some_and(|list| Arc::ptr_eq(list, &self.dropped));
-        let foreign = || error!(Misuse, "request {} belongs to another scheduler", request.id);
-        if !ours {
-            return Err(self.refuse(foreign()));
-        }
-        self.requests.get_mut(&request.id).map(Box::as_mut).ok_or_else(foreign)
-    }
-
-    /// Runs `work` with the request's record taken out, so that it can use the rest of the driver.
-    pub(super) fn with_request<T>(
-        &mut self,
-        request: &Request,
-        work: impl FnOnce(&mut Self, &mut Tracked) -> Result<T>,
-    ) -> Result<T> {
-        self.tracked(request)?;
-        self.with_id(request.id, work)
-            .unwrap_or_else(|| Err(error!(Misuse, "request {} has finished", request.id)))
-            .map_err(|error| self.refuse(error))
-    }
-
-    pub(super) fn with_id<T>(
-        &mut self,
-        id: RequestId,
-        work: impl FnOnce(&mut Self, &mut Tracked) -> T,
-    ) -> Option<T> {
-        let mut tracked = self.requests.remove(&id)?;
-        let result = tracked.span.clone().in_scope(|| work(self, &mut tracked));
-        self.requests.insert(id, tracked);
-        Some(result)
-    }
-
-    pub(super) fn start_over(&mut self, id: RequestId, why: &str) {
-        self.with_id(id, |this, tracked| {
-            this.end_attempt(tracked, why);
-            tracked.view.next_attempt();
-        });
-    }
-
-    pub(super) fn end_attempt(&mut self, tracked: &mut Tracked, why: &str) {
-        let attempt = std::mem::take(&mut tracked.attempt);
-        if let Phase::Loading(load) = attempt.phase {
-            self.call_off(load, error!(Stopped, "{why}"));
-        }
-        self.holds.release(attempt.kept_hold);
-        attempt
-            .waiting_saves
-            .into_iter()
-            .for_each(|save| self.drop_save(tracked.view.id(), save, why));
-    }
-
-    /// Moves a request to the new cache identity. What it has computed so far is of the old one.
-    pub(super) fn rekey(&mut self, id: RequestId) {
-        self.with_id(id, |this, tracked| {
-            tracked.view.rekey(this.cache.identity());
-            tracked.attempt.stale = tracked.attempt.phase == Phase::Running;
-            if tracked.attempt.phase == Phase::Waiting {
-                tracked.view.next_attempt();
-            }
-            // It will not be handed off, and an engine may refuse to reset while a block is pinned.
-            tracked.attempt.kept.clear();
-            this.holds.release(std::mem::take(&mut tracked.attempt.kept_hold));
-            let waiting = std::mem::take(&mut tracked.attempt.waiting_saves);
-            waiting.into_iter().for_each(|save| this.drop_save(id, save, "the cache was reset"));
-        });
-    }
+fn announce(view: &RequestView, root: &mut impl SchedulerConnector) -> (Span, Intent) {
+    let span = tracing::info_span!("request", id = %view.id(), name = view.name());
+    let intent = span.in_scope(|| root.add_request(view));
+    (span, intent)
 }

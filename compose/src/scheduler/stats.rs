@@ -4,36 +4,38 @@ use std::collections::BTreeMap;
 use std::ops::{AddAssign, Range};
 
 use kvrelay_core::connector::{SourceStatus, Status};
-use kvrelay_core::{CacheSpec, Coverage, Error};
+use kvrelay_core::{CacheSpec, Coverage, Error, SourceId};
 use serde::{Deserialize, Serialize};
 
-use super::Scheduler;
-use super::request::Tracked;
-
-/// Prompt tokens by source. The three sources add up to the prompt, and the connectors to the
-/// third. A request counts once, as it first ran.
+/// Prompt tokens by where their KV came from. The three sources add up to `prompt_tokens`. A
+/// request counts once, as it first ran, however often it is preempted.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Usage {
-    /// All of them.
+    /// The tokens of the prompt. On a prefiller with recurrent state, only those up to
+    /// [`Request::stop_at`](crate::Request::stop_at) count.
     pub prompt_tokens: u64,
     /// Those that the engine computed.
     pub local_compute: u64,
-    /// Those that its own cache had.
+    /// Those that the engine's own prefix cache had.
     pub local_cache_hit: u64,
     /// Those that connectors loaded.
     pub external_kv_transfer: u64,
-    /// The same, by the connector's name.
+    /// `external_kv_transfer`, split by the connector's name.
     pub by_connector: BTreeMap<String, u64>,
 }
 
 impl Usage {
-    /// A token is credited to whoever loaded it in the group that needs the most. Tokens that
-    /// nobody had to load go to the connector whose share reaches furthest: it made the hit.
-    pub(super) fn of_hit(
+    /// The usage of a hit whose tokens `external` come from connectors, which load `shares`.
+    ///
+    /// A token is credited to the connector that loads it in the group that needs the most tokens.
+    /// With only windows and states, nobody loads the early tokens. Those are credited to the
+    /// connector whose share reaches furthest, since that share made the hit.
+    pub(super) fn of_hit<'a>(
         cache: &CacheSpec,
         external: Range<u32>,
-        shares: &[(&str, &Coverage)],
+        shares: &[(SourceId, &Coverage)],
+        name: impl Fn(SourceId) -> &'a str,
     ) -> Self {
         let mut usage = Self {
             local_cache_hit: external.start.into(),
@@ -58,10 +60,10 @@ impl Usage {
             usage.external_kv_transfer - shares.iter().map(|(_, share)| loaded(share)).sum::<u64>();
         let credits = shares
             .iter()
-            .map(|(name, share)| (name, loaded(share)))
-            .chain(furthest.map(|(name, _)| (name, unloaded)));
-        for (name, tokens) in credits.filter(|(_, tokens)| *tokens > 0) {
-            *usage.by_connector.entry((*name).to_owned()).or_default() += tokens;
+            .map(|(source, share)| (source, loaded(share)))
+            .chain(furthest.map(|(source, _)| (source, unloaded)));
+        for (source, tokens) in credits.filter(|(_, tokens)| *tokens > 0) {
+            *usage.by_connector.entry(name(*source).to_owned()).or_default() += tokens;
         }
         usage
     }
@@ -85,7 +87,7 @@ impl AddAssign<&Self> for Usage {
 pub struct Stats {
     /// Prompt tokens by source.
     pub usage: Usage,
-    /// Loads that ended failed or short, other than by being called off.
+    /// Loads that ended failed or short, other than by being cancelled.
     pub failed_loads: u64,
     /// Loads that passed `load_timeout_s`.
     pub loads_timed_out: u64,
@@ -101,11 +103,12 @@ pub struct Stats {
     pub handoffs_missed: u64,
     /// Calls for a request that were refused as misuse.
     pub calls_refused: u64,
-    /// Why the last of them was.
+    /// The error of the last refused call.
     pub last_refusal: Option<Error>,
     /// Pins that are on now.
     pub pins: u64,
-    /// Jobs that keep blocks pinned now although their loads were given up.
+    /// Jobs that keep blocks pinned now after their loads have failed, because a device may still
+    /// be writing.
     pub jobs_in_quarantine: u64,
 }
 
@@ -118,7 +121,7 @@ pub struct Health {
 }
 
 impl Health {
-    /// Whether all can serve.
+    /// Whether every connector can serve.
     pub fn is_healthy(&self) -> bool {
         self.connectors.iter().all(|connector| connector.status == Status::Healthy)
     }
@@ -126,54 +129,5 @@ impl Health {
     /// A counter, summed over the connectors.
     pub fn total(&self, counter: &str) -> u64 {
         self.connectors.iter().filter_map(|connector| connector.counters.get(counter)).sum()
-    }
-}
-
-impl Scheduler {
-    /// The counts so far.
-    pub fn stats(&self) -> Stats {
-        Stats {
-            pins: self.holds.pinned(),
-            jobs_in_quarantine: self.ledger.stranded_jobs(),
-            ..self.stats.clone()
-        }
-    }
-
-    /// Each connector's status, endpoint and counters.
-    pub fn health(&self) -> Health {
-        let mut connectors = self.hub.sources();
-        if let (Some(error), Some(root)) = (self.ledger.outage(), connectors.first_mut()) {
-            root.status = Status::Unhealthy(error);
-        }
-        Health { connectors }
-    }
-
-    /// Counts a call that fails with `error`, since the engine may swallow it.
-    pub(super) fn refuse(&mut self, error: Error) -> Error {
-        self.stats.calls_refused += 1;
-        self.meters.calls_refused.increment(1);
-        self.stats.last_refusal = Some(error.clone());
-        error
-    }
-
-    pub(super) fn count_first_run(&mut self, tracked: &mut Tracked) {
-        if tracked.usage.is_some() {
-            return;
-        }
-        let mut usage = std::mem::take(&mut tracked.attempt.hit);
-        let skipped = usage.local_cache_hit + usage.external_kv_transfer;
-        let len = tracked.attempt.len_at_start;
-        usage.prompt_tokens = tracked.handoff.map_or(len, |point| point.stop).into();
-        usage.local_compute = usage.prompt_tokens.saturating_sub(skipped);
-        self.stats.usage += &usage;
-        self.meters.count_prompt(&usage);
-
-        let served = skipped >= self.cache.longest_hit(len).into();
-        if let Some(reason) = tracked.remote_prefill.miss().filter(|_| !served) {
-            self.stats.remote_prefills_missed += 1;
-            self.meters.remote_prefills_missed.increment(1);
-            kvrelay_core::warn_limited!(request = tracked.view.name(), %reason, "a request asked for a remote prefill and got none");
-        }
-        tracked.usage = Some(usage);
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use foldhash::HashMap;
-use kvrelay_core::connector::{Hub, WorkerConnector, WorkerContext};
-use kvrelay_core::job::{JobEnd, JobOrder, LoadJob, SaveJob, StopSwitch};
+use kvrelay_core::connector::{WorkerConnector, WorkerContext};
+use kvrelay_core::driver::{self, JobEnd, JobOrder, LinkReceiver, StopSwitch};
 use kvrelay_core::memory::{DeviceKind, RankMemory};
 use kvrelay_core::{Error, Payload, Result, ensure, error};
 use parking_lot::Mutex;
@@ -26,7 +26,7 @@ pub(super) struct Launcher {
     // Declared before the context, so that the connectors go before their runtime.
     root: Contained<dyn WorkerConnector>,
     context: WorkerContext,
-    hub: Hub,
+    links: LinkReceiver,
     connectors: Vec<String>,
     memory: RankMemory,
     pub(super) jobs: Arc<Mutex<Jobs>>,
@@ -38,14 +38,14 @@ impl Launcher {
     pub(super) fn new(
         root: Contained<dyn WorkerConnector>,
         context: WorkerContext,
-        hub: Hub,
+        links: LinkReceiver,
         connectors: Vec<String>,
         memory: RankMemory,
     ) -> Self {
         Self {
             root,
             context,
-            hub,
+            links,
             connectors,
             memory,
             jobs: Arc::default(),
@@ -124,9 +124,11 @@ impl Launcher {
             report: Box::new(self.reporter(job.id)),
         };
         match job.kind {
-            JobKind::Load => LoadJob::new(order).into_iter().for_each(|job| self.root.load(job)),
+            JobKind::Load => {
+                driver::load_job(order).into_iter().for_each(|job| self.root.load(job))
+            }
             JobKind::Save { sealed } => {
-                SaveJob::new(order, sealed).into_iter().for_each(|job| self.root.save(job))
+                driver::save_job(order, sealed).into_iter().for_each(|job| self.root.save(job))
             }
             JobKind::Zero => self.zero(order),
         }
@@ -136,19 +138,19 @@ impl Launcher {
     fn zero(&self, order: JobOrder) {
         let on_device = self.memory.pools().device() != DeviceKind::Host;
         match on_device.then(|| self.context.runtime()) {
-            Some(Ok(runtime)) => runtime.spawn(async { LoadJob::zero(order) }),
-            _ => LoadJob::zero(order),
+            Some(Ok(runtime)) => runtime.spawn(async { driver::zero(order) }),
+            _ => driver::zero(order),
         }
     }
 
     fn reporter(&self, job: JobId) -> impl FnOnce(JobEnd) + Send + use<> {
-        let (jobs, hub, started) = (self.jobs.clone(), self.hub.clone(), Instant::now());
+        let (jobs, links, started) = (self.jobs.clone(), self.links.clone(), Instant::now());
         move |end| {
             let mut jobs = jobs.lock();
             jobs.running.remove(&job);
             jobs.ended.push((job, JobEnd { elapsed: started.elapsed(), ..end }));
             drop(jobs);
-            hub.wake();
+            links.wake();
         }
     }
 }

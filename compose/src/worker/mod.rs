@@ -6,7 +6,8 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use fence::Fence;
-use kvrelay_core::connector::{Hub, WorkerConnector, WorkerContext};
+use kvrelay_core::connector::WorkerConnector;
+use kvrelay_core::driver::LinkReceiver;
 use kvrelay_core::memory::RankMemory;
 use kvrelay_core::{CacheSpec, RankId, Result, error};
 use launcher::{Jobs, Launcher};
@@ -27,7 +28,7 @@ pub struct Worker {
     /// Shared with the waiter's thread, and taken away when this is dropped.
     launcher: Arc<Mutex<Option<Launcher>>>,
     waiter: Waiter,
-    hub: Hub,
+    links: LinkReceiver,
     hello: Hello,
     jobs: Arc<Mutex<Jobs>>,
     last_step: StepId,
@@ -37,19 +38,19 @@ pub struct Worker {
 impl Worker {
     /// Starts the worker halves of `stack` on `rank`.
     pub fn new(stack: &Stack, cache: &CacheSpec, rank: RankId, memory: RankMemory) -> Result<Self> {
-        let hub = Hub::default();
-        let context = WorkerContext::new(stack.context(cache, &hub), rank);
+        let links = LinkReceiver::default();
+        let context = stack.engine_context(cache).worker(&links, &stack.root.name, rank);
         let mut root = Contained::worker(&stack.root, &context)?;
         let payload = root.attach(&memory.pools())?;
-        let connectors: Vec<_> = hub.sources().into_iter().map(|source| source.name).collect();
+        let connectors: Vec<_> = links.sources().into_iter().map(|source| source.name).collect();
         let layout = memory.layout().clone();
-        let launcher = Launcher::new(root, context, hub.clone(), connectors.clone(), memory);
+        let launcher = Launcher::new(root, context, links.clone(), connectors.clone(), memory);
         Ok(Self {
             hello: Hello { rank, layout, connectors, payload },
             jobs: launcher.jobs.clone(),
             launcher: Arc::new(Mutex::new(Some(launcher))),
             waiter: Waiter::default(),
-            hub,
+            links,
             last_step: StepId::default(),
             failed_loads: Vec::new(),
         })
@@ -72,7 +73,7 @@ impl Worker {
 
     /// Calls `waker` when a report is ready. It is called from any thread, and must not block.
     pub fn set_waker(&mut self, waker: impl Fn() + Send + Sync + 'static) {
-        self.hub.set_waker(waker);
+        self.links.set_waker(waker);
     }
 
     /// Takes a step before its forward pass, and starts its loads. A repeated step is ignored.

@@ -14,6 +14,7 @@ mod loads;
 mod metrics;
 mod mistral_rs;
 mod observability;
+mod phases;
 mod quarantine;
 mod relay;
 mod rig;

@@ -237,7 +237,7 @@ impl SchedulerConnector for Script {
             State { pending: true, .. } => Lookup::pending(),
             State { has_a_slow_child: true, .. } => {
                 let mut answer = Lookup::from(offer);
-                answer.pending = true;
+                answer.add_child(SourceId::new(0), Lookup::pending());
                 answer
             }
             State { is_prefiller: true, .. } => offer.of_remote_prefill().into(),

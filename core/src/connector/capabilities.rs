@@ -2,8 +2,8 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 /// What a connector promises. The conformance kit holds it to each promise, and skips the cases
-/// for those that it does not make. The default promises no hit: only that it serves hybrid
-/// models, and that whatever it moves between unlike engines is right.
+/// for those that it does not make. The default promises no hits. It says only that the connector
+/// serves hybrid models, and that whatever it moves between unlike engines is right.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Capabilities {
@@ -16,39 +16,40 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
-    /// With room to spare, a prompt hits again up to its last multiple of `tokens`. With recurrent
-    /// state, that is the last multiple at which the engine took a snapshot.
+    /// Promises that, while there is room, a repeated prompt hits up to its last multiple of
+    /// `tokens`. With recurrent state, the hit ends at the last multiple that has a snapshot.
     pub fn keeps_chunks_of(self, tokens: u32) -> Self {
         Self { chunk: Some(tokens.max(1)), ..self }
     }
 
-    /// The same, and also in every other engine with this configuration, and after a restart.
+    /// Promises [those hits](Self::keeps_chunks_of) in every other engine with this configuration
+    /// too, and after a restart.
     pub fn shares_chunks_of(self, tokens: u32) -> Self {
         Self { shared_chunk: Some(tokens.max(1)), ..self.keeps_chunks_of(tokens) }
     }
 
-    /// What it keeps takes at most `bytes`.
+    /// Promises that the connector keeps at most `bytes`.
     pub fn within_bytes(self, bytes: u64) -> Self {
         Self { budget: Some(bytes), ..self }
     }
 
-    /// It hands a prompt from a prefiller to a decoder. The prefiller keeps the blocks for `lease`
-    /// after it last heard of a decoder, and for `longest` in all.
+    /// Promises to hand a prompt from a prefiller to a decoder. The prefiller keeps the blocks for
+    /// `lease` after it last heard from a decoder, and for `longest` in all.
     pub fn hands_off(self, lease: Duration, longest: Duration) -> Self {
         // Sums and multiples of these must not overflow.
         let finite = |time: Duration| time.min(Duration::from_secs(1 << 28));
         Self { lease: Some((finite(lease), finite(longest.max(lease)))), ..self }
     }
 
-    /// It may refuse or miss between engines whose ranks, blocks or layouts differ.
+    /// Says that the connector may refuse or miss between engines whose ranks, blocks or layouts differ.
     pub fn between_equal_engines_only(self) -> Self {
         Self { fixed_geometry: true, ..self }
     }
 
     /// For a composite: what it promises with one more `child`.
     pub fn with_child(self, child: Self) -> Self {
-        // The tier with the most room is the one that can be held to its chunk.
-        let surest = |chunk: fn(&Self) -> Option<u32>| {
+        // A smaller tier may have evicted a prompt, so only the largest tier's chunk is promised.
+        let of_largest_tier = |chunk: fn(&Self) -> Option<u32>| {
             let tiers = [self, child]
                 .into_iter()
                 .filter_map(|tier| Some((Reverse(tier.budget.unwrap_or(u64::MAX)), chunk(&tier)?)));
@@ -61,8 +62,8 @@ impl Capabilities {
         };
         let leases = self.lease.into_iter().chain(child.lease);
         Self {
-            chunk: surest(Self::chunk),
-            shared_chunk: surest(Self::shared_chunk),
+            chunk: of_largest_tier(Self::chunk),
+            shared_chunk: of_largest_tier(Self::shared_chunk),
             budget,
             lease: leases.reduce(|ours, theirs| (ours.0.max(theirs.0), ours.1.max(theirs.1))),
             fixed_geometry: self.fixed_geometry || child.fixed_geometry,
@@ -70,37 +71,37 @@ impl Capabilities {
         }
     }
 
-    /// The tokens of a chunk, if it keeps prompts.
+    /// The tokens of a chunk, if the connector keeps prompts.
     pub fn chunk(&self) -> Option<u32> {
         self.chunk
     }
 
-    /// The tokens of a chunk, if other engines find what it keeps.
+    /// The tokens of a chunk, if other engines find what the connector keeps.
     pub fn shared_chunk(&self) -> Option<u32> {
         self.shared_chunk
     }
 
-    /// The most bytes that it keeps, if there is a limit.
+    /// The most bytes that the connector keeps, if there is a limit.
     pub fn budget(&self) -> Option<u64> {
         self.budget
     }
 
-    /// How long a lease stands without renewal, if it hands off.
+    /// How long a lease stands without renewal, if the connector hands off.
     pub fn lease(&self) -> Option<Duration> {
         self.lease.map(|(lease, _)| lease)
     }
 
-    /// How long a lease stands at most, if it hands off.
+    /// How long a lease stands at most, if the connector hands off.
     pub fn longest_lease(&self) -> Option<Duration> {
         self.lease.map(|(_, longest)| longest)
     }
 
-    /// Whether it serves between engines whose ranks, blocks or layouts differ.
+    /// Whether the connector serves between engines whose ranks, blocks or layouts differ.
     pub fn reshards(&self) -> bool {
         !self.fixed_geometry
     }
 
-    /// Whether it serves hybrid models, as all but a [`SingleGroup`](super::SingleGroup) must.
+    /// Whether the connector serves hybrid models, as all but a [`SingleGroup`](super::SingleGroup) must.
     pub fn serves_hybrid_models(&self) -> bool {
         !self.single_group
     }

@@ -2,12 +2,14 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::runtime::LazyRuntime;
-use super::{Hub, Link, Runtime};
+use super::{Link, Runtime};
+use crate::driver::LinkReceiver;
 use crate::events::{Announcer, Medium};
 use crate::{CacheSpec, Clock, RankId, Result, SourceId};
 
+/// What all the connectors of one driver share, from which the driver makes its root's context.
 #[derive(Debug)]
-struct Engine {
+pub struct EngineContext {
     id: String,
     cache: CacheSpec,
     clock: Clock,
@@ -15,30 +17,38 @@ struct Engine {
     own_runtime: LazyRuntime,
 }
 
-/// What either half of a connector is built with.
+impl EngineContext {
+    /// Without a `given_runtime`, one is started when a connector first asks for it.
+    pub fn new(id: String, cache: CacheSpec, clock: Clock, given_runtime: Option<Runtime>) -> Self {
+        Self { id, cache, clock, given_runtime, own_runtime: LazyRuntime::default() }
+    }
+
+    /// The context of the scheduler connector `name` at the root of the stack.
+    pub fn scheduler(self, links: &LinkReceiver, name: &str) -> SchedulerContext {
+        SchedulerContext(self.root(links, name))
+    }
+
+    /// The context of the worker connector `name` at the root of the stack.
+    pub fn worker(self, links: &LinkReceiver, name: &str, rank: RankId) -> WorkerContext {
+        WorkerContext(self.root(links, name), rank)
+    }
+
+    fn root(self, links: &LinkReceiver, name: &str) -> Context {
+        let (name, link) = links.add(name, None);
+        Context { engine: Arc::new(self), name, link }
+    }
+}
+
+/// What a connector knows of its engine and of its own place in the stack. [`SchedulerContext`]
+/// and [`WorkerContext`] both dereference to this.
 #[derive(Debug)]
 pub struct Context {
-    engine: Arc<Engine>,
+    engine: Arc<EngineContext>,
     name: String,
     link: Link,
 }
 
 impl Context {
-    #[doc(hidden)]
-    pub fn new(
-        engine_id: String,
-        cache: CacheSpec,
-        clock: Clock,
-        given_runtime: Option<Runtime>,
-        hub: &Hub,
-        name: &str,
-    ) -> Self {
-        let own_runtime = LazyRuntime::default();
-        let engine = Arc::new(Engine { id: engine_id, cache, clock, given_runtime, own_runtime });
-        let (name, link) = hub.add(name, None);
-        Self { engine, name, link }
-    }
-
     /// The config's `engine_id`, which is empty if it gives none.
     pub fn engine_id(&self) -> &str {
         &self.engine.id
@@ -54,7 +64,7 @@ impl Context {
         &self.name
     }
 
-    /// This connector's place in the stack. Its children's are the next ones.
+    /// This connector's id. Connectors are numbered depth first, so its children's ids follow.
     pub fn source(&self) -> SourceId {
         self.link.source
     }
@@ -70,29 +80,29 @@ impl Context {
     }
 
     fn child(&self, name: &str) -> Self {
-        let (name, link) = self.link.hub.add(name, Some(self.source()));
+        let (name, link) = self.link.receiver.add(name, Some(self.source()));
         Self { engine: self.engine.clone(), name, link }
     }
 }
 
-/// What a scheduler half is built with.
+/// The argument of [`Connector::scheduler`](super::Connector::scheduler).
 #[derive(Debug)]
 pub struct SchedulerContext(Context);
 
 impl SchedulerContext {
-    #[doc(hidden)]
-    pub fn new(context: Context) -> Self {
-        Self(context)
-    }
-
-    /// This connector's line to the driver.
+    /// The means to reach the driver between calls.
     pub fn link(&self) -> Link {
         self.0.link.clone()
     }
 
     /// The means to tell routers what this connector keeps in `medium`, if the engine wants events.
     pub fn announcer(&self, medium: Medium) -> Option<Announcer> {
-        Some(Announcer::new(self.0.link.hub.events()?.clone(), self.name(), medium, self.link()))
+        Some(Announcer::new(
+            self.0.link.receiver.events()?.clone(),
+            self.name(),
+            medium,
+            self.link(),
+        ))
     }
 
     /// For a composite: the context of its next child. Build that child before asking for another.
@@ -101,17 +111,12 @@ impl SchedulerContext {
     }
 }
 
-/// What a worker half is built with.
+/// The argument of [`Connector::worker`](super::Connector::worker).
 #[derive(Debug)]
 pub struct WorkerContext(Context, RankId);
 
 impl WorkerContext {
-    #[doc(hidden)]
-    pub fn new(context: Context, rank: RankId) -> Self {
-        Self(context, rank)
-    }
-
-    /// The rank that it runs on.
+    /// The rank that this worker connector runs on.
     pub fn rank(&self) -> RankId {
         self.1
     }

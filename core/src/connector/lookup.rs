@@ -1,49 +1,48 @@
 use std::any::Any;
 
-use super::Keepsake;
+use crate::driver::ConnectorData;
 use crate::{Coverage, Error, SourceId};
 
-/// What one connector could load for a request.
+/// The token ranges of each cache group that one connector could load for a request.
+///
+/// A connector does not decide the hit. The scheduler combines all offers with the engine's own
+/// prefix cache, and then asks each connector for only the ranges that are needed.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Offer {
-    #[doc(hidden)]
-    pub coverage: Coverage,
-    #[doc(hidden)]
-    pub source: Option<SourceId>,
-    #[doc(hidden)]
-    pub from_prefiller: bool,
-    #[doc(hidden)]
-    pub provisional: bool,
-    guard: Keepsake,
+    pub(crate) coverage: Coverage,
+    pub(crate) source: Option<SourceId>,
+    pub(crate) from_prefiller: bool,
+    pub(crate) provisional: bool,
+    pub(crate) guard: ConnectorData,
 }
 
 impl Offer {
-    /// Offers `coverage`. It may be more than any hit can use.
+    /// Offers `coverage`. Offering more than a hit can use does no harm.
     pub fn new(coverage: Coverage) -> Self {
         Self {
             coverage,
             source: None,
             from_prefiller: false,
             provisional: false,
-            guard: Keepsake::default(),
+            guard: ConnectorData::default(),
         }
     }
 
-    /// Keeps `guard` until the offer is turned down, or every job that loads it has ended. A tier
-    /// pins its entries with it, and finds them again in [`Load::guard`].
+    /// Keeps `guard` alive until the offer is declined or its load has ended. A tier uses a guard
+    /// to keep the offered entries from eviction, and reads it back with [`Load::guard`].
     #[must_use]
     pub fn keeping(self, guard: impl Any + Send) -> Self {
-        Self { guard: Keepsake::new(guard), ..self }
+        Self { guard: ConnectorData::new(guard), ..self }
     }
 
-    /// Marks it as the remote prefill that the request asked for.
+    /// Marks the offer as the remote prefill that the request asked for.
     #[must_use]
     pub fn of_remote_prefill(self) -> Self {
         Self { from_prefiller: true, ..self }
     }
 
-    /// Marks it as still being checked. The request waits as for a pending lookup, and takes the
+    /// Marks the offer as still being checked. The request waits as for a pending lookup, and takes the
     /// offer if the wait runs out.
     #[must_use]
     pub fn provisional(self) -> Self {
@@ -51,35 +50,33 @@ impl Offer {
     }
 }
 
-/// A connector's answer to a lookup.
+/// A connector's answer to a lookup: a miss, "ask again", or an [`Offer`] (use `offer.into()`).
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Lookup {
-    #[doc(hidden)]
-    pub offers: Vec<Offer>,
-    #[doc(hidden)]
-    pub pending: bool,
-    #[doc(hidden)]
-    pub reasons: Vec<Error>,
+    pub(crate) offers: Vec<Offer>,
+    pub(crate) pending: bool,
+    pub(crate) reasons: Vec<Error>,
 }
 
 impl Lookup {
-    /// It has nothing.
+    /// The connector has nothing for the request.
     pub fn miss() -> Self {
         Self::default()
     }
 
-    /// It cannot serve the remote prefill that the request asked for. The driver logs `reason`.
+    /// A miss for a request that asked for a remote prefill. The driver logs `reason`.
     pub fn miss_because(reason: Error) -> Self {
         Self { reasons: vec![reason], ..Self::default() }
     }
 
-    /// It does not know yet. The driver asks again, for a bounded time.
+    /// The connector does not know yet. The driver asks again in later steps, for at most
+    /// `lookup_timeout_s`, and not at all once other connectors give the longest possible hit.
     pub fn pending() -> Self {
         Self { pending: true, ..Self::default() }
     }
 
-    /// For a composite: adds the answer of its child `source`, after those that it prefers.
+    /// For a composite: adds the answer of its child `source`. Add children in order of preference.
     pub fn add_child(&mut self, source: SourceId, child: Self) {
         self.offers.extend(
             child
@@ -98,32 +95,27 @@ impl From<Offer> for Lookup {
     }
 }
 
-/// The share of an offer that its connector is to load.
+/// The part of an [`Offer`] that the scheduler asks its connector to load.
 #[derive(Debug)]
 pub struct Load<'a> {
-    source: SourceId,
-    coverage: &'a Coverage,
-    offer: &'a Offer,
+    pub(crate) source: SourceId,
+    pub(crate) coverage: &'a Coverage,
+    pub(crate) guard: &'a ConnectorData,
 }
 
 impl<'a> Load<'a> {
-    #[doc(hidden)]
-    pub fn new(source: SourceId, coverage: &'a Coverage, offer: &'a Offer) -> Self {
-        Self { source, coverage, offer }
-    }
-
-    /// The connector that made the offer. A composite passes the call on by this.
+    /// The connector that made the offer. A composite uses this to pick the child to call.
     pub fn source(&self) -> SourceId {
         self.source
     }
 
-    /// What to load.
+    /// The token ranges to load.
     pub fn coverage(&self) -> &'a Coverage {
         self.coverage
     }
 
     /// What [`Offer::keeping`] was given, if it is a `T`.
     pub fn guard<T: Any>(&self) -> Option<&'a T> {
-        self.offer.guard.get()
+        self.guard.get()
     }
 }

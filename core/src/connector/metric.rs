@@ -39,7 +39,7 @@ impl Metric {
 pub struct Gauge(metrics::Gauge);
 
 impl Gauge {
-    /// Gives it a new value.
+    /// Sets the gauge.
     pub fn set(&self, value: u64) {
         self.0.set(value as f64);
     }

@@ -8,8 +8,7 @@
 //! only one full-attention group may implement the simpler [`SingleGroupConnector`] instead.
 
 mod capabilities;
-mod context;
-mod keepsake;
+pub(crate) mod context;
 mod link;
 mod lookup;
 mod metric;
@@ -23,10 +22,6 @@ use std::fmt::Debug;
 pub use capabilities::Capabilities;
 pub use context::{Context, SchedulerContext, WorkerContext};
 use dyn_clone::DynClone;
-#[doc(hidden)]
-pub use keepsake::Keepsake;
-#[doc(hidden)]
-pub use link::{Hub, Mail};
 pub use link::{Lease, Link, SourceStatus, Status};
 pub use lookup::{Load, Lookup, Offer};
 pub use metric::{Gauge, Metric};
@@ -42,18 +37,19 @@ use crate::memory::Pools;
 pub use crate::tier::{SavePoints, split_into_saves};
 use crate::{CacheIdentity, Payload, Result, SourceId};
 
-/// A checked configuration that builds the two halves. Clones share no cached data.
+/// A checked configuration that builds a scheduler connector and worker connectors, like
+/// the two roles of a vLLM connector. Clones share no cached data.
 pub trait Connector: DynClone + Debug + Send + Sync {
-    /// Its name in reports and errors, unless the config gives it another.
+    /// The connector's name in reports and errors, unless the config gives it another.
     fn name(&self) -> &str;
 
-    /// What it promises.
+    /// What the connector promises, which the conformance kit then tests.
     fn capabilities(&self) -> Capabilities;
 
-    /// Builds the half that lives beside the engine's scheduler.
+    /// Builds the side that runs beside the engine's scheduler.
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>>;
 
-    /// Builds the half that lives on one rank.
+    /// Builds the side that runs on one rank.
     fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>>;
 }
 
@@ -78,30 +74,32 @@ impl Connector for Box<dyn Connector> {
     }
 }
 
-/// The half that decides. Every call is on the engine's scheduler thread and must return at once.
+/// The side of a connector that runs beside the engine's scheduler, and decides what to load and
+/// save. Every call is on the engine's scheduler thread and must return at once.
 ///
-/// For each request it sees `add_request`, then any number of attempts (`lookup`s, perhaps
+/// For each request the connector sees `add_request`, then any number of attempts (`lookup`s, perhaps
 /// `start_load`, `computed`s), then `request_finished`. Each [`Task`] that it returns comes back
 /// exactly once through `job_ended`, perhaps after its request has finished.
 pub trait SchedulerConnector: Send {
     /// Learns the engine's layout, and what each rank's [`WorkerConnector::attach`] returned.
-    /// It comes before any request, and again whenever the memory has moved.
+    /// Called before any request, and again whenever the cache's memory has moved.
     fn attach(&mut self, layout: &CacheLayout, ranks: &[Payload]) -> Result<()>;
 
-    /// A request has arrived. It may never be scheduled.
+    /// A request has arrived. The engine may never schedule it.
     fn add_request(&mut self, request: &RequestView) -> Intent;
 
-    /// Says what it could load. It may be asked often, and no load need follow.
+    /// Says what the connector could load for the request. The engine may ask often, and need not
+    /// load anything afterwards.
     fn lookup(&mut self, request: &RequestView) -> Lookup;
 
-    /// Starts to load some of an offer. The task becomes a [`LoadJob`] on every rank. After
+    /// Starts to load part of an offer. The task becomes a [`LoadJob`] on every rank. After
     /// an error, as after a failed job, another connector's offer takes over.
     fn start_load(&mut self, request: &RequestView, load: &Load<'_>) -> Result<Task>;
 
-    /// More of the request is final. Each save becomes a [`SaveJob`] on every rank.
+    /// More of the request's KV is final. Each save becomes a [`SaveJob`] on every rank.
     fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save>;
 
-    /// The request has ended, in whatever state. This comes once, for all groups together.
+    /// The request has ended, in whatever state. Called once, for all groups together.
     fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting;
 
     /// A task has ended on every rank, or will never run.
@@ -112,17 +110,18 @@ pub trait SchedulerConnector: Send {
     fn reset(&mut self, identity: &CacheIdentity);
 }
 
-/// The half that moves bytes. Every call is on the engine's worker thread, so long copies belong
-/// on another. Dropping it must end its threads, and with them its jobs.
+/// The side of a connector that runs on one rank, and moves bytes. Every call is on the engine's
+/// worker thread and must return at once, so keep a job and finish it later. Dropping the
+/// connector must end its threads, and with them its jobs.
 pub trait WorkerConnector: Send {
-    /// Learns this rank's memory, and returns what the scheduler half should know of this rank.
-    /// It comes before any job, and again, with no job running, whenever the memory has moved.
+    /// Learns this rank's memory, and returns what the scheduler connector should know of this rank.
+    /// Called before any job, and again, with no job running, whenever the memory has moved.
     fn attach(&mut self, pools: &Pools) -> Result<Payload>;
 
-    /// Takes on a load.
+    /// Starts a load.
     fn load(&mut self, job: LoadJob);
 
-    /// Takes on a save or a lease.
+    /// Starts a save, or starts to serve a lease.
     fn save(&mut self, job: SaveJob);
 
     /// Receives what [`Link::tell_workers`] sent from the connector `source`. Messages keep their

@@ -2,64 +2,65 @@ use std::ops::Range;
 
 use crate::events::BlockHash;
 use crate::key::{KeyChain, Placeholder};
-use crate::{CacheIdentity, Coverage, Digests, Key, Prompt, RequestId, SourceId, TransferParams};
+use crate::{Coverage, Digests, Key, RequestId, SourceId, TransferParams};
 
 /// A request, as connectors see it.
 #[derive(Debug)]
 pub struct RequestView {
-    id: RequestId,
-    name: String,
-    attempt: u32,
-    prompt_len: u32,
-    chain: KeyChain,
-    /// The engine's own, if it gives them and wants events.
-    block_hashes: Vec<BlockHash>,
-    params: TransferParams,
+    pub(crate) id: RequestId,
+    pub(crate) name: String,
+    pub(crate) attempt: u32,
+    pub(crate) prompt_len: u32,
+    pub(crate) chain: KeyChain,
+    /// The engine's hashes of its blocks, if the engine gives them for cache events.
+    pub(crate) block_hashes: Vec<BlockHash>,
+    pub(crate) params: TransferParams,
 }
 
 impl RequestView {
-    /// The driver's id for it.
+    /// The driver's id for the request, which is never reused.
     pub fn id(&self) -> RequestId {
         self.id
     }
 
-    /// The engine's name for it, which another request may have too.
+    /// The engine's id for the request, for logs, which another request may have too.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// How often it has started over, after a preemption or a failed load.
+    /// How often the request has started over, after a preemption or a failed load.
     pub fn attempt(&self) -> u32 {
         self.attempt
     }
 
-    /// The tokens of its prompt.
+    /// The number of tokens in the prompt.
     pub fn prompt_len(&self) -> u32 {
         self.prompt_len
     }
 
-    /// Its tokens so far: the prompt, then what was generated.
+    /// The tokens so far: the prompt, then what was generated.
     pub fn tokens(&self) -> &[u32] {
         self.chain.tokens()
     }
 
-    /// The key of its first `position` tokens, unless it is too short for that.
+    /// The key under which to keep the KV of the first `position` tokens. `None` if the request
+    /// has too few tokens, counting the lookahead that a drafter needs.
     pub fn key(&self, position: u32) -> Option<Key> {
         self.chain.key(position)
     }
 
-    /// The key that an engine without [`digests`](Self::digests) has for the same tokens. It may
-    /// name other weights' KV, so use it only where the digests are compared in another way.
+    /// The key that an engine without [`digests`](Self::digests) has for the same tokens. Engines
+    /// with other weights have this key too, so use the key only where the digests are compared in another way.
     pub fn key_without_digests(&self, position: u32) -> Option<Key> {
         self.chain.key_without_digests(position)
     }
 
-    /// The digests that its keys cover: those of the cache's identity, and its adapter's.
+    /// The digests that the request's keys include: the cache identity's and the LoRA adapter's.
     pub fn digests(&self) -> &Digests {
         self.chain.digests()
     }
 
-    /// The media that were given by [`Prompt::placeholder`], in order.
+    /// The media that were given by [`Prompt::placeholder`](crate::Prompt::placeholder), in order.
     pub fn placeholders(&self) -> Vec<Placeholder> {
         self.chain.placeholders()
     }
@@ -78,12 +79,13 @@ impl RequestView {
         }
     }
 
-    /// Its `kv_transfer_params`.
+    /// The request's `kv_transfer_params`.
     pub fn params(&self) -> &TransferParams {
         &self.params
     }
 
-    /// A chain of the engine's hashes that went on in our keys would be of no use to a router.
+    /// The hash that events carry for `block`. If the engine gave any hashes, our keys never fill
+    /// in for the rest, since a router could not follow a chain of both kinds.
     pub(crate) fn block_hash(&self, block: u32, block_size: u32) -> Option<BlockHash> {
         match &self.block_hashes[..] {
             [] => self.key((block + 1) * block_size).map(BlockHash::from),
@@ -100,64 +102,17 @@ impl RequestView {
     }
 }
 
-#[doc(hidden)]
-impl RequestView {
-    pub fn new(
-        id: RequestId,
-        name: String,
-        identity: &CacheIdentity,
-        prompt: Prompt,
-        params: TransferParams,
-    ) -> Self {
-        Self {
-            id,
-            name,
-            attempt: 0,
-            prompt_len: prompt.tokens().len() as u32,
-            chain: KeyChain::new(identity, prompt),
-            block_hashes: Vec::new(),
-            params,
-        }
-    }
-
-    pub fn next_attempt(&mut self) {
-        self.attempt = self.attempt.wrapping_add(1);
-    }
-
-    pub fn rekey(&mut self, identity: &CacheIdentity) {
-        self.chain.rekey(identity);
-    }
-
-    pub fn extend(&mut self, tokens: &[u32]) {
-        self.chain.extend(tokens);
-    }
-
-    pub fn block_hashes(&mut self) -> &mut Vec<BlockHash> {
-        &mut self.block_hashes
-    }
-
-    /// How many blocks end, with their lookahead, within its tokens.
-    pub fn settled_blocks(&self, block_size: u32) -> usize {
-        self.tokens().len().saturating_sub(self.lookahead() as usize) / block_size as usize
-    }
-
-    pub fn truncate(&mut self, len: u32) {
-        self.chain.truncate(len);
-        self.prompt_len = self.prompt_len.min(len);
-    }
-}
-
-/// What a connector means to do with a new request. The default is nothing special.
+/// What a connector returns from `add_request`: whether the request is part of a handoff. A tier
+/// returns the default.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Intent {
-    #[doc(hidden)]
-    pub hand_off: bool,
+    pub(crate) hand_off: bool,
     prefilled_with: Option<Vec<Placeholder>>,
 }
 
 impl Intent {
-    /// It will lease the request's KV to a decoder. The driver then tells the engine where to
+    /// The connector will lease the request's KV to a decoder. The driver then tells the engine where to
     /// stop, and holds what the decoder will need until [`Finish::handoff`].
     pub fn hand_off() -> Self {
         Self { hand_off: true, ..Self::default() }
@@ -183,51 +138,42 @@ impl Intent {
     }
 }
 
-/// What a step makes final.
+/// The argument of `computed`: which of a request's KV is final once the step has run.
 #[derive(Debug)]
 pub struct Progress<'a> {
-    tokens: Range<u32>,
-    available: &'a Coverage,
+    pub(crate) tokens: Range<u32>,
+    pub(crate) available: &'a Coverage,
 }
 
 impl<'a> Progress<'a> {
-    #[doc(hidden)]
-    pub fn new(tokens: Range<u32>, available: &'a Coverage) -> Self {
-        Self { tokens, available }
-    }
-
     /// The tokens that the step computes. The first step of an attempt starts after its hit.
     pub fn tokens(&self) -> Range<u32> {
         self.tokens.clone()
     }
 
-    /// What can be saved now, however it came into the cache. A window moves on, and a state
-    /// snapshot is there for this call only.
+    /// What can be saved now, however it came into the cache. A sliding window's older tokens
+    /// drop out in later calls, and a recurrent state's snapshot is in this call only.
     pub fn available(&self) -> &'a Coverage {
         self.available
     }
 }
 
-/// How a request ended.
+/// The argument of `request_finished`: which of the request's KV can still be saved or handed off.
 #[derive(Debug)]
 pub struct Finish<'a> {
-    available: &'a Coverage,
-    handoff: Option<u32>,
+    pub(crate) available: &'a Coverage,
+    pub(crate) handoff: Option<u32>,
 }
 
 impl<'a> Finish<'a> {
-    #[doc(hidden)]
-    pub fn new(available: &'a Coverage, handoff: Option<u32>) -> Self {
-        Self { available, handoff }
-    }
-
     /// What can still be saved, in every group. It is empty for a request that never ran.
     pub fn available(&self) -> &'a Coverage {
         self.available
     }
 
     /// After how many tokens a decoder can resume, if the request was to be handed off and has
-    /// got that far. All that [`CacheSpec::needs`](crate::CacheSpec::needs) there is available.
+    /// got that far. Everything that the cache [needs](crate::CacheSpec::needs) at that position
+    /// is then available.
     pub fn handoff(&self) -> Option<u32> {
         self.handoff
     }

@@ -14,7 +14,9 @@ pub struct Runtime(Handle);
 impl Runtime {
     /// The runtime that the caller is in.
     pub fn current() -> Result<Self> {
-        Handle::try_current().map(Self).map_err(|cause| error!(Misuse, "{cause}"))
+        Handle::try_current()
+            .map(Self)
+            .map_err(|cause| error!(Misuse, "no tokio runtime").with_source(cause))
     }
 
     /// Runs `future` to its end.
@@ -51,7 +53,9 @@ impl LazyRuntime {
                 .thread_name("kvrelay-io")
                 .enable_all()
                 .build();
-            runtime.map_err(|cause| error!(Unavailable, "cannot start the I/O threads: {cause}"))
+            runtime.map_err(|cause| {
+                error!(Unavailable, "cannot start the I/O threads").with_source(cause)
+            })
         });
         runtime.as_ref().map(|runtime| Runtime(runtime.handle().clone())).map_err(Clone::clone)
     }
@@ -64,8 +68,8 @@ impl Drop for LazyRuntime {
         // in the background detaches threads as they exit, which can crash in glibc. So another
         // thread joins them, and is itself detached before it can exit.
         let (hand_over, handed) = mpsc::channel::<tokio::runtime::Runtime>();
-        let reaper = std::thread::Builder::new().name("kvrelay-io-end".to_owned());
-        drop(reaper.spawn(move || drop(handed.recv())));
+        let joiner = std::thread::Builder::new().name("kvrelay-io-end".to_owned());
+        drop(joiner.spawn(move || drop(handed.recv())));
         if let Err(mpsc::SendError(runtime)) = hand_over.send(runtime) {
             runtime.shutdown_background();
         }

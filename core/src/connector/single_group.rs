@@ -16,16 +16,16 @@ const ONLY_GROUP: GroupId = GroupId::new(0);
 
 /// A backend for caches of one full-attention group. [`SingleGroup`] puts it in a stack.
 pub trait SingleGroupConnector: DynClone + Debug + Send + Sync {
-    /// Its name in reports and errors, unless the config gives it another.
+    /// The connector's name in reports and errors, unless the config gives it another.
     fn name(&self) -> &str;
 
-    /// What it promises.
+    /// What the connector promises, which the conformance kit then tests.
     fn capabilities(&self) -> Capabilities;
 
-    /// Builds the half that lives beside the engine's scheduler.
+    /// Builds the side that runs beside the engine's scheduler.
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SingleGroupScheduler>>;
 
-    /// Builds the half that lives on one rank. Each of its jobs has pieces of group 0 only.
+    /// Builds the side that runs on one rank. Each of its jobs has pieces of group 0 only.
     fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>>;
 }
 
@@ -37,13 +37,13 @@ dyn_clone::clone_trait_object!(SingleGroupConnector);
 pub enum Prefix {
     /// This many tokens from the start, or 0.
     Tokens(u32),
-    /// It does not know yet.
+    /// The backend does not know yet.
     Pending,
 }
 
 /// [`SchedulerConnector`] in terms of prefixes. The same rules hold.
 pub trait SingleGroupScheduler: Send {
-    /// Says how much of the request it has.
+    /// Says how much of the request the backend has.
     fn lookup(&mut self, request: &RequestView) -> Prefix;
 
     /// Starts a load, whose jobs' pieces lie in that prefix.
@@ -73,7 +73,7 @@ impl SingleGroup {
     }
 }
 
-// The proof could be another cache's, so each half asks again.
+// The proof could be for another cache, so `scheduler` and `worker` check again.
 impl Connector for SingleGroup {
     fn name(&self) -> &str {
         self.0.name()

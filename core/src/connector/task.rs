@@ -1,70 +1,65 @@
 use std::any::Any;
-use std::time::Duration;
 
 use serde::Serialize;
 
-use super::Keepsake;
+use crate::driver::{ConnectorData, LeaseTerms, Memo};
 use crate::{Coverage, Error, Payload, RequestId, SourceId, TransferParams};
 
-/// Work that a scheduler half wants done on every rank. The default carries nothing.
+/// What a scheduler connector attaches to a load or a save: a message for its worker on every
+/// rank, and a memo for itself. The default has neither.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Task {
-    #[doc(hidden)]
-    pub payload: Payload,
-    #[doc(hidden)]
-    pub memo: Keepsake,
+    pub(crate) payload: Payload,
+    pub(crate) memo: ConnectorData,
 }
 
 impl Task {
     /// A task whose jobs carry `message` as their [payload](crate::job::Job::payload).
     pub fn new<T: Serialize + ?Sized>(message: &T) -> Self {
-        Self { payload: Payload::encode(message), memo: Keepsake::default() }
+        Self { payload: Payload::encode(message), memo: ConnectorData::default() }
     }
 
     /// Keeps `memo` on the scheduler until the task has ended, and gives it back in its [`Outcome`].
     #[must_use]
     pub fn with_memo(self, memo: impl Any + Send) -> Self {
-        Self { memo: Keepsake::new(memo), ..self }
+        Self { memo: ConnectorData::new(memo), ..self }
     }
 }
 
-/// A request to read some of what is available.
+/// A connector's wish to read some of a request's KV. The scheduler pins the blocks, and gives
+/// every rank a [`SaveJob`](crate::job::SaveJob).
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Save {
-    #[doc(hidden)]
-    pub coverage: Coverage,
-    #[doc(hidden)]
-    pub task: Task,
-    #[doc(hidden)]
-    pub source: Option<SourceId>,
-    #[doc(hidden)]
-    pub lease: Option<(u64, Duration)>,
+    pub(crate) coverage: Coverage,
+    pub(crate) task: Task,
+    pub(crate) source: Option<SourceId>,
+    pub(crate) lease: Option<LeaseTerms>,
 }
 
 impl Save {
-    /// A best-effort save. Past the driver's budget it waits while its request lives, and is
-    /// then discarded and counted.
+    /// A best-effort save of `coverage`. Saves may pin at most `save_hold_fraction` of the pool.
+    /// Further saves wait, and are discarded and counted when their request finishes.
     pub fn new(coverage: Coverage, task: Task) -> Self {
         Self { coverage, task, source: None, lease: None }
     }
 
-    /// For a composite: marks it as its child `source`'s, unless a deeper composite has marked it.
+    /// For a composite: records that the child `source` asked for this save. The innermost
+    /// composite's record stands.
     #[must_use]
     pub fn of_child(self, source: SourceId) -> Self {
         Self { source: self.source.or(Some(source)), ..self }
     }
 }
 
-/// A connector's last word on a request. The default is nothing.
+/// What a connector returns from `request_finished`: its last saves or leases, and
+/// `kv_transfer_params` for the router. The default has none.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Parting {
-    #[doc(hidden)]
-    pub saves: Vec<Save>,
-    #[doc(hidden)]
-    pub params: TransferParams,
+    pub(crate) saves: Vec<Save>,
+    pub(crate) params: TransferParams,
 }
 
 impl Parting {
@@ -93,40 +88,36 @@ impl Parting {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum JobResult {
-    /// It succeeded on every rank.
+    /// The job succeeded on every rank.
     Done,
-    /// It failed on some rank.
+    /// The job failed on some rank.
     Failed(Error),
-    /// Through no fault of its own it never ran, or the load that it was part of came to nothing.
+    /// The job never ran, was cancelled, or was part of a load whose KV the engine did not use.
+    /// The connector is not at fault.
     Discarded,
 }
 
-/// The end of one [`Task`].
+/// The argument of `job_ended`: how one [`Task`] ended, with its memo.
 #[derive(Debug)]
 pub struct Outcome {
-    source: SourceId,
-    request: RequestId,
-    result: JobResult,
-    memo: Keepsake,
+    pub(crate) source: SourceId,
+    pub(crate) request: RequestId,
+    pub(crate) result: JobResult,
+    pub(crate) memo: Memo,
 }
 
 impl Outcome {
-    #[doc(hidden)]
-    pub fn new(source: SourceId, request: RequestId, result: JobResult, memo: Keepsake) -> Self {
-        Self { source, request, result, memo }
-    }
-
-    /// The connector whose task it was. A composite passes the call on by this.
+    /// The connector whose task it was. A composite uses this to pick the child to call.
     pub fn source(&self) -> SourceId {
         self.source
     }
 
-    /// The request that it was for, which may have finished since.
+    /// The request that the task was for, which may have finished since.
     pub fn request(&self) -> RequestId {
         self.request
     }
 
-    /// How it ended.
+    /// How the task ended.
     pub fn result(&self) -> &JobResult {
         &self.result
     }
@@ -138,6 +129,6 @@ impl Outcome {
 
     /// Takes what [`Task::with_memo`] was given, if it is a `T`.
     pub fn take_memo<T: Any>(&mut self) -> Option<T> {
-        self.memo.take()
+        self.memo.data.take()
     }
 }

@@ -9,10 +9,8 @@
 mod announcer;
 mod event;
 mod options;
-mod queue;
+pub(crate) mod queue;
 
 pub use announcer::{Announcement, Announcer, Description};
 pub use event::{BlockHash, CacheEvent, Change, Medium, Removed, Stored};
 pub use options::EventOptions;
-#[doc(hidden)]
-pub use queue::EventQueue;

@@ -22,8 +22,7 @@ pub struct LoadJob {
 }
 
 impl LoadJob {
-    #[doc(hidden)]
-    pub fn new(order: JobOrder) -> Option<Self> {
+    pub(crate) fn new(order: JobOrder) -> Option<Self> {
         Job::new(order, true).map(|job| Self {
             job,
             writers: Writers::default(),
@@ -32,8 +31,7 @@ impl LoadJob {
     }
 
     /// The driver's own job: zeroes the pieces. Opaque pages moved whole, and are left alone.
-    #[doc(hidden)]
-    pub fn zero(order: JobOrder) {
+    pub(crate) fn zero(order: JobOrder) {
         let Some(job) = Job::new(order, false) else { return };
         let memory = job.memory();
         let result = job.pieces().iter().try_for_each(|piece| {

@@ -13,7 +13,7 @@ mod load;
 mod piece;
 mod row_plans;
 mod save;
-mod state;
+pub(crate) mod state;
 mod writers;
 mod written;
 
@@ -22,5 +22,4 @@ pub use load::LoadJob;
 pub use piece::Piece;
 pub use save::SaveJob;
 pub use state::Job;
-#[doc(hidden)]
-pub use state::{JobEnd, JobOrder, StopSwitch};
+use state::JobOrder;

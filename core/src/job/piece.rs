@@ -14,8 +14,7 @@ pub struct Piece {
 }
 
 impl Piece {
-    #[doc(hidden)]
-    pub fn new(
+    pub(crate) fn new(
         id: GroupId,
         group: &Group,
         tokens: Range<u32>,

@@ -20,8 +20,7 @@ pub struct SaveJob {
 }
 
 impl SaveJob {
-    #[doc(hidden)]
-    pub fn new(order: JobOrder, sealed: bool) -> Option<Self> {
+    pub(crate) fn new(order: JobOrder, sealed: bool) -> Option<Self> {
         Job::new(order, false).map(|job| Self { job, sealed, pages: OnceLock::new() })
     }
 

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvrelay::Stack;
-use kvrelay_core::connector::{RequestView, Runtime};
+use kvrelay_core::connector::Runtime;
+use kvrelay_core::driver::OwnedRequest;
 use kvrelay_core::registry::Role;
 use kvrelay_core::{Key, ManualClock, RequestId, Result, TransferParams};
 use kvrelay_handoff::HandoffConnector;
@@ -33,7 +34,7 @@ pub fn local(port: u16) -> String {
 pub fn prefix(text: u32) -> Key {
     let (id, params) = (RequestId::new(1), TransferParams::default());
     let cache = SMALL.describe().0;
-    RequestView::new(id, String::new(), cache.identity(), prompt(text), params).key(39).unwrap()
+    OwnedRequest::new(id, String::new(), cache.identity(), prompt(text), params).key(39).unwrap()
 }
 
 /// A handle which says that `lease` holds 39 tokens of `prompt(1)`.

@@ -9,8 +9,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use kvrelay_core::driver::{self, JobOrder, StopSwitch};
 use kvrelay_core::geometry::{CacheLayout, RankLayout};
-use kvrelay_core::job::{JobOrder, LoadJob, Piece, StopSwitch};
+use kvrelay_core::job::LoadJob;
 use kvrelay_core::memory::{Host, HostBuffer, RankMemory};
 use kvrelay_core::plan::{Fabric, PeerPlan, RemoteBlocks, Route, Run};
 use kvrelay_core::{BlockId, Group, GroupId, Payload, RemoteBlockId, Result, SourceId};
@@ -139,7 +140,7 @@ impl Binding<'_> {
         let (id, sizes) = (self.route.group(), self.local.regions());
         let group = &self.local.groups()[id.index()];
         let ids = blocks(group, &self.tokens).map(BlockId::new).collect();
-        let piece = Piece::new(id, group, self.tokens.clone(), ids)?;
+        let piece = driver::piece(id, group, self.tokens.clone(), ids)?;
         let pool = Arc::new(HostBuffer::new(sizes.iter().sum())?);
         let bases = sizes.iter().scan(pool.as_ptr(), |next, size| {
             Some(std::mem::replace(next, next.wrapping_add(*size as usize)))
@@ -156,7 +157,7 @@ impl Binding<'_> {
             span: tracing::Span::none(),
             report: Box::new(drop),
         };
-        fill(&mut LoadJob::new(order).expect("its piece was checked"), &pool)?;
+        fill(&mut driver::load_job(order).expect("its piece was checked"), &pool)?;
         Ok(Arc::into_inner(pool).expect("the job has gone").bytes_mut().to_vec())
     }
 }

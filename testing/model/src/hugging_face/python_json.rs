@@ -1,7 +1,7 @@
 //! JSON as Python's `json` module writes and reads it.
 
-use kvrelay::config::syntax_error;
 use kvrelay::{Result, ensure};
+use kvrelay_core::driver::syntax_error;
 use serde_json::Value;
 
 /// Room for quantised checkpoints, which list every module. Parsed, a file is many times larger.

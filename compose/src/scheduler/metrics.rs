@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use kvrelay_core::connector::{Hub, Metric};
-use kvrelay_core::{LogMeter, SourceId};
+use kvrelay_core::connector::Metric;
+use kvrelay_core::driver::{LinkReceiver, LogMeter};
+use kvrelay_core::{Error, SourceId};
 use metrics::{
     Counter, Gauge, Histogram, Unit, counter, describe_counter, describe_gauge, describe_histogram,
     gauge, histogram,
 };
 
-use super::Usage;
-use super::ledger::Purpose;
+use super::stats::{Stats, Usage};
 
 /// What the driver counts for each connector.
 const COUNTERS: [(&str, Metric); 5] = [
@@ -42,53 +42,76 @@ const COUNTERS: [(&str, Metric); 5] = [
     ),
 ];
 
-pub(super) struct Meters {
+/// A count that both [`Stats`] and the host's metrics show.
+pub(super) struct Count {
+    total: u64,
+    metric: Counter,
+}
+
+impl Count {
+    pub(super) fn increment(&mut self) {
+        self.total += 1;
+        self.metric.increment(1);
+    }
+}
+
+/// The label `kind` of the gauges of held blocks.
+#[derive(Clone, Copy)]
+pub(super) enum Transfer {
+    Load,
+    Save,
+    Lease,
+}
+
+pub(super) struct Metrics {
+    usage: Usage,
     /// Computed, found locally, and loaded.
     prompt_tokens: [Counter; 3],
-    pub(super) failed_loads: Counter,
-    pub(super) loads_timed_out: Counter,
-    pub(super) loads_taken_over: Counter,
-    pub(super) lookups_timed_out: Counter,
-    pub(super) remote_prefills_missed: Counter,
-    pub(super) handoffs_missed: Counter,
-    pub(super) calls_refused: Counter,
+    pub(super) failed_loads: Count,
+    pub(super) loads_timed_out: Count,
+    pub(super) loads_taken_over: Count,
+    pub(super) lookups_timed_out: Count,
+    pub(super) remote_prefills_missed: Count,
+    pub(super) handoffs_missed: Count,
+    calls_refused: Count,
+    last_refusal: Option<Error>,
     pub(super) lookup_wait: Histogram,
     pub(super) ranks_gone: Gauge,
-    connectors: Vec<ConnectorMeters>,
+    connectors: Vec<ConnectorMetrics>,
     _suppressed_messages: LogMeter,
 }
 
-struct ConnectorMeters {
+struct ConnectorMetrics {
     name: String,
     loaded_tokens: Counter,
     load_duration: Histogram,
     save_duration: Histogram,
-    /// Jobs and their blocks: for loads, saves and leases.
+    /// Jobs and their blocks: for each [`Transfer`].
     holds: [(Gauge, Gauge); 3],
     quarantined: Gauge,
 }
 
-/// A part of a gauge, for as long as it lives.
-pub(super) struct Level(Gauge, f64);
+/// An amount that is added to a gauge until this guard is dropped.
+pub(super) struct GaugeGuard(Gauge, f64);
 
-impl Level {
-    fn of(gauge: &Gauge, amount: usize) -> Self {
+impl GaugeGuard {
+    fn add(gauge: &Gauge, amount: usize) -> Self {
         gauge.increment(amount as f64);
         Self(gauge.clone(), amount as f64)
     }
 }
 
-impl Drop for Level {
+impl Drop for GaugeGuard {
     fn drop(&mut self) {
         self.0.decrement(self.1);
     }
 }
 
-impl Meters {
-    pub(super) fn register(hub: &Hub) -> Self {
+impl Metrics {
+    pub(super) fn register(links: &LinkReceiver) -> Self {
         let counter = |name: &'static str, help: &'static str| {
             describe_counter!(name, Unit::Count, help);
-            counter!(name)
+            Count { total: 0, metric: counter!(name) }
         };
         describe_counter!(
             "kvrelay_prompt_tokens_total",
@@ -105,13 +128,15 @@ impl Meters {
             Unit::Count,
             "Ranks that the engine has declared gone. With any, no job starts."
         );
-        let sources = (0..).map(SourceId::new).zip(hub.sources());
+        let sources = (0..).map(SourceId::new).zip(links.sources());
         Self {
+            usage: Usage::default(),
+            last_refusal: None,
             prompt_tokens: ["local_compute", "local_cache_hit", "external_kv_transfer"]
                 .map(|source| counter!("kvrelay_prompt_tokens_total", "source" => source)),
             failed_loads: counter(
                 "kvrelay_load_failures_total",
-                "Loads of a request that ended failed or short, other than by being called off.",
+                "Loads of a request that ended failed or short, other than by being cancelled.",
             ),
             loads_timed_out: counter(
                 "kvrelay_load_timeouts_total",
@@ -140,15 +165,39 @@ impl Meters {
             lookup_wait: histogram!("kvrelay_lookup_wait_seconds"),
             ranks_gone: gauge!("kvrelay_ranks_gone"),
             connectors: sources
-                .map(|(id, source)| ConnectorMeters::register(hub, id, source.name))
+                .map(|(id, source)| ConnectorMetrics::register(links, id, source.name))
                 .collect(),
             _suppressed_messages: LogMeter::register(),
         }
     }
 
-    pub(super) fn count_prompt(&self, usage: &Usage) {
+    /// The counts that are kept here. The other parts of the scheduler fill in the rest.
+    pub(super) fn stats(&self) -> Stats {
+        Stats {
+            usage: self.usage.clone(),
+            failed_loads: self.failed_loads.total,
+            loads_timed_out: self.loads_timed_out.total,
+            loads_taken_over: self.loads_taken_over.total,
+            lookups_timed_out: self.lookups_timed_out.total,
+            remote_prefills_missed: self.remote_prefills_missed.total,
+            handoffs_missed: self.handoffs_missed.total,
+            calls_refused: self.calls_refused.total,
+            last_refusal: self.last_refusal.clone(),
+            ..Stats::default()
+        }
+    }
+
+    pub(super) fn count_refused_call(&mut self, error: &Error) {
+        self.calls_refused.increment();
+        self.last_refusal = Some(error.clone());
+    }
+
+    pub(super) fn count_prompt(&mut self, usage: &Usage) {
+        self.usage += usage;
         let tokens = [usage.local_compute, usage.local_cache_hit, usage.external_kv_transfer];
-        self.prompt_tokens.iter().zip(tokens).for_each(|(total, tokens)| total.increment(tokens));
+        for (total, tokens) in self.prompt_tokens.iter().zip(tokens) {
+            total.increment(tokens);
+        }
         for connector in &self.connectors {
             if let Some(tokens) = usage.by_connector.get(&connector.name) {
                 connector.loaded_tokens.increment(*tokens);
@@ -156,40 +205,33 @@ impl Meters {
         }
     }
 
-    /// Counts a job and its `blocks` until the result is dropped.
-    pub(super) fn hold(
-        &self,
-        source: SourceId,
-        purpose: &Purpose,
-        blocks: usize,
-    ) -> Option<[Level; 2]> {
-        let [load, save, lease] = &self.connectors.get(source.index())?.holds;
-        let (jobs, held) = match purpose {
-            Purpose::Load { .. } => load,
-            Purpose::Save { .. } => save,
-            Purpose::Lease { .. } => lease,
-            Purpose::Zero { .. } => return None,
-        };
-        Some([Level::of(jobs, 1), Level::of(held, blocks)])
+    /// Counts a job and its `blocks` as held, until the guards are dropped.
+    pub(super) fn hold(&self, source: SourceId, kind: Transfer, blocks: usize) -> Vec<GaugeGuard> {
+        let Some(connector) = self.connectors.get(source.index()) else { return Vec::new() };
+        let (jobs, held_blocks) = &connector.holds[kind as usize];
+        vec![GaugeGuard::add(jobs, 1), GaugeGuard::add(held_blocks, blocks)]
     }
 
-    pub(super) fn quarantine(&self, source: SourceId) -> Option<Level> {
-        Some(Level::of(&self.connectors.get(source.index())?.quarantined, 1))
+    /// Counts a job as quarantined, until the guard is dropped.
+    pub(super) fn quarantine(&self, source: SourceId) -> Option<GaugeGuard> {
+        Some(GaugeGuard::add(&self.connectors.get(source.index())?.quarantined, 1))
     }
 
-    pub(super) fn time(&self, source: SourceId, purpose: &Purpose, elapsed: Duration) {
-        match (self.connectors.get(source.index()), purpose) {
-            (Some(meters), Purpose::Load { .. }) => meters.load_duration.record(elapsed),
-            (Some(meters), Purpose::Save { .. }) => meters.save_duration.record(elapsed),
+    pub(super) fn record_duration(&self, source: SourceId, kind: Transfer, elapsed: Duration) {
+        match (self.connectors.get(source.index()), kind) {
+            (Some(connector), Transfer::Load) => connector.load_duration.record(elapsed),
+            (Some(connector), Transfer::Save) => connector.save_duration.record(elapsed),
             _ => {}
         }
     }
 }
 
-impl ConnectorMeters {
-    fn register(hub: &Hub, source: SourceId, name: String) -> Self {
-        hub.export_status(source);
-        COUNTERS.into_iter().for_each(|(counter, metric)| hub.link(source).export(counter, metric));
+impl ConnectorMetrics {
+    fn register(links: &LinkReceiver, source: SourceId, name: String) -> Self {
+        links.export_status(source);
+        for (counter, metric) in COUNTERS {
+            links.link(source).export(counter, metric);
+        }
         describe_counter!(
             "kvrelay_loaded_tokens_total",
             Unit::Count,

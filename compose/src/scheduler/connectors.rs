@@ -1,0 +1,77 @@
+//! The stack's scheduler connectors, with what the driver knows of each.
+
+use std::collections::BTreeSet;
+
+use kvrelay_core::connector::{JobResult, SchedulerConnector, Status};
+use kvrelay_core::driver::{self, LinkReceiver, Memo, SourcedSave};
+use kvrelay_core::{Error, RequestId, SourceId};
+
+use crate::contained::Contained;
+
+pub(super) struct Connectors {
+    /// The outermost connector, which passes each call on to its children.
+    pub(super) root: Contained<dyn SchedulerConnector>,
+    pub(super) links: LinkReceiver,
+    /// By [`SourceId`].
+    pub(super) names: Vec<String>,
+    panicked_on_a_rank: BTreeSet<SourceId>,
+    saves_dropped: u64,
+}
+
+impl Connectors {
+    pub(super) fn new(root: Contained<dyn SchedulerConnector>, links: LinkReceiver) -> Self {
+        let names = links.sources().into_iter().map(|source| source.name).collect();
+        Self { root, links, names, panicked_on_a_rank: BTreeSet::new(), saves_dropped: 0 }
+    }
+
+    pub(super) fn name(&self, source: SourceId) -> &str {
+        self.names.get(source.index()).map_or("an unknown connector", String::as_str)
+    }
+
+    pub(super) fn count(&self, source: SourceId, counter: &str, amount: u64) {
+        self.links.link(source).count(counter, amount);
+    }
+
+    pub(super) fn is_in_service(&self, source: SourceId) -> bool {
+        !self.panicked_on_a_rank.contains(&source)
+    }
+
+    pub(super) fn take_out_of_service(&mut self, source: SourceId, panic: Error) {
+        self.panicked_on_a_rank.insert(source);
+        self.links.link(source).set_status(Status::Unhealthy(panic));
+    }
+
+    /// Tells a connector how one of its tasks ended.
+    pub(super) fn job_ended(
+        &mut self,
+        source: SourceId,
+        request: RequestId,
+        result: JobResult,
+        memo: Memo,
+    ) {
+        if let JobResult::Failed(error) = &result {
+            self.count(source, "jobs_failed", 1);
+            kvrelay_core::warn_limited!(%request, connector = self.name(source), %error, "a job failed");
+        }
+        self.root.job_ended(driver::outcome(source, request, result, memo));
+    }
+
+    /// Tells connectors that `saves` will never run.
+    pub(super) fn drop_saves(
+        &mut self,
+        request: RequestId,
+        saves: impl IntoIterator<Item = SourcedSave>,
+        why: &str,
+    ) {
+        for SourcedSave { source, task, .. } in saves {
+            self.saves_dropped += 1;
+            self.count(source, "saves_dropped", 1);
+            tracing::debug!(%request, connector = self.name(source), why, "a save is dropped");
+            self.job_ended(source, request, JobResult::Discarded, driver::split_task(task).1);
+        }
+    }
+
+    pub(super) fn saves_dropped(&self) -> u64 {
+        self.saves_dropped
+    }
+}

@@ -1,0 +1,352 @@
+//! Saves and leases: the jobs that read a request's KV once it is final.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use foldhash::HashMap;
+use kvrelay_core::connector::{JobResult, SchedulerConnector};
+use kvrelay_core::driver::{self, FinishAnswer, SourcedSave};
+use kvrelay_core::job::Piece;
+use kvrelay_core::{Coverage, Result, Retention, TransferParams, ensure, error};
+
+use super::blocks::{BlockFinder, BlockTables, Snapshot, coverage_of};
+use super::holds::{Hold, PoolShare};
+use super::jobs::{EndedJob, NewJob, Purpose};
+use super::request::RequestState;
+use super::results::Ending;
+use super::shared::Shared;
+use crate::messages::{JobId, JobKind};
+
+/// What can be read of a request during one call of the engine.
+struct Readable<'a> {
+    coverage: Coverage,
+    snapshots: Vec<Piece>,
+    tables: &'a dyn BlockTables,
+    /// The request has finished, so the engine writes to none of its blocks any more.
+    sealed: bool,
+}
+
+impl<'a> Readable<'a> {
+    /// An engine that is about to compute from `position` still has all that it needs there.
+    fn at(
+        position: u32,
+        snapshots: Vec<Piece>,
+        tables: &'a dyn BlockTables,
+        request: &RequestState,
+        shared: &Shared,
+    ) -> Self {
+        let mut coverage = request.attempt.filled.clone();
+        for (id, group) in shared.cache.groups() {
+            coverage.remove(id, 0..group.needs(position).start);
+        }
+        coverage.extend(coverage_of(&snapshots));
+        coverage.extend(coverage_of(&request.attempt.kept_for_handoff));
+        Self { coverage, snapshots, tables, sealed: false }
+    }
+
+    fn pieces(
+        &self,
+        wanted: &Coverage,
+        request: &RequestState,
+        shared: &Shared,
+    ) -> Result<Vec<Piece>> {
+        let known = [&request.attempt.kept_for_handoff[..], &self.snapshots];
+        BlockFinder { cache: &shared.cache, known, tables: self.tables }.pieces(wanted)
+    }
+}
+
+struct RunningSave {
+    hold: Hold,
+    began: Instant,
+}
+
+struct RunningLease {
+    hold: Hold,
+    id: u64,
+    deadline: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct Saves {
+    saves: BTreeMap<JobId, RunningSave>,
+    leases: HashMap<JobId, RunningLease>,
+    job_of_lease: HashMap<u64, JobId>,
+    lease_deadlines: BTreeSet<(Instant, JobId)>,
+}
+
+impl Saves {
+    /// Records that the request's first `tokens` tokens and the `snapshots` are final after the
+    /// step being scheduled, and starts the saves that connectors then ask for.
+    pub(super) fn computed(
+        &mut self,
+        tokens: u32,
+        tables: &dyn BlockTables,
+        snapshots: &[Snapshot],
+        request: &mut RequestState,
+        shared: &mut Shared,
+    ) -> Result<()> {
+        let (id, before, len) = (request.view.id(), request.attempt.position, request.len());
+        ensure!(
+            request.attempt.running,
+            Misuse,
+            "request {id} is computed before its load has started and ended"
+        );
+        ensure!(
+            (before..=len).contains(&tokens),
+            Misuse,
+            "{tokens} tokens are declared final, and must be from {before} to the request's {len}"
+        );
+        let snapshots = snapshots.iter().map(|snapshot| snapshot.piece(&shared.cache, tokens));
+        let snapshots = snapshots.collect::<Result<_>>()?;
+
+        request.count_first_run(shared);
+        let attempt = &mut request.attempt;
+        let attention = shared.cache.groups().filter(|(_, group)| !group.is_recurrent());
+        attempt.filled.extend(attention.map(|(id, _)| (id, before..tokens)));
+        (attempt.position, attempt.final_after) = (tokens, shared.jobs.step_id());
+        if attempt.stale {
+            return Ok(());
+        }
+        let readable = Readable::at(before, snapshots, tables, request, shared);
+        keep_for_handoff(&readable, request, shared);
+        let savable = request.limits.savable(&readable.coverage);
+        let root = &mut shared.connectors.root;
+        let saves = root.computed(&request.view, &driver::progress(before..tokens, &savable));
+        self.start_all(SourcedSave::all(root.source, saves), &readable, request, shared);
+        Ok(())
+    }
+
+    /// Tells the connectors that a request has finished, and starts their last saves and leases.
+    /// `blocks` are its tables and final recurrent states, unless its handle was dropped.
+    pub(super) fn request_finished(
+        &mut self,
+        ending: Ending,
+        blocks: Option<(&dyn BlockTables, &[Snapshot])>,
+        request: &mut RequestState,
+        shared: &mut Shared,
+    ) -> Option<TransferParams> {
+        let attempt = &request.attempt;
+        let readable = match blocks.filter(|_| attempt.running && !attempt.stale) {
+            Some((tables, states)) => {
+                let mut pieces = Vec::new();
+                for state in states {
+                    match state.piece(&shared.cache, attempt.position) {
+                        Ok(piece) => pieces.push(piece),
+                        Err(error) => {
+                            kvrelay_core::error_limited!(%error, "a final state is ignored")
+                        }
+                    }
+                }
+                Readable {
+                    sealed: true,
+                    ..Readable::at(attempt.position, pieces, tables, request, shared)
+                }
+            }
+            None => Readable {
+                coverage: Coverage::new(),
+                snapshots: Vec::new(),
+                tables: &(),
+                sealed: true,
+            },
+        };
+        let handoff = request.handoff.map(|point| point.resume).filter(|resume| {
+            ending == Ending::Completed
+                && shared.accepts_jobs()
+                && readable.coverage.covers(&shared.cache.needs(*resume))
+        });
+        // A lease needs the whole prompt, whatever the request's `max_offload_tokens`.
+        let savable = request.limits.savable(&readable.coverage);
+        let available = if handoff.is_some() { &readable.coverage } else { &*savable };
+        let root = &mut shared.connectors.root;
+        let answer = root.request_finished(&request.view, &driver::finish(available, handoff));
+        let FinishAnswer { saves, params } = FinishAnswer::new(root.source, answer);
+        self.start_all(saves, &readable, request, shared);
+        if ending == Ending::Completed && params.is_empty() {
+            count_missed_handoff(request, shared);
+        }
+        (!params.is_empty()).then_some(params)
+    }
+
+    /// Tries the saves that were waiting for the budget, then the `new` ones.
+    fn start_all(
+        &mut self,
+        new: Vec<SourcedSave>,
+        readable: &Readable<'_>,
+        request: &mut RequestState,
+        shared: &mut Shared,
+    ) {
+        // A try takes time for each block of the save. So once a waiting save finds the budget
+        // full, those behind it are left for a later call, if there will be one.
+        let mut budget_is_full = false;
+        for save in std::mem::take(&mut request.attempt.waiting_saves) {
+            if budget_is_full && readable.coverage.covers(&save.coverage) {
+                request.attempt.waiting_saves.push(save);
+                continue;
+            }
+            let could_fit = PoolShare::of(&shared.cache, &save.coverage) <= budget(shared);
+            if let Some(waiting) = self.try_start(save, readable, request, shared) {
+                request.attempt.waiting_saves.push(waiting);
+                budget_is_full |= could_fit && !readable.sealed;
+            }
+        }
+        for save in new {
+            let waiting = self.try_start(save, readable, request, shared);
+            request.attempt.waiting_saves.extend(waiting);
+        }
+    }
+
+    /// Starts a save or drops it. A save that has to wait for the budget is given back.
+    fn try_start(
+        &mut self,
+        save: SourcedSave,
+        readable: &Readable<'_>,
+        request: &RequestState,
+        shared: &mut Shared,
+    ) -> Option<SourcedSave> {
+        let pieces = match check_save(&save, readable, request, shared) {
+            Ok(pieces) => pieces,
+            Err(error) => {
+                shared.connectors.drop_saves(request.view.id(), [save], &error.to_string());
+                return None;
+            }
+        };
+        let budget = budget(shared);
+        let hold = match save.lease {
+            Some(_) => Some(shared.holds.take(&pieces)),
+            None => shared.holds.take_for_save(&shared.cache, &pieces, budget),
+        };
+        let Some(hold) = hold else { return Some(save) };
+        let job = NewJob {
+            purpose: if save.lease.is_some() { Purpose::Lease } else { Purpose::Save },
+            kind: JobKind::Save { sealed: readable.sealed },
+            source: save.source,
+            request: request.view.id(),
+            request_name: request.view.name(),
+            after: request.attempt.final_after,
+            pieces,
+            task: save.task,
+        };
+        let job = shared.jobs.start(job, &shared.metrics);
+        if let Some(lease) = save.lease {
+            let deadline = shared.deadline(lease.longest_life);
+            self.leases.insert(job, RunningLease { hold, id: lease.id, deadline });
+            self.job_of_lease.insert(lease.id, job);
+            self.lease_deadlines.insert((deadline, job));
+        } else {
+            self.saves.insert(job, RunningSave { hold, began: shared.clock.now() });
+        }
+        None
+    }
+
+    /// Unpins the job's blocks, and tells its connector.
+    pub(super) fn job_ended(&mut self, job: EndedJob, shared: &mut Shared) {
+        if let Some(save) = self.saves.remove(&job.id) {
+            shared.holds.release_save(&shared.cache, save.hold);
+        } else if let Some(lease) = self.leases.remove(&job.id) {
+            self.job_of_lease.remove(&lease.id);
+            self.lease_deadlines.remove(&(lease.deadline, job.id));
+            shared.holds.release(lease.hold);
+        }
+        let result = job.failure.map_or(JobResult::Done, |failure| failure.job_result());
+        shared.connectors.job_ended(job.source, job.request, result, job.memo);
+    }
+
+    /// Stops the job of a lease that its connector has ended.
+    pub(super) fn end_lease(&self, lease: u64, shared: &mut Shared) {
+        if let Some(job) = self.job_of_lease.get(&lease) {
+            shared.jobs.stop(*job);
+        }
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        self.lease_deadlines.first().map(|(deadline, _)| *deadline)
+    }
+
+    /// Stops the leases that have reached their longest life by `now`.
+    pub(super) fn handle_timeout(&mut self, now: Instant, shared: &mut Shared) {
+        while let Some(&(deadline, job)) = self.lease_deadlines.first()
+            && deadline <= now
+        {
+            self.lease_deadlines.pop_first();
+            shared.jobs.stop(job);
+        }
+    }
+
+    /// Whether a running save began less than `save_wait_s` ago.
+    pub(super) fn has_recent_save(&self, shared: &Shared) -> bool {
+        self.saves.last_key_value().is_some_and(|(_, newest)| {
+            shared.clock.now().saturating_duration_since(newest.began) < shared.settings.save_wait
+        })
+    }
+}
+
+fn budget(shared: &Shared) -> PoolShare {
+    PoolShare::fraction(shared.settings.save_hold_fraction)
+}
+
+/// The blocks that a save would read, or why the save cannot run.
+fn check_save(
+    save: &SourcedSave,
+    readable: &Readable<'_>,
+    request: &RequestState,
+    shared: &Shared,
+) -> Result<Vec<Piece>> {
+    ensure!(shared.accepts_jobs(), Stopped, "the engine starts no jobs now");
+    ensure!(
+        shared.connectors.is_in_service(save.source),
+        Unavailable,
+        "its connector is out of service"
+    );
+    ensure!(
+        readable.coverage.covers(&save.coverage),
+        Unavailable,
+        "what it would read is not in the request's blocks"
+    );
+    ensure!(
+        save.lease.is_some() || request.limits.allow_saving(&save.coverage),
+        Stopped,
+        "it reaches past the request's max_offload_tokens"
+    );
+    readable.pieces(&save.coverage, request, shared)
+}
+
+/// Pins the window and state blocks that the decoder will need. The decoder resumes a token or
+/// more before the prompt's end, and the prefiller frees some of those blocks before it finishes.
+fn keep_for_handoff(readable: &Readable<'_>, request: &mut RequestState, shared: &mut Shared) {
+    let Some(point) = request.handoff else { return };
+    let mut wanted = Coverage::new();
+    for (id, group) in shared.cache.groups() {
+        if group.retention() != Retention::Full {
+            let needed = readable.coverage.group(id).within(group.needs(point.resume));
+            wanted.extend(needed.map(|tokens| (id, tokens)));
+        }
+    }
+    wanted.subtract(&coverage_of(&request.attempt.kept_for_handoff).collect());
+    match readable.pieces(&wanted, request, shared) {
+        Ok(pieces) => {
+            shared.holds.extend(&mut request.attempt.handoff_hold, &pieces);
+            request.attempt.kept_for_handoff.extend(pieces);
+        }
+        Err(error) => {
+            kvrelay_core::error_limited!(%error, "the blocks that a decoder will need are gone")
+        }
+    }
+}
+
+fn count_missed_handoff(request: &RequestState, shared: &mut Shared) {
+    let view = &request.view;
+    let reason = match view.params().flag(TransferParams::DO_REMOTE_DECODE) {
+        Ok(false) => return,
+        // The decoder computes so short a prompt itself.
+        Ok(true) if driver::handoff_point(&shared.cache, view.prompt_len()).is_none() => return,
+        Ok(true) if request.handoff.is_none() => {
+            error!(Unavailable, "no connector in the stack hands off")
+        }
+        Ok(true) => {
+            error!(Unavailable, "what the decoder needs was not there when the request finished")
+        }
+        Err(malformed) => malformed,
+    };
+    shared.metrics.handoffs_missed.increment();
+    kvrelay_core::warn_limited!(request = view.name(), %reason, "a request asked to be handed off and was not");
+}

@@ -1,0 +1,118 @@
+//! A connector's answers, opened up for the scheduler.
+//!
+//! A composite marks each offer and save with the child that made it. One that is unmarked comes
+//! from the `root` of the stack.
+
+use std::time::Duration;
+
+use super::{ConnectorData, Memo};
+use crate::connector::{Intent, Load, Lookup, Parting, Save, Task};
+use crate::{Coverage, Error, Payload, SourceId, TransferParams};
+
+/// Whether a connector will lease the request's KV to a decoder.
+pub fn wants_handoff(intent: &Intent) -> bool {
+    intent.hand_off
+}
+
+/// The contents of a [`Lookup`].
+#[derive(Debug, Default)]
+pub struct LookupAnswer {
+    /// The offers, in order of preference.
+    pub offers: Vec<SourcedOffer>,
+    /// Whether some connector has yet to answer.
+    pub pending: bool,
+    /// Why connectors cannot serve the remote prefill that the request asked for.
+    pub reasons: Vec<Error>,
+}
+
+impl LookupAnswer {
+    /// Opens `lookup`.
+    pub fn new(root: SourceId, lookup: Lookup) -> Self {
+        let offers = lookup.offers.into_iter().map(|offer| SourcedOffer {
+            source: offer.source.unwrap_or(root),
+            coverage: offer.coverage,
+            from_prefiller: offer.from_prefiller,
+            provisional: offer.provisional,
+            guard: offer.guard,
+        });
+        Self { offers: offers.collect(), pending: lookup.pending, reasons: lookup.reasons }
+    }
+}
+
+/// An [`Offer`](crate::connector::Offer) with the connector that made it.
+#[derive(Debug)]
+pub struct SourcedOffer {
+    /// The connector.
+    pub source: SourceId,
+    /// What the connector can load.
+    pub coverage: Coverage,
+    /// Whether this is the remote prefill that the request asked for.
+    pub from_prefiller: bool,
+    /// Whether the connector is still checking the offer.
+    pub provisional: bool,
+    guard: ConnectorData,
+}
+
+impl SourcedOffer {
+    /// The argument of the connector's `start_load`, for `coverage` out of this offer.
+    pub fn load<'a>(&'a self, coverage: &'a Coverage) -> Load<'a> {
+        Load { source: self.source, coverage, guard: &self.guard }
+    }
+}
+
+/// A task's payload for the ranks, and the memo that stays on the scheduler.
+pub fn split_task(task: Task) -> (Payload, Memo) {
+    (task.payload, Memo { data: task.memo, notes: Vec::new() })
+}
+
+/// A [`Save`] with the connector that asked for it.
+#[derive(Debug)]
+pub struct SourcedSave {
+    /// The connector.
+    pub source: SourceId,
+    /// What the job will read.
+    pub coverage: Coverage,
+    /// What the job carries.
+    pub task: Task,
+    /// Set if the job serves a decoder, and so runs until it is stopped.
+    pub lease: Option<LeaseTerms>,
+}
+
+impl SourcedSave {
+    /// Opens each of `saves`.
+    pub fn all(root: SourceId, saves: Vec<Save>) -> Vec<Self> {
+        let open = |Save { coverage, task, source, lease }| Self {
+            source: source.unwrap_or(root),
+            coverage,
+            task,
+            lease,
+        };
+        saves.into_iter().map(open).collect()
+    }
+}
+
+/// What ends the job of a lease.
+#[derive(Clone, Copy, Debug)]
+pub struct LeaseTerms {
+    /// Appears in [`LinkMessages::ended_leases`](super::LinkMessages::ended_leases) when the
+    /// connector ends the lease.
+    pub id: u64,
+    /// The scheduler ends the lease itself after this long.
+    pub longest_life: Duration,
+}
+
+/// The contents of a [`Parting`].
+#[derive(Debug)]
+pub struct FinishAnswer {
+    /// The last saves and leases.
+    pub saves: Vec<SourcedSave>,
+    /// The `kv_transfer_params` for the router.
+    pub params: TransferParams,
+}
+
+impl FinishAnswer {
+    /// Opens `parting`.
+    pub fn new(root: SourceId, parting: Parting) -> Self {
+        Self { saves: SourcedSave::all(root, parting.saves), params: parting.params }
+    }
+}

@@ -1,0 +1,127 @@
+//! The driver's end of the connectors' [`Link`]s.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::EventQueue;
+use crate::connector::{Gauge, Link, Metric, SourceStatus, Status};
+use crate::{Payload, SourceId};
+
+const HEALTHY: Metric = Metric::new("kvrelay_healthy", "1 while the connector can serve, else 0.");
+
+/// What connectors have sent since the scheduler's last step.
+#[derive(Debug, Default)]
+pub struct LinkMessages {
+    /// Messages for the worker connectors, each with its sender.
+    pub for_workers: Vec<(SourceId, Payload)>,
+    /// The ids of the leases that connectors have ended.
+    pub ended_leases: Vec<u64>,
+}
+
+/// The metrics and remarks that follow one connector's counters and status.
+#[derive(Default)]
+pub(crate) struct Exported {
+    pub(crate) counters: BTreeMap<&'static str, metrics::Counter>,
+    pub(crate) healthy: Option<Gauge>,
+    pub(crate) remarks: BTreeMap<&'static str, &'static str>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) sources: Vec<SourceStatus>,
+    pub(crate) exported: BTreeMap<SourceId, Exported>,
+    pub(crate) messages: LinkMessages,
+    pub(crate) leases_made: u64,
+    waker: Option<Arc<dyn Fn() + Send + Sync>>,
+}
+
+/// The driver's end of all its connectors' [`Link`]s.
+#[derive(Clone, Default)]
+pub struct LinkReceiver {
+    pub(crate) state: Arc<Mutex<State>>,
+    events: Option<Arc<EventQueue>>,
+}
+
+impl LinkReceiver {
+    /// A receiver whose connectors send their cache events to `events`.
+    pub fn with_events(events: EventQueue) -> Self {
+        Self { state: Arc::default(), events: Some(Arc::new(events)) }
+    }
+
+    /// The cache events, if they are on.
+    pub fn events(&self) -> Option<&Arc<EventQueue>> {
+        self.events.as_ref()
+    }
+
+    /// Exports the status of `source` as the gauge `kvrelay_healthy`.
+    pub fn export_status(&self, source: SourceId) {
+        let link = self.link(source);
+        let healthy = link.gauge(HEALTHY);
+        link.update(|source, exported| {
+            healthy.set((source.status == Status::Healthy).into());
+            exported.healthy = Some(healthy);
+        });
+    }
+
+    /// Calls `waker` whenever a connector has something for the engine.
+    pub fn set_waker(&self, waker: impl Fn() + Send + Sync + 'static) {
+        self.state.lock().waker = Some(Arc::new(waker));
+    }
+
+    /// Takes what connectors have sent.
+    pub fn take_messages(&self) -> LinkMessages {
+        std::mem::take(&mut self.state.lock().messages)
+    }
+
+    /// Whether connectors have sent something that has not been taken.
+    pub fn has_messages(&self) -> bool {
+        let messages = &self.state.lock().messages;
+        !messages.for_workers.is_empty() || !messages.ended_leases.is_empty()
+    }
+
+    /// Every connector, in order of their ids.
+    pub fn sources(&self) -> Vec<SourceStatus> {
+        self.state.lock().sources.clone()
+    }
+
+    /// The link of one connector.
+    pub fn link(&self, source: SourceId) -> Link {
+        Link { receiver: self.clone(), source }
+    }
+
+    /// Wakes the engine.
+    pub fn wake(&self) {
+        let waker = self.state.lock().waker.clone();
+        if let Some(wake) = waker {
+            wake();
+        }
+    }
+
+    /// Adds a connector, and returns its unique name with its link.
+    pub(crate) fn add(&self, name: &str, parent: Option<SourceId>) -> (String, Link) {
+        let sources = &mut self.state.lock().sources;
+        let (mut unique, mut number) = (name.to_owned(), 1);
+        while sources.iter().any(|source| source.name == unique) {
+            number += 1;
+            unique = format!("{name}#{number}");
+        }
+        sources.push(SourceStatus {
+            name: unique.clone(),
+            parent,
+            status: Status::Healthy,
+            endpoint: None,
+            counters: BTreeMap::new(),
+            remarks: Vec::new(),
+        });
+        (unique, self.link(SourceId::new(sources.len() as u32 - 1)))
+    }
+}
+
+impl fmt::Debug for LinkReceiver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LinkReceiver").finish_non_exhaustive()
+    }
+}

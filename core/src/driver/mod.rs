@@ -1,0 +1,79 @@
+//! What only the drivers in the `kvrelay` crate use. **Unstable: any release may change it.**
+//!
+//! A connector cannot make a job, an [`Outcome`] or a [`RequestView`](crate::connector::RequestView),
+//! and cannot look inside another connector's answer. The drivers must do both, and they live in
+//! another crate, so those abilities are collected here. Engines and plugins need none of them.
+
+mod answers;
+mod connector_data;
+mod hits;
+mod link_receiver;
+mod request;
+
+use std::ops::Range;
+
+pub use answers::{
+    FinishAnswer, LeaseTerms, LookupAnswer, SourcedOffer, SourcedSave, split_task, wants_handoff,
+};
+pub use connector_data::ConnectorData;
+pub use hits::{HandoffPoint, assign, handoff_point, usable_local};
+pub(crate) use link_receiver::{Exported, State};
+pub use link_receiver::{LinkMessages, LinkReceiver};
+pub use request::OwnedRequest;
+
+pub use crate::config::syntax::syntax_error;
+pub use crate::connector::context::EngineContext;
+use crate::connector::{Finish, JobResult, Outcome, Progress};
+pub use crate::events::queue::EventQueue;
+pub use crate::job::state::{JobEnd, JobOrder, StopSwitch};
+use crate::job::{LoadJob, Piece, SaveJob};
+pub use crate::log_limit::LogMeter;
+use crate::{BlockId, Coverage, Group, GroupId, Payload, RequestId, Result, SourceId};
+
+/// The argument of a connector's `computed`.
+pub fn progress(tokens: Range<u32>, available: &Coverage) -> Progress<'_> {
+    Progress { tokens, available }
+}
+
+/// The argument of a connector's `request_finished`.
+pub fn finish(available: &Coverage, handoff: Option<u32>) -> Finish<'_> {
+    Finish { available, handoff }
+}
+
+/// The argument of a connector's `job_ended`.
+pub fn outcome(source: SourceId, request: RequestId, result: JobResult, memo: Memo) -> Outcome {
+    Outcome { source, request, result, memo }
+}
+
+/// What the scheduler keeps of a task while its job runs, to return in the [`Outcome`].
+#[derive(Debug, Default)]
+pub struct Memo {
+    pub(crate) data: ConnectorData,
+    /// What the ranks have passed to [`Job::note`](crate::job::Job::note).
+    pub notes: Vec<Payload>,
+}
+
+/// A piece of `group`. It is an error if `blocks` are not as many as `tokens` span.
+pub fn piece(
+    id: GroupId,
+    group: &Group,
+    tokens: Range<u32>,
+    blocks: Vec<BlockId>,
+) -> Result<Piece> {
+    Piece::new(id, group, tokens, blocks)
+}
+
+/// The job for `order`. An invalid order gives none, and is reported as failed.
+pub fn load_job(order: JobOrder) -> Option<LoadJob> {
+    LoadJob::new(order)
+}
+
+/// The same for a save. `sealed` says that the request has finished, so nothing writes its blocks.
+pub fn save_job(order: JobOrder, sealed: bool) -> Option<SaveJob> {
+    SaveJob::new(order, sealed)
+}
+
+/// Zeroes the pieces of `order`, and reports the result.
+pub fn zero(order: JobOrder) {
+    LoadJob::zero(order);
+}
