@@ -7,7 +7,7 @@ use std::time::Instant;
 use foldhash::HashMap;
 use kvrelay_core::connector::{WorkerConnector, WorkerContext};
 use kvrelay_core::driver::{self, JobEnd, JobOrder, LinkReceiver, StopSwitch};
-use kvrelay_core::memory::{DeviceKind, RankMemory};
+use kvrelay_core::memory::RankMemory;
 use kvrelay_core::{Error, Payload, Result, ensure, error};
 use parking_lot::Mutex;
 
@@ -130,16 +130,7 @@ impl Launcher {
             JobKind::Save { sealed } => {
                 driver::save_job(order, sealed).into_iter().for_each(|job| self.root.save(job))
             }
-            JobKind::Zero => self.zero(order),
-        }
-    }
-
-    /// The engine's thread may write to its own memory, but must not wait for a device.
-    fn zero(&self, order: JobOrder) {
-        let on_device = self.memory.pools().device() != DeviceKind::Host;
-        match on_device.then(|| self.context.runtime()) {
-            Some(Ok(runtime)) => runtime.spawn(async { driver::zero(order) }),
-            _ => driver::zero(order),
+            JobKind::Zero => driver::zero(order),
         }
     }
 

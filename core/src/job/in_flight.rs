@@ -4,28 +4,35 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::state::Shared;
-use super::written::Target;
-use crate::plan::{Route, RouteRows, Run};
-use crate::{Result, error};
+use super::state::JobState;
+use crate::plan::{Route, RowSet, Run};
+use crate::{GroupId, Result, error};
 
-/// Addresses in the cache that a device may be writing to.
+/// A guard for addresses in the cache that a network transfer may be writing to.
 ///
 /// A DMA cannot always be cancelled, so only [`stopped`](Self::stopped) gives the blocks back.
 /// Dropping the guard, as a panic does, fails the load and quarantines its blocks: they stay
-/// pinned until the engine says that this rank is gone.
+/// pinned until the engine says that this rank is gone. [`LoadJob::start_transfer`] makes one.
+///
+/// [`LoadJob::start_transfer`]: super::LoadJob::start_transfer
 #[must_use = "dropping the guard quarantines its blocks"]
 pub struct InFlight {
-    job: Arc<Shared>,
+    job: Arc<JobState>,
     runs: Vec<Run>,
-    rows: RouteRows,
+    group: GroupId,
+    rows: RowSet,
     tokens: Range<u32>,
     stopped: bool,
 }
 
 impl InFlight {
-    pub(super) fn new(job: Arc<Shared>, route: &Route, tokens: Range<u32>, runs: Vec<Run>) -> Self {
-        Self { job, runs, rows: route.rows.clone(), tokens, stopped: false }
+    pub(super) fn new(
+        job: Arc<JobState>,
+        route: &Route,
+        tokens: Range<u32>,
+        runs: Vec<Run>,
+    ) -> Self {
+        Self { job, runs, group: route.group, rows: route.rows.clone(), tokens, stopped: false }
     }
 
     /// What to read from the peer. [`Run::local`] is an address in this rank's cache.
@@ -40,7 +47,9 @@ impl InFlight {
     pub unsafe fn stopped(mut self, result: Result<()>) {
         self.stopped = true;
         match result {
-            Ok(()) => self.job.record_write(Target::Route(self.rows.clone()), self.tokens.clone()),
+            Ok(()) => {
+                self.job.record_write(self.group, Some(self.rows.clone()), self.tokens.clone())
+            }
             Err(error) => self.job.fail(error),
         }
     }
@@ -53,7 +62,7 @@ impl Drop for InFlight {
         }
         // Bytes may land at any time from now on, so the memory must never be freed.
         std::mem::forget(self.job.memory.clone());
-        self.job.ending.lock().end.quarantined = true;
+        self.job.progress.lock().end.quarantined = true;
         self.job.fail(match std::thread::panicking() {
             true => error!(Panicked, "the connector panicked with a transfer in flight"),
             false => error!(Unavailable, "the connector lost track of a transfer in flight"),

@@ -2,54 +2,81 @@
 
 use std::ops::{Deref, Range};
 
+use super::pending::CheckedCopy;
 use super::row_plans::RowPlans;
-use super::writers::{Claim, Writers};
-use super::written::Target;
-use super::{InFlight, Job, JobOrder};
-use crate::memory::{Direction, End};
-use crate::plan::{Blocks, Moves, Packing, RemoteBlocks, Route, Row, Rows, RunList};
+use super::{InFlight, Job, JobOrder, PendingCopy};
+use crate::memory::{End, WriteArea};
+use crate::plan::{Blocks, Moves, Packing, RemoteBlocks, Route, Row, RowSet, Rows, RunList};
 use crate::{GroupId, Result, ensure};
 
-/// The right to write some pieces on one rank, and the duty to fill them.
+/// One load on one rank: the right to write some [pieces](super::Piece) of the cache, and the
+/// duty to fill them.
 ///
 /// A job that reports success without having written every byte fails all the same.
+///
+/// Each kind of buffer has a `submit_` method, which takes the buffer and returns at once, and a
+/// method that borrows the buffer and blocks. Never call a blocking one on a thread of the
+/// [runtime](crate::connector::Runtime). Copies that share a row of a block run one after the
+/// other, in any order, and all others may run at once.
 #[derive(Debug)]
 #[must_use = "dropping a job fails it"]
 pub struct LoadJob {
     job: Job,
-    writers: Writers,
     plans: RowPlans,
 }
 
 impl LoadJob {
     pub(crate) fn new(order: JobOrder) -> Option<Self> {
-        Job::new(order, true).map(|job| Self {
-            job,
-            writers: Writers::default(),
-            plans: RowPlans::default(),
-        })
+        Job::new(order, true).map(|job| Self { job, plans: RowPlans::default() })
     }
 
     /// The driver's own job: zeroes the pieces. Opaque pages moved whole, and are left alone.
     pub(crate) fn zero(order: JobOrder) {
         let Some(job) = Job::new(order, false) else { return };
-        let memory = job.memory();
-        let result = job.pieces().iter().try_for_each(|piece| {
-            let cache = End::Cache(job.blocks(memory.layout(), piece.group(), &piece.tokens())?);
-            let copies = memory.copies(
-                &memory.footprint(piece.group()).without_opaque(),
-                &piece.tokens(),
-                cache,
-                cache,
-            )?;
-            // SAFETY: the copies are bounds-checked, and lie in pieces that only this job may touch.
-            unsafe { memory.device().zero(&copies) }
-        });
+        let result = submit_zeroing(&job);
         job.finish(result);
     }
 
-    /// Copies `tokens` into the cache from `buffer`, which a [`SaveJob::read`](super::SaveJob::read)
-    /// of `stored` has filled.
+    /// Starts to copy `tokens` into the cache from `buffer`, which a
+    /// [`SaveJob::submit_read`](super::SaveJob::submit_read) of the tokens `stored` has filled.
+    ///
+    /// The buffer may be a `Vec<u8>`, a [`CopyBuffer`](crate::memory::CopyBuffer), or an `Arc` of
+    /// either.
+    pub fn submit_write<B: Deref<Target: AsRef<[u8]>> + Send + 'static>(
+        &self,
+        packing: &Packing,
+        tokens: Range<u32>,
+        buffer: B,
+        stored: Range<u32>,
+    ) -> Result<PendingCopy<B>> {
+        self.submit(buffer, |bytes| self.check_packed(packing, tokens, bytes, stored))
+    }
+
+    /// Starts to copy `tokens` of `group` into the cache from `rows` of `buffer`, which hold the
+    /// tokens `stored`. The rows of a rank may come in several calls.
+    pub fn submit_write_rows<B: Deref<Target: AsRef<[u8]>> + Send + 'static>(
+        &self,
+        group: GroupId,
+        tokens: Range<u32>,
+        rows: &[Row],
+        buffer: B,
+        stored: Range<u32>,
+    ) -> Result<PendingCopy<B>> {
+        self.submit(buffer, |bytes| self.check_rows(group, tokens, rows, bytes, stored))
+    }
+
+    /// Starts to copy `tokens` into the cache from `buffer`, which [`Route::staging_runs`] have
+    /// filled.
+    pub fn submit_write_staged<B: Deref<Target: AsRef<[u8]>> + Send + 'static>(
+        &self,
+        route: &Route,
+        tokens: Range<u32>,
+        buffer: B,
+    ) -> Result<PendingCopy<B>> {
+        self.submit(buffer, |bytes| self.check_staged(route, tokens, bytes))
+    }
+
+    /// Like [`submit_write`](Self::submit_write), but blocks until the copy is done.
     pub fn write(
         &mut self,
         packing: &Packing,
@@ -57,16 +84,11 @@ impl LoadJob {
         buffer: &[u8],
         stored: Range<u32>,
     ) -> Result<()> {
-        check_stored(&tokens, &stored)?;
-        let cache = self.job.blocks(&packing.layout, packing.group, &tokens)?;
-        self.unpack(&packing.unpack, &tokens, (buffer, packing.blocks(&stored)), cache)?;
-        self.job.shared.record_write(Target::Group(packing.group), tokens);
-        Ok(())
+        self.run(buffer, |bytes| self.check_packed(packing, tokens, bytes, stored))
     }
 
-    /// Copies `tokens` of `group` into the cache from `rows` of `buffer`, which hold `stored`.
-    /// The rows of a rank may come in several calls, and from several threads. Calls that share a
-    /// row of a block take turns, and the others copy at once.
+    /// Like [`submit_write_rows`](Self::submit_write_rows), but blocks until the copy is done.
+    /// Several threads may call it at once.
     pub fn write_rows(
         &self,
         group: GroupId,
@@ -75,32 +97,16 @@ impl LoadJob {
         buffer: &[u8],
         stored: Range<u32>,
     ) -> Result<()> {
-        check_stored(&tokens, &stored)?;
-        let layout = self.job.memory().layout();
-        let cache = self.job.blocks(layout, group, &tokens)?;
-        let claim = Claim::new(rows, layout.group(group)?.table_span(&tokens));
-        let key = (rows.to_vec(), buffer.len());
-        let checked = Rows::new(layout, group, rows, &stored, buffer.len() as u64)?;
-        let blocks = Blocks::Rows { first_token: stored.start };
-        let moves = self.plans.get_or_compile(key, || checked.unpack())?;
-        let _turn = self.writers.enter(claim);
-        self.unpack(&moves, &tokens, (buffer, blocks), cache)?;
-        for row in rows {
-            self.job.shared.record_write(Target::Row(row.holding, row.nth), tokens.clone());
-        }
-        Ok(())
+        self.run(buffer, |bytes| self.check_rows(group, tokens, rows, bytes, stored))
     }
 
-    /// Copies `tokens` into the cache from `buffer`, which [`Route::staging_runs`] have filled.
+    /// Like [`submit_write_staged`](Self::submit_write_staged), but blocks until the copy is done.
     pub fn write_staged(&mut self, route: &Route, tokens: Range<u32>, buffer: &[u8]) -> Result<()> {
-        let cache = self.job.blocks(&route.layout, route.group, &tokens)?;
-        self.unpack(&route.unpack, &tokens, (buffer, route.staged_blocks(&tokens)), cache)?;
-        self.job.shared.record_write(Target::Route(route.rows.clone()), tokens);
-        Ok(())
+        self.run(buffer, |bytes| self.check_staged(route, tokens, bytes))
     }
 
-    /// Gives out the addresses at which a device is to write `tokens` from a peer's `remote`
-    /// blocks. The job does not end while the guard lives.
+    /// Gives out the addresses at which a transport is to write `tokens` from a peer's `remote`
+    /// blocks, straight into the cache. The job does not end while the guard lives.
     pub fn start_transfer(
         &mut self,
         route: &Route,
@@ -119,28 +125,99 @@ impl LoadJob {
             }
         });
         outcome?;
-        Ok(InFlight::new(self.job.shared.clone(), route, tokens, runs.merge()?))
+        Ok(InFlight::new(self.job.state.clone(), route, tokens, runs.merge()?))
     }
 
-    /// Ends the job on this rank.
+    /// Ends the job on this rank, as soon as its submitted copies and its transfers have stopped.
+    /// An error cancels the copies that have not started.
     pub fn finish(self, result: Result<()>) {
         self.job.finish(result);
     }
 
-    fn unpack(
+    fn submit<B: Deref<Target: AsRef<[u8]>> + Send + 'static>(
+        &self,
+        buffer: B,
+        check: impl FnOnce(&[u8]) -> Result<CheckedCopy>,
+    ) -> Result<PendingCopy<B>> {
+        // Boxed first, because the bytes may lie inside `B` and must not move.
+        let owner = Box::new(buffer);
+        let copy = check(B::deref(&owner).as_ref())?;
+        // SAFETY: the copy is this job's, and reads bytes that were borrowed from `owner`.
+        Ok(unsafe { copy.submit(&self.job.state, owner) })
+    }
+
+    fn run(&self, buffer: &[u8], check: impl FnOnce(&[u8]) -> Result<CheckedCopy>) -> Result<()> {
+        // SAFETY: the copy is this job's, and reads the borrowed buffer.
+        unsafe { check(buffer)?.run(&self.job.state) }
+    }
+
+    fn check_packed(
+        &self,
+        packing: &Packing,
+        tokens: Range<u32>,
+        buffer: &[u8],
+        stored: Range<u32>,
+    ) -> Result<CheckedCopy> {
+        check_stored(&tokens, &stored)?;
+        let cache = self.job.blocks(&packing.layout, packing.group, &tokens)?;
+        let source = End::source(buffer, packing.blocks(&stored));
+        self.bind(&packing.unpack, source, cache, (packing.group, None), tokens)
+    }
+
+    fn check_rows(
+        &self,
+        group: GroupId,
+        tokens: Range<u32>,
+        rows: &[Row],
+        buffer: &[u8],
+        stored: Range<u32>,
+    ) -> Result<CheckedCopy> {
+        check_stored(&tokens, &stored)?;
+        let layout = self.job.memory().layout();
+        let cache = self.job.blocks(layout, group, &tokens)?;
+        let checked = Rows::new(layout, group, rows, &stored, buffer.len() as u64)?;
+        let moves = self.plans.get_or_compile(rows, buffer.len(), || checked.unpack())?;
+        let source = End::source(buffer, Blocks::Rows { first_token: stored.start });
+        self.bind(&moves, source, cache, (group, Some(Row::set_of(rows))), tokens)
+    }
+
+    fn check_staged(
+        &self,
+        route: &Route,
+        tokens: Range<u32>,
+        buffer: &[u8],
+    ) -> Result<CheckedCopy> {
+        let cache = self.job.blocks(&route.layout, route.group, &tokens)?;
+        let source = End::source(buffer, route.staged_blocks(&tokens));
+        self.bind(&route.unpack, source, cache, (route.group, Some(route.rows.clone())), tokens)
+    }
+
+    /// Binds `moves`, which fill `rows` of `group`, or all its rows, to addresses.
+    fn bind(
         &self,
         moves: &Moves,
-        tokens: &Range<u32>,
-        (buffer, blocks): (&[u8], Blocks<'_>),
+        source: End<'_>,
         cache: Blocks<'_>,
-    ) -> Result<()> {
+        (group, rows): (GroupId, Option<RowSet>),
+        tokens: Range<u32>,
+    ) -> Result<CheckedCopy> {
         let memory = self.job.memory();
-        let source = End::Buffer { blocks, address: buffer.as_ptr() as usize, len: buffer.len() };
-        let copies = memory.copies(moves, tokens, source, End::Cache(cache))?;
-        // SAFETY: the copies are bounds-checked. They read a borrowed buffer, and write pieces that
-        // only this job may touch, which our callers borrow exclusively or have their turn at.
-        unsafe { memory.device().copy(Direction::ToCache, &copies) }
+        let copies = memory.copies(moves, &tokens, source, End::Cache(cache))?;
+        let blocks = memory.layout().group(group)?.table_span(&tokens);
+        Ok(CheckedCopy::load(&self.job.state, copies, WriteArea { group, blocks, rows }, tokens))
     }
+}
+
+fn submit_zeroing(job: &Job) -> Result<()> {
+    let (memory, mut copies) = (job.memory(), Vec::new());
+    for piece in job.pieces() {
+        let cache = End::Cache(job.blocks(memory.layout(), piece.group(), &piece.tokens())?);
+        let moves = memory.footprint(piece.group()).without_opaque();
+        copies.extend(memory.copies(&moves, &piece.tokens(), cache, cache)?);
+    }
+    // SAFETY: the copies are this job's, and have no buffer.
+    unsafe { CheckedCopy::zero(&job.state, copies).submit(&job.state, Box::new(())) };
+    Ok(())
 }
 
 fn check_stored(tokens: &Range<u32>, stored: &Range<u32>) -> Result<()> {

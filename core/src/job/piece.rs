@@ -25,22 +25,23 @@ impl Piece {
         Ok(piece)
     }
 
-    /// Its group.
+    /// The KV cache group that the tokens belong to.
     pub fn group(&self) -> GroupId {
         self.group
     }
 
-    /// Its tokens.
+    /// The tokens, counted from the start of the request.
     pub fn tokens(&self) -> Range<u32> {
         self.tokens.clone()
     }
 
-    /// The blocks under its tokens, in order.
+    /// The blocks that hold the tokens, in order.
     pub fn blocks(&self) -> &[BlockId] {
         &self.blocks
     }
 
-    /// Returns the place of its first block in the block table.
+    /// Checks that the blocks span the tokens, and returns the first block's position in the
+    /// request's block table.
     pub(super) fn check(&self, group: &Group) -> Result<u32> {
         check_span(group, &self.tokens, self.blocks.iter().map(|block| block.get()))
             .map_err(|error| error!(Misuse, "group {}: {error}", self.group))

@@ -1,4 +1,4 @@
-//! The copies that one job has compiled for rows. Each chunk of a prompt has the same rows.
+//! A job's cache of compiled row copies. Every chunk of a prompt has the same rows, so most calls hit.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::Result;
 use crate::plan::{Moves, Row};
 
-const MOST_PLANS: usize = 1024;
+const MAX_PLANS: usize = 1024;
 
 /// Rows, and the size of their buffer.
 type Key = (Vec<Row>, usize);
@@ -19,14 +19,17 @@ pub(super) struct RowPlans(Mutex<BTreeMap<Key, Arc<Moves>>>);
 impl RowPlans {
     pub(super) fn get_or_compile(
         &self,
-        key: Key,
+        rows: &[Row],
+        buffer_bytes: usize,
         compile: impl FnOnce() -> Result<Moves>,
     ) -> Result<Arc<Moves>> {
+        let key = (rows.to_vec(), buffer_bytes);
         if let Some(moves) = self.0.lock().get(&key) {
             return Ok(moves.clone());
         }
-        let (moves, mut plans) = (Arc::new(compile()?), self.0.lock());
-        if plans.len() < MOST_PLANS {
+        let moves = Arc::new(compile()?);
+        let mut plans = self.0.lock();
+        if plans.len() < MAX_PLANS {
             plans.insert(key, moves.clone());
         }
         Ok(moves)

@@ -1,42 +1,85 @@
 #![allow(unsafe_code)]
 
-use std::ops::{Deref, Range};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::OnceLock;
 
-use super::{Job, JobOrder};
-use crate::memory::{Direction, End, StridedCopy};
+use super::pending::CheckedCopy;
+use super::row_plans::RowPlans;
+use super::{Job, JobOrder, PendingCopy};
+use crate::memory::{End, StridedCopy};
 use crate::plan::{Blocks, Packing, Row, Rows};
 use crate::{GroupId, RegionId, Result, ensure};
 
-/// The right to read some pieces on one rank. The engine has finished computing them.
+/// One save on one rank: the right to read some [pieces](super::Piece) of the cache, which the
+/// engine has finished computing.
+///
+/// Each kind of buffer has a `submit_` method, which takes the buffer and returns at once, and a
+/// method that borrows the buffer and blocks. Never call a blocking one on a thread of the
+/// [runtime](crate::connector::Runtime).
 #[derive(Debug)]
 #[must_use = "dropping a job fails it"]
 pub struct SaveJob {
     job: Job,
-    /// Its request has finished, so nothing writes to the rest of its pages either.
+    /// The request has finished, so nothing writes to the rest of the pieces' pages either.
     sealed: bool,
-    /// The bytes that may be read raw, as sorted spans that do not touch.
+    /// The bytes that a peer may ask for: sorted, separate spans, each a region, a start and an end.
     pages: OnceLock<Vec<(RegionId, u64, u64)>>,
+    plans: RowPlans,
 }
 
 impl SaveJob {
     pub(crate) fn new(order: JobOrder, sealed: bool) -> Option<Self> {
-        Job::new(order, false).map(|job| Self { job, sealed, pages: OnceLock::new() })
+        Job::new(order, false).map(|job| Self {
+            job,
+            sealed,
+            pages: OnceLock::new(),
+            plans: RowPlans::default(),
+        })
     }
 
-    /// Copies `tokens` into `buffer`, which has [`Packing::buffer_bytes`]. Where the tokens fill
-    /// only part of a page, the rest of the buffer stays as it was.
+    /// Starts to copy `tokens` into `buffer`, which has [`Packing::buffer_bytes`]. Where the
+    /// tokens fill only part of a page, the rest of the buffer stays as it was.
+    ///
+    /// The buffer may be a `Vec<u8>`, or a [`CopyBuffer`](crate::memory::CopyBuffer), which a GPU
+    /// fills faster.
+    pub fn submit_read<B: DerefMut<Target: AsMut<[u8]>> + Send + 'static>(
+        &self,
+        packing: &Packing,
+        tokens: Range<u32>,
+        buffer: B,
+    ) -> Result<PendingCopy<B>> {
+        self.submit(buffer, |bytes| self.packed_copies(packing, tokens, bytes))
+    }
+
+    /// Starts to copy `tokens` of `group` into `rows` of `buffer`.
+    pub fn submit_read_rows<B: DerefMut<Target: AsMut<[u8]>> + Send + 'static>(
+        &self,
+        group: GroupId,
+        tokens: Range<u32>,
+        rows: &[Row],
+        buffer: B,
+    ) -> Result<PendingCopy<B>> {
+        self.submit(buffer, |bytes| self.row_copies(group, tokens, rows, bytes))
+    }
+
+    /// Starts to copy raw runs, each a region, an offset and a length, end to end into `buffer`.
+    ///
+    /// This serves a peer that has planned the runs itself, so a run outside the job's pieces is
+    /// an error. Once the request has finished, the pieces' whole kernel pages may be read.
+    pub fn submit_read_runs<B: DerefMut<Target: AsMut<[u8]>> + Send + 'static>(
+        &self,
+        runs: impl IntoIterator<Item = (RegionId, u64, u64)>,
+        buffer: B,
+    ) -> Result<PendingCopy<B>> {
+        self.submit(buffer, |bytes| self.run_copies(runs, bytes))
+    }
+
+    /// Like [`submit_read`](Self::submit_read), but blocks until the copy is done.
     pub fn read(&self, packing: &Packing, tokens: Range<u32>, buffer: &mut [u8]) -> Result<()> {
-        let cache = End::Cache(self.job.blocks(&packing.layout, packing.group, &tokens)?);
-        let target = End::Buffer {
-            blocks: packing.blocks(&tokens),
-            address: buffer.as_mut_ptr() as usize,
-            len: buffer.len(),
-        };
-        self.copy_out(&self.job.memory().copies(&packing.pack, &tokens, cache, target)?)
+        self.run(buffer, |bytes| self.packed_copies(packing, tokens, bytes))
     }
 
-    /// Copies `tokens` of `group` into `rows` of `buffer`.
+    /// Like [`submit_read_rows`](Self::submit_read_rows), but blocks until the copy is done.
     pub fn read_rows(
         &self,
         group: GroupId,
@@ -44,25 +87,77 @@ impl SaveJob {
         rows: &[Row],
         buffer: &mut [u8],
     ) -> Result<()> {
-        let memory = self.job.memory();
-        let cache = End::Cache(self.job.blocks(memory.layout(), group, &tokens)?);
-        let rows = Rows::new(memory.layout(), group, rows, &tokens, buffer.len() as u64)?;
-        let target = End::Buffer {
-            blocks: Blocks::Rows { first_token: tokens.start },
-            address: buffer.as_mut_ptr() as usize,
-            len: buffer.len(),
-        };
-        self.copy_out(&memory.copies(&rows.pack()?, &tokens, cache, target)?)
+        self.run(buffer, |bytes| self.row_copies(group, tokens, rows, bytes))
     }
 
-    /// Copies raw runs, each a region, an offset and a length, end to end into `buffer`. This
-    /// serves a peer that has a plan, so a run outside the pieces is an error. Once the request
-    /// has finished, their whole kernel pages may be read.
+    /// Like [`submit_read_runs`](Self::submit_read_runs), but blocks until the copy is done.
     pub fn read_runs(
         &self,
         runs: impl IntoIterator<Item = (RegionId, u64, u64)>,
         buffer: &mut [u8],
     ) -> Result<()> {
+        self.run(buffer, |bytes| self.run_copies(runs, bytes))
+    }
+
+    /// Ends the job on this rank, as soon as its submitted copies have stopped. An error cancels
+    /// the copies that have not started.
+    pub fn finish(self, result: Result<()>) {
+        self.job.finish(result);
+    }
+
+    fn submit<B: DerefMut<Target: AsMut<[u8]>> + Send + 'static>(
+        &self,
+        buffer: B,
+        copies: impl FnOnce(&mut [u8]) -> Result<Vec<StridedCopy>>,
+    ) -> Result<PendingCopy<B>> {
+        // Boxed first, because the bytes may lie inside `B` and must not move.
+        let mut owner = Box::new(buffer);
+        let copy = CheckedCopy::save(&self.job.state, copies(B::deref_mut(&mut owner).as_mut())?);
+        // SAFETY: the copy is this job's, and writes bytes borrowed exclusively from `owner`.
+        Ok(unsafe { copy.submit(&self.job.state, owner) })
+    }
+
+    fn run(
+        &self,
+        buffer: &mut [u8],
+        copies: impl FnOnce(&mut [u8]) -> Result<Vec<StridedCopy>>,
+    ) -> Result<()> {
+        let copy = CheckedCopy::save(&self.job.state, copies(buffer)?);
+        // SAFETY: the copy is this job's, and writes the buffer that we borrow exclusively.
+        unsafe { copy.run(&self.job.state) }
+    }
+
+    fn packed_copies(
+        &self,
+        packing: &Packing,
+        tokens: Range<u32>,
+        buffer: &mut [u8],
+    ) -> Result<Vec<StridedCopy>> {
+        let cache = End::Cache(self.job.blocks(&packing.layout, packing.group, &tokens)?);
+        let target = End::target(buffer, packing.blocks(&tokens));
+        self.job.memory().copies(&packing.pack, &tokens, cache, target)
+    }
+
+    fn row_copies(
+        &self,
+        group: GroupId,
+        tokens: Range<u32>,
+        rows: &[Row],
+        buffer: &mut [u8],
+    ) -> Result<Vec<StridedCopy>> {
+        let memory = self.job.memory();
+        let cache = End::Cache(self.job.blocks(memory.layout(), group, &tokens)?);
+        let checked = Rows::new(memory.layout(), group, rows, &tokens, buffer.len() as u64)?;
+        let moves = self.plans.get_or_compile(rows, buffer.len(), || checked.pack())?;
+        let target = End::target(buffer, Blocks::Rows { first_token: tokens.start });
+        memory.copies(&moves, &tokens, cache, target)
+    }
+
+    fn run_copies(
+        &self,
+        runs: impl IntoIterator<Item = (RegionId, u64, u64)>,
+        buffer: &mut [u8],
+    ) -> Result<Vec<StridedCopy>> {
         let pages = self.pages.get_or_init(|| self.list_pages());
         let (mut copies, mut filled) = (Vec::new(), 0);
         let (address, room) = (buffer.as_mut_ptr() as usize, buffer.len() as u64);
@@ -85,20 +180,7 @@ impl SaveJob {
             copies.push(StridedCopy::new(region, src, address + filled as usize, len));
             filled += len;
         }
-        self.copy_out(&copies)
-    }
-
-    /// Ends the job on this rank.
-    pub fn finish(self, result: Result<()>) {
-        self.job.finish(result);
-    }
-
-    fn copy_out(&self, copies: &[StridedCopy]) -> Result<()> {
-        // SAFETY: the copies are bounds-checked. They write a buffer that our callers borrow
-        // exclusively, and read pinned bytes that the engine has declared final.
-        unsafe { self.job.memory().device().copy(Direction::FromCache, copies) }?;
-        self.job.shared.count(copies.iter().map(|copy| copy.nest.bytes()).sum());
-        Ok(())
+        Ok(copies)
     }
 
     fn list_pages(&self) -> Vec<(RegionId, u64, u64)> {

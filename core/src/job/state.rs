@@ -2,6 +2,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -9,13 +10,13 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use super::Piece;
-use super::written::{Target, Written};
+use super::written::Written;
 use crate::geometry::RankLayout;
 use crate::memory::{Pools, RankMemory};
-use crate::plan::Blocks;
+use crate::plan::{Blocks, RowSet};
 use crate::{Error, GroupId, Payload, Result, SourceId, ensure, error};
 
-/// The driver's end of a job's stop signal.
+/// Lets the driver ask a running job to stop.
 #[derive(Clone, Debug, Default)]
 pub struct StopSwitch(CancellationToken);
 
@@ -26,72 +27,83 @@ impl StopSwitch {
     }
 }
 
-/// All that the driver knows of a job on one rank.
+/// What the driver needs to create a job on one rank.
 pub struct JobOrder {
-    /// The connector that runs it.
+    /// The connector that runs the job.
     pub source: SourceId,
-    /// What it may touch.
+    /// The pieces that the job may read or write.
     pub pieces: Vec<Piece>,
-    /// From the scheduler half.
+    /// The scheduler connector's message to the worker connector.
     pub payload: Payload,
-    /// Where the pieces lie.
+    /// The memory that holds the pieces.
     pub memory: RankMemory,
-    /// Its stop signal.
+    /// The job's stop signal.
     pub stop: StopSwitch,
-    /// Its request and connector, for logs.
+    /// Names the job's request and connector in logs.
     pub span: tracing::Span,
-    /// Called once, when nothing of the job is left.
+    /// Called once, when the job and all its copies and transfers have ended.
     pub report: Box<dyn FnOnce(JobEnd) + Send>,
 }
 
 /// How a job ended on one rank.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobEnd {
-    /// Why it failed.
+    /// Why the job failed, or `None` if it succeeded.
     pub error: Option<Error>,
-    /// A device may still be writing to its blocks.
+    /// A device may still be writing to the job's blocks, so they must not be used again.
     pub quarantined: bool,
-    /// Bytes of cache that it wrote or read.
+    /// The bytes of cache that the job wrote or read.
     pub bytes: u64,
-    /// How long it ran.
+    /// How long the job ran.
     pub elapsed: Duration,
-    /// What the connector counted.
+    /// What the connector added with [`Job::count`].
     pub counters: BTreeMap<String, u64>,
-    /// For its scheduler half.
+    /// What the connector told its scheduler connector with [`Job::note`].
     pub notes: Vec<Payload>,
 }
 
-pub(super) struct Ending {
+/// What has happened to a job so far.
+pub(super) struct Progress {
     pub(super) end: JobEnd,
     written: Written,
     report: Option<Box<dyn FnOnce(JobEnd) + Send>>,
 }
 
-/// Shared by a job and its in-flight guards. The last of them to go reports the end.
-pub(super) struct Shared {
+/// JobState by a job, its submitted copies and its [`InFlight`](super::InFlight) guards. The job is
+/// reported as ended when the last of them has let go of this.
+pub(super) struct JobState {
     pub(super) memory: RankMemory,
-    pub(super) ending: Mutex<Ending>,
+    pub(super) progress: Mutex<Progress>,
+    /// The size of the submitted copies that have not been awaited to their end.
+    pub(super) unawaited_bytes: Arc<AtomicU64>,
+    stop: CancellationToken,
     /// What a load must have written to succeed.
     owed: Vec<(GroupId, Range<u32>)>,
 }
 
-impl Shared {
+impl JobState {
     pub(super) fn fail(&self, error: Error) {
-        self.ending.lock().end.error.get_or_insert(error);
+        self.progress.lock().end.error.get_or_insert(error);
     }
 
-    pub(super) fn count(&self, bytes: u64) {
-        self.ending.lock().end.bytes += bytes;
+    /// Whether the job has failed, or the driver has asked it to stop.
+    pub(super) fn is_cancelled(&self) -> bool {
+        self.stop.is_cancelled() || self.progress.lock().end.error.is_some()
     }
 
-    pub(super) fn record_write(&self, target: Target, tokens: Range<u32>) {
-        self.ending.lock().written.add(target, tokens);
+    pub(super) fn record_read(&self, bytes: u64) {
+        self.progress.lock().end.bytes += bytes;
+    }
+
+    /// `rows` is `None` for all the rows of `group`.
+    pub(super) fn record_write(&self, group: GroupId, rows: Option<RowSet>, tokens: Range<u32>) {
+        self.progress.lock().written.add(group, rows, tokens);
     }
 }
 
-impl Drop for Shared {
+impl Drop for JobState {
     fn drop(&mut self) {
-        let Ending { end, written, report } = self.ending.get_mut();
+        let Progress { end, written, report } = self.progress.get_mut();
         let layout = self.memory.layout();
         let owed: u64 = self.owed.iter().map(|(group, tokens)| layout.bytes(*group, tokens)).sum();
         if owed > 0 {
@@ -116,14 +128,14 @@ pub struct Job {
     /// The place of each piece's first block in its block table.
     firsts: Vec<u32>,
     payload: Payload,
-    stop: CancellationToken,
     span: tracing::Span,
     finished: bool,
-    pub(super) shared: Arc<Shared>,
+    pub(super) state: Arc<JobState>,
 }
 
 impl Job {
-    /// Checks the order against the memory. If it does not fit, the job has failed and is gone.
+    /// Checks the order against the memory. If it does not fit, reports the job as failed and
+    /// returns `None`.
     pub(super) fn new(order: JobOrder, must_write: bool) -> Option<Self> {
         let JobOrder { source, pieces, payload, memory, stop, span, report } = order;
         let layout = memory.layout();
@@ -139,7 +151,7 @@ impl Job {
             true => pieces.iter().map(|piece| (piece.group(), piece.tokens())).collect(),
             false => Vec::new(),
         };
-        let ending = Mutex::new(Ending {
+        let progress = Mutex::new(Progress {
             end: JobEnd::default(),
             written: Written::default(),
             report: Some(report),
@@ -149,73 +161,80 @@ impl Job {
             pieces,
             firsts,
             payload,
-            stop: stop.0,
             span,
             finished: false,
-            shared: Arc::new(Shared { memory, ending, owed }),
+            state: Arc::new(JobState {
+                memory,
+                progress,
+                unawaited_bytes: Arc::default(),
+                stop: stop.0,
+                owed,
+            }),
         })
     }
 
-    /// The connector that it is for. A composite passes it on by this.
+    /// The connector that the job is for. A composite uses this to pick the child that gets it.
     pub fn source(&self) -> SourceId {
         self.source
     }
 
-    /// What it may touch, by group and then by position.
+    /// The pieces that the job may read or write, sorted by group and then by first token.
     pub fn pieces(&self) -> &[Piece] {
         &self.pieces
     }
 
-    /// What the scheduler half sent with it.
+    /// The message that the scheduler connector put in the job's [`Task`](crate::connector::Task).
     pub fn payload(&self) -> &Payload {
         &self.payload
     }
 
-    /// The pools that its pieces lie in, which also give buffers to copy through.
+    /// The rank's cache pools, which also allocate buffers to copy to and from.
     pub fn pools(&self) -> Pools {
         self.memory().pools()
     }
 
-    /// A span that names its request and its connector.
+    /// A tracing span that names the job's request and connector.
     pub fn span(&self) -> &tracing::Span {
         &self.span
     }
 
-    /// Whether the driver wants it to end: after an abort, a deadline, a reset or a lease's end.
+    /// Whether the driver has asked the job to end: after an abort, a deadline, a reset or the
+    /// end of a lease.
     pub fn stop_requested(&self) -> bool {
-        self.stop.is_cancelled()
+        self.state.stop.is_cancelled()
     }
 
     /// Resolves when [`stop_requested`](Self::stop_requested) turns true.
     pub fn until_stop_requested(&self) -> impl Future<Output = ()> + Send + use<> {
-        self.stop.clone().cancelled_owned()
+        self.state.stop.clone().cancelled_owned()
     }
 
     /// Adds to one of the connector's counters, which the scheduler sums over the ranks.
     pub fn count(&self, counter: &str, amount: u64) {
-        let counters = &mut self.shared.ending.lock().end.counters;
+        let counters = &mut self.state.progress.lock().end.counters;
         let total = counters.entry(counter.to_owned()).or_default();
         *total = total.saturating_add(amount);
     }
 
-    /// Tells the scheduler half something, in the [`Outcome`](crate::connector::Outcome::notes) of
-    /// this job's task, however that ends.
+    /// Sends `note` to the scheduler connector, which finds it in the
+    /// [`Outcome`](crate::connector::Outcome::notes) of this job's task, even if the job fails.
     pub fn note(&self, note: Payload) {
-        self.shared.ending.lock().end.notes.push(note);
+        self.state.progress.lock().end.notes.push(note);
     }
 
     pub(super) fn finish(mut self, result: Result<()>) {
         self.finished = true;
         if let Err(error) = result {
-            self.shared.fail(error);
+            self.state.fail(error);
         }
     }
 
     pub(super) fn memory(&self) -> &RankMemory {
-        &self.shared.memory
+        &self.state.memory
     }
 
-    /// The blocks of `tokens`, if they are the job's and a plan for `layout` applies here.
+    /// The blocks that hold `tokens`. Fails unless the tokens lie in one of the job's pieces, and
+    /// `layout`, for which the caller's plan was made, is this rank's.
     pub(super) fn blocks(
         &self,
         layout: &RankLayout,
@@ -245,15 +264,14 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        match (self.finished, std::thread::panicking()) {
-            (true, _) => {}
-            (false, true) => {
-                self.shared.fail(error!(Panicked, "the connector panicked while it held a job"))
-            }
-            (false, false) => {
-                self.shared.fail(error!(Misuse, "the connector dropped a job without finishing it"))
-            }
+        if self.finished {
+            return;
         }
+        self.state.fail(if std::thread::panicking() {
+            error!(Panicked, "the connector panicked while it held a job")
+        } else {
+            error!(Misuse, "the connector dropped a job without finishing it")
+        });
     }
 }
 

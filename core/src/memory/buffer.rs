@@ -73,15 +73,22 @@ impl HostBuffer {
         self.0.size
     }
 
-    /// Only for a buffer whose pointer nobody has been given.
-    pub(super) fn bytes(&self) -> &[u8] {
-        // SAFETY: the memory is ours alone and initialised, and writers borrow it exclusively.
-        unsafe { std::slice::from_raw_parts(self.as_ptr(), self.0.size as usize) }
-    }
-
     /// Its bytes.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: the memory is ours alone, initialised, and borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.0.size as usize) }
+    }
+}
+
+impl AsRef<[u8]> for HostBuffer {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the memory is ours alone and initialised, and writers borrow it exclusively.
+        unsafe { std::slice::from_raw_parts(self.as_ptr(), self.0.size as usize) }
+    }
+}
+
+impl AsMut<[u8]> for HostBuffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self.bytes_mut()
     }
 }

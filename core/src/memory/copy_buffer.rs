@@ -40,7 +40,7 @@ impl std::ops::Deref for CopyBuffer {
     fn deref(&self) -> &[u8] {
         match &self.0 {
             Backing::Heap(bytes) => bytes,
-            Backing::Mapped(buffer) => buffer.bytes(),
+            Backing::Mapped(buffer) => HostBuffer::as_ref(buffer),
         }
     }
 }
@@ -51,5 +51,17 @@ impl std::ops::DerefMut for CopyBuffer {
             Backing::Heap(bytes) => bytes,
             Backing::Mapped(buffer) => buffer.bytes_mut(),
         }
+    }
+}
+
+impl AsRef<[u8]> for CopyBuffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for CopyBuffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
     }
 }

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{CopyBuffer, Device, DeviceBuffer, DeviceKind, HostBuffer, StridedCopy};
+use super::{CopyBuffer, Device, DeviceBuffer, DeviceKind, Executor, HostBuffer, StridedCopy};
 use crate::geometry::RankLayout;
 use crate::plan::{Blocks, Moves};
 use crate::{GroupId, RegionId, Result, ensure, error};
@@ -16,7 +16,8 @@ pub struct RankMemory(Arc<Registered>);
 #[derive(Debug)]
 struct Registered {
     layout: RankLayout,
-    device: Box<dyn Device>,
+    device: Arc<dyn Device>,
+    executor: Executor,
     bases: Vec<usize>,
     /// For each group, the moves that list its bytes.
     footprints: Vec<Moves>,
@@ -28,6 +29,16 @@ struct Registered {
 pub(crate) enum End<'a> {
     Cache(Blocks<'a>),
     Buffer { blocks: Blocks<'a>, address: usize, len: usize },
+}
+
+impl<'a> End<'a> {
+    pub(crate) fn source(buffer: &[u8], blocks: Blocks<'a>) -> Self {
+        Self::Buffer { blocks, address: buffer.as_ptr() as usize, len: buffer.len() }
+    }
+
+    pub(crate) fn target(buffer: &mut [u8], blocks: Blocks<'a>) -> Self {
+        Self::Buffer { blocks, address: buffer.as_mut_ptr() as usize, len: buffer.len() }
+    }
 }
 
 impl RankMemory {
@@ -82,9 +93,11 @@ impl RankMemory {
         let groups = (0..layout.groups().len() as u32).map(GroupId::new);
         let footprints =
             groups.map(|group| Moves::identity(&layout, group)).collect::<Result<_>>()?;
+        let device: Arc<dyn Device> = Arc::new(device);
         Ok(Self(Arc::new(Registered {
             layout,
-            device: Box::new(device),
+            executor: Executor::new(&device),
+            device,
             bases,
             footprints,
             _owner: Box::new(owner),
@@ -101,7 +114,11 @@ impl RankMemory {
         Pools(self.clone())
     }
 
-    pub(crate) fn device(&self) -> &dyn Device {
+    pub(crate) fn executor(&self) -> &Executor {
+        &self.0.executor
+    }
+
+    fn device(&self) -> &dyn Device {
         &*self.0.device
     }
 

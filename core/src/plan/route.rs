@@ -1,13 +1,12 @@
 //! The copies between one pair of ranks, and whether to make them directly or through a buffer.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::packing::Pages;
 use super::peer::Choice;
-use super::{Blocks, Moves, Run, RunList};
+use super::{Blocks, Moves, RowSet, Run, RunList};
 use crate::cache::check_span;
 use crate::geometry::{RankLayout, StateBytes};
 use crate::{GroupId, RankId, RemoteBlockId, Result, ensure, error};
@@ -77,9 +76,6 @@ pub struct Cost {
     pub staged: bool,
 }
 
-/// The local [rows](super::Row) that a route fills: each holding, with some of its shards.
-pub(crate) type RouteRows = Arc<[(usize, Range<u32>)]>;
-
 /// The checked copies from one group of one rank of a peer into one group of a local rank.
 #[derive(Debug)]
 pub struct Route {
@@ -89,7 +85,7 @@ pub struct Route {
     fabric: Fabric,
     staging: Staging,
     bytes: StateBytes,
-    pub(crate) rows: RouteRows,
+    pub(crate) rows: RowSet,
     pub(crate) layout: RankLayout,
     pub(crate) group: GroupId,
     pub(crate) direct: Moves,

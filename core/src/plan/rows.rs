@@ -1,6 +1,7 @@
 //! Copies between a cache and a buffer whose order owes nothing to the cache's layout.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::Moves;
 use crate::geometry::{Dim, Part, RankLayout};
@@ -12,8 +13,8 @@ use crate::{Group, GroupId, RegionId, Result, ensure, error};
 /// row, of whole pages, for all the shards on its rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Row {
-    pub(crate) holding: usize,
-    pub(crate) nth: u32,
+    holding: usize,
+    nth: u32,
     offset: u64,
 }
 
@@ -23,7 +24,17 @@ impl Row {
     pub fn new(holding: usize, nth: u32, offset: u64) -> Self {
         Self { holding, nth, offset }
     }
+
+    /// The rows of the cache that `rows` stand for. They must have passed [`Rows::new`].
+    pub(crate) fn set_of(rows: &[Self]) -> RowSet {
+        let mut set = Vec::from_iter(rows.iter().map(|row| (row.holding, row.nth..row.nth + 1)));
+        set.sort_unstable_by_key(|(holding, _)| *holding);
+        set.into()
+    }
 }
+
+/// Some [rows](Row) of a rank's cache: holdings, in ascending order, each with a range of shards.
+pub(crate) type RowSet = Arc<[(usize, Range<u32>)]>;
 
 /// Rows that fit their rank and their buffer, each with its part in the cache and in the buffer.
 pub(crate) struct Rows<'a> {
