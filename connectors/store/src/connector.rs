@@ -14,7 +14,7 @@ use serde::Deserialize;
 use crate::client::Client;
 use crate::directory::Evictions;
 use crate::scheduler::StoreScheduler;
-use crate::worker::Mover;
+use crate::worker::StoreWorker;
 use crate::{BlockStore, Location, directory};
 
 const NAME: &str = "StoreConnector";
@@ -194,7 +194,7 @@ impl Connector for StoreConnector {
 
     fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
         let evictions = Evictions::default();
-        Ok(Box::new(Mover::new(
+        Ok(Box::new(StoreWorker::new(
             self.client(evictions.clone())?,
             evictions,
             self.batch_bytes,

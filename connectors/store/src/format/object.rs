@@ -154,6 +154,13 @@ impl Object {
 
     /// The object's bytes, with the body that `fill` writes.
     pub(crate) fn build(&self, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Vec<u8>> {
+        let mut bytes = self.blank()?;
+        fill(&mut bytes[self.body_start() as usize..])?;
+        Ok(self.seal(bytes))
+    }
+
+    /// The object's bytes with zeros for the checksums and the body.
+    pub(crate) fn blank(&self) -> Result<Vec<u8>> {
         let (mut bytes, size) = (Vec::new(), usize::try_from(self.size()).unwrap_or(usize::MAX));
         // `vec!` would abort the engine when memory runs out.
         bytes
@@ -161,13 +168,17 @@ impl Object {
             .map_err(|cause| error!(Unavailable, "cannot allocate {size} bytes: {cause}"))?;
         bytes.extend(&self.header);
         bytes.resize(size, 0);
+        Ok(bytes)
+    }
+
+    /// Writes the checksums into [`blank`](Self::blank) bytes whose body has been filled.
+    pub(crate) fn seal(&self, mut bytes: Vec<u8>) -> Vec<u8> {
         let (front, body) = bytes.split_at_mut(self.body_start() as usize);
-        fill(body)?;
         for (slot, sum) in front[self.header.len()..].chunks_mut(SUM_BYTES).zip(self.sums(0, body))
         {
             slot.copy_from_slice(&sum);
         }
-        Ok(bytes)
+        bytes
     }
 
     /// Whether `bytes` start with this object's header.
@@ -191,7 +202,7 @@ impl Object {
             && self.sums(first, bytes).all(|sum| table.next() == Some(&sum[..]))
     }
 
-    fn body_start(&self) -> u64 {
+    pub(crate) fn body_start(&self) -> u64 {
         self.header.len() as u64 + self.body_bytes.div_ceil(SEGMENT_BYTES) * SUM_BYTES as u64
     }
 

@@ -1,4 +1,4 @@
-//! The worker half: a task for each job, a few at a time.
+//! The store's worker connector. Each job is a task on the runtime, and a few run at a time.
 
 mod load;
 mod running;
@@ -13,7 +13,7 @@ use kvrelay_core::job::{Job, LoadJob, SaveJob};
 use kvrelay_core::memory::Pools;
 use kvrelay_core::plan::Row;
 use kvrelay_core::{GroupId, Payload, RankId, Result, SourceId, error};
-use running::Running;
+use running::RunningJob;
 use tokio::sync::Semaphore;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -25,38 +25,40 @@ use crate::{ObjectName, Read};
 
 const CONCURRENT_LOADS: usize = 4;
 
-/// What every job of a rank works with.
+/// What every job of one rank needs. Each job gets a clone.
 #[derive(Clone)]
-struct Rank {
+struct RankState {
     id: RankId,
     client: Arc<Client>,
     batch_bytes: u64,
     evictions: Evictions,
     tells_of_losses: bool,
     classes: Classes,
-    /// By class, then by part.
+    /// Where each stored part lies on this rank, if it does: by class, then by part.
     places: Arc<[Vec<Option<Place>>]>,
 }
 
-impl Rank {
-    fn tell_of_losses(&self, job: &Job, gone: impl IntoIterator<Item = ObjectName>) {
+impl RankState {
+    /// Tells the scheduler connector that the store no longer has these objects, if it asked.
+    fn report_missing_objects(&self, job: &Job, gone: impl IntoIterator<Item = ObjectName>) {
         let mut gone = gone.into_iter().peekable();
         if self.tells_of_losses && gone.peek().is_some() {
             job.note(Payload::encode(&Note::Gone(gone.map(|name| *name.as_bytes()).collect())));
         }
     }
 
-    /// What a write evicts after its job has given up on it goes to the next job.
-    fn tell_of_evictions(&self, job: &Job) {
+    /// Reports the objects that writes have evicted. If a write goes on after its job has timed
+    /// out, the next job reports its evictions.
+    fn report_evictions(&self, job: &Job) {
         let evicted = self.evictions.take();
         if evicted.count > 0 {
             job.count("evictions", evicted.count);
-            self.tell_of_losses(job, evicted.names);
+            self.report_missing_objects(job, evicted.names);
         }
     }
 
-    /// Makes one read in the way that a load does.
-    async fn probe(&self, job: &Running<SaveJob>) -> Result<()> {
+    /// Checks that this rank can reach the store, with one read of the kind that a load makes.
+    async fn probe(&self, job: &RunningJob<SaveJob>) -> Result<()> {
         let reads = vec![Read::new(ObjectName::PROBE, 0..1)];
         self.client.deliver(job, reads, |_| ControlFlow::Continue(())).await
     }
@@ -65,7 +67,8 @@ impl Rank {
         self.classes.get(index).ok_or_else(|| error!(Protocol, "there is no class {index}"))
     }
 
-    /// If this rank has `stored`: its group, and the row in a buffer that holds a body from `start`.
+    /// The group of the row `stored`, and its place in a buffer that holds an object's body from
+    /// the byte `start` on. It is `None` if this rank does not have that row.
     fn row(&self, class: usize, stored: &StoredRow, start: u64) -> Option<(GroupId, Row)> {
         let Place { holding, group, rows } = self.places.get(class)?.get(stored.part)?.as_ref()?;
         let row = || Row::new(*holding, stored.row - rows.start, stored.bytes.start - start);
@@ -73,22 +76,23 @@ impl Rank {
     }
 }
 
-fn of_group(rows: &[(GroupId, Row)], group: GroupId) -> Vec<Row> {
+fn rows_of_group(rows: &[(GroupId, Row)], group: GroupId) -> Vec<Row> {
     rows.iter().filter(|(of, _)| *of == group).map(|(_, row)| *row).collect()
 }
 
-pub(crate) struct Mover {
-    rank: Rank,
+/// Moves one rank's KV between its cache and the store.
+pub(crate) struct StoreWorker {
+    rank: RankState,
     holdings: Vec<Holding>,
     runtime: Runtime,
     loads: Arc<Semaphore>,
-    /// One at a time, so that the second of two like prompts finds what the first wrote.
+    /// One at a time, so that the second of two equal prompts finds what the first has written.
     saves: Arc<Semaphore>,
     closed: CancellationToken,
-    _ends_jobs: DropGuard,
+    _cancel_on_drop: DropGuard,
 }
 
-impl Mover {
+impl StoreWorker {
     pub(crate) fn new(
         client: Client,
         evictions: Evictions,
@@ -98,7 +102,7 @@ impl Mover {
         let (client, closed) = (Arc::new(client), CancellationToken::new());
         let (classes, places, tells_of_losses) = Default::default();
         Ok(Self {
-            rank: Rank {
+            rank: RankState {
                 id: context.rank(),
                 client,
                 batch_bytes,
@@ -111,7 +115,7 @@ impl Mover {
             runtime: context.runtime()?,
             loads: Arc::new(Semaphore::new(CONCURRENT_LOADS)),
             saves: Arc::new(Semaphore::new(1)),
-            _ends_jobs: closed.clone().drop_guard(),
+            _cancel_on_drop: closed.clone().drop_guard(),
             closed,
         })
     }
@@ -122,7 +126,7 @@ impl Mover {
     }
 }
 
-impl WorkerConnector for Mover {
+impl WorkerConnector for StoreWorker {
     fn attach(&mut self, pools: &Pools) -> Result<Payload> {
         self.holdings = pools.layout().holdings();
         self.place_parts();
@@ -130,31 +134,31 @@ impl WorkerConnector for Mover {
     }
 
     fn load(&mut self, job: LoadJob) {
-        let (rank, turns) = (self.rank.clone(), self.loads.clone());
-        let job = Running::new(job, self.closed.clone());
+        let (rank, permits) = (self.rank.clone(), self.loads.clone());
+        let job = RunningJob::new(job, self.closed.clone());
         self.runtime.spawn(async move {
-            let job = job.insisting();
-            let result = job.in_turn(&turns, load::run(&rank, &job)).await;
+            let job = job.ignoring_backoff();
+            let result = job.run_with_permit(&permits, load::run(&rank, &job)).await;
             job.end(|job| job.finish(result)).await;
         });
     }
 
     fn save(&mut self, job: SaveJob) {
-        let (rank, turns) = (self.rank.clone(), self.saves.clone());
-        let job = Running::new(job, self.closed.clone());
+        let (rank, permits) = (self.rank.clone(), self.saves.clone());
+        let job = RunningJob::new(job, self.closed.clone());
         self.runtime.spawn(async move {
             let orders = job.orders::<SaveOrder>();
             let is_probe = orders.as_ref().is_ok_and(Vec::is_empty);
-            let job = if is_probe { job.insisting() } else { job };
+            let job = if is_probe { job.ignoring_backoff() } else { job };
             let result = if is_probe {
                 rank.probe(&job).await
             } else {
                 let save = async {
                     let result = save::run(&rank, &job, orders?).await;
-                    rank.tell_of_evictions(&job);
+                    rank.report_evictions(&job);
                     result
                 };
-                job.in_turn(&turns, save).await
+                job.run_with_permit(&permits, save).await
             };
             job.end(|job| job.finish(result)).await;
         });

@@ -1,4 +1,4 @@
-//! A job inside a task: it waits its turn, stops when asked, and ends after its last copy.
+//! A job while its task runs it: waiting for a permit, cancellation, and the job's end.
 
 use std::ops::Deref;
 use std::sync::{Arc, Weak};
@@ -15,36 +15,38 @@ use crate::client::Caller;
 use crate::delivery::INLINE_BYTES;
 use crate::orders::Note;
 
-pub(super) struct Running<J> {
+/// A load or a save, as the caller of the store's [`Client`](crate::client::Client).
+pub(super) struct RunningJob<J> {
     job: Arc<J>,
-    loan: Loan<J>,
-    /// The worker half has been dropped.
+    weak: WeakJob<J>,
+    /// Cancelled when the worker connector is dropped.
     closed: CancellationToken,
     insists_since: Option<Instant>,
 }
 
-/// A job for a thread that may hang in the store. The job ends without waiting for that thread,
-/// unless it is in the middle of a copy.
-pub(super) struct Loan<J>(Arc<RwLock<Weak<J>>>);
+/// A handle on a job for a backend's thread, which may hang in a read. The job can end without
+/// that thread, and waits for it only while it is inside [`with`](Self::with).
+pub(super) struct WeakJob<J>(Arc<RwLock<Weak<J>>>);
 
-impl<J: Deref<Target = Job>> Loan<J> {
+impl<J: Deref<Target = Job>> WeakJob<J> {
+    /// Runs `work`, unless the job has ended or has been asked to stop.
     pub(super) fn with<T>(&self, work: impl FnOnce(&J) -> Result<T>) -> Result<T> {
         // Declared first, so that it outlives `job`.
-        let lent = self.0.try_read().ok();
-        let job = lent.as_ref().and_then(|job| job.upgrade()).filter(|job| !job.stop_requested());
-        work(job.as_deref().ok_or_else(|| error!(Stopped, "the job was called off"))?)
+        let guard = self.0.try_read().ok();
+        let job = guard.as_ref().and_then(|job| job.upgrade()).filter(|job| !job.stop_requested());
+        work(job.as_deref().ok_or_else(|| error!(Stopped, "the job was cancelled"))?)
     }
 }
 
-impl<J: Deref<Target = Job> + Send + Sync + 'static> Running<J> {
+impl<J: Deref<Target = Job> + Send + Sync + 'static> RunningJob<J> {
     pub(super) fn new(job: J, closed: CancellationToken) -> Self {
         let job = Arc::new(job);
-        let loan = Loan(Arc::new(RwLock::new(Arc::downgrade(&job))));
-        Self { loan, job, closed, insists_since: None }
+        let weak = WeakJob(Arc::new(RwLock::new(Arc::downgrade(&job))));
+        Self { weak, job, closed, insists_since: None }
     }
 
     /// Makes the job call the store even if an earlier job has just timed out.
-    pub(super) fn insisting(self) -> Self {
+    pub(super) fn ignoring_backoff(self) -> Self {
         Self { insists_since: Some(Instant::now()), ..self }
     }
 
@@ -52,58 +54,59 @@ impl<J: Deref<Target = Job> + Send + Sync + 'static> Running<J> {
         self.payload().decode()
     }
 
-    pub(super) fn lend(&self) -> Loan<J> {
-        Loan(self.loan.0.clone())
+    pub(super) fn downgrade(&self) -> WeakJob<J> {
+        WeakJob(self.weak.0.clone())
     }
 
-    pub(super) async fn in_turn(
+    /// Runs `work` once it has one of `permits`, unless the job is cancelled first.
+    pub(super) async fn run_with_permit(
         &self,
-        turns: &Semaphore,
+        permits: &Semaphore,
         work: impl Future<Output = Result<()>>,
     ) -> Result<()> {
-        let _turn = tokio::select! {
+        let _permit = tokio::select! {
             biased;
-            () = self.called_off() => return Err(error!(Stopped, "the job was called off")),
-            turn = turns.acquire() => turn,
+            () = self.called_off() => return Err(error!(Stopped, "the job was cancelled")),
+            permit = permits.acquire() => permit,
         };
         work.instrument(self.span().clone()).await
     }
 
-    /// Hashes or copies `bytes`, off the runtime's threads unless they are few.
-    pub(super) async fn compute<T: Send + 'static>(
+    /// Runs `work`, which allocates or hashes `bytes`, off the runtime's threads unless the bytes
+    /// are few.
+    pub(super) async fn off_runtime<T: Send + 'static>(
         &self,
         bytes: u64,
-        work: impl FnOnce(&J) -> Result<T> + Send + 'static,
+        work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T> {
-        ensure!(!self.stop_requested(), Stopped, "the job was called off");
+        ensure!(!self.stop_requested(), Stopped, "the job was cancelled");
         if bytes <= INLINE_BYTES {
-            return work(&self.job);
+            return Ok(work());
         }
-        let job = self.lend();
-        match tokio::task::spawn_blocking(move || job.with(work)).await {
-            Ok(result) => result,
-            Err(cause) if cause.is_panic() => Err(error!(Panicked, "a copy panicked: {cause}")),
-            Err(_) => Err(error!(Stopped, "the runtime is shutting down")),
-        }
+        tokio::task::spawn_blocking(work).await.map_err(|cause| match cause.is_panic() {
+            true => error!(Panicked, "the work on an object failed").with_source(cause),
+            false => error!(Stopped, "the runtime is shutting down"),
+        })
     }
 
+    /// Revokes the [`WeakJob`]s, and gives the job to `finish`.
     pub(super) async fn end(self, finish: impl FnOnce(J)) {
-        *self.loan.0.write().await = Weak::new();
+        *self.weak.0.write().await = Weak::new();
         if let Some(job) = Arc::into_inner(self.job) {
             finish(job);
         }
     }
 }
 
-impl<J: Deref<Target = Job>> Deref for Running<J> {
-    type Target = Job;
+impl<J> Deref for RunningJob<J> {
+    type Target = J;
 
-    fn deref(&self) -> &Job {
+    fn deref(&self) -> &J {
         &self.job
     }
 }
 
-impl<J: Deref<Target = Job> + Send + Sync> Caller for Running<J> {
+impl<J: Deref<Target = Job> + Send + Sync> Caller for RunningJob<J> {
     fn count(&self, counter: &str, amount: u64) {
         self.job.count(counter, amount);
     }

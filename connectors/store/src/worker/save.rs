@@ -1,32 +1,36 @@
-//! Writes this rank's object of each entry, unless the store has it undamaged.
+//! A save: writes this rank's object of each entry, unless the store has it undamaged.
 //!
-//! Ranks do not talk to each other. Two engines may write one entry at once, and it is whole in
-//! the end because only its first object has a name that both use.
+//! Ranks do not talk to each other. Two engines with different layouts may write one entry at
+//! once. Only the name of the entry's first object is the same for both, and that object names the
+//! others, so whichever first object wins leads to a complete entry.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use futures_util::future::try_join_all;
 use kvrelay_core::job::SaveJob;
 use kvrelay_core::plan::Row;
 use kvrelay_core::{GroupId, Result, error};
 
-use super::running::Running;
-use super::{Rank, of_group};
+use super::running::RunningJob;
+use super::{RankState, rows_of_group};
 use crate::format::{Class, Entry, Found, Header, MAX_HEADER_BYTES, Object, marks};
 use crate::orders::SaveOrder;
 use crate::{ObjectName, Read, Write};
 
-/// An object that this rank answers for.
-struct Duty<'a> {
+/// An object that this rank is to write, unless the store has it already.
+struct PlannedObject<'a> {
     object: Object,
-    /// Its entry's order and its place in the entry, unless it is a mark.
-    of: Option<(&'a SaveOrder, u32)>,
+    /// The order for the object's entry, and the object's index in that entry. A mark has none.
+    entry: Option<(&'a SaveOrder, u32)>,
 }
 
 /// What the store has under an object's name.
 enum Stored {
     Nothing,
+    /// The expected object, undamaged.
     Sound,
+    /// An object in a later version of the format.
     Newer,
     Damaged,
     /// The first object of another writer's entry.
@@ -34,58 +38,70 @@ enum Stored {
 }
 
 /// An object that is to be written, with the rows that fill it.
-struct Draft {
+struct NewObject {
     object: Object,
     tokens: Range<u32>,
     rows: Vec<(GroupId, Row)>,
 }
 
-pub(super) async fn run(rank: &Rank, job: &Running<SaveJob>, orders: Vec<SaveOrder>) -> Result<()> {
-    let (mut duties, mut marked) = (Vec::new(), BTreeSet::new());
+pub(super) async fn run(
+    rank: &RankState,
+    job: &RunningJob<SaveJob>,
+    orders: Vec<SaveOrder>,
+) -> Result<()> {
+    let (mut planned, mut marked) = (Vec::new(), BTreeSet::new());
     for order in &orders {
         let class = rank.class(order.class)?;
         let Some(index) = class.writers.iter().position(|writer| *writer == rank.id) else {
             continue;
         };
         let covered = match &order.rival {
-            Some(rival) => stands(rank, job, class, rival).await?,
+            Some(rival) => is_intact(rank, job, class, rival).await?,
             None => false,
         };
         if !covered {
             let index = index as u32;
-            duties
-                .push(Duty { object: order.entry.object(class, index), of: Some((order, index)) });
+            planned.push(PlannedObject {
+                object: order.entry.object(class, index),
+                entry: Some((order, index)),
+            });
         }
         if index == 0 {
             marked.extend(order.marks.iter().copied().map(ObjectName::from_bytes));
         }
     }
-    duties.extend(marked.into_iter().map(|name| Duty { object: marks::object(name), of: None }));
+    planned.extend(
+        marked.into_iter().map(|name| PlannedObject { object: marks::object(name), entry: None }),
+    );
 
     let (mut batch, mut bytes) = (Vec::new(), 0u64);
-    for duty in duties {
-        if bytes.saturating_add(duty.object.size()) > rank.batch_bytes {
+    for next in planned {
+        if bytes.saturating_add(next.object.size()) > rank.batch_bytes {
             save(rank, job, std::mem::take(&mut batch)).await?;
             bytes = 0;
         }
-        bytes = bytes.saturating_add(duty.object.size());
-        batch.push(duty);
+        bytes = bytes.saturating_add(next.object.size());
+        batch.push(next);
     }
     save(rank, job, batch).await
 }
 
-async fn save(rank: &Rank, job: &Running<SaveJob>, batch: Vec<Duty<'_>>) -> Result<()> {
-    let stored = inspect(rank, job, batch.iter().map(|duty| duty.object.clone()).collect()).await?;
-    let mut drafts = Vec::new();
-    for (duty, stored) in batch.into_iter().zip(stored) {
-        let needed = match (stored, duty.of) {
+async fn save(
+    rank: &RankState,
+    job: &RunningJob<SaveJob>,
+    batch: Vec<PlannedObject<'_>>,
+) -> Result<()> {
+    let stored = inspect(rank, job, batch.iter().map(|next| next.object.clone()).collect()).await?;
+    let mut new_objects = Vec::new();
+    for (next, stored) in batch.into_iter().zip(stored) {
+        let needed = match (stored, next.entry) {
             (Stored::Sound | Stored::Newer, _) => false,
             (Stored::Other(header), Some((order, 0))) => {
                 let (class, ours) = (rank.class(order.class)?, &order.entry);
                 match Entry::read(class, ours.head(), ours.tokens.end, header) {
-                    // A rival that the order names has been found wanting already.
+                    // `run` has already found the order's own rival to be incomplete.
                     Some(other) if order.rival.as_ref() != Some(&other) => {
-                        !stands(rank, job, class, &other).await?
+                        !is_intact(rank, job, class, &other).await?
                     }
                     _ => true,
                 }
@@ -93,17 +109,30 @@ async fn save(rank: &Rank, job: &Running<SaveJob>, batch: Vec<Duty<'_>>) -> Resu
             _ => true,
         };
         if needed {
-            drafts.push(Draft::of(rank, duty)?);
+            new_objects.push(NewObject::new(rank, next)?);
         }
     }
-    let bytes = drafts.iter().map(|draft| draft.object.size()).fold(0, u64::saturating_add);
-    let writes =
-        job.compute(bytes, move |job| drafts.iter().map(|draft| draft.fill(job)).collect());
-    rank.client.put(job, writes.await?).await
+    rank.client.put(job, build(job, new_objects).await?).await
 }
 
-/// Whether another writer's entry is to be left as it is.
-async fn stands(rank: &Rank, job: &Running<SaveJob>, class: &Class, entry: &Entry) -> Result<bool> {
+/// Allocates the objects, has the executor fill their bodies, and adds their checksums.
+async fn build(job: &RunningJob<SaveJob>, objects: Vec<NewObject>) -> Result<Vec<Write>> {
+    let size = objects.iter().map(|new| new.object.size()).fold(0, u64::saturating_add);
+    let allocate = |new: NewObject| Ok((new.object.blank()?, new));
+    let blanks: Result<Vec<_>> =
+        job.off_runtime(size, move || objects.into_iter().map(allocate).collect()).await?;
+    let filled = try_join_all(blanks?.into_iter().map(|(bytes, new)| new.fill(job, bytes))).await?;
+    let seal = |(object, bytes): (Object, Vec<u8>)| Write::new(object.name, object.seal(bytes));
+    job.off_runtime(size, move || filled.into_iter().map(seal).collect()).await
+}
+
+/// Whether the store has every object of another writer's entry, which is then left as it is.
+async fn is_intact(
+    rank: &RankState,
+    job: &RunningJob<SaveJob>,
+    class: &Class,
+    entry: &Entry,
+) -> Result<bool> {
     for object in entry.objects(class).collect::<Vec<_>>() {
         if !matches!(inspect(rank, job, vec![object]).await?[..], [Stored::Sound | Stored::Newer]) {
             return Ok(false);
@@ -112,11 +141,16 @@ async fn stands(rank: &Rank, job: &Running<SaveJob>, class: &Class, entry: &Entr
     Ok(true)
 }
 
-async fn inspect(rank: &Rank, job: &Running<SaveJob>, objects: Vec<Object>) -> Result<Vec<Stored>> {
+/// Reads `objects` whole, and checks what the store has under each name.
+async fn inspect(
+    rank: &RankState,
+    job: &RunningJob<SaveJob>,
+    objects: Vec<Object>,
+) -> Result<Vec<Stored>> {
     let whole = |object: &Object| Read::new(object.name, 0..object.size().max(MAX_HEADER_BYTES));
     let answers = rank.client.get(job, &objects.iter().map(whole).collect::<Vec<_>>()).await?;
     let bytes = answers.iter().flatten().map(|bytes| bytes.len() as u64).sum();
-    let judge = |(object, bytes): (Object, Option<Vec<u8>>)| match bytes {
+    let classify = |(object, bytes): (Object, Option<Vec<u8>>)| match bytes {
         None => Stored::Nothing,
         Some(bytes) if object.is_sound(&bytes) => Stored::Sound,
         Some(bytes) => match Header::parse(object.name, &bytes) {
@@ -126,7 +160,7 @@ async fn inspect(rank: &Rank, job: &Running<SaveJob>, objects: Vec<Object>) -> R
         },
     };
     let stored: Vec<_> = job
-        .compute(bytes, move |_| Ok(objects.into_iter().zip(answers).map(judge).collect()))
+        .off_runtime(bytes, move || objects.into_iter().zip(answers).map(classify).collect())
         .await?;
     for _ in stored.iter().filter(|stored| matches!(stored, Stored::Damaged)) {
         job.count("objects_damaged", 1);
@@ -134,12 +168,16 @@ async fn inspect(rank: &Rank, job: &Running<SaveJob>, objects: Vec<Object>) -> R
     Ok(stored)
 }
 
-impl Draft {
-    fn of(rank: &Rank, Duty { object, of }: Duty<'_>) -> Result<Self> {
-        let Some((order, index)) = of else {
+impl NewObject {
+    fn new(rank: &RankState, PlannedObject { object, entry }: PlannedObject<'_>) -> Result<Self> {
+        let Some((order, index)) = entry else {
             return Ok(Self { object, tokens: 0..0, rows: Vec::new() });
         };
-        let stored = order.entry.rows(rank.class(order.class)?, index);
+        let mut stored = order.entry.rows(rank.class(order.class)?, index);
+        // The buffer is the whole object, and not only its body.
+        for row in &mut stored {
+            row.bytes = row.bytes.start + object.body_start()..row.bytes.end + object.body_start();
+        }
         let rows = stored.iter().map(|row| rank.row(order.class, row, 0)).collect::<Option<_>>();
         let rows = rows.ok_or_else(|| {
             error!(Misuse, "this rank lacks a part that the scheduler says it has")
@@ -147,13 +185,16 @@ impl Draft {
         Ok(Self { object, tokens: order.entry.tokens.clone(), rows })
     }
 
-    fn fill(&self, job: &SaveJob) -> Result<Write> {
+    async fn fill(
+        self,
+        job: &RunningJob<SaveJob>,
+        mut bytes: Vec<u8>,
+    ) -> Result<(Object, Vec<u8>)> {
         let groups: BTreeSet<_> = self.rows.iter().map(|(group, _)| *group).collect();
-        let bytes = self.object.build(|body| {
-            groups.into_iter().try_for_each(|group| {
-                job.read_rows(group, self.tokens.clone(), &of_group(&self.rows, group), body)
-            })
-        })?;
-        Ok(Write::new(self.object.name, bytes))
+        for group in groups {
+            let rows = rows_of_group(&self.rows, group);
+            bytes = job.submit_read_rows(group, self.tokens.clone(), &rows, bytes)?.await?;
+        }
+        Ok((self.object, bytes))
     }
 }

@@ -1,4 +1,5 @@
-//! Cuts a load into calls to the store, as they are needed, and each call into small reads.
+//! Cuts a load into batches, each of which is one call to the store, and each batch into small
+//! reads. A batch is planned only when it is needed, so a long prompt takes little memory.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -12,21 +13,21 @@ use crate::Read;
 use crate::client::READS_PER_CALL;
 use crate::format::Object;
 use crate::orders::LoadOrder;
-use crate::worker::Rank;
+use crate::worker::RankState;
 
-/// An extent is still in the processor's cache when it is checked and copied.
+/// Small enough that an extent is still in the processor's cache when it is checked and copied.
 const EXTENT_BYTES: u64 = 512 << 10;
 
 /// An object, and the tokens to take from it.
-pub(super) struct Source {
+pub(super) struct ObjectToLoad {
     pub(super) object: Object,
     pub(super) stored: Range<u32>,
     pub(super) wanted: Vec<(GroupId, Range<u32>)>,
 }
 
-/// Neighbouring segments of a body, and this rank's rows in them.
+/// Neighbouring checksummed segments of an object's body, and this rank's rows in them.
 pub(super) struct Extent {
-    pub(super) source: Arc<Source>,
+    pub(super) source: Arc<ObjectToLoad>,
     pub(super) bytes: Range<u64>,
     pub(super) rows: Vec<(GroupId, Row)>,
 }
@@ -34,7 +35,7 @@ pub(super) struct Extent {
 /// One read of a batch.
 pub(super) enum Fetch {
     /// The header and the checksums, for the extents that follow.
-    Front(Arc<Source>),
+    Front(Arc<ObjectToLoad>),
     Extent(Extent),
 }
 
@@ -48,19 +49,20 @@ impl Fetch {
 }
 
 pub(super) struct Batches<'a> {
-    rank: &'a Rank,
+    rank: &'a RankState,
     orders: vec::IntoIter<LoadOrder>,
-    /// What is left of the orders that have been taken.
+    /// The extents that are left of the orders that have been taken from `orders`.
     extents: VecDeque<Extent>,
     batch_bytes: u64,
 }
 
 impl<'a> Batches<'a> {
-    pub(super) fn new(rank: &'a Rank, orders: Vec<LoadOrder>, batch_bytes: u64) -> Self {
+    pub(super) fn new(rank: &'a RankState, orders: Vec<LoadOrder>, batch_bytes: u64) -> Self {
         Self { rank, orders: orders.into_iter(), extents: VecDeque::new(), batch_bytes }
     }
 
-    /// It has at most `batch_bytes` of bodies, or one extent. At the end it is empty.
+    /// The next batch, which has at most `batch_bytes` of bodies, or else one extent. It is empty
+    /// when the load has no more.
     pub(super) fn take(&mut self) -> Result<Vec<Fetch>> {
         let (mut batch, mut bytes) = (Vec::new(), 0u64);
         while batch.len() + 2 <= READS_PER_CALL
@@ -94,11 +96,16 @@ impl<'a> Batches<'a> {
 }
 
 impl Extent {
-    /// Those of the entry's object number `index`. They are cut between rows.
-    fn all_of(rank: &Rank, order: &LoadOrder, index: u32, object: Object) -> Result<Vec<Self>> {
+    /// The extents of the object with `index` in the order's entry. No row is split between two.
+    fn all_of(
+        rank: &RankState,
+        order: &LoadOrder,
+        index: u32,
+        object: Object,
+    ) -> Result<Vec<Self>> {
         let (stored, wanted) = (order.entry.tokens.clone(), order.wanted.clone());
         let (source, mut extents) =
-            (Arc::new(Source { object, stored, wanted }), Vec::<Self>::new());
+            (Arc::new(ObjectToLoad { object, stored, wanted }), Vec::<Self>::new());
         let is_wanted =
             |(group, _): &(GroupId, Row)| source.wanted.iter().any(|(of, _)| of == group);
         let rows = order.entry.rows(rank.class(order.class)?, index);

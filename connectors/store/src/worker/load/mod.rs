@@ -1,73 +1,80 @@
-//! Reads this rank's rows from whichever objects have them, and checks them before they are copied.
+//! A load: reads this rank's rows from whichever objects have them, and checks each read before
+//! it is copied into the cache.
 
 mod batches;
-mod intake;
+mod receiver;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use batches::{Batches, Fetch};
-use futures_util::future::join_all;
-use intake::{Flaw, Intake, Troubles};
+use futures_util::future::{join_all, try_join_all};
 use kvrelay_core::job::LoadJob;
 use kvrelay_core::{Payload, Result, error};
 use parking_lot::Mutex;
+use receiver::{BatchReceiver, LoadFailures, ObjectFault};
 
-use super::Rank;
-use super::running::Running;
+use super::RankState;
+use super::running::RunningJob;
 use crate::ObjectName;
 use crate::orders::{LoadOrder, Note};
 
-/// The calls that a load has under way. They share its `batch_bytes`.
-const MAX_LANES: u64 = 4;
-const LEAST_LANE_BYTES: u64 = 2 << 20;
+/// The most calls to the store that one load has under way. They share its `batch_bytes`.
+const MAX_CALLS: u64 = 4;
+const MIN_CALL_BYTES: u64 = 2 << 20;
 
-pub(super) async fn run(rank: &Rank, job: &Running<LoadJob>) -> Result<()> {
-    let lanes = (rank.batch_bytes / LEAST_LANE_BYTES).clamp(1, MAX_LANES);
-    let batches = Mutex::new(Batches::new(rank, job.orders()?, rank.batch_bytes / lanes));
-    let troubles = Arc::<Mutex<Troubles>>::default();
-    join_all((0..lanes).map(|_| lane(rank, job, &batches, &troubles))).await;
-    let Troubles { flaws, error } = std::mem::take(&mut *troubles.lock());
-    give_up_on(rank, job, flaws).await.and(error.map_or(Ok(()), Err))
+pub(super) async fn run(rank: &RankState, job: &RunningJob<LoadJob>) -> Result<()> {
+    let calls = (rank.batch_bytes / MIN_CALL_BYTES).clamp(1, MAX_CALLS);
+    let batches = Mutex::new(Batches::new(rank, job.orders()?, rank.batch_bytes / calls));
+    let failures = Arc::<Mutex<LoadFailures>>::default();
+    join_all((0..calls).map(|_| read_batches(rank, job, &batches, &failures))).await;
+    let LoadFailures { faults, error } = std::mem::take(&mut *failures.lock());
+    report_faults(rank, job, faults).await.and(error.map_or(Ok(()), Err))
 }
 
-/// Takes batches until there are none, or until any lane has met trouble.
-async fn lane(
-    rank: &Rank,
-    job: &Running<LoadJob>,
+/// Reads one batch after another until none is left, or until any batch of the load has failed.
+async fn read_batches(
+    rank: &RankState,
+    job: &RunningJob<LoadJob>,
     batches: &Mutex<Batches<'_>>,
-    troubles: &Arc<Mutex<Troubles>>,
+    failures: &Arc<Mutex<LoadFailures>>,
 ) {
     let work = async {
         loop {
             let batch = batches.lock().take()?;
-            if batch.is_empty() || !troubles.lock().is_empty() {
+            if batch.is_empty() || !failures.lock().is_empty() {
                 return Result::<()>::Ok(());
             }
             let reads = batch.iter().map(Fetch::read).collect();
-            let mut intake = Intake::new(job.lend(), batch, troubles.clone());
-            rank.client.deliver(job, reads, move |answer| intake.receive(answer)).await?;
+            let (submitted, copies) = mpsc::channel();
+            let mut receiver =
+                BatchReceiver::new(job.downgrade(), batch, failures.clone(), submitted);
+            rank.client.deliver(job, reads, move |answer| receiver.receive(answer)).await?;
+            // Waiting here keeps the copies' buffers within the load's `batch_bytes`.
+            let copies = Vec::from_iter(copies.try_iter());
+            try_join_all(copies).await?;
         }
     };
     if let Err(error) = work.await {
-        troubles.lock().error.get_or_insert(error);
+        failures.lock().error.get_or_insert(error);
     }
 }
 
-/// Fails if there is a flaw. A lookup would offer a damaged body again, so it is deleted.
-async fn give_up_on(
-    rank: &Rank,
-    job: &Running<LoadJob>,
-    flaws: BTreeMap<ObjectName, Flaw>,
+/// Counts and reports the faults, and fails if there is any. A lookup reads no bodies and would
+/// offer a damaged object again, so that object is deleted.
+async fn report_faults(
+    rank: &RankState,
+    job: &RunningJob<LoadJob>,
+    faults: BTreeMap<ObjectName, ObjectFault>,
 ) -> Result<()> {
-    rank.tell_of_losses(job, flaws.keys().copied());
+    rank.report_missing_objects(job, faults.keys().copied());
     let (mut damaged, mut result) = (Vec::new(), Ok(()));
-    for (name, flaw) in flaws {
-        let (counter, what) = match flaw {
-            Flaw::Gone => ("objects_lost", "is gone"),
-            Flaw::Replaced => ("objects_lost", "was replaced"),
-            Flaw::Newer => ("objects_newer", "has a newer format"),
-            Flaw::Damaged => {
+    for (name, fault) in faults {
+        let (counter, what) = match fault {
+            ObjectFault::Gone => ("objects_lost", "is gone"),
+            ObjectFault::Replaced => ("objects_lost", "was replaced"),
+            ObjectFault::Newer => ("objects_newer", "has a newer format"),
+            ObjectFault::Damaged => {
                 damaged.push(name);
                 ("objects_damaged", "is damaged")
             }
@@ -82,10 +89,10 @@ async fn give_up_on(
     result
 }
 
-/// The first objects of the job's entries that have any of `objects`.
+/// For each of the job's entries that has any of `objects`, the name of its first object.
 fn entries_with(
-    rank: &Rank,
-    job: &Running<LoadJob>,
+    rank: &RankState,
+    job: &RunningJob<LoadJob>,
     objects: &[ObjectName],
 ) -> Result<Vec<[u8; 32]>> {
     let mut heads = Vec::new();
