@@ -22,6 +22,29 @@ unsafe fn copy_runs<const RUN: usize>(copy: &StridedCopy) {
     });
 }
 
+/// Performs one copy with ordinary stores, which leave the bytes in the processor's caches.
+///
+/// # Safety
+/// As for [`Device::copy`].
+pub(super) unsafe fn copy_through_caches(copy: &StridedCopy) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: our caller's promise is the one that it needs.
+    if unsafe { super::x86::try_copy(copy) } {
+        return;
+    }
+    let copy_runs = match copy.nest.run {
+        1 => copy_runs::<1>,
+        2 => copy_runs::<2>,
+        4 => copy_runs::<4>,
+        8 => copy_runs::<8>,
+        16 => copy_runs::<16>,
+        32 => copy_runs::<32>,
+        _ => copy_runs::<0>,
+    };
+    // SAFETY: our caller's promise is the one that it needs.
+    unsafe { copy_runs(copy) };
+}
+
 // SAFETY: its buffers are host mappings of the size asked for, and it copies on the caller's thread.
 unsafe impl Device for Host {
     fn kind(&self) -> DeviceKind {
@@ -35,27 +58,16 @@ unsafe impl Device for Host {
     #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
     unsafe fn copy(&self, direction: Direction, copies: &[StridedCopy]) -> Result<()> {
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: our caller's promise is the one that it needs.
-        if unsafe { super::x86::try_stream(direction, copies) } {
+        // SAFETY: our caller's promise is the one that each needs.
+        if unsafe {
+            direction == Direction::ToCache && super::x86::try_reshape(copies)
+                || super::x86::try_stream(direction, copies)
+        } {
             return Ok(());
         }
         for copy in copies {
-            #[cfg(target_arch = "x86_64")]
             // SAFETY: our caller's promise is the one that it needs.
-            if unsafe { super::x86::try_copy(copy) } {
-                continue;
-            }
-            let copy_runs = match copy.nest.run {
-                1 => copy_runs::<1>,
-                2 => copy_runs::<2>,
-                4 => copy_runs::<4>,
-                8 => copy_runs::<8>,
-                16 => copy_runs::<16>,
-                32 => copy_runs::<32>,
-                _ => copy_runs::<0>,
-            };
-            // SAFETY: our caller's promise is the one that it needs.
-            unsafe { copy_runs(copy) };
+            unsafe { copy_through_caches(copy) };
         }
         Ok(())
     }

@@ -30,6 +30,7 @@ use crate::{Result, error, warn_limited};
 const INLINE_BYTES: u64 = 512 << 10;
 /// Small enough that a staging buffer of a few MiB is spread over all threads.
 const HOST_LOAD_BATCH_BYTES: u64 = 1 << 20;
+const HOST_LOAD_SLICE_BYTES: u64 = HOST_LOAD_BATCH_BYTES / 16;
 /// Under a millisecond of work, and enough for the host to write past the processor's caches.
 const HOST_SAVE_BATCH_BYTES: u64 = 8 << 20;
 /// Each call of an accelerator ends in a wait, so its batches are long.
@@ -121,7 +122,7 @@ impl Executor {
     ) {
         let shared = &self.0;
         let direction = task.kind.direction();
-        let task = task.split(shared.slice_bytes());
+        let task = shared.slice(task);
         let inline = shared.on_host && unawaited_bytes <= INLINE_BYTES;
 
         let mut state = shared.state.lock();
@@ -147,7 +148,7 @@ impl Executor {
         let shared = &self.0;
         let direction = task.kind.direction();
         let is_small = task.bytes() <= INLINE_BYTES;
-        let task = task.split(shared.slice_bytes());
+        let task = shared.slice(task);
 
         let mut state = shared.state.lock();
         let id = state.push(task, None);
@@ -181,9 +182,21 @@ impl State {
 }
 
 impl Shared {
-    /// The size into which a large copy is cut.
-    fn slice_bytes(&self) -> u64 {
-        self.batch_bytes(Direction::ToCache)
+    /// Prepares a task that needs several batches, so that each can end near its target size.
+    fn slice(&self, mut task: CopyTask) -> CopyTask {
+        let batch_bytes = self.batch_bytes(task.kind.direction());
+        if task.bytes() <= batch_bytes {
+            return task;
+        }
+        if self.on_host && task.kind == CopyKind::Load {
+            // K and V, or two heads, can interleave in the buffer and be separate copies. This
+            // puts them into one batch, so that the host reads that part of the buffer once.
+            task.split(HOST_LOAD_SLICE_BYTES);
+            task.copies.sort_unstable_by_key(|copy| copy.src);
+        } else {
+            task.split(batch_bytes);
+        }
+        task
     }
 
     fn batch_bytes(&self, direction: Direction) -> u64 {

@@ -37,14 +37,11 @@ impl CopyTask {
         self.copies.iter().map(|copy| copy.nest.bytes()).sum()
     }
 
-    /// The same task with no copy above `max_bytes`, so that a batch can end near its target.
-    pub(super) fn split(mut self, max_bytes: u64) -> Self {
-        if self.copies.iter().any(|copy| copy.nest.bytes() > max_bytes) {
-            for copy in std::mem::take(&mut self.copies) {
-                split_copy(copy, max_bytes, &mut self.copies);
-            }
+    /// Cuts every copy of more than `max_bytes` into smaller ones.
+    pub(super) fn split(&mut self, max_bytes: u64) {
+        for copy in std::mem::take(&mut self.copies) {
+            split_copy(copy, max_bytes, &mut self.copies);
         }
-        self
     }
 }
 

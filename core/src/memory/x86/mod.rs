@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod reshape;
 mod stream;
 
 use std::arch::x86_64::{
@@ -11,6 +12,7 @@ use std::arch::x86_64::{
 };
 use std::ptr;
 
+pub(super) use reshape::try_reshape;
 pub(super) use stream::try_stream;
 
 use super::StridedCopy;
@@ -21,7 +23,7 @@ const LINE_BYTES: u64 = 64;
 const VECTORS_PER_LINE: usize = (LINE_BYTES / VECTOR_BYTES) as usize;
 const RUNS_AHEAD: usize = 8;
 
-/// Performs `copy`, if there is a faster way for its kind.
+/// Performs `copy` and returns `true`, if there is a faster way for runs of its size.
 ///
 /// # Safety
 /// As for [`Device::copy`](super::Device::copy), on the host.
@@ -47,7 +49,7 @@ fn prefetch(address: u64) {
     unsafe { _mm_prefetch(address as *const i8, _MM_HINT_T0) };
 }
 
-/// Asks for each run's lines, and copies it a few runs later.
+/// Prefetches each run's lines, and copies the run a few runs later.
 ///
 /// # Safety
 /// As for [`try_copy`].
@@ -63,13 +65,17 @@ unsafe fn copy_prefetching(copy: &StridedCopy) {
             prefetch(src + line * LINE_BYTES);
             prefetch(dst + line * LINE_BYTES);
         }
-        waiting[runs % RUNS_AHEAD].replace((src, dst)).into_iter().for_each(copy_run);
+        if let Some(earlier) = waiting[runs % RUNS_AHEAD].replace((src, dst)) {
+            copy_run(earlier);
+        }
         runs += 1;
     });
-    waiting.into_iter().flatten().for_each(copy_run);
+    for run in waiting.into_iter().flatten() {
+        copy_run(run);
+    }
 }
 
-/// Performs a copy of single elements, `N` to a vector, if it transposes at least one tile.
+/// Performs a copy of single elements, `N` to a vector, if it transposes at least one square.
 ///
 /// # Safety
 /// As for [`try_copy`].
@@ -88,9 +94,13 @@ unsafe fn try_transpose<const N: usize>(copy: &StridedCopy) -> bool {
     let copy_plane = |at, next| unsafe { transpose::<N>(at, next, loops[read], loops[written]) };
     let mut waiting = None;
     planes.for_each_run(copy.src as u64, copy.dst as u64, &mut |src, dst| {
-        waiting.replace((src, dst)).into_iter().for_each(|plane| copy_plane(plane, (src, dst)));
+        if let Some(plane) = waiting.replace((src, dst)) {
+            copy_plane(plane, (src, dst));
+        }
     });
-    waiting.into_iter().for_each(|last| copy_plane(last, last));
+    if let Some(last) = waiting {
+        copy_plane(last, last);
+    }
     true
 }
 
@@ -105,11 +115,11 @@ unsafe fn transpose<const N: usize>(
     read: Loop,
     written: Loop,
 ) {
-    // The last tile moves back over its neighbour, and writes the same values there again.
-    let start = |tile: u64, level: Loop| (tile * N as u64).min(level.count - N as u64);
-    // The tiles that share a line take turns to prefetch it.
+    // The last square moves back over its neighbour, and writes the same values there again.
+    let start = |square: u64, level: Loop| (square * N as u64).min(level.count - N as u64);
+    // The squares that share a line take turns to prefetch it.
     let share =
-        |tile: u64, at: usize| tile % VECTORS_PER_LINE as u64 + (at * VECTORS_PER_LINE) as u64;
+        |square: u64, at: usize| square % VECTORS_PER_LINE as u64 + (at * VECTORS_PER_LINE) as u64;
     for row in 0..written.count.div_ceil(N as u64) {
         for column in 0..read.count.div_ceil(N as u64) {
             let (down, across) = (start(row, written), start(column, read));
@@ -121,30 +131,31 @@ unsafe fn transpose<const N: usize>(
             }
             // SAFETY: each vector is `N` neighbouring elements of the plane.
             unsafe {
-                transpose_tile::<N>((src + from, written.src_stride), (dst + to, read.dst_stride))
+                transpose_square::<N>((src + from, written.src_stride), (dst + to, read.dst_stride))
             };
         }
     }
 }
 
-/// Shuffles the tile's two halves together like cards. Done log₂ `N` times, that transposes it.
+/// Transposes `N` by `N` elements, by interleaving the first `N / 2` vectors with the last, log₂ `N`
+/// times over.
 ///
 /// # Safety
 /// Each side is the address and the stride of `N` valid vectors.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "plain loops unroll in every build")]
-unsafe fn transpose_tile<const N: usize>(src: (u64, u64), dst: (u64, u64)) {
+unsafe fn transpose_square<const N: usize>(src: (u64, u64), dst: (u64, u64)) {
     // SAFETY: every x86-64 has SSE2, and the caller vouches for the vectors.
     unsafe {
-        let mut tile = [_mm_setzero_si128(); N];
+        let mut square = [_mm_setzero_si128(); N];
         for at in 0..N {
-            tile[at] = _mm_loadu_si128((src.0 + at as u64 * src.1) as *const __m128i);
+            square[at] = _mm_loadu_si128((src.0 + at as u64 * src.1) as *const __m128i);
         }
         for _ in 0..const { N.ilog2() } {
-            let halves = tile;
+            let halves = square;
             for at in 0..N / 2 {
                 let (a, b) = (halves[at], halves[at + N / 2]);
-                (tile[2 * at], tile[2 * at + 1]) = match N {
+                (square[2 * at], square[2 * at + 1]) = match N {
                     16 => (_mm_unpacklo_epi8(a, b), _mm_unpackhi_epi8(a, b)),
                     8 => (_mm_unpacklo_epi16(a, b), _mm_unpackhi_epi16(a, b)),
                     _ => (_mm_unpacklo_epi32(a, b), _mm_unpackhi_epi32(a, b)),
@@ -152,7 +163,7 @@ unsafe fn transpose_tile<const N: usize>(src: (u64, u64), dst: (u64, u64)) {
             }
         }
         for at in 0..N {
-            _mm_storeu_si128((dst.0 + at as u64 * dst.1) as *mut __m128i, tile[at]);
+            _mm_storeu_si128((dst.0 + at as u64 * dst.1) as *mut __m128i, square[at]);
         }
     }
 }

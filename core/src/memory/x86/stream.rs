@@ -1,39 +1,54 @@
-//! Writes whole lines past the processor's caches, which spares it reading each line first.
+//! Non-temporal stores: they write whole lines past the processor's caches, so the processor need
+//! not read each line before it overwrites it.
 
 use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
 
 use super::{LINE_BYTES, VECTORS_PER_LINE, prefetch};
 use crate::memory::{Direction, StridedCopy};
+use crate::plan::Nest;
 
-/// Less than this may well be read from the processor's caches, if it is written there.
-const LEAST_BYTES: u64 = 128 << 10;
-/// What comes out of the cache is often read next, to be summed or sent.
-const LEAST_BYTES_OUT: u64 = 8 << 20;
-/// A line is read this many lines after it is asked for.
+/// A smaller load may still be in the processor's caches when the engine reads it.
+pub(super) const MIN_LOAD_BYTES: u64 = 128 << 10;
+/// A save's buffer is often read next, to be hashed or sent, so it is streamed only if it is large.
+const MIN_SAVE_BYTES: u64 = 8 << 20;
+/// A line is read this many lines after it is prefetched.
 const LINES_AHEAD: usize = 32;
+
+/// Whether every run of `nest`, with the first at `dst`, fills whole lines of the destination.
+pub(super) fn writes_whole_lines(dst: u64, nest: &Nest) -> bool {
+    let strides = nest.loops.iter().map(|level| level.dst_stride);
+    strides.chain([dst, nest.run]).all(|bytes| bytes.is_multiple_of(LINE_BYTES))
+}
+
+/// Copies one line. Other threads see it only after a store fence.
+///
+/// # Safety
+/// Both addresses are valid for a line, and `dst` is the start of one.
+#[inline(always)]
+pub(super) unsafe fn stream_line(src: u64, dst: u64) {
+    for at in 0..VECTORS_PER_LINE {
+        // SAFETY: every x86-64 has SSE2, and the caller vouches for the line.
+        unsafe {
+            let vector = _mm_loadu_si128((src as *const __m128i).add(at));
+            _mm_stream_si128((dst as *mut __m128i).add(at), vector);
+        }
+    }
+}
 
 /// Performs all of `copies`, if they are many bytes and write whole lines only.
 ///
 /// # Safety
 /// As for [`Device::copy`](crate::memory::Device::copy), on the host.
 pub(in crate::memory) unsafe fn try_stream(direction: Direction, copies: &[StridedCopy]) -> bool {
-    let in_lines = |copy: &StridedCopy| {
-        let strides = copy.nest.loops.iter().map(|level| level.dst_stride);
-        strides.chain([copy.dst as u64, copy.nest.run]).all(|it| it.is_multiple_of(LINE_BYTES))
-    };
+    let in_lines = |copy: &StridedCopy| writes_whole_lines(copy.dst as u64, &copy.nest);
     let bytes: u64 = copies.iter().map(|copy| copy.nest.bytes()).sum();
-    let least = if direction == Direction::ToCache { LEAST_BYTES } else { LEAST_BYTES_OUT };
+    let least = if direction == Direction::ToCache { MIN_LOAD_BYTES } else { MIN_SAVE_BYTES };
     if bytes < least || !copies.iter().all(in_lines) {
         return false;
     }
 
     // SAFETY: it is given lines of `copies` only, for which the caller vouches. They are aligned.
-    let copy_line = |(src, dst): (u64, u64)| unsafe {
-        for at in 0..VECTORS_PER_LINE {
-            let vector = _mm_loadu_si128((src as *const __m128i).add(at));
-            _mm_stream_si128((dst as *mut __m128i).add(at), vector);
-        }
-    };
+    let copy_line = |(src, dst): (u64, u64)| unsafe { stream_line(src, dst) };
     let (mut waiting, mut lines) = ([(0, 0); LINES_AHEAD], 0);
     for copy in copies {
         copy.nest.for_each_run(copy.src as u64, copy.dst as u64, &mut |src, dst| {
@@ -48,7 +63,9 @@ pub(in crate::memory) unsafe fn try_stream(direction: Direction, copies: &[Strid
             }
         });
     }
-    waiting.into_iter().take(lines).for_each(copy_line);
+    for line in waiting.into_iter().take(lines) {
+        copy_line(line);
+    }
     // SAFETY: every x86-64 has it. After it, these stores are ordered like any other.
     unsafe { _mm_sfence() };
     true
@@ -68,7 +85,7 @@ mod tests {
         fn it_writes_what_plain_runs_would_or_nothing(
             run in prop::sample::select(&[64u64, 96, 512, 4096][..]),
             (offset, src_gap, dst_gap) in (prop::sample::select(&[0, 64, 8][..]), 0..9u64, 0..3u64),
-            bytes in LEAST_BYTES / 4..LEAST_BYTES * 2,
+            bytes in MIN_LOAD_BYTES / 4..MIN_LOAD_BYTES * 2,
         ) {
             let (count, dst_stride) = (bytes / run, run + dst_gap * 32);
             let copy = StridedCopy::new(RegionId::new(0), 0, 0, run).repeated(count, run + src_gap, dst_stride);
@@ -84,7 +101,7 @@ mod tests {
             // SAFETY: the vector and the buffer span both copies.
             let copied = unsafe { try_stream(Direction::ToCache, &copies) };
             let in_lines = run % 64 == 0 && dst_stride % 64 == 0 && offset % 64 == 0;
-            prop_assert!(copied || !in_lines || 2 * count * run < LEAST_BYTES);
+            prop_assert!(copied || !in_lines || 2 * count * run < MIN_LOAD_BYTES);
             for (src, dst) in starts.into_iter().filter(|_| copied) {
                 copy.nest.for_each_run(src as u64, dst as u64, &mut |src, dst| {
                     let len = copy.nest.run as usize;
