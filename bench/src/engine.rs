@@ -1,10 +1,10 @@
-//! The least engine that drives a stack: one request at a time, and no model.
+//! A minimal engine that drives a stack. It has no model, and loads one request at a time.
 
 use std::thread;
 use std::time::Duration;
 
 use kvrelay::{
-    Coverage, Ending, Farewell, LoadResult, Prompt, RankId, Request, Scheduler, Stack,
+    BlockId, Coverage, Ending, Farewell, LoadResult, Prompt, RankId, Request, Scheduler, Stack,
     TransferParams, Worker,
 };
 use serde_json::{Value, json};
@@ -46,7 +46,17 @@ impl<'a> Engine<'a> {
 
     /// Declares the pool's KV as that of the prompt `text`, and sends its jobs off.
     pub(crate) fn compute(&mut self, text: u32, params: TransferParams) -> Outcome<Farewell> {
-        let tables = vec![self.pool.table.clone()];
+        self.compute_in(self.pool.table.clone(), text, params)
+    }
+
+    /// The same for a request whose blocks are `table`.
+    pub(crate) fn compute_in(
+        &mut self,
+        table: Vec<BlockId>,
+        text: u32,
+        params: TransferParams,
+    ) -> Outcome<Farewell> {
+        let tables = vec![table];
         let (request, _) = self.admit(text, params, 0)?;
         let _pins = self.scheduler.computed(&request, TOKENS as u32, &tables, &[])?;
         let farewell = self.scheduler.request_finished(request, Ending::Completed, &tables, &[]);
@@ -112,7 +122,7 @@ impl<'a> Engine<'a> {
         Ok((request, started.load.is_some()))
     }
 
-    fn step(&mut self) -> Option<LoadResult> {
+    pub(crate) fn step(&mut self) -> Option<LoadResult> {
         let step = self.scheduler.build_step();
         for worker in &mut self.workers {
             let fence = worker.begin_step(step.clone());

@@ -1,12 +1,13 @@
-//! One request's KV of Llama-3.1-8B, scattered over a pool, by indexing that owes the planner nothing.
+//! One request's KV of Llama-3.1-8B, scattered over a pool. The indexing is written by hand, so
+//! that checking a load does not rely on the planner.
 
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use kvrelay::geometry::{Attention, Layer, PageOrder, Placement, RankLayout};
-use kvrelay::memory::{Host, HostBuffer, RankMemory};
+use kvrelay::memory::{Host, HostBuffer, RankMemory, host_copy_threads};
 use kvrelay::{BlockId, CacheIdentity, CacheSpec, Dtype, Group, GroupId, Retention};
 
 use crate::Outcome;
@@ -18,7 +19,9 @@ const HEAD_DIM: usize = 128;
 /// One head's K and V for one token.
 pub(crate) const CELL_BYTES: usize = 2 * HEAD_DIM * 2;
 pub(crate) const TOKEN_BYTES: usize = LAYERS * HEADS * CELL_BYTES;
+/// How many values are checked after each load.
 const PROBES: usize = 20_000;
+const PAGES_PER_BATCH: usize = 16;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
@@ -126,6 +129,24 @@ impl Pool {
         pages.map(|(layer, token)| self.page(rank, layer, token)).collect()
     }
 
+    /// The block table of a second request, in all the blocks that `table` leaves free. They are
+    /// written first, because reading a page that has never been touched costs almost nothing.
+    pub(crate) fn second_table(&self) -> Vec<BlockId> {
+        let blocks = (0..self.shape.group().num_blocks()).map(BlockId::new);
+        let mut table = Vec::from_iter(blocks.filter(|block| !self.table.contains(block)));
+        fastrand::Rng::with_seed(0).shuffle(&mut table);
+        for (rank, layer) in
+            (0..self.shape.tp).flat_map(|rank| (0..LAYERS).map(move |it| (rank, it)))
+        {
+            for block in &table {
+                let page = self.page_of_block(rank, layer, *block) as *mut u8;
+                // SAFETY: the page is in the pool, and no job runs.
+                unsafe { page.write_bytes(1, self.shape.page_bytes()) };
+            }
+        }
+        table
+    }
+
     /// Zeroes the values that [`check`](Self::check) looks at.
     pub(crate) fn spoil(&self, tokens: usize) {
         Element::probes(tokens).for_each(|element| self.write(element, 0));
@@ -146,8 +167,11 @@ impl Pool {
     }
 
     fn page(&self, rank: usize, layer: usize, token: usize) -> usize {
-        let block = self.table[token / self.shape.block].index();
-        let page = layer * 2 * self.shape.blocks() + block;
+        self.page_of_block(rank, layer, self.table[token / self.shape.block])
+    }
+
+    fn page_of_block(&self, rank: usize, layer: usize, block: BlockId) -> usize {
+        let page = layer * 2 * self.shape.blocks() + block.index();
         self.ranks[rank].as_ptr() as usize + page * self.shape.page_bytes()
     }
 
@@ -167,16 +191,29 @@ impl Pool {
     }
 }
 
-/// Copies `bytes` from each address to its partner.
+/// Copies `bytes` from each address to its partner, on as many threads as the copy executor has.
 ///
 /// # Safety
 /// Each is valid for that many bytes, and nothing else uses them.
 pub(crate) unsafe fn time_memcpy(from: &[usize], to: &[usize], bytes: usize) -> Duration {
+    // The threads share out the work as they go, as the executor's do.
+    let batches = Mutex::new(from.chunks(PAGES_PER_BATCH).zip(to.chunks(PAGES_PER_BATCH)));
+    let next_batch = || batches.lock().ok()?.next();
+    let work = || {
+        while let Some((from, to)) = next_batch() {
+            for (from, to) in from.iter().zip(to) {
+                // SAFETY: our caller has promised it.
+                unsafe { std::ptr::copy_nonoverlapping(*from as *const u8, *to as *mut u8, bytes) };
+            }
+        }
+    };
     let started = Instant::now();
-    for (from, to) in from.iter().zip(to) {
-        // SAFETY: our caller has promised it.
-        unsafe { std::ptr::copy_nonoverlapping(*from as *const u8, *to as *mut u8, bytes) };
-    }
+    std::thread::scope(|scope| {
+        for _ in 1..host_copy_threads() {
+            scope.spawn(work);
+        }
+        work();
+    });
     started.elapsed()
 }
 

@@ -15,9 +15,10 @@ use crate::pool::{TOKEN_BYTES, TOKENS};
 
 type Row = fn() -> Outcome<Times>;
 
-pub(crate) const ALL: [(&str, Row); 9] = [
+pub(crate) const ALL: [(&str, Row); 10] = [
     ("offload_save", offload::save),
     ("offload_load", offload::load),
+    ("offload_load_busy", offload::load_while_saving),
     ("reshape", reshape::across_ranks),
     ("transpose", reshape::transposed),
     ("nixl_equal", nixl::equal),

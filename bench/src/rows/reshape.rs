@@ -1,9 +1,10 @@
-//! The decoder's half of a staged handoff with no network: the peer's pages are in host memory,
-//! and one thread rearranges them into the cache. The baseline copies the same bytes as they are.
+//! The decoder's side of a staged handoff, with no network: the peer's pages are in host memory, and
+//! the copy executor rearranges them into the cache. The baseline copies the same bytes as they
+//! are, on as many threads.
 
 #![allow(unsafe_code)]
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use kvrelay::connector::{
@@ -25,7 +26,7 @@ use crate::engine::Engine;
 use crate::measure::Times;
 use crate::pool::{Pool, Shape, TOKENS, dense, time_memcpy};
 
-/// As the handoff stages.
+/// The size of the handoff's own staging buffers.
 const STAGE_BYTES: u64 = 4 << 20;
 const LOADED: Range<u32> = 0..TOKENS as u32 - 1;
 
@@ -86,17 +87,30 @@ impl Staged {
         Ok(Self { plan, stages, buffer })
     }
 
-    fn write(&self, job: &mut LoadJob) -> Result<()> {
-        // SAFETY: the buffer has that size, and nothing writes it any more.
-        let all =
-            unsafe { std::slice::from_raw_parts(self.buffer.as_ptr(), PROMPT_BYTES as usize) };
-        self.stages.iter().try_for_each(|(route, tokens, bytes)| {
-            job.write_staged(&self.plan.routes()[*route], tokens.clone(), &all[bytes.clone()])
-        })
+    fn submit(self: &Arc<Self>, job: &LoadJob) -> Result<()> {
+        for (route, tokens, bytes) in &self.stages {
+            let buffer = StageBuffer { staged: self.clone(), bytes: bytes.clone() };
+            job.submit_write_staged(&self.plan.routes()[*route], tokens.clone(), buffer)?;
+        }
+        Ok(())
     }
 }
 
-/// Offers every prompt, and loads it on the engine's own thread.
+/// One stage's part of the buffer.
+struct StageBuffer {
+    staged: Arc<Staged>,
+    bytes: Range<usize>,
+}
+
+impl Deref for StageBuffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.staged.buffer.as_ref()[self.bytes.clone()]
+    }
+}
+
+/// A connector that offers every prompt, and loads it from the staged pages.
 #[derive(Clone, Debug)]
 struct Reshaper(Arc<Staged>);
 
@@ -153,8 +167,8 @@ impl WorkerConnector for Reshaper {
         Ok(Payload::default())
     }
 
-    fn load(&mut self, mut job: LoadJob) {
-        let result = self.0.write(&mut job);
+    fn load(&mut self, job: LoadJob) {
+        let result = self.0.submit(&job);
         job.finish(result);
     }
 
