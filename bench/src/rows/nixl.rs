@@ -26,13 +26,13 @@ pub(super) fn resharded() -> Outcome<Times> {
 
 fn compare(from: Shape, to: Shape) -> Outcome<Times> {
     let (source, target) = (Pool::filled(from, 1)?, Pool::filled(to, 2)?);
-    // These load the library, which the bare agents need too.
+    // Starting the engines loads NIXL's library, which the bare agents need too.
     let mut prefiller = Engine::start(&source, "NixlConnector", json!({}))?;
     let mut decoder = Engine::start(&target, "NixlConnector", json!({}))?;
     let (holder, reader) = (Bare::new("holder", &source)?, Bare::new("reader", &target)?);
     let holder_name = reader.agent.load_remote_md(&holder.agent.get_local_md()?)?;
 
-    // With equal shapes a page is one run. Otherwise each rank's share of a token is.
+    // With equal shapes a page is one run. Otherwise a run is one rank's heads of one token.
     let runs_per_page = if from.tp == to.tp { 1 } else { to.block };
     let run_bytes = from.page_bytes() / runs_per_page;
     let (mut remote, mut local) =

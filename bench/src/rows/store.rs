@@ -18,7 +18,7 @@ use crate::engine::Engine;
 use crate::measure::{Times, timed};
 use crate::pool::{Pool, Shape, dense};
 
-/// The connector's load has as many.
+/// The number of calls that the connector's own load makes at once.
 const THREADS: usize = 4;
 /// The body and the checksums of all objects fit this.
 const ROOM: usize = KEPT_BYTES as usize + (16 << 20);
@@ -110,7 +110,7 @@ pub(super) fn valkey() -> Outcome<Times> {
     Times::compare(|| engine.load(0, TransferParams::default(), KEPT_TOKENS), baseline)
 }
 
-/// Each key with its line's end, and the size of its value.
+/// Each key with its trailing CRLF, and the size of its value.
 fn objects_in(mut stream: &TcpStream) -> Outcome<Vec<(String, usize)>> {
     stream.write_all(b"KEYS *\r\n")?;
     let mut replies = BufReader::new(stream);
@@ -144,7 +144,7 @@ fn get_all(mut stream: &TcpStream, share: Share<'_, String>) -> Outcome<()> {
     Ok(())
 }
 
-/// Of the array or the string that follows, or a plain number.
+/// Reads the number on a RESP line: the length of the array or string that follows, or an integer.
 fn length(replies: &mut impl BufRead) -> Outcome<usize> {
     let mut line = String::new();
     replies.read_line(&mut line)?;

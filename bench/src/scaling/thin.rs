@@ -23,7 +23,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 type Page = [u128; BLOCK];
 
-/// Prompts with unlike `text` have no token's KV in common.
+/// Prompts with different `text` have no token's KV in common.
 #[derive(Clone)]
 pub(super) struct Order {
     pub(super) text: u32,
@@ -100,14 +100,14 @@ pub(super) struct Thin {
 }
 
 impl Thin {
-    /// Its pool has room for `tokens`, and as many again for the budget of saves.
+    /// The engine's pool has room for `tokens`, and as many again for the budget of saves.
     pub(super) fn start(config: &Value, tokens: usize) -> Outcome<Self> {
         let blocks = 2 * tokens.div_ceil(BLOCK);
         let group = Group::new(Retention::Full, BLOCK as u32, blocks as u32);
         let cache = CacheSpec::new(CacheIdentity::new("thin", Dtype::Bf16), [group])?;
         let layout = Attention::new(1, 4, Dtype::Bf16).layout(&cache, 1)?;
         let mut pool = HostBuffer::new((blocks * size_of::<Page>()) as u64)?;
-        // Its pages are made now, so that they do not count as the connectors' memory.
+        // The pool's pages are touched now, so that they do not count as the connectors' memory.
         pool.bytes_mut().fill(0);
         let pool = Arc::new(pool);
         // SAFETY: the pool is the one region, and a block is written only while no job has it.
@@ -135,7 +135,7 @@ impl Thin {
         orders.into_iter().map(|order| self.add(order)).collect()
     }
 
-    /// Admits them all at once, and returns the tokens that each has loaded. Until it is
+    /// Admits all the requests at once, and returns the tokens that each has loaded. Until it is
     /// [computed](Self::compute), each keeps what its connector has pinned for it.
     pub(super) fn load(&mut self, all: &[Served]) -> Outcome<Vec<usize>> {
         let (mut waiting, mut loaded) = (Vec::from_iter(0..all.len()), vec![0; all.len()]);
@@ -154,7 +154,7 @@ impl Thin {
         }
     }
 
-    /// Checks what each has loaded, and computes the rest.
+    /// Checks what each request has loaded, and computes the rest.
     pub(super) fn compute(&mut self, all: &[Served], loaded: Vec<usize>) -> Outcome<()> {
         all.iter().zip(loaded).try_for_each(|(served, loaded)| self.prefill(served, loaded))
     }

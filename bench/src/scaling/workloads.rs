@@ -25,9 +25,9 @@ const CHUNKS_PER_PROMPT: usize = 50;
 pub(super) struct Sample {
     pub(super) tokens_loaded: usize,
     pub(super) time: Duration,
-    /// The most that the process had, beyond what it had with its engines started.
+    /// The process's peak memory, less its memory just after the engines had started.
     pub(super) bytes: u64,
-    /// One more short request, beside all the others.
+    /// The time of a probe: one more short request, served beside all the others.
     pub(super) one_more: Duration,
 }
 
@@ -113,7 +113,7 @@ impl Fleet {
     }
 }
 
-/// The probes, which are no part of the work.
+/// Times the probes, which do not count as part of the work.
 #[derive(Default)]
 struct Watch {
     spent: Duration,
@@ -174,7 +174,7 @@ pub(super) fn leases(connector: &str, count: usize) -> Outcome<Sample> {
     Fleet::start(&config(connector, &store), 1, count * SHORT_ROOM)?.sample(|fleet, watch| {
         let orders = fleet.make(0, count, SHORT)?;
         let all = fleet.engine.add_all(orders)?;
-        // Its claim goes behind the others', so those are made when it is served.
+        // This request's claim queues behind the others', so all have been made once it is served.
         let last = fleet.make(0, 1, SHORT)?;
         fleet.engine.serve(last)?;
         watch.probe(fleet)?;

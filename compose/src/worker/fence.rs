@@ -1,4 +1,4 @@
-//! The engine's word that the device has finished a step.
+//! How the engine tells a rank's driver that the device has finished a step.
 
 use std::fmt;
 use std::panic::AssertUnwindSafe;
@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use kvrelay_core::{Result, error};
 use parking_lot::Mutex;
 
-use super::launcher::Launcher;
+use super::launcher::JobLauncher;
 use crate::messages::StepId;
 
 /// A step that the device may still be working on. Saves of that step, and loads of later ones,
@@ -18,13 +18,13 @@ use crate::messages::StepId;
 /// behaves as after a failed wait: its jobs fail, and the scheduler is unhealthy.
 #[must_use = "dropping a fence fails the rank's jobs: give it to `end_step`"]
 pub struct Fence {
-    /// `None` once the step has ended, and for a step that was a repeat.
+    /// `None` once the step has ended, and for a step that the rank had been given before.
     step: Option<StepId>,
-    launcher: AssertUnwindSafe<Weak<Mutex<Option<Launcher>>>>,
+    launcher: AssertUnwindSafe<Weak<Mutex<Option<JobLauncher>>>>,
 }
 
 impl Fence {
-    pub(super) fn new(step: Option<StepId>, launcher: &Arc<Mutex<Option<Launcher>>>) -> Self {
+    pub(super) fn new(step: Option<StepId>, launcher: &Arc<Mutex<Option<JobLauncher>>>) -> Self {
         Self { step, launcher: AssertUnwindSafe(Arc::downgrade(launcher)) }
     }
 

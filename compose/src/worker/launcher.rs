@@ -1,4 +1,5 @@
-//! Keeps jobs behind their fences, and hands them to the connectors.
+//! Holds each job back until the device has finished the steps that it depends on, and then hands
+//! it to the connectors.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,27 +15,30 @@ use parking_lot::Mutex;
 use crate::contained::Contained;
 use crate::messages::{JobId, JobKind, JobSpec, Step, StepId};
 
+/// The jobs that have started. Whichever thread ends a job records that here.
 #[derive(Default)]
-pub(super) struct Jobs {
+pub(super) struct JobTable {
     running: HashMap<JobId, StopSwitch>,
     pub(super) ended: Vec<(JobId, JobEnd)>,
-    /// Why a fence was never reached.
+    /// Why the device did not finish a step. While this is set, every new job fails.
     pub(super) device_failure: Option<Error>,
 }
 
-pub(super) struct Launcher {
-    // Declared before the context, so that the connectors go before their runtime.
+pub(super) struct JobLauncher {
+    // Declared before the context, so that the connectors are dropped before their runtime.
     root: Contained<dyn WorkerConnector>,
     context: WorkerContext,
     links: LinkReceiver,
     connectors: Vec<String>,
     memory: RankMemory,
-    pub(super) jobs: Arc<Mutex<Jobs>>,
+    pub(super) jobs: Arc<Mutex<JobTable>>,
+    /// Jobs that wait for an open step.
     behind_fence: BTreeMap<JobId, JobSpec>,
+    /// Steps that have begun, and that the device has not finished.
     open_steps: BTreeSet<StepId>,
 }
 
-impl Launcher {
+impl JobLauncher {
     pub(super) fn new(
         root: Contained<dyn WorkerConnector>,
         context: WorkerContext,
@@ -58,7 +62,8 @@ impl Launcher {
         let jobs = self.jobs.lock().running.len() + self.behind_fence.len();
         ensure!(jobs == 0, Misuse, "memory cannot move while {jobs} jobs run; drain first");
         let payload = self.root.attach(&memory.pools())?;
-        (self.memory, self.jobs.lock().device_failure) = (memory, None);
+        self.memory = memory;
+        self.jobs.lock().device_failure = None;
         Ok(payload)
     }
 
@@ -68,7 +73,9 @@ impl Launcher {
             self.root.message(*source, message);
         }
         self.behind_fence.extend(step.jobs.into_iter().map(|job| (job.id, job)));
-        step.stops.into_iter().for_each(|job| self.stop(job));
+        for job in step.stops {
+            self.stop(job);
+        }
         self.start_ready_jobs();
     }
 
@@ -92,7 +99,9 @@ impl Launcher {
             });
         }
         let switch = self.jobs.lock().running.get(&job).cloned();
-        switch.iter().for_each(StopSwitch::stop);
+        if let Some(switch) = switch {
+            switch.stop();
+        }
     }
 
     fn start_ready_jobs(&mut self) {
@@ -101,7 +110,9 @@ impl Launcher {
             .behind_fence
             .extract_if(.., |_, job| oldest_open.is_none_or(|open| job.after < open))
             .collect();
-        ready.into_iter().for_each(|(_, job)| self.start(job));
+        for (_, job) in ready {
+            self.start(job);
+        }
     }
 
     fn start(&mut self, job: JobSpec) {
@@ -134,6 +145,7 @@ impl Launcher {
         }
     }
 
+    /// The callback that records a job's end and wakes the engine.
     fn reporter(&self, job: JobId) -> impl FnOnce(JobEnd) + Send + use<> {
         let (jobs, links, started) = (self.jobs.clone(), self.links.clone(), Instant::now());
         move |end| {
@@ -146,9 +158,11 @@ impl Launcher {
     }
 }
 
-impl Drop for Launcher {
+impl Drop for JobLauncher {
     fn drop(&mut self) {
         let running: Vec<_> = self.jobs.lock().running.values().cloned().collect();
-        running.iter().for_each(StopSwitch::stop);
+        for switch in running {
+            switch.stop();
+        }
     }
 }

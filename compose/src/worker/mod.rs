@@ -1,18 +1,18 @@
 mod fence;
+mod fence_thread;
 mod launcher;
-mod waiter;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use fence::Fence;
+use fence_thread::FenceThread;
 use kvrelay_core::connector::WorkerConnector;
 use kvrelay_core::driver::LinkReceiver;
 use kvrelay_core::memory::RankMemory;
 use kvrelay_core::{CacheSpec, RankId, Result, error};
-use launcher::{Jobs, Launcher};
+use launcher::{JobLauncher, JobTable};
 use parking_lot::Mutex;
-use waiter::Waiter;
 
 use crate::Stack;
 use crate::contained::Contained;
@@ -25,18 +25,18 @@ use crate::messages::{FailedLoad, Hello, Report, Step, StepId};
 /// [`end_step_after`](Self::end_step_after). Send what [`take_report`](Self::take_report) gives at
 /// any time.
 pub struct Worker {
-    /// Shared with the waiter's thread, and taken away when this is dropped.
-    launcher: Arc<Mutex<Option<Launcher>>>,
-    waiter: Waiter,
+    /// Shared with the open fences. Dropping the worker sets it to `None`.
+    launcher: Arc<Mutex<Option<JobLauncher>>>,
+    fence_thread: FenceThread,
     links: LinkReceiver,
     hello: Hello,
-    jobs: Arc<Mutex<Jobs>>,
+    jobs: Arc<Mutex<JobTable>>,
     last_step: StepId,
     failed_loads: Vec<FailedLoad>,
 }
 
 impl Worker {
-    /// Starts the worker halves of `stack` on `rank`.
+    /// Starts the worker connectors of `stack` on `rank`.
     pub fn new(stack: &Stack, cache: &CacheSpec, rank: RankId, memory: RankMemory) -> Result<Self> {
         let links = LinkReceiver::default();
         let context = stack.engine_context(cache).worker(&links, &stack.root.name, rank);
@@ -44,19 +44,19 @@ impl Worker {
         let payload = root.attach(&memory.pools())?;
         let connectors: Vec<_> = links.sources().into_iter().map(|source| source.name).collect();
         let layout = memory.layout().clone();
-        let launcher = Launcher::new(root, context, links.clone(), connectors.clone(), memory);
+        let launcher = JobLauncher::new(root, context, links.clone(), connectors.clone(), memory);
         Ok(Self {
             hello: Hello { rank, layout, connectors, payload },
             jobs: launcher.jobs.clone(),
             launcher: Arc::new(Mutex::new(Some(launcher))),
-            waiter: Waiter::default(),
+            fence_thread: FenceThread::default(),
             links,
             last_step: StepId::default(),
             failed_loads: Vec::new(),
         })
     }
 
-    /// What the scheduler needs from this rank.
+    /// This rank's layout and connectors, which the scheduler needs before it can be built.
     pub fn hello(&self) -> Hello {
         self.hello.clone()
     }
@@ -106,7 +106,7 @@ impl Worker {
         mut fence: Fence,
         wait: impl FnOnce() -> Result<()> + Send + 'static,
     ) {
-        self.waiter.after(wait, move |reached| fence.end(reached));
+        self.fence_thread.after(wait, move |reached| fence.end(reached));
     }
 
     /// The jobs that have ended since the last report, if any have.
@@ -127,6 +127,7 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        // The connectors are dropped with the lock released.
         let launcher = self.launcher.lock().take();
         drop(launcher);
     }

@@ -18,17 +18,17 @@ impl DeviceBuffer {
     /// The `size` bytes at `address`, which dropping `owner` frees.
     ///
     /// # Safety
-    /// They are valid and this buffer's alone for as long as `owner` lives.
+    /// The bytes are valid, and belong to this buffer alone, for as long as `owner` lives.
     pub unsafe fn from_raw(address: usize, size: u64, owner: impl Any + Send + Sync) -> Self {
         Self { address, size, _owner: Box::new(owner) }
     }
 
-    /// Its first byte, as the device addresses it.
+    /// The address of the first byte, as the device knows it.
     pub fn as_ptr(&self) -> *mut u8 {
         self.address as *mut u8
     }
 
-    /// Its size.
+    /// The size in bytes.
     pub fn size(&self) -> u64 {
         self.size
     }
@@ -57,23 +57,25 @@ impl HostBuffer {
     /// The `size` bytes at `address`, which dropping `owner` frees.
     ///
     /// # Safety
-    /// They are initialised host memory, and this buffer's alone for as long as `owner` lives.
+    /// The bytes are initialised host memory, and belong to this buffer alone, for as long as
+    /// `owner` lives.
     pub unsafe fn from_raw(address: usize, size: u64, owner: impl Any + Send + Sync) -> Self {
         // SAFETY: our caller promises more than it needs.
         Self(unsafe { DeviceBuffer::from_raw(address, size, owner) })
     }
 
-    /// Its first byte, for those who share it by other rules than Rust's borrows.
+    /// The address of the first byte, for a network library or a cache that is registered by
+    /// address. Nothing may write through it while the bytes are borrowed.
     pub fn as_ptr(&self) -> *mut u8 {
         self.0.as_ptr()
     }
 
-    /// Its size.
+    /// The size in bytes.
     pub fn size(&self) -> u64 {
         self.0.size
     }
 
-    /// Its bytes.
+    /// The buffer's bytes.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: the memory is ours alone, initialised, and borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.0.size as usize) }

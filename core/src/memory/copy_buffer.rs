@@ -3,12 +3,12 @@ use crate::{Result, error};
 
 const HUGE_PAGE_BYTES: u64 = 2 << 20;
 
-/// The host's end of a job's copies: pinned where the device offers that.
+/// A host buffer for a job to copy to or from. It is pinned (page-locked) if the device offers that.
 /// [`Pools::copy_buffer`](super::Pools::copy_buffer) makes one.
 #[derive(Debug)]
 pub struct CopyBuffer(Backing);
 
-/// A tier keeps one for each chunk, so it is no larger than a boxed slice.
+/// `Mapped` is boxed to keep this as small as a boxed slice, since a tier has one for each chunk.
 #[derive(Debug)]
 enum Backing {
     Heap(Box<[u8]>),

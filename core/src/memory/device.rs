@@ -15,7 +15,7 @@ pub enum DeviceKind {
     Host,
     /// The memory of an NVIDIA GPU.
     Cuda {
-        /// Its number in this process.
+        /// The GPU's index in this process.
         ordinal: u32,
     },
     /// Memory that only its [`Device`] can reach.
@@ -27,9 +27,9 @@ pub enum DeviceKind {
 /// It is exhaustive, because a device must handle every case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
-    /// The destination is.
+    /// The destination is the cache, as in a load.
     ToCache,
-    /// The source is.
+    /// The source is the cache, as in a save.
     FromCache,
 }
 
@@ -43,12 +43,13 @@ pub struct StridedCopy {
 }
 
 impl StridedCopy {
-    /// One run of `bytes`, whose end in the cache lies in `region`.
+    /// One run of `bytes` from `src` to `dst`. The one of them that is in the cache lies in `region`.
     pub fn new(region: RegionId, src: usize, dst: usize, bytes: u64) -> Self {
         Self { region, src, dst, nest: Nest::run(bytes) }
     }
 
-    /// All of it `count` times, so many bytes apart in the source and in the destination.
+    /// Repeats the whole copy `count` times, `src_stride` bytes apart in the source and
+    /// `dst_stride` bytes apart in the destination.
     #[must_use]
     pub fn repeated(self, count: u64, src_stride: u64, dst_stride: u64) -> Self {
         let level = Loop { count, src_stride, dst_stride };
@@ -61,7 +62,8 @@ impl StridedCopy {
         Self { src, dst, ..self }
     }
 
-    /// The region of its end in the cache. Two regions may touch and still be two allocations.
+    /// The region of the cache that the copy reads or writes. Two regions may be adjacent and
+    /// still be two allocations.
     pub fn region(&self) -> RegionId {
         self.region
     }
@@ -95,18 +97,19 @@ impl StridedCopy {
 
 /// An accelerator's memory, or the host's.
 ///
-/// Calls come on any thread, several at once. A copy returns only when the device has stopped
-/// touching the bytes, also when it fails. It need not wait for the engine's work: fences do that.
+/// The rank's copy executor makes the copies, on any thread and several at once. A copy blocks: it
+/// returns only when the device has stopped touching the bytes, even if it fails or panics. It need
+/// not wait for the engine's work, because a job starts only after its step's fence.
 ///
 /// # Safety
 /// [`kind`](Self::kind) is true of its memory, and each buffer has the size that was asked for.
 /// `copy` and `zero` touch nothing but their runs, and nothing at all once they have returned.
 pub unsafe trait Device: Debug + Send + Sync {
-    /// What kind of memory it has.
+    /// What kind of memory the device has.
     fn kind(&self) -> DeviceKind;
 
-    /// Allocates memory for the kit and for benchmarks; an engine brings its own. It holds zeros
-    /// on the host, and anything elsewhere.
+    /// Allocates memory for the conformance kit and for benchmarks; an engine brings its own. Host
+    /// memory is zeroed, and other memory has any contents.
     fn allocate(&self, bytes: u64) -> Result<DeviceBuffer>;
 
     /// Performs the copies, in any order. The host's end need not be pinned.
@@ -122,13 +125,14 @@ pub unsafe trait Device: Debug + Send + Sync {
     /// Every destination is valid memory of this device that is not in use.
     unsafe fn zero(&self, copies: &[StridedCopy]) -> Result<()>;
 
-    /// Exactly `bytes` of host memory, with any contents, that its copies reach faster than other
-    /// memory. It is `None` if there is no such thing, or no more of it.
+    /// Exactly `bytes` of pinned (page-locked) host memory with any contents, which the device
+    /// copies faster than other memory. It is `None` if the device has no such memory, or no more.
     fn pinned_buffer(&self, _bytes: u64) -> Option<HostBuffer> {
         None
     }
 
-    /// Refuses a region that an engine registers, if it can tell that the memory is not its own.
+    /// Refuses a region that an engine registers, if the device can tell that the memory is not
+    /// its own.
     fn check_region(&self, _address: usize, _bytes: u64) -> Result<()> {
         Ok(())
     }

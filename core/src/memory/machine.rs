@@ -4,14 +4,14 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Machine {
-    /// Its host name.
+    /// The host name.
     pub name: String,
-    /// The memory that it may use, or `u64::MAX` where the system does not tell.
+    /// The bytes of memory that its processes may use, or `u64::MAX` where the system does not tell.
     pub memory: u64,
 }
 
 impl Machine {
-    /// The one that this process runs in.
+    /// The machine that this process runs in.
     pub fn current() -> Self {
         let container_limit = std::fs::read_to_string("/sys/fs/cgroup/memory.max")
             .ok()

@@ -1,4 +1,7 @@
-//! Cache memory as pointers and strides behind a [`Device`].
+//! The memory of a KV cache, and the host buffers that connectors copy it to and from.
+//!
+//! An engine registers each rank's cache as a [`RankMemory`], on a [`Device`] such as [`Host`] or a
+//! GPU. Connectors see it as [`Pools`], and touch it only through a [job](crate::job).
 
 mod buffer;
 mod copy_buffer;

@@ -19,12 +19,12 @@ struct Registered {
     device: Arc<dyn Device>,
     executor: Executor,
     bases: Vec<usize>,
-    /// For each group, the moves that list its bytes.
+    /// For each group, its copy onto itself, which lists the bytes that belong to the group.
     footprints: Vec<Moves>,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
-/// One end of a copy.
+/// The source or the destination of a copy.
 #[derive(Clone, Copy)]
 pub(crate) enum End<'a> {
     Cache(Blocks<'a>),
@@ -104,12 +104,12 @@ impl RankMemory {
         })))
     }
 
-    /// Its description.
+    /// Where each layer's KV lies in the memory.
     pub fn layout(&self) -> &RankLayout {
         &self.0.layout
     }
 
-    /// What a connector may know of it.
+    /// The view of this memory that connectors get.
     pub fn pools(&self) -> Pools {
         Pools(self.clone())
     }
@@ -187,33 +187,35 @@ impl RankMemory {
 pub struct Pools(RankMemory);
 
 impl Pools {
-    /// Their description.
+    /// Where each layer's KV lies in the pools.
     pub fn layout(&self) -> &RankLayout {
         self.0.layout()
     }
 
-    /// What kind of memory they are.
+    /// What kind of memory the pools are in.
     pub fn device(&self) -> DeviceKind {
         self.0.device().kind()
     }
 
-    /// Host memory with any contents for a job to copy to or from, pinned where that pays.
+    /// Host memory with any contents for a job to copy to or from, pinned if the device offers that.
     pub fn copy_buffer(&self, bytes: u64) -> Result<CopyBuffer> {
         let pinned = self.0.device().pinned_buffer(bytes);
         pinned.map_or_else(|| CopyBuffer::pageable(bytes), |buffer| Ok(CopyBuffer::pinned(buffer)))
     }
 
-    /// The same for a long-lived buffer that a network writes to by its address.
+    /// Like [`copy_buffer`](Self::copy_buffer), for a long-lived buffer that a network writes to
+    /// by its address.
     pub fn staging_buffer(&self, bytes: u64) -> Result<HostBuffer> {
         self.0.device().pinned_buffer(bytes).map_or_else(|| HostBuffer::new(bytes), Ok)
     }
 
-    /// Memory of their own kind with any contents, for a transport to try a path without a job.
+    /// New memory on the pools' device, with any contents. A transport can use it to test a path
+    /// without touching the cache.
     pub fn device_buffer(&self, bytes: u64) -> Result<DeviceBuffer> {
         self.0.device().allocate(bytes)
     }
 
-    /// Lets a library use their device on this thread, until the returned value is dropped.
+    /// Lets a library use the pools' device on this thread, until the returned value is dropped.
     pub fn enter_device(&self) -> Result<Box<dyn Any>> {
         self.0.device().enter()
     }

@@ -7,8 +7,8 @@ use super::{Loop, Moves, Nest};
 use crate::geometry::{Dim, Stepping};
 use crate::{BlockId, RegionId, RemoteBlockId};
 
-/// The blocks of one side, from place `first` of its block table on. Whoever makes one has
-/// checked that it spans the tokens and that its ids lie in the pool.
+/// The blocks of one side of a copy, from position `first` of the block table on. Whoever makes
+/// one has checked that the blocks span the tokens and that their ids lie in the pool.
 #[derive(Clone, Copy)]
 pub(crate) enum Blocks<'a> {
     Local {
@@ -27,12 +27,12 @@ pub(crate) enum Blocks<'a> {
     Rows {
         first_token: u32,
     },
-    /// No two neighbours, for estimates.
+    /// Made-up blocks of which no two are adjacent, for estimating the worst number of runs.
     Scattered,
 }
 
 impl Blocks<'_> {
-    /// The block at `place` in the table, or the only one.
+    /// The block at position `place` in the table. A recurrent state has one block, and no position.
     fn at(self, place: Option<u64>) -> u64 {
         let index = |first: u32| place.map_or(0, |place| place - u64::from(first));
         match self {
@@ -54,7 +54,8 @@ pub(crate) struct Bound<'a> {
     pub(crate) nest: &'a Nest,
 }
 
-/// States that are evenly spaced on both sides, repeated at an even distance.
+/// States that are evenly spaced on both sides, such as one block's, and their repeats in adjacent
+/// blocks. A batch becomes one strided copy.
 #[derive(Clone, Copy)]
 struct Batch {
     src: u64,
@@ -64,7 +65,7 @@ struct Batch {
 }
 
 impl Side {
-    /// The offset of `state`, and how many states follow it evenly, itself included.
+    /// The offset of `state`, and how many evenly spaced states start there.
     fn locate(&self, stepping: Stepping, state: u64, blocks: Blocks<'_>) -> (u64, u64) {
         let first = match blocks {
             Blocks::Rows { first_token } => stepping.states(&(first_token..first_token + 1)).start,
@@ -151,7 +152,9 @@ impl Move {
                 flush(done);
             }
         }
-        open.into_iter().for_each(flush);
+        if let Some(batch) = open {
+            flush(batch);
+        }
     }
 }
 
@@ -173,6 +176,8 @@ impl Moves {
         dst: Blocks<'_>,
         mut emit: impl FnMut(Bound<'_>),
     ) {
-        self.0.iter().for_each(|each| each.bind(tokens, src, dst, &mut emit));
+        for each in &self.0 {
+            each.bind(tokens, src, dst, &mut emit);
+        }
     }
 }

@@ -1,9 +1,17 @@
-//! The planner: from two descriptions to copies, or to a refusal that names the field.
+//! The planner. Given two layouts, it works out the copies between them, or fails with an error
+//! that names the field in which they differ.
 //!
-//! It intersects shard ranges and refines strides. It knows no model and no divisibility rule.
-//! A [`Packing`] moves a rank's tokens to and from a buffer, and a [`PeerPlan`] moves them from
-//! another engine. Neither grows with the pool; jobs bind them to block ids. [`Row`]s are for a
-//! buffer that engines of any layout must read.
+//! It only intersects ranges of shards and combines strides, so it knows no model, and TP sizes
+//! need not divide each other. There are three kinds of plan:
+//!
+//! | Plan | Copies between a rank's cache and | Used by |
+//! |---|---|---|
+//! | [`Packing`] | A buffer in the cache's own order | A host tier |
+//! | [`Row`]s | A buffer that an engine of any layout can read | A store |
+//! | [`PeerPlan`] | The cache of another engine | A handoff |
+//!
+//! A plan names no blocks, so its size does not depend on the pool's. A [job](crate::job) binds it
+//! to the blocks of one request.
 
 mod bind;
 mod compact;

@@ -1,4 +1,5 @@
-//! Compiles pairs of parts into a few loop nests that still lack their tokens and blocks.
+//! Compiles pairs of parts into a few *moves*: loop nests that copy one state, which is usually
+//! one token's KV. The `bind` module later applies them to a range of tokens and its blocks.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -7,10 +8,11 @@ use super::{Loop, Nest};
 use crate::geometry::{Dim, Part, RankLayout, StateBytes, Stepping};
 use crate::{Group, GroupId, RegionId, Result, ensure};
 
-/// Splits that do not nest are cut into stretches. Real layouts have one.
+/// If two sides split an axis in ways that do not nest, such as 2 x 3 and 3 x 2, the axis takes
+/// several [`Stretch`]es. Real layouts take one.
 const MAX_STRETCHES: usize = 4096;
 
-/// How one end of a move finds a state.
+/// The strides by which the source or the destination of a move finds a state.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Side {
     pub(super) region: RegionId,
@@ -28,6 +30,7 @@ impl Side {
     }
 }
 
+/// All of a move but its offsets. Moves of one shape can be fused.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Shape {
     pub(super) stepping: Stepping,
@@ -67,7 +70,7 @@ impl Moves {
         }
     }
 
-    /// A group onto itself, which lists its bytes.
+    /// The copy of a group onto itself, which serves to list the group's bytes.
     pub(crate) fn identity(layout: &RankLayout, group: GroupId) -> Result<Self> {
         let parts = layout.parts().filter(|(layer, ..)| layer.group == group);
         Self::compile(
@@ -76,7 +79,7 @@ impl Moves {
         )
     }
 
-    /// The moves of parts whose inside is known.
+    /// Leaves out the parts whose pages are opaque.
     pub(crate) fn without_opaque(&self) -> Self {
         Self(
             self.0
@@ -89,7 +92,9 @@ impl Moves {
 
     pub(crate) fn state_bytes(&self) -> StateBytes {
         let mut bytes = StateBytes::default();
-        self.0.iter().for_each(|each| bytes.add(each.shape.stepping, each.shape.nest.bytes()));
+        for each in &self.0 {
+            bytes.add(each.shape.stepping, each.shape.nest.bytes());
+        }
         bytes
     }
 

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Loop {
-    /// How often it repeats.
+    /// The number of repeats.
     pub count: u64,
     /// Bytes between two repeats in the source.
     pub src_stride: u64,
@@ -47,7 +47,7 @@ impl Nest {
                 _ => nest.loops.push(level),
             }
         }
-        // Writing in address order is kinder to the memory system than reading in it.
+        // Memory is faster at sequential writes with strided reads than the other way round.
         nest.loops.sort_unstable_by_key(|level| Reverse(level.dst_stride));
         nest
     }
@@ -72,18 +72,20 @@ impl Nest {
         fn walk(loops: &[Loop], src: u64, dst: u64, visit: &mut impl FnMut(u64, u64)) {
             match loops {
                 [] => visit(src, dst),
-                [last] => (0..last.count).for_each(|index| {
-                    visit(src + index * last.src_stride, dst + index * last.dst_stride)
-                }),
+                [last] => {
+                    for index in 0..last.count {
+                        visit(src + index * last.src_stride, dst + index * last.dst_stride);
+                    }
+                }
                 [outer, inner @ ..] => {
-                    (0..outer.count).for_each(|index| {
+                    for index in 0..outer.count {
                         walk(
                             inner,
                             src + index * outer.src_stride,
                             dst + index * outer.dst_stride,
                             visit,
-                        )
-                    });
+                        );
+                    }
                 }
             }
         }

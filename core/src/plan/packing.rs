@@ -9,7 +9,8 @@ use crate::cache::span;
 use crate::geometry::{Dim, Part, RankLayout, Stepping, check_same_content};
 use crate::{Group, GroupId, RegionId, Result, ensure, error};
 
-/// Dense pages that hold some shards of some parts, in the order in which their source does.
+/// The layout of a buffer: gapless pages that hold some shards of some parts, in the same order as
+/// the cache that they come from.
 #[derive(Clone, Debug)]
 pub(super) struct Pages {
     pub(super) group: Group,
@@ -79,9 +80,10 @@ impl Pages {
     }
 }
 
-/// How one group of one rank is kept in a plain buffer, with the checked copies both ways.
+/// The plan for copying one group of one rank to and from a plain buffer, as a host tier does.
 ///
-/// A buffer is a row of dense pages in the cache's own order, so copies have long runs.
+/// A buffer is a sequence of gapless pages in the cache's own order, so copies have long runs, and
+/// only a rank with the same shards can read it.
 #[derive(Clone, Debug)]
 pub struct Packing {
     pages: Pages,
@@ -94,7 +96,8 @@ pub struct Packing {
 }
 
 impl Packing {
-    /// A packing for `group` of `layout` that wastes nothing on ranges cut at multiples of `chunk`.
+    /// A packing for `group` of `layout`. A buffer has no unused bytes if its tokens start and end
+    /// at multiples of `chunk`.
     pub fn new(layout: &RankLayout, group: GroupId, chunk: u32) -> Result<Self> {
         let rules = layout.group(group)?;
         let granule = rules.granule();
@@ -115,7 +118,8 @@ impl Packing {
         Self::plan(pages, held().map(|(layer, ..)| layer.name.clone()).collect(), layout, group)
     }
 
-    /// The same buffers for a layout that holds the same shards elsewhere, as after a pool has moved.
+    /// A packing that reads this one's buffers into another `layout` with the same shards, as is
+    /// needed after a pool has moved.
     pub fn for_layout(&self, layout: &RankLayout) -> Result<Self> {
         Self::plan(self.pages.clone(), self.layers.clone(), layout, self.group)
     }

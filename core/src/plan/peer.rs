@@ -18,6 +18,7 @@ pub(super) struct Holder<'a> {
     pub(super) part: &'a Part,
 }
 
+/// Some shards of a local part, and the peer's part that they are read from.
 pub(super) struct Choice<'a> {
     pub(super) source: Holder<'a>,
     pub(super) target: &'a Part,
@@ -37,7 +38,8 @@ impl Choice<'_> {
     }
 }
 
-/// How one local rank reads its whole cache from a peer. Only the planner makes one.
+/// The plan by which one local rank fills its cache from the ranks of another engine: a [`Route`]
+/// for each of the peer's ranks and groups that it reads.
 #[derive(Debug)]
 pub struct PeerPlan {
     routes: Vec<Route>,
@@ -58,8 +60,8 @@ impl PeerPlan {
             .collect()
     }
 
-    /// Plans one rank. Each shard is read once; where the peer has copies, `spread` picks one,
-    /// so that readers with different values use different copies.
+    /// Plans one rank. Each shard is read once. If several of the peer's ranks hold it, `spread`
+    /// picks one, so that readers with different values share the load among those ranks.
     pub fn for_rank(
         prefiller: &CacheLayout,
         local: &RankLayout,
@@ -97,13 +99,13 @@ impl PeerPlan {
         Ok(Self { routes: routes.collect::<Result<_>>()? })
     }
 
-    /// Its routes, in order of the peer's ranks.
+    /// The routes, in order of the peer's ranks.
     pub fn routes(&self) -> &[Route] {
         &self.routes
     }
 
-    /// How many loop nests it holds: a measure of its size.
-    #[doc(hidden)]
+    /// The size of the plan, as the number of its strided copies for one token. It depends on the
+    /// two layouts, and not on the size of either pool.
     pub fn loop_nests(&self) -> usize {
         self.routes.iter().map(Route::loop_nests).sum()
     }

@@ -25,7 +25,7 @@ pub enum Fabric {
 }
 
 impl Fabric {
-    /// The time of a read, in the bytes that would move in that time.
+    /// The estimated time of a read, expressed as the bytes that the link could move in that time.
     fn effort(self, bytes: u64, runs: u64) -> u64 {
         let per_run = match self {
             Self::Stream => 256,
@@ -135,23 +135,25 @@ impl Route {
         })
     }
 
-    /// The peer's rank that it reads.
+    /// The peer's rank that the route reads.
     pub fn source_rank(&self) -> RankId {
         self.source_rank
     }
 
-    /// The local group that it fills.
+    /// The local group that the route fills.
     pub fn group(&self) -> GroupId {
         self.group
     }
 
-    /// What it carries.
+    /// The shards that the route carries.
     pub fn shares(&self) -> &[Share] {
         &self.shares
     }
 
-    /// Cuts `tokens` into ranges that are each best moved in one way, which [`cost`](Self::cost)
-    /// says. Part of a page can take more runs than all the whole ones, and is then set apart.
+    /// Cuts `tokens` into up to three ranges. Ask [`cost`](Self::cost) of each whether to stage it.
+    ///
+    /// A partial page at either end can take more runs than all the whole pages between. It then
+    /// becomes a range of its own, so that it can be staged while the whole pages move directly.
     pub fn legs(&self, tokens: Range<u32>) -> impl Iterator<Item = Range<u32>> + use<> {
         let page = self.staging.pages.group.kernel_block_size();
         let whole = tokens.start.div_ceil(page).saturating_mul(page)..tokens.end / page * page;
@@ -165,7 +167,7 @@ impl Route {
         legs.into_iter().filter(|leg| !leg.is_empty())
     }
 
-    /// What moving `tokens` takes.
+    /// The cost of moving `tokens` in the cheaper way: directly, or through a staging buffer.
     pub fn cost(&self, tokens: &Range<u32>) -> Cost {
         let (bytes, runs) = (self.bytes.of(tokens), self.direct.runs(tokens, Blocks::Scattered));
         // Staging copies the bytes once more, so it must beat the cost of the direct runs alone.
@@ -179,7 +181,7 @@ impl Route {
         Cost { bytes, wire_bytes: bytes, runs, staged: false }
     }
 
-    /// The same for a transport that can write only to a buffer.
+    /// The cost of staging `tokens`, for a transport that can write only to a host buffer.
     pub fn staged_cost(&self, tokens: &Range<u32>) -> Result<Cost> {
         let page = self.buffer_bytes(&(0..1));
         ensure!(
@@ -205,7 +207,8 @@ impl Route {
         self.staging.pages.buffer_bytes(tokens)
     }
 
-    /// The runs that fill that buffer, for [`LoadJob::write_staged`](crate::job::LoadJob::write_staged).
+    /// The runs that fill the staging buffer for `tokens`. Once they have landed, give the buffer to
+    /// [`LoadJob::submit_write_staged`](crate::job::LoadJob::submit_write_staged).
     pub fn staging_runs(&self, tokens: &Range<u32>, remote: &[RemoteBlocks]) -> Result<Vec<Run>> {
         let Staging { pages, fetch } = &self.staging;
         let mut runs = RunList::default();
@@ -226,7 +229,7 @@ impl Route {
         self.staging.pages.blocks(tokens)
     }
 
-    /// Checks what the peer says that it holds.
+    /// Finds the blocks of `tokens` among those that the peer has named, and checks them.
     pub(crate) fn remote_blocks<'a>(
         &self,
         tokens: &Range<u32>,

@@ -1,4 +1,4 @@
-//! Copies between a cache and a buffer whose order owes nothing to the cache's layout.
+//! Copies between a cache and a buffer whose order does not depend on the cache's layout.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,7 +7,8 @@ use super::Moves;
 use crate::geometry::{Dim, Part, RankLayout};
 use crate::{Group, GroupId, RegionId, Result, ensure, error};
 
-/// One shard of one part in a buffer: state after state, each with its channels in order.
+/// One shard of one part in a buffer, such as the K of one head of one layer: token after token,
+/// each with its channels in order.
 ///
 /// Every engine reads a row alike, whatever its TP, block size and layout. An opaque part has one
 /// row, of whole pages, for all the shards on its rank.

@@ -1,7 +1,8 @@
 use super::bind::Bound;
 use crate::{RegionId, Result, ensure};
 
-/// A list of more would take gigabytes. A [`Cost`](super::Cost) tells when to cut a range first.
+/// A longer list could take gigabytes. A caller sees from its [`Cost`](super::Cost) when to cut a
+/// range of tokens into shorter ones.
 const MAX_RUNS: u64 = 1 << 22;
 
 /// Contiguous bytes to read from a peer.
@@ -10,11 +11,11 @@ const MAX_RUNS: u64 = 1 << 22;
 pub struct Run {
     /// The peer's region.
     pub region: RegionId,
-    /// Where in that region they start.
+    /// Where in that region the bytes start.
     pub offset: u64,
-    /// How many there are.
+    /// The number of bytes.
     pub len: u64,
-    /// Where they go: an address, or an offset into a buffer.
+    /// Where the bytes go: an address in the cache, or an offset into a staging buffer.
     pub local: u64,
 }
 

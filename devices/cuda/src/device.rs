@@ -1,4 +1,4 @@
-//! The public face: a GPU as a [`Device`], and points in the engine's work on it.
+//! The public API: a GPU as a [`Device`], and markers in the engine's streams.
 
 #![allow(unsafe_code)]
 
@@ -11,12 +11,12 @@ use kvrelay_core::memory::{Device, DeviceBuffer, DeviceKind, Direction, HostBuff
 use kvrelay_core::{Result, ensure, error};
 use parking_lot::{Condvar, Mutex};
 
+use crate::copy_stream::CopyStream;
 use crate::driver::{Context, Event, Stream, Vram};
-use crate::lane::Lane;
 use crate::pinned::Arena;
 
 const BATCHES: &str = "KVRELAY_CUDA_BATCHES";
-const LONGEST_WAIT_FOR_A_LANE: Duration = Duration::from_secs(10);
+const MAX_WAIT_FOR_A_STREAM: Duration = Duration::from_secs(10);
 
 /// One GPU, through its primary context, which PyTorch and CUDA's runtime also use.
 ///
@@ -31,11 +31,11 @@ pub struct Cuda {
 struct Shared {
     context: Arc<Context>,
     pinned: Arc<Arena>,
-    /// As many as there have been copies at once.
-    idle_lanes: Mutex<Vec<Lane>>,
-    lane_returned: Condvar,
-    /// Only waits for the engine's events.
-    follower: Stream,
+    /// A call takes one, or makes a new one if all are in use.
+    idle_streams: Mutex<Vec<CopyStream>>,
+    stream_returned: Condvar,
+    /// Waits for the engine's events, and copies nothing.
+    event_stream: Stream,
 }
 
 impl Cuda {
@@ -44,19 +44,24 @@ impl Cuda {
     pub fn new(ordinal: u32) -> Result<Self> {
         let context = Context::open(ordinal)?;
         let pinned = Arena::new(context.clone());
-        let idle_lanes = Mutex::new(vec![Lane::new(&context, &pinned)?]);
-        let (follower, lane_returned) = (Stream::new(&context)?, Condvar::new());
+        let idle_streams = Mutex::new(vec![CopyStream::new(&context, &pinned)?]);
+        let (event_stream, stream_returned) = (Stream::new(&context)?, Condvar::new());
         let batches = context.has_batches() && std::env::var_os(BATCHES).is_none_or(|it| it != "0");
         Ok(Self {
-            shared: Arc::new(Shared { context, pinned, idle_lanes, lane_returned, follower }),
+            shared: Arc::new(Shared {
+                context,
+                pinned,
+                idle_streams,
+                stream_returned,
+                event_stream,
+            }),
             batches,
         })
     }
 
-    /// Makes a call for each run, as with a driver older than 12.8, and none to
-    /// `cuMemcpyBatchAsync`. So does `KVRELAY_CUDA_BATCHES=0`.
+    /// Avoids `cuMemcpyBatchAsync`, and calls CUDA once for each run of bytes, as it does with a
+    /// driver older than 12.8. `KVRELAY_CUDA_BATCHES=0` in the environment has the same effect.
     #[must_use]
-    #[doc(hidden)]
     pub fn without_batches(self) -> Self {
         Self { batches: false, ..self }
     }
@@ -84,38 +89,39 @@ impl Cuda {
         ensure!(event != 0, Misuse, "the event's handle is null; record the event first");
         let own = Event::new(&self.shared.context)?;
         // SAFETY: our caller vouches for the event.
-        unsafe { self.shared.follower.follow(event) }?;
-        own.record(&self.shared.follower)?;
+        unsafe { self.shared.event_stream.follow(event) }?;
+        own.record(&self.shared.event_stream)?;
         Ok(Marker(own))
     }
 
-    /// Checks on this GPU that a marker of each kind waits for the `bytes` queued before it.
-    #[doc(hidden)]
+    /// A self-test for this GPU and its driver. It queues a copy of `bytes`, marks it with
+    /// [`mark_stream`](Self::mark_stream) and then with [`mark_event`](Self::mark_event), and
+    /// fails if either marker is reached before the copy has ended.
     pub fn check_markers(&self, bytes: u64) -> Result<()> {
         crate::self_check::markers(self, &self.shared.context, bytes)
     }
 
-    fn on_a_lane(&self, work: impl FnOnce(&mut Lane) -> Result<()>) -> Result<()> {
-        let Shared { context, pinned, idle_lanes, lane_returned, .. } = &*self.shared;
-        let idle = idle_lanes.lock().pop();
-        let mut lane = match idle.or_else(|| Lane::new(context, pinned).ok()) {
-            Some(lane) => lane,
-            // No more memory can be pinned, but the first lane is still about.
+    fn with_stream(&self, work: impl FnOnce(&mut CopyStream) -> Result<()>) -> Result<()> {
+        let Shared { context, pinned, idle_streams, stream_returned, .. } = &*self.shared;
+        let idle = idle_streams.lock().pop();
+        let mut stream = match idle.or_else(|| CopyStream::new(context, pinned).ok()) {
+            Some(stream) => stream,
+            // No more memory can be pinned, so wait for a stream that is in use.
             None => {
-                let mut idle = idle_lanes.lock();
-                lane_returned.wait_while_for(
+                let mut idle = idle_streams.lock();
+                stream_returned.wait_while_for(
                     &mut idle,
                     |idle| idle.is_empty(),
-                    LONGEST_WAIT_FOR_A_LANE,
+                    MAX_WAIT_FOR_A_STREAM,
                 );
                 idle.pop().ok_or_else(|| {
                     error!(TimedOut, "no stream is free, and no new one can be made")
                 })?
             }
         };
-        let result = work(&mut lane);
-        idle_lanes.lock().push(lane);
-        lane_returned.notify_one();
+        let result = work(&mut stream);
+        idle_streams.lock().push(stream);
+        stream_returned.notify_one();
         result
     }
 }
@@ -136,12 +142,14 @@ unsafe impl Device for Cuda {
     unsafe fn copy(&self, direction: Direction, copies: &[StridedCopy]) -> Result<()> {
         let is_pinned = |address, bytes| self.shared.pinned.holds(address, bytes);
         // SAFETY: our caller's promise is the one that it needs.
-        self.on_a_lane(|lane| unsafe { lane.copy(direction, copies, is_pinned, self.batches) })
+        self.with_stream(|stream| unsafe {
+            stream.copy(direction, copies, is_pinned, self.batches)
+        })
     }
 
     unsafe fn zero(&self, copies: &[StridedCopy]) -> Result<()> {
         // SAFETY: our caller's promise is the one that it needs.
-        self.on_a_lane(|lane| unsafe { lane.zero(copies, self.batches) })
+        self.with_stream(|stream| unsafe { stream.zero(copies, self.batches) })
     }
 
     fn pinned_buffer(&self, bytes: u64) -> Option<HostBuffer> {
@@ -186,7 +194,7 @@ impl fmt::Debug for Cuda {
 pub struct Marker(Event);
 
 impl Marker {
-    /// Sleeps until the GPU has reached it. It fails if the work before it has.
+    /// Sleeps until the GPU has reached the marker. Fails if the work before the marker has failed.
     pub fn wait(self) -> Result<()> {
         self.0.wait()
     }

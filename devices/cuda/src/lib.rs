@@ -15,9 +15,9 @@
 //! # }
 //! ```
 
+mod copy_stream;
 mod device;
 mod driver;
-mod lane;
 mod lower;
 mod pinned;
 mod self_check;

@@ -14,7 +14,8 @@ use parking_lot::Mutex;
 
 use crate::driver::{Context, Pinned};
 
-/// A slab is a whole number of the buffer that it is made for, and at most this unless one is more.
+/// A slab's size is a multiple of the buffer size that it is made for. It is at most this, unless
+/// one buffer is larger.
 const SLAB_BYTES: usize = 64 << 20;
 const ALIGNMENT: usize = 256;
 
@@ -26,14 +27,14 @@ pub(crate) struct Arena {
 
 #[derive(Default)]
 struct State {
-    /// By address.
+    /// The slabs, by address.
     slabs: BTreeMap<usize, Pinned>,
     /// The start and the end of each free range. None spans two slabs.
     free: BTreeMap<usize, usize>,
 }
 
 impl State {
-    /// Cuts from the smallest range that fits.
+    /// Cuts a buffer from the smallest free range that fits it.
     fn cut(&mut self, bytes: usize) -> Option<usize> {
         let fitting = self.free.iter().filter(|(start, end)| *end - *start >= bytes);
         let (&start, &end) = fitting.min_by_key(|(start, end)| *end - *start)?;
@@ -66,7 +67,7 @@ impl State {
     }
 }
 
-/// Gives its range back when dropped.
+/// Owns one buffer's range, and returns the range to the arena when dropped.
 struct Loan(Arc<Arena>, Range<usize>);
 
 impl Drop for Loan {
@@ -111,7 +112,8 @@ impl Arena {
 
     /// Adds a slab and takes its first `bytes`. The driver is slow here, so no lock is held.
     fn grow(&self, bytes: usize) -> Result<usize> {
-        // They are too small, and keeping them would let the arena outgrow its users.
+        // The unused slabs are too small for this buffer, and keeping them would let the arena
+        // outgrow its users.
         let empty = self.state.lock().remove_empty_slabs();
         drop(empty);
         let slab = Pinned::new(&self.context, bytes * (SLAB_BYTES / bytes).max(1))?;

@@ -13,7 +13,7 @@ use super::library::{self, BatchCall};
 pub(crate) struct Context {
     pub(crate) ordinal: u32,
     pub(crate) name: String,
-    /// The driver's, such as 12080.
+    /// The CUDA driver's version, such as 12080 for 12.8.
     pub(crate) version: c_int,
     pub(crate) max_pitch: u64,
     pub(super) batch_call: Option<BatchCall>,
@@ -60,7 +60,7 @@ impl Context {
         self.batch_call.is_some()
     }
 
-    /// Makes it this thread's current context, until the guard is dropped.
+    /// Makes this the calling thread's current context, until the guard is dropped.
     pub(crate) fn enter(self: &Arc<Self>) -> Result<Entered> {
         // SAFETY: the context is retained.
         unsafe { call!(cuCtxPushCurrent_v2(self.handle as sys::CUcontext)) }?;

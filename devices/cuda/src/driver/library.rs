@@ -1,4 +1,5 @@
-//! Loads the driver before `cudarc` does, because that panics if it or a symbol is missing.
+//! Loads the driver before `cudarc` does, because `cudarc` panics if the driver or a symbol is
+//! missing.
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::OnceLock;
@@ -7,7 +8,7 @@ use cudarc::driver::sys::{CUdeviceptr, CUstream};
 use kvrelay_core::{Result, error};
 use libloading::Library;
 
-/// In the order in which `cudarc` tries them, so that both find the same file.
+/// The driver's file names, in the order in which `cudarc` tries them, so that both find the same file.
 const FILE_NAMES: [&str; 2] = ["libcuda.so", "libcuda.so.1"];
 
 /// Every function that this crate reaches through `cudarc`.
@@ -31,8 +32,9 @@ type Addresses = *mut CUdeviceptr;
 type Sizes = *mut usize;
 type Attributes = *mut CopyAttributes;
 
-/// Destinations, sources, sizes, their number, attributes, where each begins to apply, their
-/// number, the index of a failure, and the stream.
+/// `cuMemcpyBatchAsync`. Its arguments are the destinations, the sources, the sizes, the number of
+/// copies, the attributes, the first copy to which each attribute applies, the number of
+/// attributes, the index of a failure, and the stream.
 type Batch12 = unsafe extern "C" fn(
     Addresses,
     Addresses,
@@ -44,7 +46,7 @@ type Batch12 = unsafe extern "C" fn(
     Sizes,
     CUstream,
 ) -> c_uint;
-/// The same without the index of a failure.
+/// The newer form of that call, which has no index of a failure.
 type Batch13 = unsafe extern "C" fn(
     Addresses,
     Addresses,
@@ -63,7 +65,7 @@ pub(super) enum BatchCall {
 }
 
 impl BatchCall {
-    /// The newest that a driver of `version` has.
+    /// The newest batch call that a driver of `version` has.
     pub(super) fn find(library: &'static Library, version: c_int) -> Option<Self> {
         // SAFETY: the types are those of `cudaTypedefs.h`, and the library is never unloaded.
         unsafe {
@@ -100,7 +102,7 @@ fn open() -> Result<Library> {
     Ok(library)
 }
 
-/// Such as `CUDA_ERROR_NO_DEVICE`.
+/// The name of an error code, such as `CUDA_ERROR_NO_DEVICE`.
 pub(super) fn error_name(code: c_uint) -> Option<String> {
     type Name = unsafe extern "C" fn(c_uint, *mut *const c_char) -> c_uint;
     let mut name = std::ptr::null();

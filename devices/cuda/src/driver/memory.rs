@@ -29,8 +29,8 @@ impl Drop for Vram {
     }
 }
 
-/// It is allocated by the driver and not registered with it, since only then does every GPU know
-/// it by the host's address, which a batch copy needs.
+/// Pinned host memory. CUDA allocates it, where it could also register memory of ours: only then
+/// does every GPU know the memory by its host address, which a batch copy needs.
 pub(crate) struct Pinned {
     context: Arc<Context>,
     pub(crate) address: usize,

@@ -12,9 +12,10 @@ use super::library::{BatchCall, CopyAttributes};
 use super::{Context, check};
 use crate::lower::Transfer;
 
-/// The documentation gives no limit, but a driver has been reported to crash on tens of thousands.
+/// The most copies in one batch call. CUDA documents no limit, but a driver has been reported to
+/// crash on tens of thousands.
 const RUNS_PER_BATCH: usize = 1024;
-/// Fewer rows than this join a batch, and more are worth a call of their own.
+/// A transfer with fewer rows than this joins a batch, and one with more gets its own 2D copy.
 const ROWS_PER_CALL: u64 = 16;
 const SOURCE_ACCESS_IN_STREAM_ORDER: u32 = 1;
 const PREFER_OVERLAP_WITH_COMPUTE: u32 = 1;
@@ -28,7 +29,7 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    /// One that does not wait for the default stream, on which an engine may compute.
+    /// A stream that does not wait for the default stream, on which an engine may compute.
     pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
         let (_entered, mut handle) = (context.enter()?, null_mut());
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
@@ -69,7 +70,7 @@ impl Stream {
         })
     }
 
-    /// Makes its later work wait for what `event` has recorded by now.
+    /// Makes the stream's later work wait for what `event` has recorded by now.
     ///
     /// # Safety
     /// `event` is a live event.
@@ -79,7 +80,8 @@ impl Stream {
         unsafe { call!(cuStreamWaitEvent(self.raw(), event as sys::CUevent, 0)) }
     }
 
-    /// Waits until it is idle. That fails only when the context is lost, which stops its work too.
+    /// Waits until the stream is idle. The wait fails only when the context is lost, and then the
+    /// stream's work has stopped too.
     pub(crate) fn drain(&self) {
         let _entered = self.context.enter();
         // SAFETY: the stream is ours.
@@ -93,7 +95,8 @@ impl Stream {
     }
 
     /// # Safety
-    /// As for [`transfer`](Self::transfer), with the context current. So for the next two.
+    /// As for [`transfer`](Self::transfer), with the context current. The next two methods
+    /// require the same.
     unsafe fn copy_run(&self, direction: Direction, (gpu, host, bytes): Run) -> Result<()> {
         let (host, stream) = (host as *mut c_void, self.raw());
         // SAFETY: our caller vouches for both ends.
@@ -175,7 +178,7 @@ pub(crate) struct Event {
 }
 
 impl Event {
-    /// One whose waiter sleeps, where the default would spin.
+    /// An event whose waiter sleeps. With CUDA's default flags it would spin.
     pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
         let (_entered, mut handle) = (context.enter()?, null_mut());
         let flags = CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
@@ -208,7 +211,7 @@ impl Event {
         unsafe { call!(cuEventRecord(self.raw(), stream)) }
     }
 
-    /// Sleeps until the work that it last recorded has ended, if there is any.
+    /// Sleeps until the work that the event last recorded has ended, if there is any.
     pub(crate) fn wait(&self) -> Result<()> {
         let _entered = self.context.enter()?;
         // SAFETY: the event is ours.

@@ -18,10 +18,12 @@ pub(crate) struct Limits {
     /// The address of the bounce buffer's two halves, and the size of one.
     bounce: u64,
     half_bytes: u64,
-    /// Far less than a half, so that the tiles of a page's heads can be joined.
+    /// The largest tile. It is far smaller than a half, so that the tiles of a page's heads can be
+    /// joined.
     tile_bytes: u64,
     max_pitch: u64,
-    /// A shorter run costs a copy engine more than a second copy costs the host.
+    /// The shortest run that moves directly. For a shorter one, the copy engine's cost per transfer
+    /// is more than the cost of going through the bounce buffer.
     shortest_direct_run: u64,
 }
 
@@ -62,7 +64,7 @@ impl Transfer {
     }
 }
 
-/// One filling of a half of the bounce buffer. Rounds take the halves in turn.
+/// One filling of a half of the bounce buffer. Rounds alternate between the halves.
 #[derive(Debug, Default)]
 pub(crate) struct Round {
     /// Between the GPU and the half.
@@ -80,7 +82,7 @@ pub(crate) struct Lowered {
     pub(crate) rounds: Vec<Round>,
 }
 
-/// `is_pinned` is asked about an address on the host and a length.
+/// `is_pinned` says whether a host range, given as an address and a length, is pinned memory.
 pub(crate) fn lower(
     direction: Direction,
     copies: &[StridedCopy],
@@ -101,7 +103,7 @@ pub(crate) fn lower(
     Lowered { direct, rounds: stage(direction, &tiles, limits) }
 }
 
-/// The loop of the most turns whose strides can be pitches gives the rows.
+/// Makes 2D transfers whose rows are the copy's longest loop with strides that are valid pitches.
 fn add_direct(mut copy: Ends, limits: &Limits, direct: &mut Vec<Transfer>) {
     let usable = copy.levels.iter().enumerate().filter(|(_, level)| {
         limits.is_pitch(level.gpu, copy.run) && limits.is_pitch(level.host, copy.run)
@@ -135,7 +137,8 @@ fn stage(direction: Direction, mut tiles: &[Tile<'_>], limits: &Limits) -> Vec<R
     rounds
 }
 
-/// How many of the first tiles make wider rows together, as K and V of a head do, and how wide.
+/// Tiles that lie side by side on the GPU, as K and V of a head do, can move as one transfer with
+/// wider rows. Returns how many of the first tiles can, and the width of their joined rows.
 fn side_by_side(tiles: &[Tile<'_>], limits: &Limits) -> (usize, u64) {
     let (first, Level { count, gpu: pitch, .. }) = (&tiles[0], tiles[0].rows);
     let widest = pitch.min(limits.half_bytes / count);

@@ -15,14 +15,14 @@ pub(super) struct Level {
 
 pub(super) const ONCE: Level = Level { count: 1, gpu: 0, host: 0 };
 
-/// A strided copy by its two ends, whichever way it goes.
+/// A strided copy in terms of its GPU end and its host end, whichever of them is the source.
 pub(super) struct Ends {
     pub(super) region: RegionId,
     pub(super) gpu: u64,
     pub(super) host: u64,
     pub(super) host_span: u64,
     pub(super) run: u64,
-    /// By their stride on the GPU, the shortest first.
+    /// Sorted by their stride on the GPU, the shortest first.
     pub(super) levels: Vec<Level>,
 }
 
@@ -37,7 +37,7 @@ pub(super) struct Tile<'a> {
     pub(super) rows: Level,
 }
 
-/// A source and a destination as the GPU's and the host's. It also turns those back.
+/// Turns a (source, destination) pair into a (GPU, host) pair, or the other way round.
 pub(super) fn orient<T>(direction: Direction, (src, dst): (T, T)) -> (T, T) {
     match direction {
         Direction::FromCache => (src, dst),
@@ -45,7 +45,7 @@ pub(super) fn orient<T>(direction: Direction, (src, dst): (T, T)) -> (T, T) {
     }
 }
 
-/// Calls `visit` with the two addresses of each turn of `levels`.
+/// Calls `visit` with the two addresses of each iteration of `levels`.
 pub(super) fn walk(levels: &[Level], gpu: u64, host: u64, visit: &mut impl FnMut(u64, u64)) {
     let Some((outer, inner)) = levels.split_last() else { return visit(gpu, host) };
     for turn in 0..outer.count {
@@ -66,7 +66,7 @@ impl Ends {
         Self { region: copy.region(), gpu, host, host_span, run: copy.run_bytes(), levels }
     }
 
-    /// Adds its tiles, none of which has more than `limits.tile_bytes`.
+    /// Adds the copy's tiles, none of which has more than `limits.tile_bytes`.
     pub(super) fn cut<'a>(&'a self, limits: &Limits, tiles: &mut Vec<Tile<'a>>) {
         let (region, most) = (self.region, limits.tile_bytes);
         if self.run > most {

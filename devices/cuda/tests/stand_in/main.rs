@@ -267,5 +267,5 @@ fn pinned_buffers_never_overlap_and_their_memory_is_used_again() {
     assert!(most_pinned < most_live + most_live / 4, "{most_pinned} pinned for {most_live}");
     live.clear();
     let _larger_than_any_slab = cuda.pinned_buffer(100 * MIB).unwrap();
-    assert_eq!(driver.get(c"pinned") as u64, (64 + 100) * MIB, "only the lane's slab stays");
+    assert_eq!(driver.get(c"pinned") as u64, (64 + 100) * MIB, "only the copy stream's slab stays");
 }

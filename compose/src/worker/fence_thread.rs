@@ -1,4 +1,4 @@
-//! A thread that waits for the device in the engine's place.
+//! A thread that waits for the device to finish each step, so that the engine's thread need not.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{self, SendError, Sender};
@@ -7,11 +7,12 @@ use kvrelay_core::{Result, error};
 
 type Task = Box<dyn FnOnce() + Send>;
 
-/// The thread starts with the first wait, and ends after the last once this is dropped.
+/// The thread starts with the first wait. Once this is dropped, it ends after the queued waits.
 #[derive(Default)]
-pub(super) struct Waiter(Option<Sender<Task>>);
+pub(super) struct FenceThread(Option<Sender<Task>>);
 
-impl Waiter {
+impl FenceThread {
+    /// Runs `wait` after all earlier waits, and passes its result to `then`.
     pub(super) fn after(
         &mut self,
         wait: impl FnOnce() -> Result<()> + Send + 'static,
@@ -32,9 +33,13 @@ impl Waiter {
 fn start() -> Sender<Task> {
     let (tasks, queue) = mpsc::channel::<Task>();
     let thread = std::thread::Builder::new().name("kvrelay-fence".to_owned());
-    // A task ends in the engine's waker, whose panic must not leave later fences open.
-    let run = |task: Task| drop(catch_unwind(AssertUnwindSafe(task)));
-    if let Err(cause) = thread.spawn(move || queue.into_iter().for_each(run)) {
+    let run = move || {
+        for task in queue {
+            // A task ends in the engine's waker, whose panic must not leave later fences open.
+            let _ = catch_unwind(AssertUnwindSafe(task));
+        }
+    };
+    if let Err(cause) = thread.spawn(run) {
         kvrelay_core::warn_limited!(%cause, "cannot start the thread that waits for the device");
     }
     tasks

@@ -1,5 +1,5 @@
-//! A stream with a bounce buffer, which runs one call's copies. The host reshapes one half of the
-//! buffer while the GPU moves the other.
+//! A CUDA stream with a pinned bounce buffer, which runs the copies of one call of the device. The
+//! host reshapes one half of the buffer while the GPU moves the other half.
 
 #![allow(unsafe_code)]
 
@@ -14,7 +14,7 @@ use crate::pinned::Arena;
 
 const HALF_BYTES: u64 = 4 << 20;
 
-pub(crate) struct Lane {
+pub(crate) struct CopyStream {
     stream: Stream,
     /// For each half, the end of the last transfers that used it.
     done: [Event; 2],
@@ -22,7 +22,7 @@ pub(crate) struct Lane {
     limits: Limits,
 }
 
-impl Lane {
+impl CopyStream {
     pub(crate) fn new(context: &Arc<Context>, pinned: &Arc<Arena>) -> Result<Self> {
         let bounce = pinned.take(2 * HALF_BYTES)?;
         Ok(Self {
@@ -103,7 +103,8 @@ impl Lane {
         Ok(())
     }
 
-    /// What was queued before a failure still runs, and must end before the caller has its memory back.
+    /// Waits for the stream. It does so after a failure too, because the transfers that were queued
+    /// before the failure still run, and must end before the caller has its memory back.
     fn finish(&self, queued: Result<()>) -> Result<()> {
         let [done, _] = &self.done;
         let ended = queued.and_then(|()| done.record(&self.stream)).and_then(|()| done.wait());
