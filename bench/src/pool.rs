@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use kvrelay::geometry::{Attention, Layer, PageOrder, Placement, RankLayout};
-use kvrelay::memory::{Host, HostBuffer, RankMemory, host_copy_threads};
+use kvrelay::memory::{Host, HostBuffer, RankMemory};
 use kvrelay::{BlockId, CacheIdentity, CacheSpec, Dtype, Group, GroupId, Retention};
+use kvrelay_core::driver::host_copy_threads;
 
 use crate::Outcome;
 

@@ -136,10 +136,14 @@ impl JobLauncher {
         };
         match job.kind {
             JobKind::Load => {
-                driver::load_job(order).into_iter().for_each(|job| self.root.load(job))
+                if let Some(job) = driver::load_job(order) {
+                    self.root.load(job);
+                }
             }
             JobKind::Save { sealed } => {
-                driver::save_job(order, sealed).into_iter().for_each(|job| self.root.save(job))
+                if let Some(job) = driver::save_job(order, sealed) {
+                    self.root.save(job);
+                }
             }
             JobKind::Zero => driver::zero(order),
         }

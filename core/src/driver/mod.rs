@@ -28,6 +28,7 @@ pub use crate::events::queue::EventQueue;
 pub use crate::job::state::{JobEnd, JobOrder, StopSwitch};
 use crate::job::{LoadJob, Piece, SaveJob};
 pub use crate::log_limit::LogMeter;
+pub use crate::memory::executor::host_copy_threads;
 use crate::{BlockId, Coverage, Group, GroupId, Payload, RequestId, Result, SourceId};
 
 /// The argument of a connector's `computed`.
@@ -73,7 +74,7 @@ pub fn save_job(order: JobOrder, sealed: bool) -> Option<SaveJob> {
     SaveJob::new(order, sealed)
 }
 
-/// Zeroes the pieces of `order`, and reports the result.
+/// Has the copy executor zero the pieces of `order`. The job is reported once that is done.
 pub fn zero(order: JobOrder) {
     LoadJob::zero(order);
 }

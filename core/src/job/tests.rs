@@ -9,11 +9,10 @@ use std::thread;
 use std::time::Duration;
 
 use super::*;
-use crate::driver::{JobEnd, JobOrder, StopSwitch};
+use crate::driver::{JobEnd, JobOrder, StopSwitch, host_copy_threads};
 use crate::geometry::{Attention, Layer, Placement, RankLayout};
 use crate::memory::{
     Device, DeviceBuffer, DeviceKind, Direction, Host, HostBuffer, RankMemory, StridedCopy,
-    host_copy_threads,
 };
 use crate::plan::Packing;
 use crate::{

@@ -6,7 +6,7 @@
 mod buffer;
 mod copy_buffer;
 mod device;
-mod executor;
+pub(crate) mod executor;
 mod host;
 mod machine;
 mod rank;
@@ -16,7 +16,6 @@ mod x86;
 pub use buffer::{DeviceBuffer, HostBuffer};
 pub use copy_buffer::CopyBuffer;
 pub use device::{Device, DeviceKind, Direction, StridedCopy};
-pub use executor::host_copy_threads;
 pub(crate) use executor::{Completion, CopyKind, CopyTask, Executor, WriteArea};
 pub use host::Host;
 pub use machine::Machine;
