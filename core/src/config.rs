@@ -16,26 +16,29 @@ use syntax::syntax_error;
 
 use crate::{Error, Result, error};
 
-/// A piece of JSON that remembers where in its document it stands.
+/// A JSON value of a config, together with its path in that config, such as
+/// `kv_connector_extra_config.connectors[0]`. Errors from reading it start with that path.
 ///
-/// As a field of a typed value, it keeps that field for later; [`at`](Self::at) tells it its path.
+/// Use it as the type of a field to put off reading that field. Deserialising cannot know the path,
+/// so set it with [`at`](Self::at) before you [`read`](Self::read) the value.
 #[derive(Clone, Default, PartialEq)]
 pub struct Json {
     value: Value,
     path: String,
-    /// Keys that were taken out, which a typo may have meant.
+    /// The keys that [`take`](Self::take) has removed. An error for an unknown key still suggests
+    /// them.
     taken: Vec<&'static str>,
 }
 
 impl Json {
-    /// Parses text as people save it: a byte order mark is skipped, `1e9` is a whole number, and
-    /// a null is an absent key. A key given twice is an error.
+    /// Parses JSON text leniently: it skips a byte order mark, reads `1e9` as a whole number, and
+    /// treats a key whose value is null as absent. A key that is given twice is an error.
     pub fn parse(text: &str) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}');
         serde_json::from_str(text).map_err(|cause| syntax_error(text, &cause))
     }
 
-    /// The same value, standing at `path`.
+    /// The same value, with `path` as its path in errors.
     #[must_use]
     pub fn at(self, path: impl Into<String>) -> Self {
         Self { path: path.into(), ..self }
@@ -56,12 +59,13 @@ impl Json {
         }
     }
 
-    /// Whether it is null, as an absent field is.
+    /// Whether the value is null. A field of this type that was absent is null too.
     pub fn is_null(&self) -> bool {
         self.value.is_null()
     }
 
-    /// Takes `key` out of an object and reads it.
+    /// Removes `key` from this object and deserialises its value, if it was there. A later
+    /// [`read`](Self::read) does not see the key.
     pub fn take<T: DeserializeOwned>(&mut self, key: &'static str) -> Result<Option<T>> {
         self.taken.push(key);
         let value = self.value.as_object_mut().and_then(|fields| fields.shift_remove(key));
@@ -70,7 +74,7 @@ impl Json {
             .transpose()
     }
 
-    /// Reads it as a `T`. Null reads as an empty object.
+    /// Deserialises the value as a `T`. Null is read as an empty object, so that defaults apply.
     pub fn read<T: DeserializeOwned>(&self) -> Result<T> {
         let empty = Value::Object(Map::new());
         serde_path_to_error::deserialize(if self.is_null() { &empty } else { &self.value }).map_err(
@@ -85,7 +89,9 @@ impl Json {
         )
     }
 
-    /// Serde quotes the unknown name and then the valid ones in backticks.
+    /// Rewrites serde's message for an unknown field or variant so that it suggests the nearest
+    /// name. Serde gives those names only in its text, in backticks: first the unknown one, then
+    /// the valid ones.
     fn explain(&self, message: &str) -> Error {
         let (what, rest, more) = match (
             message.strip_prefix("unknown field `"),
@@ -103,16 +109,17 @@ impl Json {
     }
 }
 
-/// The error for a `name` that is not among the `valid` ones, with the nearest of those.
+/// The error for a `name` that is not among the `valid` ones, which suggests the most similar of
+/// them. `what` is the kind of name, such as `key` or `scheme`.
 pub fn unknown_name<'a>(what: &str, name: &str, valid: impl IntoIterator<Item = &'a str>) -> Error {
     let name: String = name.chars().take(100).collect();
     let valid: Vec<_> = valid.into_iter().collect();
-    let likeness = |candidate: &str| {
+    let similarity = |candidate: &str| {
         let (name, candidate) = (name.to_lowercase(), candidate.to_lowercase());
         strsim::normalized_damerau_levenshtein(&name, &candidate)
             + strsim::jaro_winkler(&name, &candidate)
     };
-    match valid.iter().rev().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+    match valid.iter().rev().max_by(|a, b| similarity(a).total_cmp(&similarity(b))) {
         Some(nearest) => error!(
             Config,
             "unknown {what} `{name}`; the nearest is `{nearest}` (valid: {})",
@@ -122,7 +129,7 @@ pub fn unknown_name<'a>(what: &str, name: &str, valid: impl IntoIterator<Item = 
     }
 }
 
-// A URL in a config may hold a password.
+// Leaves out the value, because a URL in a config may contain a password.
 impl fmt::Debug for Json {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Json").field("path", &self.path).finish_non_exhaustive()
@@ -141,6 +148,7 @@ impl<'de> Deserialize<'de> for Json {
     }
 }
 
+/// Builds a [`Value`] with the leniencies and the check for repeated keys of [`Json::parse`].
 struct Normalise;
 
 macro_rules! pass_through {

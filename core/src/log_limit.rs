@@ -10,15 +10,18 @@ const MESSAGES_PER_PERIOD: u32 = 10;
 const PERIOD: Duration = Duration::from_secs(60);
 const METRIC: &str = "kvrelay_log_messages_suppressed_total";
 
-/// A host's recorder may be in place only while a scheduler is built, so the counters are made then.
+/// The counter of suppressed messages of each live [`LogMeter`]. A host may install its metrics
+/// recorder only while it builds a scheduler, so the counters are created then, and not when a
+/// message is suppressed.
 static COUNTERS: Mutex<Vec<Weak<Counter>>> = Mutex::new(Vec::new());
 
 /// Like `tracing::warn!`, for a warning that a request, a peer or a store can repeat. The calling
 /// crate must depend on `tracing`.
 ///
-/// Each call site logs at most ten messages a minute. The tenth has the field `muted_for_s`, and
-/// the next one that is logged has `suppressed`, the number left out in between. Those are also
-/// counted in the metric `kvrelay_log_messages_suppressed_total`.
+/// Each call site logs at most ten messages a minute. The tenth has the field `muted_for_s`, which
+/// says how long the site will be silent. The next message that is logged has the field
+/// `suppressed`, which says how many were left out. The metric
+/// `kvrelay_log_messages_suppressed_total` counts those too.
 ///
 /// ```
 /// let error = "no space left on device";
@@ -40,18 +43,18 @@ macro_rules! error_limited {
 macro_rules! __log_limited {
     ($level:ident, $($event:tt)+) => {{
         static LIMIT: $crate::LogLimit = $crate::LogLimit::new();
-        if let Some(passed) = LIMIT.admit(::tracing::enabled!(::tracing::Level::$level)) {
+        if let Some(fields) = LIMIT.admit(::tracing::enabled!(::tracing::Level::$level)) {
             ::tracing::event!(
                 ::tracing::Level::$level,
-                suppressed = passed.suppressed,
-                muted_for_s = passed.muted_for_s,
+                suppressed = fields.suppressed,
+                muted_for_s = fields.muted_for_s,
                 $($event)+
             );
         }
     }};
 }
 
-/// The state of one call site.
+/// The rate limiter of one call site of [`warn_limited!`] or [`error_limited!`].
 #[derive(Debug, Default)]
 pub struct LogLimit(Mutex<Period>);
 
@@ -62,12 +65,12 @@ struct Period {
     suppressed: u64,
 }
 
-/// What a message that is logged says about those that are not.
+/// The extra fields of a message that is logged, which describe those that are suppressed.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Passed {
-    /// How many were left out before it.
+pub struct SuppressionFields {
+    /// How many messages were suppressed since the last one that was logged.
     pub suppressed: Option<u64>,
-    /// For how long the next ones will be left out.
+    /// For how many seconds further messages will be suppressed.
     pub muted_for_s: Option<u64>,
 }
 
@@ -77,21 +80,24 @@ impl LogLimit {
         Self(Mutex::new(Period { began: None, logged: 0, suppressed: 0 }))
     }
 
-    /// Says whether to log a message. One that no subscriber wants does not use up the limit.
-    pub fn admit(&self, is_wanted: bool) -> Option<Passed> {
+    /// Returns the extra fields if a message is to be logged, and `None` if it is suppressed. A
+    /// message that no subscriber wants does not count against the limit.
+    pub fn admit(&self, is_wanted: bool) -> Option<SuppressionFields> {
         if !is_wanted {
-            return Some(Passed::default());
+            return Some(SuppressionFields::default());
         }
-        let passed = self.0.lock().admit(Instant::now());
-        if passed.is_none() {
-            COUNTERS.lock().iter().filter_map(Weak::upgrade).for_each(|total| total.increment(1));
+        let fields = self.0.lock().admit(Instant::now());
+        if fields.is_none() {
+            for counter in COUNTERS.lock().iter().filter_map(Weak::upgrade) {
+                counter.increment(1);
+            }
         }
-        passed
+        fields
     }
 }
 
 impl Period {
-    fn admit(&mut self, now: Instant) -> Option<Passed> {
+    fn admit(&mut self, now: Instant) -> Option<SuppressionFields> {
         let mut age = now.saturating_duration_since(*self.began.get_or_insert(now));
         if age >= PERIOD {
             (self.began, self.logged, age) = (Some(now), 0, Duration::ZERO);
@@ -101,7 +107,7 @@ impl Period {
             return None;
         }
         self.logged += 1;
-        Some(Passed {
+        Some(SuppressionFields {
             suppressed: Some(std::mem::take(&mut self.suppressed)).filter(|count| *count > 0),
             muted_for_s: (self.logged == MESSAGES_PER_PERIOD)
                 .then(|| (PERIOD - age).as_secs_f64().ceil() as u64),
@@ -109,7 +115,8 @@ impl Period {
     }
 }
 
-/// Counts this process's suppressed messages in a metric, for as long as it lives.
+/// While it exists, the log messages that this process suppresses are counted in the metric
+/// `kvrelay_log_messages_suppressed_total`.
 #[derive(Debug)]
 pub struct LogMeter {
     _counter: Arc<Counter>,
@@ -138,10 +145,10 @@ mod tests {
     fn ten_messages_a_minute_pass_and_the_next_says_how_many_did_not() {
         let (mut period, start) = (Period::default(), Instant::now());
         let mut at = |second| period.admit(start + Duration::from_secs(second));
-        (0..9).for_each(|second| assert_eq!(at(second), Some(Passed::default())));
-        assert_eq!(at(15), Some(Passed { suppressed: None, muted_for_s: Some(45) }));
+        (0..9).for_each(|second| assert_eq!(at(second), Some(SuppressionFields::default())));
+        assert_eq!(at(15), Some(SuppressionFields { suppressed: None, muted_for_s: Some(45) }));
         (16..60).for_each(|second| assert_eq!(at(second), None));
-        assert_eq!(at(60), Some(Passed { suppressed: Some(44), muted_for_s: None }));
-        assert_eq!(at(61), Some(Passed::default()));
+        assert_eq!(at(60), Some(SuppressionFields { suppressed: Some(44), muted_for_s: None }));
+        assert_eq!(at(61), Some(SuppressionFields::default()));
     }
 }

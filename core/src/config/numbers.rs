@@ -8,13 +8,14 @@ use serde_json::Value;
 
 use crate::{Error, Result, ensure};
 
-/// A whole number from `MIN` to `MAX`. Reading another is an error that gives the range.
+/// A config value that is a whole number from `MIN` to `MAX`, inclusive. Deserialising any other
+/// value gives an error that states the range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(transparent)]
 pub struct Bounded<const MIN: u64, const MAX: u64>(u64);
 
 impl<const MIN: u64, const MAX: u64> Bounded<MIN, MAX> {
-    /// Checks `value`.
+    /// Fails if `value` is out of range.
     pub fn new(value: u64) -> Result<Self> {
         ensure!((MIN..=MAX).contains(&value), Config, "{value} is outside {MIN} to {MAX}");
         Ok(Self(value))
@@ -31,7 +32,7 @@ impl<const MIN: u64, const MAX: u64> Bounded<MIN, MAX> {
         self.0
     }
 
-    /// The number, where the range fits 32 bits.
+    /// The number as a `u32`. A call compiles only if `MAX` fits in one.
     pub const fn get_u32(self) -> u32 {
         const { assert!(MAX <= u32::MAX as u64) };
         self.0 as u32
@@ -48,7 +49,8 @@ impl<'de, const MIN: u64, const MAX: u64> Deserialize<'de> for Bounded<MIN, MAX>
     }
 }
 
-/// A wait or a deadline in seconds, from a millisecond to a week.
+/// A config value that is a duration, written as a number of seconds. It is from a millisecond to a
+/// week.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "f64", into = "f64")]
 pub struct Seconds(Duration);

@@ -13,7 +13,7 @@ impl Json {
     pub fn schema_of<T: JsonSchema>() -> Self {
         let settings = SchemaSettings::draft2020_12().with(|it| it.inline_subschemas = true);
         let schema = settings.into_generator().into_root_schema_for::<T>();
-        // Only a repeated key fails, and a value has none.
+        // Deserialising fails only on a repeated key, which a `Value` cannot have.
         Self::deserialize(schema.to_value()).unwrap_or_default()
     }
 }

@@ -1,9 +1,9 @@
-//! Why a text is not JSON. The text may hold a password, so none of it is quoted.
+//! Explains JSON syntax errors. The text may contain a password, so an error never quotes it.
 
 use crate::{Error, error};
 
-/// What people write that JSON does not have, by how it starts.
-const HABITS: [(&[&str], &str); 6] = [
+/// Common mistakes in JSON: the text at which the parser stops, and the advice to give.
+const COMMON_MISTAKES: [(&[&str], &str); 6] = [
     (&["//", "/*", "#"], "JSON has no comments"),
     (&["```"], "take away the Markdown fence"),
     (&["'", "“", "”", "‘", "’"], "JSON's quotes are straight and double"),
@@ -12,7 +12,7 @@ const HABITS: [(&[&str], &str); 6] = [
     (&["\u{a0}"], "that is a no-break space"),
 ];
 
-/// The error for a `text` that the parser refused.
+/// The error for a `text` that the JSON parser refused, with advice if the mistake is a common one.
 pub fn syntax_error(text: &str, cause: &serde_json::Error) -> Error {
     let (line, column) = (cause.line(), cause.column());
     if cause.to_string().starts_with("recursion limit") {
@@ -20,8 +20,9 @@ pub fn syntax_error(text: &str, cause: &serde_json::Error) -> Error {
     }
     let rest = text.split('\n').nth(line.saturating_sub(1));
     let rest = rest.and_then(|rest| rest.get(column.saturating_sub(1)..)).unwrap_or_default();
-    let habit = HABITS.iter().find(|(starts, _)| starts.iter().any(|it| rest.starts_with(it)));
-    match habit {
+    let mistake =
+        COMMON_MISTAKES.iter().find(|(starts, _)| starts.iter().any(|it| rest.starts_with(it)));
+    match mistake {
         Some((_, advice)) if cause.is_syntax() => error!(Config, "bad JSON: {cause}: {advice}"),
         _ if text.trim().is_empty() => error!(Config, "bad JSON: {cause}: the text is empty"),
         _ => error!(Config, "bad JSON: {cause}"),
@@ -33,7 +34,7 @@ mod tests {
     use crate::config::Json;
 
     #[test]
-    fn a_habit_from_elsewhere_is_named_with_its_place() {
+    fn a_common_mistake_is_named_with_its_position() {
         for (text, ending) in [
             ("\u{feff}// note\n{}", "line 1 column 1: JSON has no comments"),
             ("{\r\n  \"é\": 1 # note\r\n}", "line 2 column 11: JSON has no comments"),

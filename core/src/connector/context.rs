@@ -4,7 +4,7 @@ use std::sync::Arc;
 use super::runtime::LazyRuntime;
 use super::{Link, Runtime};
 use crate::driver::LinkReceiver;
-use crate::events::{Announcer, Medium};
+use crate::events::{EventEmitter, Medium};
 use crate::{CacheSpec, Clock, RankId, Result, SourceId};
 
 /// What all the connectors of one driver share, from which the driver makes its root's context.
@@ -96,13 +96,15 @@ impl SchedulerContext {
     }
 
     /// The means to tell routers what this connector keeps in `medium`, if the engine wants events.
-    pub fn announcer(&self, medium: Medium) -> Option<Announcer> {
-        Some(Announcer::new(
-            self.0.link.receiver.events()?.clone(),
-            self.name(),
-            medium,
-            self.link(),
-        ))
+    pub fn event_emitter(&self, medium: Medium) -> Option<EventEmitter> {
+        let queue = self.0.link.receiver.events()?.clone();
+        Some(EventEmitter::new(queue, self.name(), medium, self.link()))
+    }
+
+    /// The former name of [`event_emitter`](Self::event_emitter).
+    #[deprecated(note = "renamed to `event_emitter`")]
+    pub fn announcer(&self, medium: Medium) -> Option<EventEmitter> {
+        self.event_emitter(medium)
     }
 
     /// For a composite: the context of its next child. Build that child before asking for another.

@@ -7,7 +7,8 @@ use crate::{Error, GroupId, Key, Result, Retention, ensure};
 
 const MAX_HASH_BYTES: usize = 64;
 
-/// Names a block with all that comes before it: the engine's own hash, or else the [`Key`] at its end.
+/// Identifies a block in cache events, together with all the tokens before it. It is the engine's
+/// own block hash if the engine gives those, and otherwise the [`Key`] at the block's end.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "Vec<u8>")]
 pub struct BlockHash(Arc<[u8]>);
@@ -24,7 +25,7 @@ impl BlockHash {
         Ok(Self(bytes.into()))
     }
 
-    /// Its bytes.
+    /// The hash's bytes.
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
     }
@@ -50,7 +51,7 @@ impl fmt::Debug for BlockHash {
     }
 }
 
-/// Where a tier keeps its blocks.
+/// The kind of storage in which a tier keeps its blocks. Routers use it to weigh a hit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Medium {
@@ -63,7 +64,7 @@ pub enum Medium {
 }
 
 impl Medium {
-    /// Its name in vLLM's events: `GPU`, `CPU` or `STORAGE`.
+    /// The medium's name in vLLM's events: `GPU`, `CPU` or `STORAGE`.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Gpu => "GPU",
@@ -73,47 +74,51 @@ impl Medium {
     }
 }
 
-/// A change in what one connector holds.
+/// Tells a router that one connector has gained or lost blocks. It corresponds to vLLM's
+/// `KVCacheEvent`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CacheEvent {
     /// The connector's name, which is unique in its stack.
     pub connector: Arc<str>,
-    /// Where it keeps its blocks.
+    /// Where the connector keeps its blocks.
     pub medium: Medium,
     /// What has changed.
     pub change: Change,
 }
 
-/// What a [`CacheEvent`] says.
+/// The change that a [`CacheEvent`] reports.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Change {
-    /// It can now load these blocks.
+    /// The connector can now load these blocks.
     Stored(Stored),
-    /// It no longer can.
+    /// The connector can no longer load these blocks.
     Removed(Removed),
-    /// It has no block any more. Only a reset does this, and to every tier of the stack at once.
+    /// The connector has no blocks any more. Only a reset causes this, and every tier of the stack
+    /// then reports it.
     Cleared,
 }
 
-/// Blocks that follow each other in one prompt.
+/// Consecutive blocks of one prompt that a connector has stored. It corresponds to vLLM's
+/// `BlockStored`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Stored {
     /// The cache group that they are of.
     pub group: GroupId,
-    /// That group's rule. Of recurrent state there is one hash, and the state is that at its end.
+    /// The group's retention rule. A recurrent group has one hash, which stands for the state at
+    /// the end of that block.
     pub retention: Retention,
-    /// One for each block.
+    /// The hash of each block, in order.
     pub hashes: Vec<BlockHash>,
-    /// That of the block before the first, unless the first starts the prompt.
+    /// The hash of the block before the first, or `None` at the start of the prompt.
     pub parent: Option<BlockHash>,
-    /// The first block's position in the prompt.
+    /// The position in the prompt of the first block's first token.
     pub first_token: u32,
     /// Tokens in a block.
     pub block_size: u32,
-    /// The blocks' tokens. Recurrent state has none.
+    /// The blocks' token ids. It is empty for a recurrent group.
     pub tokens: Vec<u32>,
     /// The tokens after the last block that a drafter's KV depends on.
     pub lookahead: Vec<u32>,
@@ -121,12 +126,13 @@ pub struct Stored {
     pub adapter: Option<String>,
 }
 
-/// Blocks that were [`Stored`].
+/// Blocks that were reported as [`Stored`], and that the connector no longer has. It corresponds to
+/// vLLM's `BlockRemoved`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Removed {
     /// The cache group that they are of.
     pub group: GroupId,
-    /// One for each block, the last of a prompt first.
+    /// The hash of each block, with a prompt's later blocks first.
     pub hashes: Vec<BlockHash>,
 }

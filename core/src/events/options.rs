@@ -2,7 +2,8 @@ use num_integer::gcd;
 
 use crate::{CacheSpec, MAX_TOKENS, Result, ensure};
 
-/// How an engine wants its cache events.
+/// The settings with which an engine turns on cache events: the tokens in a block, and the length
+/// of the queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct EventOptions {
@@ -17,14 +18,15 @@ impl Default for EventOptions {
 }
 
 impl EventOptions {
-    /// Each hash stands for `tokens` tokens, in every group. The default is the greatest size that
-    /// divides all the groups' kernel blocks.
+    /// Sets the number of tokens that one block hash covers, in every group. The default is the
+    /// greatest common divisor of the groups' kernel block sizes.
     pub fn block_size(self, tokens: u32) -> Self {
         Self { block_size: Some(tokens), ..self }
     }
 
-    /// With this many events not taken (65,536), new blocks go unannounced and count as
-    /// `events_dropped`. A removal is never dropped, so an index may lack blocks but has none too many.
+    /// Sets how many events may wait for the engine to take them (default 65,536). Beyond that, new
+    /// blocks are not announced, and count as `events_dropped`. Removals are never dropped, so a
+    /// router's index may lack blocks, but never lists one that is gone.
     pub fn capacity(self, events: usize) -> Self {
         Self { capacity: events, ..self }
     }

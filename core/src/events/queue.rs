@@ -1,4 +1,4 @@
-//! What has been announced, and the events that the engine has not taken.
+//! Tracks which blocks each tier has announced, and queues events until the engine takes them.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -14,9 +14,10 @@ use crate::{CacheSpec, GroupId, Result, Retention, TokenRanges, ensure};
 struct Tier {
     connector: Arc<str>,
     medium: Medium,
-    /// How many announcements have each block. A snapshot's tail repeats the start of its chunk.
-    /// Under churn a hash table takes several times the memory.
-    holders: BTreeMap<(GroupId, BlockHash), u32>,
+    /// The number of live announcements that include each block. There can be several, because the
+    /// tokens that are kept with a snapshot overlap the chunk that they are in. It is a B-tree
+    /// because, with constant insertions and removals, a hash table takes several times the memory.
+    ref_counts: BTreeMap<(GroupId, BlockHash), u32>,
 }
 
 impl Tier {
@@ -32,21 +33,23 @@ struct State {
     resets: u64,
 }
 
-/// One tier between two resets. What it says after the second is ignored.
+/// A tier, with the number of resets that there had been when it described some blocks. After a
+/// further reset, announcing or removing those blocks does nothing.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Term {
+pub(super) struct TierEpoch {
     tier: usize,
     resets: u64,
 }
 
-/// What became of blocks that were to be announced.
-pub(super) enum Admission {
+/// The result of trying to announce some blocks.
+pub(super) enum AnnounceResult {
     Announced,
     Outdated,
     QueueFull,
 }
 
-/// The driver's end of all its connectors' [`Announcer`](super::Announcer)s.
+/// The queue of a stack's cache events. Each connector's [`EventEmitter`](super::EventEmitter) adds
+/// to it, and the scheduler driver takes from it.
 #[derive(Debug)]
 pub struct EventQueue {
     pub(super) block_size: u32,
@@ -56,7 +59,7 @@ pub struct EventQueue {
 }
 
 impl EventQueue {
-    /// Checks the options.
+    /// An empty queue. Fails if an option is out of range.
     pub fn new(options: EventOptions, cache: &CacheSpec) -> Result<Self> {
         ensure!(options.capacity > 0, Config, "the events' capacity is 0, and must be at least 1");
         Ok(Self {
@@ -67,70 +70,81 @@ impl EventQueue {
         })
     }
 
-    /// Tokens in a block.
+    /// The number of tokens that one block hash covers.
     pub fn block_size(&self) -> u32 {
         self.block_size
     }
 
-    /// Takes the events.
+    /// Takes all the queued events, oldest first.
     pub fn take(&self) -> Vec<CacheEvent> {
         std::mem::take(&mut self.state.lock().events)
     }
 
-    /// Clears every tier, which makes the events before it moot.
+    /// Reports every tier as cleared. Events that are still queued no longer matter, and are
+    /// discarded.
     pub fn reset(&self) {
         let State { events, tiers, resets } = &mut *self.state.lock();
         *resets += 1;
-        tiers.iter_mut().for_each(|tier| tier.holders.clear());
+        for tier in tiers.iter_mut() {
+            tier.ref_counts.clear();
+        }
         *events = tiers.iter().map(|tier| tier.event(Change::Cleared)).collect();
     }
 
+    /// The index of the connector's tier, which is added if it is new.
     pub(super) fn tier(&self, connector: &str, medium: Medium) -> usize {
         let tiers = &mut self.state.lock().tiers;
         let same = |tier: &Tier| *tier.connector == *connector && tier.medium == medium;
         tiers.iter().position(same).unwrap_or_else(|| {
-            tiers.push(Tier { connector: connector.into(), medium, holders: BTreeMap::new() });
+            tiers.push(Tier { connector: connector.into(), medium, ref_counts: BTreeMap::new() });
             tiers.len() - 1
         })
     }
 
-    pub(super) fn term(&self, tier: usize) -> Term {
-        Term { tier, resets: self.state.lock().resets }
+    pub(super) fn epoch(&self, tier: usize) -> TierEpoch {
+        TierEpoch { tier, resets: self.state.lock().resets }
     }
 
-    pub(super) fn store(&self, term: Term, blocks: &Stored) -> Admission {
+    /// Counts one more announcement of `blocks`, and queues events for those that are new.
+    pub(super) fn store(&self, epoch: TierEpoch, blocks: &Stored) -> AnnounceResult {
         let State { events, tiers, resets } = &mut *self.state.lock();
-        if term.resets != *resets {
-            return Admission::Outdated;
+        if epoch.resets != *resets {
+            return AnnounceResult::Outdated;
         } else if events.len() >= self.capacity {
-            return Admission::QueueFull;
+            return AnnounceResult::QueueFull;
         }
-        let (tier, mut new) = (&mut tiers[term.tier], TokenRanges::default());
-        for (place, hash) in (0..).zip(&blocks.hashes) {
-            let holders = tier.holders.entry((blocks.group, hash.clone())).or_default();
-            *holders += 1;
-            if *holders == 1 {
-                new.insert(place..place + 1);
+        let (tier, mut new) = (&mut tiers[epoch.tier], TokenRanges::default());
+        for (index, hash) in (0..).zip(&blocks.hashes) {
+            let count = tier.ref_counts.entry((blocks.group, hash.clone())).or_default();
+            *count += 1;
+            if *count == 1 {
+                new.insert(index..index + 1);
             }
         }
         events.extend(new.iter().map(|run| tier.event(Change::Stored(part_of(blocks, run)))));
-        Admission::Announced
+        AnnounceResult::Announced
     }
 
-    /// It takes no account of the capacity: there are no more removals than announcements.
-    pub(super) fn remove(&self, term: Term, group: GroupId, mut hashes: Vec<BlockHash>) {
+    /// Counts one announcement fewer, and queues a removal of the blocks that now have none. This
+    /// ignores the capacity, and is still bounded, since there are no more removals than
+    /// announcements.
+    pub(super) fn remove(&self, epoch: TierEpoch, group: GroupId, mut hashes: Vec<BlockHash>) {
         let State { events, tiers, resets } = &mut *self.state.lock();
-        if term.resets != *resets {
+        if epoch.resets != *resets {
             return;
         }
-        let tier = &mut tiers[term.tier];
+        let tier = &mut tiers[epoch.tier];
         hashes.reverse();
-        hashes.retain(|hash| match tier.holders.entry((group, hash.clone())) {
-            Entry::Occupied(holders) if *holders.get() == 1 => holders.remove() == 1,
-            holders => {
-                holders.and_modify(|holders| *holders -= 1);
-                false
+        hashes.retain(|hash| {
+            let Entry::Occupied(mut count) = tier.ref_counts.entry((group, hash.clone())) else {
+                return false;
+            };
+            *count.get_mut() -= 1;
+            let was_last = *count.get() == 0;
+            if was_last {
+                count.remove();
             }
+            was_last
         });
         if !hashes.is_empty() {
             events.push(tier.event(Change::Removed(Removed { group, hashes })));
@@ -138,6 +152,7 @@ impl EventQueue {
     }
 }
 
+/// The event for only those of the blocks of `all` whose indices are in `blocks`.
 fn part_of(all: &Stored, blocks: Range<u32>) -> Stored {
     let (first, end, size) = (blocks.start as usize, blocks.end as usize, all.block_size as usize);
     let after = all.tokens.iter().skip(end * size).chain(&all.lookahead);

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use super::eviction::LeastRecentlyUsed;
 use super::{BufferId, EntryCopy, EvictionOrder};
 use crate::connector::{Gauge, Link};
-use crate::events::{Announcement, Description};
+use crate::events::{Announcement, PendingAnnouncement};
 use crate::{GroupId, Key, Payload};
 
 /// The key of the position where an entry ends, and the entry's group.
@@ -149,9 +149,11 @@ impl Index {
     }
 
     /// Lets lookups find an entry that every rank has saved, and publishes its cache event.
-    pub(super) fn mark_ready(&mut self, entry: &Arc<Entry>, event: Option<Description>) {
+    pub(super) fn mark_ready(&mut self, entry: &Arc<Entry>, event: Option<PendingAnnouncement>) {
         entry.ready.store(true, Ordering::Relaxed);
-        if let Some(announced) = event.filter(|_| self.has(entry)).and_then(Description::announce) {
+        if let Some(announced) =
+            event.filter(|_| self.has(entry)).and_then(PendingAnnouncement::announce)
+        {
             self.announced.insert(entry.buffer, announced);
         }
     }

@@ -12,7 +12,7 @@ use crate::connector::{
     Finish, Gauge, Intent, JobResult, Link, Load, Lookup, Offer, Outcome, Parting, Progress,
     RequestView, Save, SchedulerConnector, SchedulerContext, Task,
 };
-use crate::events::{Announcer, Description, Medium};
+use crate::events::{EventEmitter, Medium, PendingAnnouncement};
 use crate::geometry::CacheLayout;
 use crate::{CacheIdentity, CacheSpec, Coverage, GroupId, Payload, Result, ensure, error};
 
@@ -21,7 +21,7 @@ type Entries = Vec<Arc<Entry>>;
 /// The entries that a task pins until it ends.
 enum Memo {
     /// Each with the cache event to publish once it is saved.
-    Saving(Vec<(Option<Description>, Arc<Entry>)>),
+    Saving(Vec<(Option<PendingAnnouncement>, Arc<Entry>)>),
     Loading(Entries),
 }
 
@@ -67,12 +67,12 @@ impl Attempt {
 /// Computes what an entry takes of the budget.
 struct EntrySizes {
     ranks: Vec<Packings>,
-    announcer: Option<Announcer>,
+    emitter: Option<EventEmitter>,
 }
 
 impl EntrySizes {
     fn bytes(&self, group: GroupId, tokens: &Range<u32>) -> u64 {
-        let event = self.announcer.as_ref().map_or(0, |events| events.bytes_kept_for(tokens));
+        let event = self.emitter.as_ref().map_or(0, |events| events.bytes_kept_for(tokens));
         let packings = self.ranks.iter().flat_map(|rank| rank.get(group));
         let buffers = packings.map(|packing| packing.buffer_bytes(tokens));
         buffers.fold(TierScheduler::entry_overhead(self.ranks.len()) + event, u64::saturating_add)
@@ -105,7 +105,7 @@ impl TierScheduler {
             chunk,
             budget_key: "the tier's budget",
             link: context.link(),
-            sizes: EntrySizes { ranks: Vec::new(), announcer: context.announcer(medium) },
+            sizes: EntrySizes { ranks: Vec::new(), emitter: context.event_emitter(medium) },
             index: Index::new(budget, context.link()),
             attempts: Attempts::default(),
         }
@@ -174,7 +174,7 @@ impl TierScheduler {
 
     fn save(&self, request: &RequestView, tokens: Coverage, entries: Entries) -> Save {
         let describe = |entry: &Entry| {
-            self.sizes.announcer.as_ref()?.describe(request, entry.group(), entry.tokens.clone())
+            self.sizes.emitter.as_ref()?.describe(request, entry.group(), entry.tokens.clone())
         };
         let copies: Vec<_> = entries.iter().map(|entry| entry.copy(entry.tokens.clone())).collect();
         let saving = entries.into_iter().map(|entry| (describe(&entry), entry)).collect();

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use hashlink::LinkedHashMap;
 use kvrelay_core::connector::{Link, RequestView};
-use kvrelay_core::events::{Announcement, Announcer, Description};
+use kvrelay_core::events::{Announcement, EventEmitter, PendingAnnouncement};
 
 use super::search::{Keys, QueryResult, Searcher};
 use crate::ObjectName;
@@ -18,7 +18,7 @@ pub(super) struct EntryEvents {
     head: ObjectName,
     /// The objects that a lookup needs in order to find the entry.
     objects: Vec<ObjectName>,
-    groups: Vec<Description>,
+    groups: Vec<PendingAnnouncement>,
 }
 
 /// An entry that routers have been told of.
@@ -36,7 +36,7 @@ pub(super) struct Sequence(u64);
 
 /// Tracks which entries are announced to routers, up to `max_announced_entries`.
 pub(super) struct EventTracker {
-    announcer: Announcer,
+    emitter: EventEmitter,
     link: Link,
     limit: usize,
     /// By head, with the least recently seen entry first.
@@ -50,9 +50,9 @@ pub(super) struct EventTracker {
 }
 
 impl EventTracker {
-    pub(super) fn new(announcer: Announcer, link: Link, limit: usize) -> Self {
+    pub(super) fn new(emitter: EventEmitter, link: Link, limit: usize) -> Self {
         let (announced, needed_by, now, last_loss) = Default::default();
-        Self { announcer, link, limit, announced, needed_by, now, last_loss }
+        Self { emitter, link, limit, announced, needed_by, now, last_loss }
     }
 
     pub(super) fn now(&self) -> Sequence {
@@ -75,7 +75,7 @@ impl EventTracker {
                 .chain(searcher.marks_of((request, keys), class, &entry.tokens))
                 .collect(),
             groups: groups
-                .filter_map(|group| self.announcer.describe(request, *group, entry.tokens.clone()))
+                .filter_map(|group| self.emitter.describe(request, *group, entry.tokens.clone()))
                 .collect(),
         }
     }
@@ -125,7 +125,8 @@ impl EventTracker {
     fn announce(&mut self, EntryEvents { head, objects, groups }: EntryEvents) {
         // If the event queue is full, the entry stays unannounced, and the next lookup that finds
         // it tries again.
-        let groups: Option<Vec<_>> = groups.into_iter().map(Description::announce).collect();
+        let groups: Option<Vec<_>> =
+            groups.into_iter().map(PendingAnnouncement::announce).collect();
         let Some(groups) = groups.filter(|groups| !groups.is_empty()) else { return };
         self.forget(head);
         self.needed_by.extend(objects.iter().map(|object| (*object, head)));

@@ -70,7 +70,7 @@ impl StoreScheduler {
         context: &SchedulerContext,
     ) -> Result<Self> {
         metrics::export(&context.link());
-        let tracker = |announcer| EventTracker::new(announcer, context.link(), announced_entries);
+        let tracker = |emitter| EventTracker::new(emitter, context.link(), announced_entries);
         let (runtime, closed) = (context.runtime()?, CancellationToken::new());
         let mut scheduler = Self {
             cache: context.cache().clone(),
@@ -78,7 +78,7 @@ impl StoreScheduler {
             runtime,
             attempts: Attempts::default(),
             open_saves: 0,
-            tracker: context.announcer(Medium::Storage).map(tracker),
+            tracker: context.event_emitter(Medium::Storage).map(tracker),
             is_private: context.link().gauge(metrics::PRIVATE),
             _cancel_queries: closed.drop_guard(),
         };
