@@ -1,11 +1,97 @@
 //! What a connector implements.
 //!
 //! A [`Connector`] is a checked configuration. It builds one [`SchedulerConnector`], which says
-//! what it has, and a [`WorkerConnector`] for each rank, which moves bytes. The drivers do the
-//! rest: the hit rule, pins, joining the ranks, deadlines and counting.
+//! what it has, and a [`WorkerConnector`] for each rank, which moves bytes. The drivers in the
+//! `kvrelay` crate do the rest: the hit rule, pins, joining the ranks, deadlines and counting.
 //!
-//! No lifecycle method has a default body, so a wrapper cannot forget one. A backend that handles
-//! only one full-attention group may implement the simpler [`SingleGroupConnector`] instead.
+//! No lifecycle method has a default body, so a wrapper cannot forget one. Most plugins need less
+//! than these traits. A host-memory tier can take its scheduler connector from [`tier`](crate::tier),
+//! and a backend for one full-attention group may implement [`SingleGroupConnector`].
+//!
+//! # The calls for two requests
+//!
+//! A tier keeps chunks of 256 tokens, and the same prompt of 300 tokens comes twice:
+//!
+//! | The engine | The scheduler connector | Each worker connector |
+//! |---|---|---|
+//! | Adds the first request | `add_request` returns the default [`Intent`] | |
+//! | Looks the request up | `lookup` returns [`Lookup::miss`] | |
+//! | Schedules the prefill | `computed` returns a [`Save`] of `0..256` | |
+//! | Finishes the forward pass | | `save` gets a [`SaveJob`], copies, and calls `finish` |
+//! | Takes the ranks' reports | `job_ended` gets [`JobResult::Done`], and indexes the chunk | |
+//! | Finishes the request | `request_finished` returns nothing | |
+//! | Adds and looks up the second request | `lookup` returns an [`Offer`] of `0..256` | |
+//! | Allocates blocks | `start_load` returns a [`Task`] that names the chunk | |
+//! | Begins the next step | | `load` gets a [`LoadJob`], copies, and calls `finish` |
+//! | Takes the ranks' reports, and computes `256..300` | `job_ended` gets [`JobResult::Done`] | |
+//!
+//! # Example
+//!
+//! The scheduler connector of that table. To stay short, it keeps only the first chunk of each
+//! prompt, serves one cache group, and never evicts. The [`job`](crate::job) module has an example
+//! of a worker connector's copies.
+//!
+//! ```
+//! use std::collections::HashSet;
+//!
+//! use kvrelay_core::connector::*;
+//! use kvrelay_core::geometry::CacheLayout;
+//! use kvrelay_core::{CacheIdentity, Coverage, GroupId, Key, Payload, Result};
+//!
+//! const CHUNK: u32 = 256;
+//!
+//! fn first_chunk() -> Coverage {
+//!     [(GroupId::new(0), 0..CHUNK)].into_iter().collect()
+//! }
+//!
+//! /// The keys of the chunks that every rank has saved.
+//! struct FirstChunks(HashSet<Key>);
+//!
+//! impl SchedulerConnector for FirstChunks {
+//!     fn attach(&mut self, _: &CacheLayout, _: &[Payload]) -> Result<()> {
+//!         Ok(())
+//!     }
+//!
+//!     fn add_request(&mut self, _: &RequestView) -> Intent {
+//!         Intent::default()
+//!     }
+//!
+//!     fn lookup(&mut self, request: &RequestView) -> Lookup {
+//!         match request.key(CHUNK) {
+//!             Some(key) if self.0.contains(&key) => Offer::new(first_chunk()).into(),
+//!             _ => Lookup::miss(),
+//!         }
+//!     }
+//!
+//!     fn start_load(&mut self, request: &RequestView, _: &Load<'_>) -> Result<Task> {
+//!         // The job's pieces tell the workers which tokens to write, and into which blocks.
+//!         Ok(Task::new(&request.key(CHUNK)))
+//!     }
+//!
+//!     fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save> {
+//!         let completes_chunk = progress.tokens().contains(&(CHUNK - 1));
+//!         let Some(key) = request.key(CHUNK).filter(|_| completes_chunk) else { return Vec::new() };
+//!         // The workers get the key as the job's payload, and `job_ended` gets it as the memo.
+//!         vec![Save::new(first_chunk(), Task::new(&Some(key)).with_memo(key))]
+//!     }
+//!
+//!     fn request_finished(&mut self, _: &RequestView, _: &Finish<'_>) -> Parting {
+//!         // The driver keeps the blocks of a running save pinned, so nothing is left to do.
+//!         Parting::default()
+//!     }
+//!
+//!     fn job_ended(&mut self, mut outcome: Outcome) {
+//!         // Only now may the chunk be offered: a save can fail, or be dropped before it runs.
+//!         if *outcome.result() == JobResult::Done {
+//!             self.0.extend(outcome.take_memo::<Key>());
+//!         }
+//!     }
+//!
+//!     fn reset(&mut self, _: &CacheIdentity) {
+//!         self.0.clear();
+//!     }
+//! }
+//! ```
 
 mod capabilities;
 pub(crate) mod context;
