@@ -6,7 +6,7 @@ from itertools import takewhile
 import pytest
 from configs import connector, multi, offload, store
 from prompts import register
-from server import new_salt, wait_until
+from server import PATIENCE_S, new_salt, wait_until
 
 NIXL = connector("NixlConnector")
 PROMPT = register(80, "marmalade thunder violin seventeen")
@@ -72,7 +72,8 @@ class TestInAStack(Handoffs):
 
 
 class TestNixl(Handoffs):
-    config = NIXL
+    # On a busy machine, a stalled load must not time out before its test has acted.
+    config = connector("NixlConnector", peer_timeout_s=PATIENCE_S, load_timeout_s=PATIENCE_S)
 
     def test_three_samples_share_one_handle(self, engines):
         prefiller, decoder, salt = engines["64"], engines["32"], new_salt()
@@ -91,29 +92,32 @@ class TestNixl(Handoffs):
     def test_a_prompt_unlike_the_prefillers_is_computed(self, engines):
         prefiller, decoder, salt = engines["64"], engines["32"], new_salt()
         other = PROMPT.replace("marmalade thunder", "pineapple lightning")
+        missed_before = decoder.metric("kvrelay_remote_prefills_missed_total")
         answer = decoder.ask(PROMPT, salt, prefiller.prefill(other, salt))
         assert (answer.texts, answer.sources) == (
             [cold_text(decoder)],
             (answer.prompt_tokens, 0, 0),
         )
-        assert decoder.metric("kvrelay_remote_prefills_missed_total") == 1
+        assert decoder.metric("kvrelay_remote_prefills_missed_total") == missed_before + 1
         prefiller.wait_for_free_blocks()
         decoder.wait_for_free_blocks()
         assert prefiller.metric("kvrelay_leases_expired_total") == 0
 
     @staticmethod
     def stall_a_load(prefiller, decoder):
-        salt = new_salt()
+        # A decoder starts no load from a prefiller that it has yet to pair with.
+        check_handoff(prefiller, decoder)
+        salt, before = new_salt(), decoder.sources()
         params = prefiller.prefill(PROMPT, salt)
         prefiller.signal(signal.SIGSTOP)
         connection = decoder.submit(PROMPT, salt, params)
         wait_until(lambda: decoder.metric("kvrelay_holds", kind="load") == 1, "the load has begun")
-        return connection
+        return connection, before
 
     def test_a_request_is_aborted_in_mid_load(self, engines):
         prefiller, decoder = engines["64"], engines["32"]
-        before = decoder.sources()
-        self.stall_a_load(prefiller, decoder).close()
+        connection, before = self.stall_a_load(prefiller, decoder)
+        connection.close()
         wait_until(lambda: decoder.metric("kvrelay_holds", kind="load") == 0, "the load has ended")
         decoder.wait_for_free_blocks()
         assert (decoder.sources(), decoder.metric("kvrelay_load_failures_total")) == (before, 0)
@@ -122,8 +126,7 @@ class TestNixl(Handoffs):
 
     def test_the_prefiller_is_killed_in_mid_load(self, engines):
         prefiller, decoder = engines["another 32"], engines["32"]
-        before = decoder.sources()
-        connection = self.stall_a_load(prefiller, decoder)
+        connection, before = self.stall_a_load(prefiller, decoder)
         prefiller.kill()
         answer = decoder.answer(connection, before)
         assert (answer.texts, answer.sources) == (
