@@ -102,7 +102,7 @@ fn overload(
     }
     let peak = PEAK.load(Relaxed) - before;
 
-    // The copy thread frees the buffers, which must not count for the next run.
+    // A task may still hold the buffers, which must not count for the next run.
     drop((scheduler, worker));
     let deadline = std::time::Instant::now() + std::time::Duration::from_secs(20);
     while LIVE.load(Relaxed) > before {
