@@ -3,12 +3,13 @@ use std::mem::take;
 
 use kvrelay::connector::Placeholder;
 use kvrelay::{Ending, Prompt, Result, TransferParams};
+use kvrelay_metrics::BufferedRecorder;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
 use crate::bridge::{Bridge, Progress, Tables};
 use crate::events::Event;
-use crate::recorder::{Sample, Samples};
+use crate::recorder::{self, Sample};
 use crate::slot::Slot;
 use crate::weights::Weights;
 use crate::wire;
@@ -49,7 +50,7 @@ fn decode_all<T: serde::de::DeserializeOwned>(messages: &[PyBackedBytes]) -> Res
 #[pyclass(frozen, module = "kvrelay._native")]
 pub(crate) struct Scheduler {
     bridge: Slot<Bridge>,
-    samples: Samples,
+    samples: BufferedRecorder,
 }
 
 #[pymethods]
@@ -61,7 +62,7 @@ impl Scheduler {
         greetings: Vec<PyBackedBytes>,
         hash_block_size: Option<u32>,
     ) -> PyResult<Self> {
-        let samples = Samples::default();
+        let samples = BufferedRecorder::default();
         let start = || Bridge::start(config, decode_all(&greetings)?, hash_block_size);
         let bridge = Slot::fill(py, || metrics::with_local_recorder(&samples, start))?;
         Ok(Self { bridge, samples })
@@ -176,7 +177,7 @@ impl Scheduler {
     }
 
     fn take_samples(&self) -> Vec<Sample> {
-        self.samples.take()
+        recorder::take_samples(&self.samples)
     }
 
     fn has_pending_work(&self) -> PyResult<bool> {

@@ -12,13 +12,13 @@ use serde_json::Value;
 use tokio::net::TcpSocket;
 
 use super::launcher::{Launched, Launcher};
-use super::metrics::Relay;
+use super::metrics::MetricsForwarder;
 use super::protocol::{Command, Event, Setup};
 use super::report::{HeldRead, Life};
 
 struct Slot {
     setup: Setup,
-    metrics: Relay,
+    metrics: MetricsForwarder,
     running: Option<Launched>,
     /// Its place in the fleet's `lives`. A restart begins a new one.
     life: usize,
@@ -71,7 +71,7 @@ impl<'a> Fleet<'a> {
         for number in 0..setup.engine.replicas.get() as usize {
             self.slots.push(Slot {
                 setup: Setup { number, ..setup.clone() },
-                metrics: Relay::default(),
+                metrics: MetricsForwarder::default(),
                 running: None,
                 life: 0,
                 health: None,

@@ -5,12 +5,12 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use kvrelay::{Error, Health, TransferParams};
+use kvrelay_metrics::Update;
 use kvrelay_testing_engine::{Demand, EngineConfig, Fate, Handling, Order, Side, Tally, Words};
 use kvrelay_testing_model::Model;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::metrics::Update;
 use super::report::HeldRead;
 use crate::scenario::PlannedRequest;
 

@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use kvrelay::connector::Status;
 use kvrelay::registry::Registry;
 use kvrelay::{Hello, Result, error};
+use kvrelay_metrics::BufferedRecorder;
 use kvrelay_testing_engine::{Engine, Findings, Progress, Shape, Tally, build_stack};
 
 use super::events::Events;
-use super::metrics::Collector;
 use super::protocol::{Command, Event, Setup, receive, send};
 use super::ranks::{FromRank, RankThreads, decode};
 use super::report::HeldRead;
@@ -129,7 +129,7 @@ struct Replica<'a> {
     engine: Engine,
     ranks: RankThreads,
     events: Option<Events>,
-    metrics: Option<Collector>,
+    metrics: Option<BufferedRecorder>,
     stall: Duration,
     /// How long it has waited since anything moved. Time spent frozen does not count.
     waited: Duration,
@@ -152,7 +152,7 @@ impl<'a> Replica<'a> {
             drop(from_ranks.send(Input::Rank(bytes)))
         })?;
         let (hellos, metrics) =
-            (inbox.hellos(ranks.len())?, setup.metrics.then(Collector::default));
+            (inbox.hellos(ranks.len())?, setup.metrics.then(BufferedRecorder::default));
         let mut engine = match &metrics {
             Some(recorder) => {
                 metrics::with_local_recorder(recorder, || Engine::new(&shape, &stack, hellos))
