@@ -75,7 +75,7 @@ pub use kvrelay_core::{
     KernelBlockId, Key, MAX_TOKENS, ManualClock, Operation, Payload, Prompt, RankId, RegionId,
     RemoteBlockId, RequestId, Result, Retention, SingleGroupProof, SourceId, TokenRanges,
     TransferParams, config, connector, ensure, error, events, geometry, hit, job, memory, plan,
-    register, registry, tier,
+    register, registry, tier, time,
 };
 pub use messages::{FailedLoad, Hello, LoadId, Pin, Report, Step};
 pub use multi::MultiConnector;

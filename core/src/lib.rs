@@ -9,6 +9,7 @@
 //! | Write a tier, which keeps prompts for later requests | [`tier`] |
 //! | Make it known by name | [`registry`] |
 //! | Tell routers what a tier holds | [`events`] |
+//! | Set a timeout, or wait | [`time`] |
 //! | Log a warning that may repeat | [`warn_limited!`] |
 //! | See what counts as a hit | [`hit`] |
 //! | See how two layouts pair | [`plan`] |
@@ -35,6 +36,7 @@ mod payload;
 pub mod plan;
 pub mod registry;
 pub mod tier;
+pub mod time;
 
 pub use cache::{
     CacheIdentity, CacheSpec, Digests, Dtype, Group, MAX_TOKENS, Retention, SingleGroupProof,

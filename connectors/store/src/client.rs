@@ -4,12 +4,11 @@
 use std::ops::ControlFlow;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
-use kvrelay_core::{Error, ErrorKind, Result, ensure, error};
+use kvrelay_core::{Error, ErrorKind, Result, ensure, error, time};
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
 use crate::{BlockStore, Delivery, ObjectName, Read, Write};
 
@@ -101,7 +100,7 @@ impl Client {
         let progress = Arc::new(Mutex::new(Progress {
             unanswered: reads.len(),
             bytes: 0,
-            deadline_from: Instant::now(),
+            deadline_from: time::now(),
         }));
         let shared = progress.clone();
         let delivery = Delivery::new(reads, move |answer| {
@@ -111,7 +110,7 @@ impl Client {
             let before = progress.bytes / BYTES_PER_DEADLINE;
             progress.bytes += answer.map_or(0, |bytes| bytes.len() as u64);
             if progress.bytes / BYTES_PER_DEADLINE > before {
-                progress.deadline_from = Instant::now();
+                progress.deadline_from = time::now();
             }
             flow
         });
@@ -149,7 +148,7 @@ impl Client {
 
     /// Waits for `retry_after`.
     pub(crate) async fn wait_to_retry(&self) {
-        tokio::time::sleep(self.retry_after).await;
+        time::sleep(self.retry_after).await;
     }
 
     /// Waits for `retry_after`, and returns whether the store then answers a read. A timeout here
@@ -157,7 +156,7 @@ impl Client {
     pub(crate) async fn wait_and_probe(&self) -> bool {
         self.wait_to_retry().await;
         let read = async { self.store.get(&[Read::new(ObjectName::PROBE, 0..1)]).await };
-        let answer = tokio::time::timeout(self.timeout, AssertUnwindSafe(read).catch_unwind());
+        let answer = time::timeout(self.timeout, AssertUnwindSafe(read).catch_unwind());
         let answers = matches!(answer.await, Ok(Ok(Ok(answers))) if answers.len() == 1);
         if answers {
             *self.last_timeout.lock() = None;
@@ -171,7 +170,7 @@ impl Client {
         operation: &str,
         call: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let now = Instant::now();
+        let now = time::now();
         self.call_from(|| now, caller, operation, call).await
     }
 
@@ -186,7 +185,7 @@ impl Client {
         // A load that was already queued at the timeout is skipped too, or each queued load would
         // wait for its own timeout in turn.
         let skips_call = |timeout: Instant| {
-            Instant::now() < timeout + self.retry_after
+            time::now() < timeout + self.retry_after
                 && caller.insists_since().is_none_or(|began| began < timeout)
         };
         if self.last_timeout.lock().is_some_and(skips_call) {
@@ -196,7 +195,7 @@ impl Client {
         let overdue = async {
             loop {
                 let deadline = start() + self.timeout;
-                tokio::time::sleep_until(deadline).await;
+                time::sleep_until(deadline).await;
                 if start() + self.timeout <= deadline {
                     return deadline;
                 }
@@ -289,12 +288,12 @@ mod tests {
         for (bytes, expected, seconds) in
             [(BYTES_PER_DEADLINE, Ok(()), 24), (1 << 10, Err(ErrorKind::TimedOut), 10)]
         {
-            let (timeout, began) = (Duration::from_secs(10), Instant::now());
+            let (timeout, began) = (Duration::from_secs(10), time::now());
             let client = Client::new(Arc::new(Slow), timeout, timeout);
             let reads = vec![Read::new(ObjectName::PROBE, 0..bytes); 4];
             let result = client.deliver(&(), reads, |_| ControlFlow::Continue(())).await;
             let result = result.map_err(|error| error.kind());
-            assert_eq!((result, began.elapsed().as_secs()), (expected, seconds));
+            assert_eq!((result, (time::now() - began).as_secs()), (expected, seconds));
         }
     }
 }

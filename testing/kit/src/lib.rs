@@ -30,7 +30,7 @@ use kvrelay_testing_engine::Side;
 pub use report::{CaseOutcome, CaseReport, Conformance, Failure};
 pub use rule::Rule;
 pub use soak::Soak;
-use subject::Subject;
+use subject::{Origin, Subject};
 
 use crate::sim::{Accelerator, Event, Setup, Trial};
 
@@ -174,7 +174,9 @@ impl Kit {
         CaseReport { name, about: case.about, outcome: case.run(name, self) }
     }
 
-    fn trial(&self, capabilities: Capabilities, setup: Setup, longest: u32) -> Trial {
+    fn trial(&self, capabilities: Capabilities, mut setup: Setup, longest: u32) -> Trial {
+        // Around a store or a transport, the built-in connector sets every deadline.
+        setup.pauses_tokio = matches!(self.subject.origin, Origin::Connector | Origin::Config(..));
         let (build, seed, patience) = (self.subject.build.clone(), self.seed, self.patience);
         Trial { build, capabilities, device: self.device.clone(), setup, longest, seed, patience }
     }

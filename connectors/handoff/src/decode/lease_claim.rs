@@ -126,7 +126,7 @@ impl Drop for SpareLeases {
         let delay = self.delay;
         self.runtime.spawn(async move {
             if !delay.is_zero() {
-                tokio::time::sleep(delay).await;
+                kvrelay_core::time::sleep(delay).await;
             }
             for LeaseRef { address, id, .. } in leases {
                 release(&Client::new(address, settings.clone()), id, None).await;
@@ -190,7 +190,7 @@ impl ClaimTask {
 
         let interval = (valid_for / RENEWALS_PER_LEASE).max(SHORTEST_RENEWAL);
         let mut missed = 0;
-        while tokio::time::timeout(interval, &mut released).await.is_err() {
+        while kvrelay_core::time::timeout(interval, &mut released).await.is_err() {
             match self.peer.client.call::<Duration>(&request).await {
                 Ok(_) => {
                     missed = 0;

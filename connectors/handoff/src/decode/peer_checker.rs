@@ -101,7 +101,7 @@ impl PeerChecker {
                 RECHECK_INTERVAL
             };
             link.set_status(worst);
-            tokio::time::sleep(interval).await;
+            kvrelay_core::time::sleep(interval).await;
         }
     }
 

@@ -99,7 +99,7 @@ impl<Info> PeerTable<Info> {
     pub(super) async fn forget_idle(&self) {
         let ttl = self.settings.peer_ttl;
         loop {
-            tokio::time::sleep(ttl / 4).await;
+            kvrelay_core::time::sleep(ttl / 4).await;
             let now = self.clock.now();
             self.table
                 .lock()

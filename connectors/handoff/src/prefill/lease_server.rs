@@ -64,7 +64,7 @@ impl LeaseServer {
 
     pub(crate) async fn expire_leases(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(self.expiry_interval).await;
+            kvrelay_core::time::sleep(self.expiry_interval).await;
             // Count while holding the lock, so that an engine that sees the blocks freed also sees
             // the count.
             let mut leases = self.leases.lock();

@@ -131,7 +131,7 @@ impl RankServer {
                 arrived.await;
             }
         };
-        let answer = tokio::time::timeout(self.max_wait, arrival).await;
+        let answer = kvrelay_core::time::timeout(self.max_wait, arrival).await;
         answer.unwrap_or_else(|_| {
             Err(error!(TimedOut, "the lease did not reach this rank within {:?}", self.max_wait))
         })

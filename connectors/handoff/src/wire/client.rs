@@ -4,13 +4,13 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kvrelay_core::time::{now, sleep, timeout};
 use kvrelay_core::{Error, Result, ensure, error};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io;
 use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::time::{Instant, sleep, timeout};
 
 use super::limits::MAX_REPLY_BYTES;
 use super::{Address, Connection, Refusal, is_loopback};
@@ -87,15 +87,15 @@ impl Client {
     /// unanswered, which would look like a dead machine.
     pub(crate) async fn until_gone(&self) {
         let HandoffSettings { network, peer_timeout, max_silence, .. } = &*self.settings;
-        let mut last_seen = Instant::now();
-        while last_seen.elapsed() < *max_silence {
+        let mut last_seen = now();
+        while now() - last_seen < *max_silence {
             let pause = sleep(LIVENESS_INTERVAL);
             match timeout(*peer_timeout, network.connect(&self.address.host, self.address.port))
                 .await
             {
                 Ok(Ok(mut stream)) => {
                     let _closed_or_broken = io::copy(&mut stream, &mut io::sink()).await;
-                    last_seen = Instant::now();
+                    last_seen = now();
                 }
                 Ok(Err(cause)) if cause.kind() == ErrorKind::ConnectionRefused => return,
                 Ok(Err(_)) | Err(_) => {}

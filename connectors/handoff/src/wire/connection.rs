@@ -114,7 +114,7 @@ impl Connection {
             let read = if buffered {
                 read.await
             } else {
-                tokio::time::timeout(max_wait, read).await.map_err(silent)?
+                kvrelay_core::time::timeout(max_wait, read).await.map_err(silent)?
             };
             match read.map_err(connection_error)? {
                 0 => break,

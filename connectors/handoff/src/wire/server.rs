@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use kvrelay_core::time::{sleep, timeout};
 use kvrelay_core::{Result, error};
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
-use tokio::time::timeout;
 
 use super::limits::{MAX_CONNECTIONS, MAX_REQUEST_BYTES};
 use super::network::{BoundPort, Stream};
@@ -78,7 +78,7 @@ impl Listener {
                     // Unauthenticated connections must not take the last file descriptors from real
                     // peers.
                     unauthenticated.evict_older_half();
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                    sleep(ACCEPT_PAUSE).await;
                 }
             }
         }

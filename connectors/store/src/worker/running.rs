@@ -2,12 +2,12 @@
 
 use std::ops::Deref;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use kvrelay_core::job::Job;
 use kvrelay_core::{Error, Payload, Result, ensure, error};
 use serde::de::DeserializeOwned;
 use tokio::sync::{RwLock, Semaphore};
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
@@ -47,7 +47,7 @@ impl<J: Deref<Target = Job> + Send + Sync + 'static> RunningJob<J> {
 
     /// Makes the job call the store even if an earlier job has just timed out.
     pub(super) fn ignoring_backoff(self) -> Self {
-        Self { insists_since: Some(Instant::now()), ..self }
+        Self { insists_since: Some(kvrelay_core::time::now()), ..self }
     }
 
     pub(super) fn orders<T: DeserializeOwned>(&self) -> Result<Vec<T>> {

@@ -16,7 +16,7 @@ use super::monitor::Watch;
 use super::probe::{Controls, Probe, Treatment};
 use super::process::Process;
 use super::rank::Station;
-use super::setup::Placement;
+use super::setup::Setup;
 use super::waiting::load_timeout;
 
 pub(super) struct Node {
@@ -36,7 +36,7 @@ impl Node {
     pub(super) fn start(
         shape: &Shape,
         connector: Box<dyn Connector>,
-        placement: Placement,
+        setup: &Setup,
         device: &Arc<dyn Device>,
         watch: &Arc<Watch>,
         rng: &mut Rng,
@@ -49,9 +49,12 @@ impl Node {
         // Faults strike the first of two twins, so that the other can take over.
         let (first, twin) = (probe(), probe());
         let controls = first.controls.clone();
-        let stack =
-            placement.stack(first, twin).with_load_timeout(load_timeout(&connector.capabilities()));
-        let mut origin = || Duration::from_secs(3600 * rng.u64(..1000));
+        let stack = setup
+            .placement
+            .stack(first, twin)
+            .with_load_timeout(load_timeout(&connector.capabilities()));
+        let mut start_process =
+            || Process::start(Duration::from_secs(3600 * rng.u64(..1000)), setup.pauses_tokio);
 
         let ranks = (0..shape.ranks()).map(|id| {
             watch.beat();
@@ -59,7 +62,7 @@ impl Node {
                 shape,
                 &stack,
                 id,
-                origin(),
+                start_process()?,
                 SimulatedDevice::new(device.clone(), watch.clone()),
             )
         });
@@ -67,7 +70,7 @@ impl Node {
         let sizes =
             hellos.iter().map(|hello| rmp_serde::to_vec(hello).map_or(0, |bytes| bytes.len()));
         let hello_bytes = sizes.max().unwrap_or(0);
-        let process = Process::start(origin())?;
+        let process = start_process()?;
         let engine = Engine::new(shape, &process.host(&stack)?, hellos)?;
         Ok(Self { engine, process, stations, controls, frozen: false, maimed: false, hello_bytes })
     }

@@ -224,7 +224,7 @@ impl Simulator {
         Ok(slot.insert(Node::start(
             shape,
             connector,
-            self.setup.placement,
+            &self.setup,
             &self.device,
             &self.watch,
             &mut self.rng,

@@ -1,36 +1,73 @@
-//! A simulated process: its clock and its I/O move only when the simulator moves them.
+//! A simulated process: a clock, timers and a tokio runtime that move only when told to.
 
-use std::sync::mpsc;
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use kvrelay::connector::Runtime;
+use kvrelay::time::SimulatedTime;
 use kvrelay::{ManualClock, Result, Stack, error};
-use tokio::sync::oneshot;
 use tokio::task::yield_now;
 
-/// A blocking call that outlasts its process by this long is left behind.
+/// How long a dying process waits for a `spawn_blocking` call before it abandons the thread.
 const LONGEST_EXIT: Duration = Duration::from_secs(1);
+/// An idle blocking thread exits after this. Once all have exited, no blocking call is running.
+const BLOCKING_KEEP_ALIVE: Duration = Duration::from_millis(5);
 
+/// Stands for the operating-system process of one scheduler or one rank.
 pub(super) struct Process {
     runtime: Option<tokio::runtime::Runtime>,
+    /// What `Context::clock` reads. It moves at once, also while the process is frozen.
     clock: ManualClock,
-    /// Time that has passed and that its timers have yet to see.
-    unseen: Duration,
+    /// What `kvrelay::time` reads. It catches up in the process's next turn.
+    timers: SimulatedTime,
+    timers_behind: Duration,
+    /// Whether tokio's own timers follow `timers` too.
+    #[cfg(feature = "paused-time")]
+    pauses_tokio: bool,
+    blocking_threads: Arc<AtomicUsize>,
 }
 
 impl Process {
-    /// Its clock starts `origin` ahead, so that a reading means nothing in another process.
-    pub(super) fn start(origin: Duration) -> Result<Self> {
-        let runtime =
-            tokio::runtime::Builder::new_current_thread().enable_all().start_paused(true).build();
-        let runtime =
-            runtime.map_err(|cause| error!(Unavailable, "cannot start a runtime: {cause}"))?;
+    /// The clock starts `origin` ahead, so that a reading means nothing in another process.
+    /// `pauses_tokio` has an effect only with the feature `paused-time`.
+    #[cfg_attr(not(feature = "paused-time"), expect(unused_variables))]
+    pub(super) fn start(origin: Duration, pauses_tokio: bool) -> Result<Self> {
+        let (timers, blocking_threads) = (SimulatedTime::default(), Arc::new(AtomicUsize::new(0)));
+        let (thread_timers, spawned, stopped) =
+            (timers.clone(), blocking_threads.clone(), blocking_threads.clone());
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        builder
+            .enable_all()
+            .thread_keep_alive(BLOCKING_KEEP_ALIVE)
+            // Unlike `on_thread_start`, this hook runs before `spawn_blocking` returns.
+            .thread_name_fn(move || {
+                spawned.fetch_add(1, Ordering::SeqCst);
+                "kvrelay-blocking".to_owned()
+            })
+            .on_thread_start(move || SimulatedTime::set_for_thread(Some(thread_timers.clone())))
+            .on_thread_stop(move || {
+                stopped.fetch_sub(1, Ordering::SeqCst);
+            });
+        #[cfg(feature = "paused-time")]
+        builder.start_paused(pauses_tokio);
+        let runtime = builder
+            .build()
+            .map_err(|cause| error!(Unavailable, "cannot start a runtime").with_source(cause))?;
         let clock = ManualClock::default();
         clock.advance(origin);
-        Ok(Self { runtime: Some(runtime), clock, unseen: Duration::ZERO })
+        Ok(Self {
+            runtime: Some(runtime),
+            clock,
+            timers,
+            timers_behind: Duration::ZERO,
+            #[cfg(feature = "paused-time")]
+            pauses_tokio,
+            blocking_threads,
+        })
     }
 
-    /// `stack`, to be run in this process.
+    /// A copy of `stack` that uses this process's clock and runtime.
     pub(super) fn host(&self, stack: &Stack) -> Result<Stack> {
         let _inside = self.runtime.as_ref().map(tokio::runtime::Runtime::enter);
         Ok(stack.clone().with_clock(self.clock.clone()).with_runtime(Runtime::current()?))
@@ -38,60 +75,104 @@ impl Process {
 
     pub(super) fn pass(&mut self, time: Duration) {
         self.clock.advance(time);
-        self.unseen += time;
+        self.timers_behind += time;
     }
 
-    /// Runs the tasks that are ready, and those that waiting input wakes: one hop of a conversation.
+    /// Runs the tasks that are ready, and then those that I/O or a timer wakes. That carries a
+    /// conversation between two processes about one message further.
     pub(super) fn turn(&mut self) {
-        let unseen = std::mem::take(&mut self.unseen);
-        // An idle runtime must see the time too: a connector may have noted a moment on its clock.
-        let busy = self
-            .runtime
-            .as_ref()
-            .filter(|runtime| !unseen.is_zero() || runtime.metrics().num_alive_tasks() > 0);
-        let Some(runtime) = busy else { return };
-        // It yields and never sleeps, since a paused runtime that sleeps skips to its next timer.
+        let Some(runtime) = &self.runtime else { return };
+        let passed = std::mem::take(&mut self.timers_behind);
+        if passed.is_zero() && runtime.metrics().num_alive_tasks() == 0 {
+            return;
+        }
+        self.timers.advance(passed);
+        SimulatedTime::set_for_thread(Some(self.timers.clone()));
         runtime.block_on(async {
-            if unseen.is_zero() {
-                yield_now().await
-            } else {
-                tokio::time::advance(unseen).await
-            }
+            self.poll_io(passed).await;
+            self.timers.fire_timers();
             yield_now().await;
         });
+        SimulatedTime::set_for_thread(None);
     }
 
-    /// Runs it until its `spawn_blocking` calls have returned, or have taken too long.
+    /// Yields once, and moves tokio's timers if they are paused. It must never sleep: a paused
+    /// runtime that sleeps skips to its next timer.
+    #[cfg_attr(not(feature = "paused-time"), expect(unused_variables))]
+    async fn poll_io(&self, passed: Duration) {
+        #[cfg(feature = "paused-time")]
+        if self.pauses_tokio && !passed.is_zero() {
+            return tokio::time::advance(passed).await;
+        }
+        yield_now().await;
+    }
+
+    /// Takes turns until no `spawn_blocking` call is running, or for at most [`LONGEST_EXIT`].
     pub(super) fn finish_blocking_calls(&mut self) {
-        let Some(runtime) = &self.runtime else { return };
-        let ((finished, has_finished), (give_up, given_up)) =
-            (mpsc::channel::<()>(), oneshot::channel::<()>());
-        std::thread::scope(|scope| {
-            let timer = scope.spawn(move || {
-                let _ = has_finished.recv_timeout(LONGEST_EXIT);
-                drop(give_up);
-            });
-            // Paused time skips ahead only when no blocking call is under way.
-            runtime.block_on(async {
-                tokio::select! {
-                    () = tokio::time::sleep(Duration::from_millis(1)) => {}
-                    _ = given_up => {}
-                }
-            });
-            drop(finished);
-            let _ = timer.join();
-        });
+        let started = Instant::now();
+        while self.blocking_threads.load(Ordering::SeqCst) > 0 && started.elapsed() < LONGEST_EXIT {
+            std::thread::sleep(BLOCKING_KEEP_ALIVE / 10);
+            self.turn();
+        }
     }
 
-    /// Ends its tasks where they stand. Their sockets close, and nobody is told more.
+    /// Drops every task where it stands. Peers see only that the sockets close.
     pub(super) fn kill(&mut self) {
-        // It joins its blocking threads: detaching one as it exits can crash in glibc.
-        self.runtime.take().into_iter().for_each(|runtime| runtime.shutdown_timeout(LONGEST_EXIT));
+        if let Some(runtime) = self.runtime.take() {
+            // This joins the blocking threads. Detaching one as it exits can crash in glibc.
+            runtime.shutdown_timeout(LONGEST_EXIT);
+        }
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
         self.kill();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    fn wakes_after_an_hour(pauses_tokio: bool, sleep: impl Future<Output = ()> + Send + 'static) {
+        let mut process = Process::start(Duration::ZERO, pauses_tokio).unwrap();
+        let task = process.runtime.as_ref().unwrap().spawn(sleep);
+        for time in [Duration::ZERO, HOUR / 2, HOUR] {
+            assert!(!task.is_finished());
+            process.pass(time);
+            process.turn();
+        }
+        assert!(task.is_finished());
+    }
+
+    #[test]
+    fn kvrelays_timers_follow_simulated_time() {
+        wakes_after_an_hour(false, async { kvrelay::time::sleep(HOUR).await });
+    }
+
+    #[test]
+    #[cfg(feature = "paused-time")]
+    fn tokios_timers_follow_it_when_they_are_paused() {
+        wakes_after_an_hour(true, async { tokio::time::sleep(HOUR).await });
+    }
+
+    #[test]
+    fn a_blocking_call_is_counted_at_once_and_sees_simulated_time() {
+        let mut process = Process::start(Duration::ZERO, false).unwrap();
+        process.pass(HOUR);
+        process.turn();
+        let ((release, released), (tell, told)) = (mpsc::channel::<()>(), mpsc::channel());
+        process.runtime.as_ref().unwrap().spawn_blocking(move || {
+            let _ = released.recv();
+            tell.send(kvrelay::time::now())
+        });
+        assert_eq!(process.blocking_threads.load(Ordering::SeqCst), 1);
+        drop(release);
+        assert!(told.recv().unwrap() > Instant::now() + HOUR / 2);
     }
 }

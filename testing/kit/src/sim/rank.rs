@@ -42,10 +42,9 @@ impl Station {
         shape: &Shape,
         stack: &Stack,
         id: u32,
-        origin: Duration,
+        process: Process,
         device: SimulatedDevice,
     ) -> Result<(Self, Hello)> {
-        let process = Process::start(origin)?;
         let rank =
             Rank::on_device(shape, &process.host(stack)?, id, device.real.clone(), device.clone())?;
         let hello = rank.worker.hello();

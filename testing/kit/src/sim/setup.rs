@@ -58,6 +58,8 @@ pub(crate) struct Setup {
     pub(crate) may_refuse: bool,
     /// Also counts sleeps, copies and the bytes of the handshake.
     pub(crate) thrifty: bool,
+    /// With the feature `paused-time`, tokio's own timers follow simulated time too.
+    pub(crate) pauses_tokio: bool,
 }
 
 impl Setup {
@@ -74,6 +76,7 @@ impl Setup {
             short_loads: false,
             may_refuse: false,
             thrifty: false,
+            pauses_tokio: false,
         }
     }
 
