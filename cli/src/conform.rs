@@ -27,7 +27,7 @@ pub(crate) struct Args {
     /// Chooses the tokens, the order of messages and the random traffic [default: KVRELAY_SEED, or 0].
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// Serves so many random requests under faults, instead of running the cases.
+    /// Serves this many random requests under faults, instead of running the cases.
     #[arg(long, value_name = "N", conflicts_with_all = ["only", "quick"], value_parser = whole::<1, { u64::MAX }>)]
     soak: Option<u64>,
     /// Where the engines keep their KV.
@@ -61,7 +61,10 @@ impl Memory {
 }
 
 pub(crate) fn conform(args: Args, registry: Registry) -> Result<ExitCode> {
-    let kit = args.seed.into_iter().fold(Kit::config_file(&args.config, registry)?, Kit::seed);
+    let mut kit = Kit::config_file(&args.config, registry)?;
+    if let Some(seed) = args.seed {
+        kit = kit.seed(seed);
+    }
     let kit = args.device.give_to(if args.quick { kit.quick() } else { kit })?;
     let (cases, output) = (cases_with(args.only.as_deref())?, take_stdout()?);
     kit.try_to_start().map_err(|error| error.context(args.config.display()))?;
@@ -100,5 +103,6 @@ pub(crate) fn take_stdout() -> Result<File> {
         rustix::stdio::dup2_stdout(std::io::stderr())?;
         std::io::Result::Ok(output.into())
     };
-    take().map_err(|cause| error!(Unavailable, "cannot keep the standard output: {cause}"))
+    take()
+        .map_err(|cause| error!(Unavailable, "cannot keep the standard output").with_source(cause))
 }

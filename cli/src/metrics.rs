@@ -11,7 +11,7 @@ use std::time::Duration;
 use kvrelay::{Result, error};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
-/// Every histogram is of seconds.
+/// Every histogram measures seconds.
 const BUCKETS: [f64; 13] =
     [1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0];
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
@@ -25,22 +25,22 @@ pub(crate) struct Server {
 impl Server {
     /// Becomes the process's recorder. `address` is a host's name or IP address, and a port.
     pub(crate) fn start(address: &str) -> Result<Self> {
-        let refusal = |cause: &dyn std::fmt::Display| {
-            error!(Config, "--metrics: cannot serve on {address}: {cause}")
+        let refusal = |cause: Box<dyn std::error::Error + Send + Sync>| {
+            error!(Config, "--metrics: cannot serve on {address}").with_source(cause)
         };
         let resolved = address.to_socket_addrs().map_err(|cause| {
-            refusal(&format_args!("{cause}. Give HOST:PORT, as in localhost:9400"))
+            refusal(format!("{cause}. Give HOST:PORT, as in localhost:9400").into())
         })?;
         // Only one address of a name is bound, and a scraper is more likely to reach the IPv4 one.
         let mut resolved: Vec<_> = resolved.collect();
         resolved.sort_by_key(SocketAddr::is_ipv6);
-        let first = resolved.first().ok_or_else(|| refusal(&"the name has no address"))?;
-        let listener = TcpListener::bind(first).map_err(|cause| refusal(&cause))?;
-        let bound = listener.local_addr().map_err(|cause| refusal(&cause))?;
+        let first = resolved.first().ok_or_else(|| refusal("the name has no address".into()))?;
+        let listener = TcpListener::bind(first).map_err(|cause| refusal(cause.into()))?;
+        let bound = listener.local_addr().map_err(|cause| refusal(cause.into()))?;
         let metrics = PrometheusBuilder::new()
             .set_buckets(&BUCKETS)
             .and_then(PrometheusBuilder::install_recorder)
-            .map_err(|cause| refusal(&cause))?;
+            .map_err(|cause| refusal(cause.into()))?;
         let (run_is_over, (scraped, final_scrapes)) =
             (Arc::new(AtomicBool::new(false)), mpsc::channel());
         let is_over = run_is_over.clone();
@@ -51,7 +51,7 @@ impl Server {
                 }
             }
         };
-        std::thread::Builder::new().spawn(serve).map_err(|cause| refusal(&cause))?;
+        std::thread::Builder::new().spawn(serve).map_err(|cause| refusal(cause.into()))?;
         eprintln!("metrics: http://{bound}/metrics");
         Ok(Self { run_is_over, final_scrapes })
     }
@@ -71,7 +71,7 @@ impl Server {
     }
 }
 
-/// Says whether the client got the final figures.
+/// Answers one HTTP request. Returns whether the client got the final figures.
 fn answer(
     mut client: &TcpStream,
     metrics: &PrometheusHandle,

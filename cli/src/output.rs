@@ -17,14 +17,14 @@ pub(crate) fn show<T: Serialize>(
     output: impl Write,
     value: &T,
     json: bool,
-    for_people: fn(&T) -> String,
+    as_text: fn(&T) -> String,
 ) -> Result<()> {
-    if json { write_json(output, value) } else { write_out(output, &for_people(value)) }
+    if json { write_json(output, value) } else { write_out(output, &as_text(value)) }
 }
 
 pub(crate) fn write_json(output: impl Write, value: &impl Serialize) -> Result<()> {
     let text = serde_json::to_string_pretty(value)
-        .map_err(|cause| error!(Unavailable, "cannot write the result: {cause}"))?;
+        .map_err(|cause| error!(Unavailable, "cannot write the result").with_source(cause))?;
     write_out(output, &text)
 }
 
@@ -32,7 +32,7 @@ pub(crate) fn write_out(mut output: impl Write, text: &str) -> Result<()> {
     match writeln!(output, "{text}") {
         // A reader such as `head` has seen enough.
         Err(cause) if cause.kind() != ErrorKind::BrokenPipe => {
-            Err(error!(Unavailable, "cannot write the result: {cause}"))
+            Err(error!(Unavailable, "cannot write the result").with_source(cause))
         }
         _ => Ok(()),
     }

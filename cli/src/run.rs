@@ -34,16 +34,22 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args, registry: Registry) -> Result<ExitCode> {
-    let scenario =
-        args.limit.into_iter().fold(Scenario::from_file(&args.scenario)?, Scenario::limit);
-    let scenario = args.trace.as_deref().into_iter().try_fold(scenario, Scenario::trace)?;
+    let mut scenario = Scenario::from_file(&args.scenario)?;
+    if let Some(limit) = args.limit {
+        scenario = scenario.limit(limit);
+    }
+    if let Some(trace) = &args.trace {
+        scenario = scenario.trace(trace)?;
+    }
 
     let launcher = launcher(registry)?;
     let metrics = args.metrics.as_deref().map(metrics::Server::start).transpose()?;
     let launcher = if metrics.is_some() { launcher.with_metrics() } else { launcher };
 
     let report = serve(&scenario, &launcher, args.json);
-    metrics.iter().for_each(metrics::Server::run_has_ended);
+    if let Some(metrics) = &metrics {
+        metrics.run_has_ended();
+    }
 
     let report = report.map_err(|error| error.context(args.scenario.display()))?;
     let status = conclude(&report, args.json)?;
@@ -56,7 +62,7 @@ pub(crate) fn run(args: Args, registry: Registry) -> Result<ExitCode> {
 /// Starts each replica as a process of this program.
 pub(crate) fn launcher(registry: Registry) -> Result<Launcher> {
     let program = std::env::current_exe().map_err(|cause| {
-        error!(Unavailable, "cannot find this program to start its replicas: {cause}")
+        error!(Unavailable, "cannot find this program to start its replicas").with_source(cause)
     })?;
     Ok(Launcher::processes(registry, program, ["replica"]))
 }
@@ -71,7 +77,11 @@ pub(crate) fn serve(scenario: &Scenario, launcher: &Launcher, quietly: bool) -> 
 /// Prints the report, and gives the exit status that it calls for.
 pub(crate) fn conclude(report: &RunReport, json: bool) -> Result<ExitCode> {
     show(stdout(), report, json, print::report)?;
-    report.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-    report.errors.iter().for_each(|error| eprintln!("error: {error}"));
+    for warning in &report.warnings {
+        eprintln!("warning: {warning}");
+    }
+    for error in &report.errors {
+        eprintln!("error: {error}");
+    }
     Ok(if report.is_ok() { ExitCode::SUCCESS } else { ExitCode::from(EXIT_FAULT_FOUND) })
 }

@@ -13,7 +13,7 @@ use serde::Serialize;
 use crate::{EXIT_FAULT_FOUND, progress_bar, show};
 
 /// A store that does not answer one call within this has hung.
-const PATIENCE: Duration = Duration::from_secs(600);
+const STORE_TIMEOUT: Duration = Duration::from_secs(600);
 const DELETES_PER_CALL: usize = 1000;
 
 #[derive(clap::Args)]
@@ -47,13 +47,14 @@ enum Action {
 struct Prune {
     /// The url of a StoreConnector.
     url: String,
-    /// Those whose checksums fail, and whatever stands in the place of an object or of its folder.
+    /// Deletes objects whose checksums fail, and whatever stands in the place of an object or of
+    /// its folder.
     #[arg(long, group = "what")]
     damaged: bool,
-    /// Those older than this, as in 90s, 30m, 12h or 7d.
+    /// Deletes objects older than this, as in 90s, 30m, 12h or 7d.
     #[arg(long, group = "what", value_name = "AGE", value_parser = parse_age)]
     older_than: Option<Duration>,
-    /// The oldest, until the rest take at most this, as in 500e9.
+    /// Deletes the oldest objects, until the rest take at most this, as in 500e9.
     #[arg(long, group = "what", value_name = "BYTES", value_parser = parse_bytes)]
     max_bytes: Option<u64>,
     /// Says what would go, and deletes nothing.
@@ -80,7 +81,8 @@ struct Verified {
     sound: u64,
     newer: u64,
     damaged: Vec<String>,
-    /// A sentence for each. One in an object's place is also among the damaged.
+    /// A sentence for each file or folder that blocks an object's path. A blocked object is also in
+    /// `damaged`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     obstacles: Vec<String>,
 }
@@ -122,14 +124,15 @@ struct Store {
 impl Store {
     fn open(url: &str, quiet: bool) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime =
-            runtime.map_err(|cause| error!(Unavailable, "cannot start a runtime: {cause}"))?;
+        let runtime = runtime
+            .map_err(|cause| error!(Unavailable, "cannot start a runtime").with_source(cause))?;
         Ok(Self { inventory: Inventory::open(url)?, runtime, quiet })
     }
 
     fn wait<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        let answer = self.runtime.block_on(async { tokio::time::timeout(PATIENCE, call).await });
-        answer.map_err(|_| error!(TimedOut, "the store has not answered for {PATIENCE:?}"))?
+        let answer =
+            self.runtime.block_on(async { tokio::time::timeout(STORE_TIMEOUT, call).await });
+        answer.map_err(|_| error!(TimedOut, "the store has not answered for {STORE_TIMEOUT:?}"))?
     }
 
     fn conditions(&self, objects: &[ObjectInfo]) -> Result<Vec<Condition>> {
@@ -161,7 +164,7 @@ impl Store {
         }
         objects.sort_by_key(|object| std::cmp::Reverse(object.written));
         let conditions = if wanted.damaged { self.conditions(&objects)? } else { Vec::new() };
-        let (mut doomed, mut bytes_deleted, mut bytes_left, mut is_full) =
+        let (mut to_delete, mut bytes_deleted, mut bytes_left, mut is_full) =
             (Vec::new(), 0, 0, false);
         for (place, object) in objects.iter().enumerate() {
             let unwanted = conditions.get(place) == Some(&Condition::Damaged)
@@ -169,18 +172,18 @@ impl Store {
             is_full |=
                 !unwanted && wanted.max_bytes.is_some_and(|most| bytes_left + object.size > most);
             if (unwanted || is_full) && self.wait(self.inventory.may_delete(object.name))? {
-                doomed.push(object.name);
+                to_delete.push(object.name);
                 bytes_deleted += object.size;
             } else {
                 bytes_left += object.size;
             }
         }
-        for names in doomed.chunks(DELETES_PER_CALL).filter(|_| !wanted.dry_run) {
+        for names in to_delete.chunks(DELETES_PER_CALL).filter(|_| !wanted.dry_run) {
             self.wait(self.inventory.delete(names))?;
         }
         let obstacles =
             if wanted.damaged { self.wait(self.inventory.obstacles())? } else { Vec::new() };
-        let deleted = doomed.len() + obstacles.len();
+        let deleted = to_delete.len() + obstacles.len();
         for obstacle in obstacles.into_iter().filter(|_| !wanted.dry_run) {
             self.wait(self.inventory.clear(obstacle))?;
         }

@@ -16,7 +16,7 @@ const AS_COMMAND: &str = "KVRELAY_TEST_AS_COMMAND";
 kvrelay::register!(Registration::building::<Described, OffloadingConnector>("Described"));
 kvrelay::register!(Registration::building::<Silent, OffloadingConnector>("Silent"));
 
-/// A tier that comes in shelves.
+/// A tier that comes in segments.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Described {
@@ -33,8 +33,8 @@ impl FromConfig<OffloadingConnector> for Described {
     }
 
     fn from_config(config: Self, _: Role) -> Result<OffloadingConnector> {
-        let shelves = std::iter::successors(Some(&config), |shelf| shelf.more.as_deref());
-        OffloadingConnector::new(shelves.map(|shelf| shelf.megabytes.get() << 20).sum())
+        let segments = std::iter::successors(Some(&config), |segment| segment.more.as_deref());
+        OffloadingConnector::new(segments.map(|segment| segment.megabytes.get() << 20).sum())
     }
 }
 
@@ -71,7 +71,7 @@ fn stack(connector: &str, extra: Value) -> Value {
 
 fn it_is_listed() {
     let linked = kvrelay(&["connectors", "--json"]);
-    for (name, about) in [("Described", "A tier that comes in shelves."), ("Silent", "")] {
+    for (name, about) in [("Described", "A tier that comes in segments."), ("Silent", "")] {
         let entry = json!({"name": name, "about": about});
         assert!(linked["connectors"].as_array().unwrap().contains(&entry), "{linked}");
     }

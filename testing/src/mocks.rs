@@ -20,14 +20,14 @@
 //! # layout.layer(Layer::new("layers.0", GroupId::new(0), parts));
 //! # let memory = unsafe { RankMemory::new(layout.build()?, Host, &[pool.as_ptr()], pool) }?;
 //!
-//! let (mut decider, mut mover) = (MockSchedulerConnector::new(), MockWorkerConnector::new());
+//! let (mut scheduler_mock, mut worker_mock) = (MockSchedulerConnector::new(), MockWorkerConnector::new());
 //! let offered = cache.needs(32);
-//! decider.expect_attach().returning(|_, _| Ok(()));
-//! decider.expect_add_request().returning(|_| Intent::default());
-//! decider.expect_lookup().returning(move |_| Lookup::from(Offer::new(offered.clone())));
-//! mover.expect_attach().returning(|_| Ok(Payload::default()));
+//! scheduler_mock.expect_attach().returning(|_, _| Ok(()));
+//! scheduler_mock.expect_add_request().returning(|_| Intent::default());
+//! scheduler_mock.expect_lookup().returning(move |_| Lookup::from(Offer::new(offered.clone())));
+//! worker_mock.expect_attach().returning(|_| Ok(Payload::default()));
 //!
-//! let stack = Stack::new(MockConnector::of("mock", decider, [mover]));
+//! let stack = Stack::new(MockConnector::of("mock", scheduler_mock, [worker_mock]));
 //! let worker = Worker::new(&stack, &cache, RankId::new(0), memory)?;
 //! let mut scheduler = Scheduler::builder(&stack, &cache).build(vec![worker.hello()])?;
 //! let request = scheduler.add_request("chat", Prompt::new([7; 40]), Default::default())?;
@@ -156,8 +156,8 @@ mock! {
     }
 }
 
-/// The halves that have not been built yet.
-struct Halves {
+/// The scheduler and worker connectors that have not been built yet.
+struct Unbuilt {
     scheduler: Option<MockSchedulerConnector>,
     workers: Vec<Option<MockWorkerConnector>>,
 }
@@ -171,27 +171,29 @@ impl MockConnector {
         workers: impl IntoIterator<Item = MockWorkerConnector>,
     ) -> Self {
         let workers = workers.into_iter().map(Some).collect();
-        Self::sharing(name, &Arc::new(Mutex::new(Halves { scheduler: Some(scheduler), workers })))
+        Self::sharing(name, &Arc::new(Mutex::new(Unbuilt { scheduler: Some(scheduler), workers })))
     }
 
-    fn sharing(name: &str, halves: &Arc<Mutex<Halves>>) -> Self {
+    fn sharing(name: &str, unbuilt: &Arc<Mutex<Unbuilt>>) -> Self {
         let mut mock = Self::new();
         mock.expect_name().return_const(name.to_owned());
         mock.expect_capabilities().return_const(Capabilities::default());
-        let (name, shared) = (name.to_owned(), halves.clone());
+        let (name, shared) = (name.to_owned(), unbuilt.clone());
         mock.expect_clone().returning(move || Self::sharing(&name, &shared));
-        let shared = halves.clone();
+        let shared = unbuilt.clone();
         mock.expect_scheduler().returning(move |_| match shared.lock().scheduler.take() {
-            Some(half) => Ok(Box::new(half)),
-            None => Err(error!(Misuse, "the mock has no scheduler half left")),
+            Some(connector) => Ok(Box::new(connector)),
+            None => Err(error!(Misuse, "the mock has no scheduler connector left")),
         });
-        let shared = halves.clone();
+        let shared = unbuilt.clone();
         mock.expect_worker().returning(move |context| {
             match shared.lock().workers.get_mut(context.rank().index()).and_then(Option::take) {
-                Some(half) => Ok(Box::new(half)),
-                None => {
-                    Err(error!(Misuse, "the mock has no half left for rank {}", context.rank()))
-                }
+                Some(connector) => Ok(Box::new(connector)),
+                None => Err(error!(
+                    Misuse,
+                    "the mock has no worker connector left for rank {}",
+                    context.rank()
+                )),
             }
         });
         mock

@@ -10,24 +10,24 @@ use kvrelay::{RegionId, Result, error};
 use kvrelay_cuda::Cuda;
 use serde::Serialize;
 
-/// The best of so many counts.
+/// Each copy is timed this many times, and the best time counts.
 const REPEATS: usize = 5;
 /// 16 tokens of 8 heads, each with 256 bytes of K and of V.
 const PAGE: u64 = 64 << 10;
 
-/// Pages that lie in order on the host, and are scattered on the GPU.
+/// One way to copy a buffer: as pages that lie in order on the host, and are scattered on the GPU.
 #[derive(Clone, Copy)]
-struct Shape {
+struct CopyPattern {
     name: &'static str,
-    /// With none, all the bytes are one page.
+    /// The bytes of a page. With `None`, the whole buffer is one page.
     page: Option<u64>,
-    /// A page is so many rows of runs of so many bytes, transposed.
+    /// Transposes each page: its number of rows, and the bytes of each run in a row.
     transposed: Option<(u64, u64)>,
     pinned: bool,
     batches: bool,
 }
 
-const PAGES: Shape = Shape {
+const PAGES: CopyPattern = CopyPattern {
     name: "pages of 64 KiB (offload)",
     page: Some(PAGE),
     transposed: None,
@@ -35,19 +35,23 @@ const PAGES: Shape = Shape {
     batches: true,
 };
 
-const SHAPES: [Shape; 7] = [
-    Shape { name: "one pinned copy", page: None, ..PAGES },
+const PATTERNS: [CopyPattern; 7] = [
+    CopyPattern { name: "one pinned copy", page: None, ..PAGES },
     PAGES,
-    Shape { name: "the same, without batches", batches: false, ..PAGES },
-    Shape { name: "pages of 8 KiB", page: Some(8 << 10), ..PAGES },
-    Shape { name: "pages of 64 KiB, not pinned", pinned: false, ..PAGES },
-    Shape {
+    CopyPattern { name: "the same, without batches", batches: false, ..PAGES },
+    CopyPattern { name: "pages of 8 KiB", page: Some(8 << 10), ..PAGES },
+    CopyPattern { name: "pages of 64 KiB, not pinned", pinned: false, ..PAGES },
+    CopyPattern {
         name: "the same, reshaped in runs of 256 B (store)",
         pinned: false,
         transposed: Some((16, 256)),
         ..PAGES
     },
-    Shape { name: "transposed in runs of 2 B (conv state)", transposed: Some((4, 2)), ..PAGES },
+    CopyPattern {
+        name: "transposed in runs of 2 B (conv state)",
+        transposed: Some((4, 2)),
+        ..PAGES
+    },
 ];
 
 #[derive(Serialize)]
@@ -61,11 +65,11 @@ pub(super) struct Bandwidth {
 #[derive(Serialize)]
 pub(super) struct Speed {
     pub(super) gb_per_s: f64,
-    /// To one pinned copy.
+    /// Relative to one contiguous copy of pinned memory.
     pub(super) ratio: f64,
 }
 
-impl Shape {
+impl CopyPattern {
     fn copies(&self, direction: Direction, gpu: *mut u8, host: &HostBuffer) -> Vec<StridedCopy> {
         let turn = |host, gpu| if direction == ToCache { (host, gpu) } else { (gpu, host) };
         let page = self.page.unwrap_or(host.size());
@@ -92,28 +96,28 @@ pub(super) fn measure(cuda: &Cuda, bytes: u64) -> Result<Vec<Bandwidth>> {
     let mut pinned = pinned.ok_or_else(|| error!(Unavailable, "cannot pin {bytes} bytes"))?;
     let (gpu, mut pageable) = (cuda.allocate(bytes)?, HostBuffer::new(bytes)?);
     let (mut rows, mut baseline) = (Vec::new(), None);
-    for (seed, shape) in (0..).zip(SHAPES) {
-        let cuda = if shape.batches { cuda.clone() } else { cuda.clone().without_batches() };
-        let host = if shape.pinned { &mut pinned } else { &mut pageable };
-        let (speeds, bytes_wrong) = there_and_back(&cuda, shape, seed, &gpu, host)?;
+    for (seed, pattern) in (0..).zip(PATTERNS) {
+        let cuda = if pattern.batches { cuda.clone() } else { cuda.clone().without_batches() };
+        let host = if pattern.pinned { &mut pinned } else { &mut pageable };
+        let (speeds, bytes_wrong) = load_and_save(&cuda, pattern, seed, &gpu, host)?;
         let baseline = *baseline.get_or_insert(speeds);
         let [load, save] =
             [0, 1].map(|way| Speed { gb_per_s: speeds[way], ratio: speeds[way] / baseline[way] });
-        rows.push(Bandwidth { name: shape.name, load, save, bytes_wrong });
+        rows.push(Bandwidth { name: pattern.name, load, save, bytes_wrong });
     }
     Ok(rows)
 }
 
 /// The GB/s of a load and of a save, and the bytes that they left wrong.
-fn there_and_back(
+fn load_and_save(
     cuda: &Cuda,
-    shape: Shape,
+    pattern: CopyPattern,
     seed: u64,
     gpu: &DeviceBuffer,
     host: &mut HostBuffer,
 ) -> Result<([f64; 2], u64)> {
     let time = |direction, host: &mut HostBuffer| {
-        let copies = shape.copies(direction, gpu.as_ptr(), host);
+        let copies = pattern.copies(direction, gpu.as_ptr(), host);
         (0..REPEATS).try_fold(0.0, |best: f64, _| {
             let started = Instant::now();
             // SAFETY: the copies lie in the two buffers, which are ours.
@@ -129,8 +133,8 @@ fn there_and_back(
     let (mut right, mut found) = (HostBuffer::new(host.size())?, HostBuffer::new(host.size())?);
     // SAFETY: the copies lie in the buffers, which are ours and of one size.
     unsafe {
-        Host.copy(ToCache, &shape.copies(ToCache, right.as_ptr(), host))?;
-        cuda.copy(FromCache, &SHAPES[0].copies(FromCache, gpu.as_ptr(), &found))?;
+        Host.copy(ToCache, &pattern.copies(ToCache, right.as_ptr(), host))?;
+        cuda.copy(FromCache, &PATTERNS[0].copies(FromCache, gpu.as_ptr(), &found))?;
     }
     let wrong = differences(right.bytes_mut(), found.bytes_mut());
 

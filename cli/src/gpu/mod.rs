@@ -36,7 +36,7 @@ pub(crate) struct Args {
 #[derive(Serialize)]
 struct Report {
     device: String,
-    /// Why a marker does not wait for an engine's stream, if it does not.
+    /// The error, if a fence fails to wait for the engine's CUDA stream.
     fence_failure: Option<String>,
     bandwidth: Vec<Bandwidth>,
     connectors: Vec<Tested>,
@@ -53,9 +53,9 @@ struct Tested {
 #[serde(rename_all = "snake_case")]
 enum Outcome {
     Ran(Conformance),
-    /// It does not start with host memory either.
+    /// The connector does not start with host memory either, so this machine lacks something.
     Absent(String),
-    /// It does not start on the GPU.
+    /// The connector starts with host memory, but not on the GPU.
     Refused(String),
 }
 
@@ -65,8 +65,9 @@ pub(crate) fn gpu(args: Args, registry: &Registry) -> Result<ExitCode> {
     let bandwidth = bandwidth::measure(&cuda, args.mib << 20)?;
     let fence_failure = cuda.check_markers(args.mib << 20).err().map(|error| error.to_string());
 
-    let folder = tempfile::tempdir()
-        .map_err(|cause| error!(Unavailable, "cannot make a folder for the store: {cause}"))?;
+    let folder = tempfile::tempdir().map_err(|cause| {
+        error!(Unavailable, "cannot make a folder for the store").with_source(cause)
+    })?;
     let (path, mut connectors) = (folder.path().display().to_string(), Vec::new());
     let config = |name, extra| {
         let config = json!({"kv_connector": name, "kv_connector_extra_config": extra});
@@ -90,7 +91,7 @@ pub(crate) fn gpu(args: Args, registry: &Registry) -> Result<ExitCode> {
     }
 
     let report = Report { device: cuda.to_string(), fence_failure, bandwidth, connectors };
-    show(output, &report, args.json, Report::for_people)?;
+    show(output, &report, args.json, Report::as_text)?;
     Ok(if report.passed() { ExitCode::SUCCESS } else { ExitCode::from(EXIT_FAULT_FOUND) })
 }
 
@@ -107,7 +108,7 @@ impl Report {
             && self.connectors.iter().all(passed)
     }
 
-    fn for_people(&self) -> String {
+    fn as_text(&self) -> String {
         let mut lines = vec![self.device.clone(), String::new()];
         lines
             .push(format!("{:44}{:>16}{:>16}", "GB/s, and ratio to the first row", "load", "save"));

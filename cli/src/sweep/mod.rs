@@ -81,8 +81,9 @@ pub(crate) fn sweep(args: Args) -> Result<ExitCode> {
     let prompts = TracePrompt::read_all(&args.trace, args.limit)?;
     let sweep = measure(&prompts, &policies, &args)?;
     if let Some(path) = &args.svg {
-        std::fs::write(path, plot::svg(&sweep))
-            .map_err(|cause| error!(Config, "cannot write {}: {cause}", path.display()))?;
+        std::fs::write(path, plot::svg(&sweep)).map_err(|cause| {
+            error!(Config, "cannot write {}", path.display()).with_source(cause)
+        })?;
     }
     crate::show(stdout(), &sweep, args.json, table::text).map(|()| ExitCode::SUCCESS)
 }

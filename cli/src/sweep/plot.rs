@@ -10,7 +10,7 @@ const TOP: f64 = 50.0;
 const BOTTOM: f64 = 380.0;
 /// The room that a capacity's label needs.
 const LABEL_WIDTH: f64 = 62.0;
-/// Okabe and Ito's, which the colour-blind can tell apart.
+/// Okabe and Ito's palette, which colour-blind readers can tell apart.
 const COLOURS: [&str; 5] = ["#e69f00", "#0072b2", "#009e73", "#cc79a7", "#d55e00"];
 const GRID: &str = r##"stroke="#ddd""##;
 const DASHED: &str = r##"stroke="#555" stroke-dasharray="6 4""##;

@@ -22,7 +22,8 @@ pub enum Breach {
     FenceEndedEarly,
     /// What was declared final changed later.
     FinalBytesChanged,
-    /// A block that a step needs was gone from its table at `computed`, as when a window frees first.
+    /// A block that a step needs was missing from its table at `computed`, as when the engine frees
+    /// what a sliding window has left before that call.
     BlockFreedEarly,
     /// A rank missed a step, or got it after a later one.
     StepLost,
@@ -30,11 +31,11 @@ pub enum Breach {
     ReportLost,
     /// The handle of a running request was dropped, and not given to `request_finished`.
     HandleDropped,
-    /// At rest, a request had not been finished.
+    /// When the engine had nothing left to do, a request had not been finished.
     RequestNeverFinished,
-    /// At rest, the scheduler had pending work.
+    /// When the engine had nothing left to do, the scheduler had pending work.
     WorkLeftPending,
-    /// The scheduler refused a call as misuse. It is reported at rest.
+    /// The scheduler refused a call as misuse. Only `findings_at_rest` and `verify` report this.
     CallRefused,
 }
 
@@ -104,10 +105,18 @@ impl Finding {
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.rule)?;
-        self.rank.iter().try_for_each(|rank| write!(f, ", rank {rank}"))?;
-        self.group.iter().try_for_each(|group| write!(f, ", group {group}"))?;
-        self.block.iter().try_for_each(|block| write!(f, ", block {block}"))?;
-        self.request.iter().try_for_each(|request| write!(f, ", request `{request}`"))?;
+        if let Some(rank) = &self.rank {
+            write!(f, ", rank {rank}")?;
+        }
+        if let Some(group) = &self.group {
+            write!(f, ", group {group}")?;
+        }
+        if let Some(block) = &self.block {
+            write!(f, ", block {block}")?;
+        }
+        if let Some(request) = &self.request {
+            write!(f, ", request `{request}`")?;
+        }
         write!(f, ": {}", self.detail)
     }
 }

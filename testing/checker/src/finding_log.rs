@@ -2,14 +2,14 @@
 
 use super::Finding;
 
-/// One flaw breaks its rule in every step, and must not crowd out the other rules.
+/// One bug can break a rule in every step, and must not crowd out the findings of other rules.
 const MOST_PER_RULE: usize = 16;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Journal(Vec<Finding>);
+pub(super) struct FindingLog(Vec<Finding>);
 
-impl Journal {
-    /// Says whether the finding was new and had room.
+impl FindingLog {
+    /// Returns false for a repeat, or if the log is full for that rule.
     pub(super) fn add(&mut self, new: &Finding) -> bool {
         let of_rule = || self.0.iter().filter(|old| old.rule == new.rule);
         let repeats = |old: &Finding| {

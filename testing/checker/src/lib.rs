@@ -18,7 +18,7 @@ mod worker;
 use std::sync::Arc;
 
 pub use finding::{Breach, Finding};
-use finding_log::Journal;
+use finding_log::FindingLog;
 use kvrelay::config::Bounded;
 use kvrelay::connector::{
     Capabilities, Connector, SchedulerConnector, SchedulerContext, Status, WorkerConnector,
@@ -45,7 +45,8 @@ kvrelay::register!(CheckingConnector::REGISTRATION);
 pub struct CheckingConfig {
     /// How many round trips to the ranks a block stays pinned.
     hold_steps: Bounded<2, 64>,
-    /// For the prompts that it keeps, on all ranks together. With 0 it never loads.
+    /// The memory for prompts that it keeps and loads back, on all ranks together. With 0 it never
+    /// loads.
     keep_bytes: u64,
 }
 
@@ -55,8 +56,9 @@ impl Default for CheckingConfig {
     }
 }
 
-/// Reports where an engine breaks the duties that [`RankMemory::new`](kvrelay::memory::RankMemory::new)
-/// and [`Scheduler`] list. Each [`Breach`] is one kind of breach.
+/// A connector for testing an engine. It reports where the engine breaks the duties that
+/// [`RankMemory::new`](kvrelay::memory::RankMemory::new) and [`Scheduler`] list. [`Breach`] names
+/// the mistakes that it can find.
 ///
 /// It pins what the engine declares final for a few steps and compares checksums, and it keeps
 /// some prompts and loads them back slowly. It reads on the engine's worker thread, so it belongs
@@ -67,8 +69,8 @@ impl Default for CheckingConfig {
 #[derive(Clone, Debug, Default)]
 pub struct CheckingConnector {
     config: CheckingConfig,
-    journal: Arc<Mutex<Journal>>,
-    /// That of the scheduler half that was built last.
+    finding_log: Arc<Mutex<FindingLog>>,
+    /// Shared with the scheduler connector that was built last.
     outstanding: Arc<Mutex<Arc<Mutex<Outstanding>>>>,
 }
 
@@ -97,13 +99,13 @@ impl CheckingConnector {
 
     /// The breaches so far, oldest first, and at most 16 of each rule.
     pub fn findings(&self) -> Vec<Finding> {
-        self.journal.lock().findings().to_vec()
+        self.finding_log.lock().findings().to_vec()
     }
 
-    /// The same, and those that show only at the end. Call it when the engine believes that it
-    /// has finished every request and has nothing left to do.
+    /// The [`findings`](Self::findings), and the breaches that show only at the end, such as a
+    /// request that was never finished. Call it when the engine has nothing left to do.
     pub fn findings_at_rest(&self, scheduler: &Scheduler) -> Vec<Finding> {
-        let mut journal = self.journal.lock().clone();
+        let mut finding_log = self.finding_log.lock().clone();
         let stats = scheduler.stats();
         let refused = stats.last_refusal.map(|error| {
             let detail =
@@ -120,13 +122,14 @@ impl CheckingConnector {
         });
         let left = self.outstanding.lock().lock().at_rest(self.config.hold_steps.get());
         for finding in refused.into_iter().chain(left).chain(pending) {
-            journal.add(&finding);
+            finding_log.add(&finding);
         }
-        journal.findings().to_vec()
+        finding_log.findings().to_vec()
     }
 
-    /// Passes or fails an engine whose checker came from a config, and so has no handle. Call it
-    /// when the engine has nothing left to do. It also fails if no checker compared anything.
+    /// Passes or fails an engine whose checker was built from a config, so that the test has no
+    /// clone of it. Call it when the engine has nothing left to do. It also fails if no checker
+    /// compared anything.
     pub fn verify(scheduler: &Scheduler) -> Result<()> {
         let (health, stats) = (scheduler.health(), scheduler.stats());
         for connector in &health.connectors {
@@ -178,7 +181,7 @@ impl Connector for CheckingConnector {
         NAME
     }
 
-    /// Nothing: it keeps only a sample of the prompts.
+    /// It promises no hit, because it keeps only a sample of the prompts.
     fn capabilities(&self) -> Capabilities {
         Capabilities::default()
     }
@@ -186,11 +189,16 @@ impl Connector for CheckingConnector {
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
         let outstanding = Arc::default();
         *self.outstanding.lock() = Arc::clone(&outstanding);
-        let journal = self.journal.clone();
-        Ok(Box::new(scheduler::Examiner::new(&self.config, context, journal, outstanding)))
+        let finding_log = self.finding_log.clone();
+        Ok(Box::new(scheduler::CheckingScheduler::new(
+            &self.config,
+            context,
+            finding_log,
+            outstanding,
+        )))
     }
 
     fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
-        Ok(Box::new(worker::Watcher::new(context, self.journal.clone())))
+        Ok(Box::new(worker::CheckingWorker::new(context, self.finding_log.clone())))
     }
 }

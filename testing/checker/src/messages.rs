@@ -1,10 +1,10 @@
-//! What the scheduler half tells the ranks.
+//! What the scheduler connector tells the worker connectors.
 
 use kvrelay::connector::{Link, RequestView};
 use kvrelay::{Payload, RequestId};
 use serde::{Deserialize, Serialize};
 
-use super::spans::Cell;
+use super::spans::BlockSpan;
 
 /// The attempt that a job is for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,15 +22,15 @@ impl Owner {
 
 /// The payload of every job.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Order {
+pub(super) struct JobSpec {
     pub(super) id: u64,
     pub(super) owner: Owner,
     /// The tick at which the job ends.
     pub(super) due: u64,
-    pub(super) cells: Vec<Cell>,
-    /// Where a save keeps its bytes, and a load finds them.
+    pub(super) spans: Vec<BlockSpan>,
+    /// The buffer in which a save keeps its bytes, and a load finds them.
     pub(super) slot: Option<u64>,
-    /// What the checker loaded stands below this token. After a short load, the engine rightly
+    /// Loaded bytes are compared only below this token. After a short load, the engine rightly
     /// computes over the rest.
     pub(super) loaded_until: u32,
 }
@@ -43,12 +43,12 @@ pub(super) enum Message {
 }
 
 /// Numbers the messages, so that a rank notices a step that it has missed.
-pub(super) struct Post {
+pub(super) struct MessageSender {
     link: Link,
     sent: u64,
 }
 
-impl Post {
+impl MessageSender {
     pub(super) fn new(link: Link) -> Self {
         Self { link, sent: 0 }
     }

@@ -1,5 +1,5 @@
-//! Carries a rank's findings to the scheduler. The end of a job is the only way back, so they
-//! travel as its error.
+//! Carries a rank's findings to the scheduler connector. The end of a job is the only message in
+//! that direction, so the findings travel as JSON in the job's error.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,22 +8,23 @@ use kvrelay::job::Job;
 use kvrelay::{Error, RankId, Result, error};
 use parking_lot::Mutex;
 
-use super::finding_log::Journal;
+use super::finding_log::FindingLog;
 use super::{Breach, Finding};
 
 const MARK: &str = "the engine broke a rule: ";
 
 pub(super) struct Outbox {
     rank: RankId,
-    /// The handle's, which may be full of other ranks' findings.
-    shared: Arc<Mutex<Journal>>,
-    own: Journal,
+    /// The log that the test reads. Other ranks may have filled it.
+    shared: Arc<Mutex<FindingLog>>,
+    /// This rank's findings, to tell which are new.
+    own: FindingLog,
     unsent: Vec<Finding>,
     uncounted: BTreeMap<Breach, u64>,
 }
 
 impl Outbox {
-    pub(super) fn new(rank: RankId, shared: Arc<Mutex<Journal>>) -> Self {
+    pub(super) fn new(rank: RankId, shared: Arc<Mutex<FindingLog>>) -> Self {
         let (own, unsent, uncounted) = Default::default();
         Self { rank, shared, own, unsent, uncounted }
     }
@@ -41,7 +42,9 @@ impl Outbox {
     /// The result to end `job` with.
     pub(super) fn send_with(&mut self, job: &Job) -> Result<()> {
         for (rule, times) in std::mem::take(&mut self.uncounted) {
-            rule.counters().iter().for_each(|counter| job.count(counter, times));
+            for counter in &rule.counters() {
+                job.count(counter, times);
+            }
         }
         match std::mem::take(&mut self.unsent) {
             none if none.is_empty() => Ok(()),

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use kvrelay::RequestId;
 
-use super::messages::Order;
+use super::messages::JobSpec;
 use super::{Breach, Finding};
 
-/// Reports may be late, so a running engine is given this many round trips.
-const PATIENCE: u64 = 1000;
+/// Reports may be late, so a job counts as lost only this many round trips after it was due.
+const LOST_AFTER_TICKS: u64 = 1000;
 
 #[derive(Debug)]
 struct Request {
@@ -22,7 +22,7 @@ pub(super) struct Outstanding {
     requests: BTreeMap<RequestId, Request>,
     /// By the tick at which they end, and their id.
     jobs: BTreeMap<(u64, u64), RequestId>,
-    /// The latest tick of which every rank has reported a job.
+    /// The latest tick for which every rank has reported a job.
     heard: u64,
 }
 
@@ -31,16 +31,16 @@ impl Outstanding {
         self.requests.insert(id, Request { name: name.to_owned(), jobs: 0, finished: false });
     }
 
-    pub(super) fn add_job(&mut self, order: &Order) {
-        self.jobs.insert((order.due, order.id), order.owner.request);
-        self.requests.entry(order.owner.request).and_modify(|request| request.jobs += 1);
+    pub(super) fn add_job(&mut self, spec: &JobSpec) {
+        self.jobs.insert((spec.due, spec.id), spec.owner.request);
+        self.requests.entry(spec.owner.request).and_modify(|request| request.jobs += 1);
     }
 
     pub(super) fn finish_request(&mut self, id: RequestId) {
         self.requests.entry(id).and_modify(|request| request.finished = true);
     }
 
-    /// `reported` says that it ran on the ranks.
+    /// `reported` is true if the ranks ran the job and reported it.
     pub(super) fn end_job(&mut self, due: u64, id: u64, reported: bool) {
         if let Some(request) = self.jobs.remove(&(due, id)) {
             self.requests.entry(request).and_modify(|request| request.jobs -= 1);
@@ -50,7 +50,7 @@ impl Outstanding {
         }
     }
 
-    /// Forgets a request if nothing is left of it, and says so.
+    /// Forgets a request that has finished and has no job left. Returns whether it did.
     pub(super) fn close(&mut self, id: RequestId) -> bool {
         let over = self.requests.get(&id).is_some_and(|left| left.finished && left.jobs == 0);
         over && self.requests.remove(&id).is_some()
@@ -63,7 +63,7 @@ impl Outstanding {
     /// Gives up on the oldest job, if it is long overdue.
     pub(super) fn take_lost(&mut self) -> Option<Finding> {
         let (&(due, id), _) = self.jobs.first_key_value()?;
-        let finding = self.lost(PATIENCE)?;
+        let finding = self.lost(LOST_AFTER_TICKS)?;
         self.end_job(due, id, false);
         Some(finding)
     }

@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use kvrelay::connector::{Progress, RequestView};
 use kvrelay::{CacheSpec, Coverage, Key, hit};
 
-use super::messages::{Message, Post};
+use super::messages::{Message, MessageSender};
 
-/// A lookup computes a key for each.
+/// Few, because a lookup computes a key for each entry.
 const MOST_ENTRIES: usize = 64;
 
-/// All that a request needs to resume after `tokens`.
+/// One kept prefix: all that a request needs to resume after `tokens`.
 #[derive(Debug)]
 pub(super) struct Entry {
     pub(super) slot: u64,
@@ -22,14 +22,15 @@ pub(super) struct Entry {
     ready: AtomicBool,
 }
 
-pub(super) struct Shelf {
+pub(super) struct PrefixIndex {
     budget: u64,
-    /// Oldest first. One that a job or an offer refers to is not evicted.
+    /// Oldest first. An entry that a job or an offer refers to is not evicted.
     entries: VecDeque<Arc<Entry>>,
     slots_given: u64,
 }
 
-/// The last point of the prompt that this step makes a hit, in whole opaque pages.
+/// The longest prefix of the prompt that can be resumed from after this step and not before it, in
+/// whole opaque pages.
 pub(super) fn point_to_keep(
     cache: &CacheSpec,
     request: &RequestView,
@@ -43,7 +44,7 @@ pub(super) fn point_to_keep(
         .then_some(point)
 }
 
-impl Shelf {
+impl PrefixIndex {
     pub(super) fn new(budget: u64) -> Self {
         Self { budget, entries: VecDeque::new(), slots_given: 0 }
     }
@@ -54,7 +55,7 @@ impl Shelf {
         key: Key,
         tokens: u32,
         bytes: u64,
-        post: &mut Post,
+        sender: &mut MessageSender,
     ) -> Option<Arc<Entry>> {
         let room = self.budget.checked_sub(bytes.max(1))?;
         if self.entries.iter().any(|entry| entry.key == key) {
@@ -64,7 +65,7 @@ impl Shelf {
             || self.entries.iter().map(|entry| entry.bytes).sum::<u64>() > room
         {
             let idle = self.entries.iter().find(|entry| Arc::strong_count(entry) == 1)?;
-            self.remove(idle.slot, post);
+            self.remove(idle.slot, sender);
         }
         self.slots_given += 1;
         let entry = Entry { slot: self.slots_given, tokens, key, bytes, ready: false.into() };
@@ -85,12 +86,14 @@ impl Shelf {
         self.entries.iter().filter(serves).max_by_key(|entry| entry.tokens).cloned()
     }
 
-    pub(super) fn remove(&mut self, slot: u64, post: &mut Post) {
+    pub(super) fn remove(&mut self, slot: u64, sender: &mut MessageSender) {
         self.entries.retain(|entry| entry.slot != slot);
-        post.send(Message::ForgetSlot(slot));
+        sender.send(Message::ForgetSlot(slot));
     }
 
-    pub(super) fn clear(&mut self, post: &mut Post) {
-        self.entries.drain(..).for_each(|entry| post.send(Message::ForgetSlot(entry.slot)));
+    pub(super) fn clear(&mut self, sender: &mut MessageSender) {
+        for entry in self.entries.drain(..) {
+            sender.send(Message::ForgetSlot(entry.slot));
+        }
     }
 }

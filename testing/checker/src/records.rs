@@ -7,38 +7,39 @@ use std::collections::HashMap;
 
 use kvrelay::{BlockId, GroupId, RequestId};
 
-use super::block_uses::Claim;
+use super::block_uses::BlockUse;
 
 pub(super) struct Record {
-    pub(super) claim: Claim,
+    pub(super) block_use: BlockUse,
     pub(super) checksum: u64,
 }
 
 #[derive(Default)]
 pub(super) struct Records {
     by_request: HashMap<RequestId, HashMap<(GroupId, u32), Record>>,
-    last_claims: HashMap<(GroupId, BlockId), Claim>,
+    last_uses: HashMap<(GroupId, BlockId), BlockUse>,
 }
 
 impl Records {
-    /// Takes out what the attempt of `claim` last had in the same block and place.
-    pub(super) fn take(&mut self, claim: &Claim) -> Option<Record> {
-        let records = self.by_request.get_mut(&claim.owner.request)?;
-        let record = records.remove(&(claim.cell.group, claim.cell.place))?;
-        (record.claim.owner == claim.owner && record.claim.block == claim.block).then_some(record)
+    /// Removes and returns the last record of the same attempt, span and block.
+    pub(super) fn take(&mut self, block_use: &BlockUse) -> Option<Record> {
+        let records = self.by_request.get_mut(&block_use.owner.request)?;
+        let record = records.remove(&(block_use.span.group, block_use.span.place))?;
+        (record.block_use.owner == block_use.owner && record.block_use.block == block_use.block)
+            .then_some(record)
     }
 
-    /// The last claim on the block, if it was for other tokens.
-    pub(super) fn stranger(&self, claim: &Claim) -> Option<&Claim> {
-        let last = self.last_claims.get(&(claim.cell.group, claim.block))?;
-        (!last.cell.agrees_with(&claim.cell)).then_some(last)
+    /// The block's last use, if that was for other tokens.
+    pub(super) fn other_use(&self, block_use: &BlockUse) -> Option<&BlockUse> {
+        let last = self.last_uses.get(&(block_use.span.group, block_use.block))?;
+        (!last.span.agrees_with(&block_use.span)).then_some(last)
     }
 
-    pub(super) fn add(&mut self, claim: &Claim, checksum: u64) {
-        self.last_claims.insert((claim.cell.group, claim.block), claim.clone());
-        let records = self.by_request.entry(claim.owner.request).or_default();
-        let record = Record { claim: claim.clone(), checksum };
-        records.insert((claim.cell.group, claim.cell.place), record);
+    pub(super) fn add(&mut self, block_use: &BlockUse, checksum: u64) {
+        self.last_uses.insert((block_use.span.group, block_use.block), block_use.clone());
+        let records = self.by_request.entry(block_use.owner.request).or_default();
+        let record = Record { block_use: block_use.clone(), checksum };
+        records.insert((block_use.span.group, block_use.span.place), record);
     }
 
     pub(super) fn forget(&mut self, request: RequestId) {

@@ -1,4 +1,5 @@
-//! The scheduler half: chooses what the ranks watch, and sees the order of the engine's calls.
+//! The scheduler connector: chooses the blocks that the ranks watch, and checks the order of the
+//! engine's calls.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -16,23 +17,27 @@ use kvrelay::{
 };
 use parking_lot::Mutex;
 
-use super::finding_log::Journal;
-use super::messages::{Message, Order, Owner, Post};
+use super::finding_log::FindingLog;
+use super::messages::{JobSpec, Message, MessageSender, Owner};
 use super::outstanding::Outstanding;
-use super::prefix_index::{self, Entry, Shelf};
-use super::spans::{self, Cell, Prefixes};
-use super::step_counter::Metronome;
+use super::prefix_index::{self, Entry, PrefixIndex};
+use super::spans::{self, BlockSpan, Prefixes};
+use super::step_counter::StepCounter;
 use super::{Breach, CheckingConfig, Finding, outbox, worker};
 
-/// Later attempts run without pins. An engine that preempts where it could wait for them would
-/// otherwise start a request that needs its whole pool over for ever.
+/// Later attempts of a request are not watched, and so take no pins. Otherwise an engine that
+/// preempts instead of waiting for pins would restart for ever a request that needs its whole pool.
 const ATTEMPTS_WATCHED: u32 = 3;
 
+/// Why a job was started.
 enum Purpose {
+    /// To count steps. See [`StepCounter`].
     Timer,
+    /// To see whether pinned blocks change.
     Watch,
-    /// A watch of blocks that the table of this group must have.
-    Demand(GroupId),
+    /// The same, for blocks that must be in this group's block table.
+    WatchRequired(GroupId),
+    /// To keep a prefix, so that there is something to load later.
     Keep(Arc<Entry>),
     Load,
 }
@@ -47,50 +52,50 @@ struct Memo {
 struct Attempt {
     number: u32,
     prefixes: Prefixes,
-    /// From its hit to what is final, once it has computed.
+    /// From the end of the hit to the last final token. `None` before the first step.
     computed: Option<Range<u32>>,
     steps: usize,
-    /// Another connector may have written where the checker's load did.
+    /// The checker's load failed, so another connector may have written the same blocks.
     load_failed: bool,
 }
 
-pub(super) struct Examiner {
+pub(super) struct CheckingScheduler {
     cache: CacheSpec,
     /// By rank, then by group.
     packings: Vec<Vec<Packing>>,
     link: Link,
-    post: Post,
-    journal: Arc<Mutex<Journal>>,
+    sender: MessageSender,
+    finding_log: Arc<Mutex<FindingLog>>,
     healthy: bool,
     outstanding: Arc<Mutex<Outstanding>>,
-    metronome: Metronome,
-    shelf: Shelf,
+    step_counter: StepCounter,
+    prefix_index: PrefixIndex,
     attempts: HashMap<RequestId, Attempt>,
     leases: HashMap<u64, Lease>,
     jobs_made: u64,
-    /// The jobs of the last `computed`, until anything else is heard. The driver discards a lease
-    /// within the call only if a table lacks its blocks, or if it starts no jobs at all, and then
-    /// the timer in front goes first.
+    /// The ids of the jobs that the last `computed` returned, until any other event. If the driver
+    /// discards one of these at once, a block was missing from the table. The only other cause is a
+    /// driver that starts no jobs at all, and then the timer, which comes first, clears this range.
     just_made: Range<u64>,
 }
 
-impl Examiner {
+impl CheckingScheduler {
     pub(super) fn new(
         config: &CheckingConfig,
         context: &SchedulerContext,
-        journal: Arc<Mutex<Journal>>,
+        finding_log: Arc<Mutex<FindingLog>>,
         outstanding: Arc<Mutex<Outstanding>>,
     ) -> Self {
         Self {
             cache: context.cache().clone(),
             packings: Vec::new(),
             link: context.link(),
-            post: Post::new(context.link()),
-            journal,
+            sender: MessageSender::new(context.link()),
+            finding_log,
             healthy: true,
             outstanding,
-            metronome: Metronome::new(config.hold_steps.get()),
-            shelf: Shelf::new(config.keep_bytes),
+            step_counter: StepCounter::new(config.hold_steps.get()),
+            prefix_index: PrefixIndex::new(config.keep_bytes),
             attempts: HashMap::new(),
             leases: HashMap::new(),
             jobs_made: 0,
@@ -99,18 +104,21 @@ impl Examiner {
     }
 
     fn found(&mut self, finding: &Finding) {
-        finding.rule.counters().iter().for_each(|counter| self.link.count(counter, 1));
-        if self.take_in(finding) {
+        for counter in &finding.rule.counters() {
+            self.link.count(counter, 1);
+        }
+        if self.record(finding) {
             finding.log();
         }
     }
 
-    /// Says whether the finding is new. The status keeps the first, which is the likeliest cause.
-    fn take_in(&mut self, finding: &Finding) -> bool {
+    /// Returns whether the finding is new. The status keeps the first, which is the likeliest
+    /// cause.
+    fn record(&mut self, finding: &Finding) -> bool {
         if std::mem::take(&mut self.healthy) {
             self.link.set_status(Status::Unhealthy(error!(Misuse, "{finding}")));
         }
-        self.journal.lock().add(finding)
+        self.finding_log.lock().add(finding)
     }
 
     fn attempt(&mut self, request: &RequestView) -> &mut Attempt {
@@ -125,7 +133,7 @@ impl Examiner {
         &mut self,
         request: &RequestView,
         due: u64,
-        cells: Vec<Cell>,
+        spans: Vec<BlockSpan>,
         slot: Option<u64>,
         purpose: Purpose,
     ) -> Task {
@@ -134,25 +142,26 @@ impl Examiner {
         let loaded_until = resumed.map_or(0, |computed| computed.start);
         let id = self.jobs_made;
         self.jobs_made += 1;
-        let order = Order { id, owner: Owner::of(request), due, cells, slot, loaded_until };
-        self.outstanding.lock().add_job(&order);
-        Task::new(&order).with_memo(Memo { id, due, purpose })
+        let spec = JobSpec { id, owner: Owner::of(request), due, spans, slot, loaded_until };
+        self.outstanding.lock().add_job(&spec);
+        Task::new(&spec).with_memo(Memo { id, due, purpose })
     }
 
-    /// The timers, then a job for each list of cells.
-    fn watch(&mut self, request: &RequestView, lists: Vec<(Purpose, Vec<Cell>)>) -> Vec<Save> {
+    /// Makes the jobs of one step: the timers, then one for each list of spans.
+    fn watch(&mut self, request: &RequestView, lists: Vec<(Purpose, Vec<BlockSpan>)>) -> Vec<Save> {
         // Every step with a job has a message, so a rank can tell that it has missed one.
-        self.post.send(Message::Tick(self.metronome.now()));
+        self.sender.send(Message::Tick(self.step_counter.now()));
         let mut saves = Vec::new();
-        for tick in self.metronome.wind() {
+        for tick in self.step_counter.extend_horizon() {
             let timer = self.task(request, tick, Vec::new(), None, Purpose::Timer);
             saves.push(Save::new(Coverage::new(), timer));
         }
-        for (purpose, cells) in lists.into_iter().filter(|(_, cells)| !cells.is_empty()) {
-            let (id, coverage) = (self.jobs_made, spans::coverage(&cells));
+        for (purpose, spans) in lists.into_iter().filter(|(_, spans)| !spans.is_empty()) {
+            let (id, coverage) = (self.jobs_made, spans::coverage(&spans));
             let slot = if let Purpose::Keep(entry) = &purpose { Some(entry.slot) } else { None };
-            let task = self.task(request, self.metronome.horizon(), cells, slot, purpose);
-            // A plain save would wait for the budget, and take it from the other connectors.
+            let task = self.task(request, self.step_counter.horizon(), spans, slot, purpose);
+            // A lease, because a plain save would wait for the save budget and use up the other
+            // connectors' share.
             let (save, lease) = self.link.lease(coverage, task, Duration::MAX);
             self.leases.insert(id, lease);
             saves.push(save);
@@ -160,29 +169,33 @@ impl Examiner {
         saves
     }
 
-    fn cut(&self, request: &RequestView, coverage: &Coverage, fresh_from: u32) -> Vec<Cell> {
-        let settled = spans::settled(&self.cache, coverage);
-        self.attempts[&request.id()].prefixes.cut(&self.cache, &settled, fresh_from)
+    fn cut(&self, request: &RequestView, coverage: &Coverage, fresh_from: u32) -> Vec<BlockSpan> {
+        let whole_pages = spans::whole_pages(&self.cache, coverage);
+        self.attempts[&request.id()].prefixes.cut(&self.cache, &whole_pages, fresh_from)
     }
 
-    /// All that an attempt starts with. Then what is new, what a window leaves, and one older
-    /// block of each group in turn.
-    fn choose(&self, request: &RequestView, progress: &Progress<'_>) -> Vec<(Purpose, Vec<Cell>)> {
+    /// The spans to watch after a step. In an attempt's first step that is all of them. Later it is
+    /// the new ones, those that a window leaves, and one older block of each group in turn.
+    fn choose(
+        &self,
+        request: &RequestView,
+        progress: &Progress<'_>,
+    ) -> Vec<(Purpose, Vec<BlockSpan>)> {
         let (step, turn) = (progress.tokens(), self.attempts[&request.id()].steps);
         let all = self.cut(request, progress.available(), step.start);
         let mut lists = Vec::new();
-        for cells in all.chunk_by(|left, right| left.group == right.group) {
-            let id = cells[0].group;
+        for spans in all.chunk_by(|left, right| left.group == right.group) {
+            let id = spans[0].group;
             let Some(group) = self.cache.group(id) else { continue };
-            let leaves = |cell: &Cell| cell.tokens.end <= group.needs(step.end).start;
-            let chosen = cells.iter().enumerate().filter(|(index, cell)| {
-                turn == 0 || cell.fresh || leaves(cell) || *index == turn % cells.len()
+            let leaves = |span: &BlockSpan| span.tokens.end <= group.needs(step.end).start;
+            let chosen = spans.iter().enumerate().filter(|(index, span)| {
+                turn == 0 || span.fresh || leaves(span) || *index == turn % spans.len()
             });
             // Tokens that enter and leave a window within one step may lie in scratch blocks.
             let (passing, needed) = chosen
-                .map(|(_, cell)| cell.clone())
-                .partition(|cell| cell.tokens.start >= step.start && leaves(cell));
-            lists.extend([(Purpose::Demand(id), needed), (Purpose::Watch, passing)]);
+                .map(|(_, span)| span.clone())
+                .partition(|span| span.tokens.start >= step.start && leaves(span));
+            lists.extend([(Purpose::WatchRequired(id), needed), (Purpose::Watch, passing)]);
         }
         lists
     }
@@ -191,30 +204,33 @@ impl Examiner {
         &mut self,
         request: &RequestView,
         progress: &Progress<'_>,
-    ) -> Option<(Purpose, Vec<Cell>)> {
+    ) -> Option<(Purpose, Vec<BlockSpan>)> {
         let point = prefix_index::point_to_keep(&self.cache, request, progress)?;
-        let cells = self.cut(request, &self.cache.needs(point), progress.tokens().start);
+        let spans = self.cut(request, &self.cache.needs(point), progress.tokens().start);
         let on_rank = |packings: &Vec<Packing>| -> u64 {
-            cells.iter().map(|cell| packings[cell.group.index()].buffer_bytes(&cell.tokens)).sum()
+            spans.iter().map(|span| packings[span.group.index()].buffer_bytes(&span.tokens)).sum()
         };
         let bytes = self.packings.iter().map(on_rank).sum();
-        // A cache that needs nothing has no job to end the reservation.
-        let key = request.key(point).filter(|_| !cells.is_empty())?;
-        Some((Purpose::Keep(self.shelf.reserve(key, point, bytes, &mut self.post)?), cells))
+        // With no spans there would be no job, and nothing would end the reservation.
+        let key = request.key(point).filter(|_| !spans.is_empty())?;
+        Some((
+            Purpose::Keep(self.prefix_index.reserve(key, point, bytes, &mut self.sender)?),
+            spans,
+        ))
     }
 
     fn forget_if_over(&mut self, request: RequestId) {
         if self.outstanding.lock().close(request) {
-            self.post.send(Message::ForgetRequest(request));
+            self.sender.send(Message::ForgetRequest(request));
         }
     }
 }
 
-impl SchedulerConnector for Examiner {
+impl SchedulerConnector for CheckingScheduler {
     fn attach(&mut self, layout: &CacheLayout, _: &[Payload]) -> Result<()> {
         self.packings = layout.ranks().iter().map(worker::packings).collect::<Result<_>>()?;
         self.cache = layout.spec().clone();
-        self.shelf.clear(&mut self.post);
+        self.prefix_index.clear(&mut self.sender);
         Ok(())
     }
 
@@ -226,7 +242,7 @@ impl SchedulerConnector for Examiner {
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
         let limit = self.cache.longest_hit(request.tokens().len() as u32);
-        self.shelf.longest(request, limit).map_or_else(Lookup::miss, |entry| {
+        self.prefix_index.longest(request, limit).map_or_else(Lookup::miss, |entry| {
             Offer::new(self.cache.needs(entry.tokens)).keeping(entry).into()
         })
     }
@@ -236,8 +252,8 @@ impl SchedulerConnector for Examiner {
         let entry = entry.ok_or_else(|| error!(Misuse, "the offer is another connector's"))?;
         let mut prefixes = Prefixes::default();
         prefixes.grow_to(request.tokens());
-        let cells = prefixes.cut(&self.cache, load.coverage(), u32::MAX);
-        Ok(self.task(request, self.metronome.horizon(), cells, Some(entry.slot), Purpose::Load))
+        let spans = prefixes.cut(&self.cache, load.coverage(), u32::MAX);
+        Ok(self.task(request, self.step_counter.horizon(), spans, Some(entry.slot), Purpose::Load))
     }
 
     fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save> {
@@ -270,8 +286,8 @@ impl SchedulerConnector for Examiner {
                 let detail = "it was running, so its pins could not be handed to the engine";
                 self.found(&Finding::new(Breach::HandleDropped, detail).of_request(request.name()));
             }
-            let cells = self.cut(request, finish.available(), u32::MAX);
-            saves = self.watch(request, vec![(Purpose::Watch, cells)]);
+            let spans = self.cut(request, finish.available(), u32::MAX);
+            saves = self.watch(request, vec![(Purpose::Watch, spans)]);
         }
         self.link.count("requests_finished", 1);
         self.attempts.remove(&request.id());
@@ -289,21 +305,21 @@ impl SchedulerConnector for Examiner {
         }
         if let JobResult::Failed(error) = result {
             for finding in outbox::received(error) {
-                self.take_in(&finding);
+                self.record(&finding);
             }
         }
         match purpose {
-            Purpose::Timer if self.metronome.timer_ended(due) => {
-                self.post.send(Message::Tick(self.metronome.now()));
+            Purpose::Timer if self.step_counter.timer_ended(due) => {
+                self.sender.send(Message::Tick(self.step_counter.now()));
             }
-            Purpose::Demand(group) if self.just_made.contains(&id) => {
+            Purpose::WatchRequired(group) if self.just_made.contains(&id) => {
                 let detail = "at `computed`, its table lacks a block that the step reads or writes";
                 let finding = Finding::new(Breach::BlockFreedEarly, detail)
                     .of_request(self.outstanding.lock().name(request));
                 self.found(&Finding { group: Some(group), ..finding });
             }
-            Purpose::Keep(entry) if done => Shelf::publish(&entry),
-            Purpose::Keep(entry) => self.shelf.remove(entry.slot, &mut self.post),
+            Purpose::Keep(entry) if done => PrefixIndex::publish(&entry),
+            Purpose::Keep(entry) => self.prefix_index.remove(entry.slot, &mut self.sender),
             Purpose::Load if !done => {
                 self.attempts.entry(request).and_modify(|attempt| attempt.load_failed = true);
             }
@@ -313,13 +329,16 @@ impl SchedulerConnector for Examiner {
         self.outstanding.lock().end_job(due, id, done);
         self.forget_if_over(request);
         let lost = self.outstanding.lock().take_lost();
-        lost.iter().for_each(|finding| self.found(finding));
+        if let Some(finding) = lost {
+            self.found(&finding);
+        }
     }
 
     fn reset(&mut self, _: &CacheIdentity) {
         self.just_made = 0..0;
-        self.shelf.clear(&mut self.post);
-        // Running requests finish with nothing available now, just as dropped ones do.
+        self.prefix_index.clear(&mut self.sender);
+        // After a reset, running requests finish with nothing available, and must not be taken for
+        // dropped handles.
         self.attempts.clear();
     }
 }

@@ -1,7 +1,8 @@
-//! The worker half: holds jobs until their tick, and compares what they pin.
+//! The worker connector: keeps each job until its tick, and checks that its blocks have not
+//! changed.
 //!
-//! It copies on the engine's thread. The first look must fall within `end_step`, or a write that
-//! the fence should have waited for could land before it.
+//! It copies on the engine's thread. The first checksum must be taken within `end_step`, or a write
+//! that the fence should have waited for could land before it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -15,35 +16,36 @@ use kvrelay::plan::Packing;
 use kvrelay::{CacheSpec, GroupId, Payload, Result, SourceId, error};
 use parking_lot::Mutex;
 
-use super::block_uses::{Claim, Claims};
-use super::finding_log::Journal;
-use super::messages::{Message, Order};
+use super::block_uses::{BlockUse, BlockUses};
+use super::finding_log::FindingLog;
+use super::messages::{JobSpec, Message};
 use super::outbox::Outbox;
 use super::records::Records;
-use super::spans::{Cell, checksum};
+use super::spans::{BlockSpan, checksum};
 use super::{Breach, Finding};
 
 /// The tokens and bytes of one kept prefix, by group and place.
 type Slot = HashMap<(GroupId, u32), (Range<u32>, Vec<u8>)>;
 
+/// A save job that is kept open, so that its blocks stay pinned.
 struct Watch {
     job: SaveJob,
-    /// With the checksum of each cell.
-    claims: Vec<(Claim, u64)>,
-    looked_again: bool,
+    /// Each block, with the checksum of its span.
+    block_uses: Vec<(BlockUse, u64)>,
+    compared_again: bool,
 }
 
-pub(super) struct Watcher {
+pub(super) struct CheckingWorker {
     cache: CacheSpec,
     packings: Vec<Packing>,
     outbox: Outbox,
     now: u64,
-    /// The number of the last message. A rank that replaces another starts at any.
+    /// The number of the last message. A rank that replaces another may start at any number.
     heard: Option<u64>,
     /// By the tick at which they end, and their id.
     watches: BTreeMap<(u64, u64), Watch>,
-    loads: BTreeMap<(u64, u64), (LoadJob, Vec<Claim>)>,
-    claims: Claims,
+    loads: BTreeMap<(u64, u64), (LoadJob, Vec<BlockUse>)>,
+    block_uses: BlockUses,
     records: Records,
     slots: HashMap<u64, Slot>,
 }
@@ -53,61 +55,63 @@ pub(super) fn packings(layout: &RankLayout) -> Result<Vec<Packing>> {
     groups.map(|(id, group)| Packing::new(layout, id, group.block_size())).collect()
 }
 
-impl Watcher {
-    pub(super) fn new(context: &WorkerContext, journal: Arc<Mutex<Journal>>) -> Self {
+impl CheckingWorker {
+    pub(super) fn new(context: &WorkerContext, finding_log: Arc<Mutex<FindingLog>>) -> Self {
         Self {
             cache: context.cache().clone(),
             packings: Vec::new(),
-            outbox: Outbox::new(context.rank(), journal),
+            outbox: Outbox::new(context.rank(), finding_log),
             now: 0,
             heard: None,
             watches: BTreeMap::new(),
             loads: BTreeMap::new(),
-            claims: Claims::default(),
+            block_uses: BlockUses::default(),
             records: Records::default(),
             slots: HashMap::new(),
         }
     }
 
-    /// Finds the block of each of the order's cells.
-    fn locate(&self, job: &Job, order: &Order, loading: bool) -> Result<Vec<Claim>> {
-        let owner = Arc::new(order.owner.clone());
-        let claim = |cell: &Cell| {
-            let group = self.cache.group(cell.group)?;
+    /// Finds the block of each span of the job.
+    fn locate(&self, job: &Job, spec: &JobSpec, loading: bool) -> Result<Vec<BlockUse>> {
+        let owner = Arc::new(spec.owner.clone());
+        let block_use = |span: &BlockSpan| {
+            let group = self.cache.group(span.group)?;
             let piece = job.pieces().iter().find(|piece| {
-                piece.group() == cell.group && piece.tokens().contains(&cell.tokens.start)
+                piece.group() == span.group && piece.tokens().contains(&span.tokens.start)
             })?;
             let place = |tokens| group.table_span(tokens).start as usize;
-            let block = *piece.blocks().get(place(&cell.tokens) - place(&piece.tokens()))?;
-            let (owner, cell) = (owner.clone(), cell.clone());
-            Some(Claim { job: order.id, owner, cell, pool: group.pool(), block, loading })
+            let block = *piece.blocks().get(place(&span.tokens) - place(&piece.tokens()))?;
+            let (owner, span) = (owner.clone(), span.clone());
+            Some(BlockUse { job: spec.id, owner, span, pool: group.pool(), block, loading })
         };
-        let claims: Option<_> = order.cells.iter().map(claim).collect();
-        claims.ok_or_else(|| error!(Protocol, "the job lacks tokens that it was to check"))
+        let block_uses: Option<_> = spec.spans.iter().map(block_use).collect();
+        block_uses.ok_or_else(|| error!(Protocol, "the job lacks tokens that it was to check"))
     }
 
-    fn read(&self, job: &SaveJob, cell: &Cell) -> Result<Vec<u8>> {
-        let packing = &self.packings[cell.group.index()];
-        let mut bytes = vec![0; packing.buffer_bytes(&cell.tokens) as usize];
-        job.read(packing, cell.tokens.clone(), &mut bytes)?;
+    fn read(&self, job: &SaveJob, span: &BlockSpan) -> Result<Vec<u8>> {
+        let packing = &self.packings[span.group.index()];
+        let mut bytes = vec![0; packing.buffer_bytes(&span.tokens) as usize];
+        job.read(packing, span.tokens.clone(), &mut bytes)?;
         Ok(bytes)
     }
 
-    fn first_look(&mut self, job: &SaveJob, order: &Order) -> Result<Vec<(Claim, u64)>> {
+    fn first_checksums(&mut self, job: &SaveJob, spec: &JobSpec) -> Result<Vec<(BlockUse, u64)>> {
         let mut seen = Vec::new();
-        for claim in self.locate(job, order, false)? {
-            let bytes = self.read(job, &claim.cell)?;
+        for block_use in self.locate(job, spec, false)? {
+            let bytes = self.read(job, &block_use.span)?;
             let sum = checksum(&bytes);
-            self.compare_with_record(job, order, &claim, sum)?;
-            self.records.add(&claim, sum);
-            if let Some(slot) = order.slot {
-                let Cell { group, place, ref tokens, .. } = claim.cell;
+            self.compare_with_record(job, spec, &block_use, sum)?;
+            self.records.add(&block_use, sum);
+            if let Some(slot) = spec.slot {
+                let BlockSpan { group, place, ref tokens, .. } = block_use.span;
                 self.slots.entry(slot).or_default().insert((group, place), (tokens.clone(), bytes));
             }
-            seen.push((claim, sum));
+            seen.push((block_use, sum));
         }
-        for (claim, _) in &seen {
-            self.claims.add(claim).into_iter().for_each(|finding| self.outbox.add(finding));
+        for (block_use, _) in &seen {
+            if let Some(finding) = self.block_uses.add(block_use) {
+                self.outbox.add(finding);
+            }
         }
         Ok(seen)
     }
@@ -115,103 +119,117 @@ impl Watcher {
     fn compare_with_record(
         &mut self,
         job: &SaveJob,
-        order: &Order,
-        claim: &Claim,
+        spec: &JobSpec,
+        block_use: &BlockUse,
         sum: u64,
     ) -> Result<()> {
-        let Some(record) = self.records.take(claim) else { return Ok(()) };
-        if let Some(stranger) = self.records.stranger(claim) {
-            self.outbox.add(claim.displaced(Breach::BlockGivenTwice, stranger));
+        let Some(record) = self.records.take(block_use) else { return Ok(()) };
+        if let Some(other_use) = self.records.other_use(block_use) {
+            self.outbox.add(block_use.overlap_finding(Breach::BlockGivenTwice, other_use));
             return Ok(());
         }
-        let (earlier, later) = (&record.claim.cell.tokens, &claim.cell.tokens);
-        let recomputed = record.claim.loading && earlier.end > order.loaded_until;
+        let (earlier, later) = (&record.block_use.span.tokens, &block_use.span.tokens);
+        let recomputed = record.block_use.loading && earlier.end > spec.loaded_until;
         if recomputed || earlier.start < later.start || earlier.end > later.end {
             return Ok(());
         }
         let sum =
-            if earlier == later { sum } else { checksum(self.read(job, &record.claim.cell)?) };
-        let (counter, rule, what) = if record.claim.loading {
+            if earlier == later { sum } else { checksum(self.read(job, &record.block_use.span)?) };
+        let (counter, rule, what) = if record.block_use.loading {
             ("loaded_blocks_compared", Breach::LoadedBytesChanged, "are not what was loaded")
         } else {
             ("blocks_compared_later", Breach::FinalBytesChanged, "changed while the request ran")
         };
         job.count(counter, 1);
         if sum != record.checksum {
-            self.outbox.add(record.claim.finding(rule, what));
+            self.outbox.add(record.block_use.finding(rule, what));
         }
         Ok(())
     }
 
-    fn look_again(&mut self, watch: &mut Watch) -> Result<()> {
-        let first_time = !std::mem::replace(&mut watch.looked_again, true);
-        for (claim, sum) in &mut watch.claims {
-            let now = checksum(self.read(&watch.job, &claim.cell)?);
+    fn compare_again(&mut self, watch: &mut Watch) -> Result<()> {
+        let first_time = !std::mem::replace(&mut watch.compared_again, true);
+        for (block_use, sum) in &mut watch.block_uses {
+            let now = checksum(self.read(&watch.job, &block_use.span)?);
             if std::mem::replace(sum, now) == now {
                 continue;
             }
-            self.outbox.add(match self.claims.intruder(claim) {
-                Some(intruder) => claim.displaced(Breach::PinnedBlockReused, intruder),
-                None if first_time && claim.cell.fresh => claim
+            self.outbox.add(match self.block_uses.conflicting_use(block_use) {
+                Some(conflicting_use) => {
+                    block_use.overlap_finding(Breach::PinnedBlockReused, conflicting_use)
+                }
+                None if first_time && block_use.span.fresh => block_use
                     .finding(Breach::FenceEndedEarly, "changed just after their step had ended"),
-                None => claim.finding(Breach::FinalBytesChanged, "changed while they were pinned"),
+                None => {
+                    block_use.finding(Breach::FinalBytesChanged, "changed while they were pinned")
+                }
             });
-            // Or the same write would be reported again, under another rule.
-            self.records.take(claim);
+            // Otherwise the same write would be reported again, under another rule.
+            self.records.take(block_use);
         }
-        watch.job.count("blocks_compared", watch.claims.len() as u64);
+        watch.job.count("blocks_compared", watch.block_uses.len() as u64);
         Ok(())
     }
 
-    /// Looks once just after a step, which tells an early fence apart, and once at the end.
+    /// Compares each watch twice: just after its step, when a change means that the fence ended
+    /// early, and when it is due.
     fn tick(&mut self, now: u64) {
         self.now = now;
         let mut ended = Vec::new();
         for ((due, id), mut watch) in std::mem::take(&mut self.watches) {
-            let looks = due <= now || !watch.looked_again;
-            let result = if looks { self.look_again(&mut watch) } else { Ok(()) };
+            let compares = due <= now || !watch.compared_again;
+            let result = if compares { self.compare_again(&mut watch) } else { Ok(()) };
             if due <= now || result.is_err() {
                 ended.push((watch, result));
             } else {
                 self.watches.insert((due, id), watch);
             }
         }
-        ended.into_iter().for_each(|(watch, result)| self.end_watch(watch, result));
+        for (watch, result) in ended {
+            self.end_watch(watch, result);
+        }
         let later = self.loads.split_off(&(now + 1, 0));
-        for (job, claims) in std::mem::replace(&mut self.loads, later).into_values() {
-            claims.iter().for_each(|claim| self.claims.remove(claim));
+        for (job, block_uses) in std::mem::replace(&mut self.loads, later).into_values() {
+            for block_use in &block_uses {
+                self.block_uses.remove(block_use);
+            }
             job.finish(Ok(()));
         }
     }
 
     fn end_watch(&mut self, watch: Watch, result: Result<()>) {
-        watch.claims.iter().for_each(|(claim, _)| self.claims.remove(claim));
+        for (block_use, _) in &watch.block_uses {
+            self.block_uses.remove(block_use);
+        }
         let result = self.outbox.send_with(&watch.job).and(result);
         watch.job.finish(result);
     }
 
-    /// Writes at once, so that whatever else writes there before the verdict leaves its mark.
-    fn fill(&mut self, job: &mut LoadJob, order: &Order, claims: &[Claim]) -> Result<()> {
-        let rivals: Vec<_> = claims.iter().filter_map(|claim| self.claims.add(claim)).collect();
-        if !rivals.is_empty() {
-            rivals.into_iter().for_each(|finding| self.outbox.add(finding));
+    /// Writes the load at once, so that any other write to its blocks before the verdict is seen.
+    fn fill(&mut self, job: &mut LoadJob, spec: &JobSpec, block_uses: &[BlockUse]) -> Result<()> {
+        let conflicts: Vec<_> =
+            block_uses.iter().filter_map(|block_use| self.block_uses.add(block_use)).collect();
+        if !conflicts.is_empty() {
+            for finding in conflicts {
+                self.outbox.add(finding);
+            }
             return self.outbox.send_with(job).and(Err(error!(Misuse, "its blocks are in use")));
         }
-        for claim in claims {
-            let Cell { group, place, ref tokens, .. } = claim.cell;
-            let kept = order.slot.and_then(|slot| self.slots.get(&slot)?.get(&(group, place)));
+        for block_use in block_uses {
+            let BlockSpan { group, place, ref tokens, .. } = block_use.span;
+            let kept = spec.slot.and_then(|slot| self.slots.get(&slot)?.get(&(group, place)));
             let (stored, bytes) = kept
                 .ok_or_else(|| error!(Unavailable, "this rank has no copy of tokens {tokens:?}"))?;
             job.write(&self.packings[group.index()], tokens.clone(), bytes, stored.clone())?;
             if tokens == stored {
-                self.records.add(claim, checksum(bytes));
+                self.records.add(block_use, checksum(bytes));
             }
         }
         Ok(())
     }
 }
 
-impl WorkerConnector for Watcher {
+impl WorkerConnector for CheckingWorker {
     fn attach(&mut self, pools: &Pools) -> Result<Payload> {
         self.packings = packings(pools.layout())?;
         (self.records, self.slots) = Default::default();
@@ -222,18 +240,21 @@ impl WorkerConnector for Watcher {
         let located = job
             .payload()
             .decode()
-            .and_then(|order: Order| Ok((self.locate(&job, &order, true)?, order)));
-        let (claims, order) = match located {
+            .and_then(|spec: JobSpec| Ok((self.locate(&job, &spec, true)?, spec)));
+        let (block_uses, spec) = match located {
             Ok(located) => located,
             Err(error) => return job.finish(Err(error)),
         };
-        let result = self.fill(&mut job, &order, &claims);
-        // It stays on after an abort too, as a DMA would: that is when engines reuse too soon.
-        if result.is_ok() && order.due > self.now {
+        let result = self.fill(&mut job, &spec, &block_uses);
+        // The load stays open even after an abort, as a DMA would. That is when engines tend to
+        // reuse blocks too soon.
+        if result.is_ok() && spec.due > self.now {
             job.count("loads_held", 1);
-            self.loads.insert((order.due, order.id), (job, claims));
+            self.loads.insert((spec.due, spec.id), (job, block_uses));
         } else {
-            claims.iter().for_each(|claim| self.claims.remove(claim));
+            for block_use in &block_uses {
+                self.block_uses.remove(block_use);
+            }
             job.finish(result);
         }
     }
@@ -242,13 +263,15 @@ impl WorkerConnector for Watcher {
         let seen = job
             .payload()
             .decode()
-            .and_then(|order: Order| Ok((self.first_look(&job, &order)?, order)));
+            .and_then(|spec: JobSpec| Ok((self.first_checksums(&job, &spec)?, spec)));
         match seen {
-            Ok((claims, order)) if order.due > self.now => {
+            Ok((block_uses, spec)) if spec.due > self.now => {
                 self.watches
-                    .insert((order.due, order.id), Watch { job, claims, looked_again: false });
+                    .insert((spec.due, spec.id), Watch { job, block_uses, compared_again: false });
             }
-            Ok((claims, _)) => self.end_watch(Watch { job, claims, looked_again: false }, Ok(())),
+            Ok((block_uses, _)) => {
+                self.end_watch(Watch { job, block_uses, compared_again: false }, Ok(()))
+            }
             Err(error) => job.finish(Err(error)),
         }
     }
@@ -264,7 +287,9 @@ impl WorkerConnector for Watcher {
         }
         match message {
             Message::Tick(now) => self.tick(now),
-            Message::ForgetSlot(slot) => drop(self.slots.remove(&slot)),
+            Message::ForgetSlot(slot) => {
+                self.slots.remove(&slot);
+            }
             Message::ForgetRequest(request) => self.records.forget(request),
         }
     }

@@ -1,9 +1,12 @@
+//! The settings of one engine, as a scenario gives them.
+
 use kvrelay::config::{Bounded, Json};
 use kvrelay::{Result, error};
 use kvrelay_testing_model::{KvDtype, Tokens, one};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+/// The `kv_connector` of the handoff over TCP.
 pub const TCP_CONNECTOR: &str = "TcpConnector";
 
 /// Whether `kind` is one of the built-in handoff connectors.
@@ -11,12 +14,14 @@ pub fn is_handoff(kind: &str) -> bool {
     ["NixlConnector", TCP_CONNECTOR].contains(&kind)
 }
 
-/// One of a scenario's two engines.
+/// One of the two engines of a deployment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Side {
+    /// The prefiller.
     Prefill,
+    /// The decoder, which is also the only engine of a deployment without a prefiller.
     Decode,
 }
 
@@ -53,28 +58,41 @@ pub enum ConvLayout {
     Ds,
 }
 
+/// The settings of one engine.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "an engine")]
 pub struct EngineConfig {
+    /// How many copies of the engine run.
     pub replicas: Bounded<1, 64>,
+    /// Tensor-parallel ranks.
     pub tp: Bounded<1, 64>,
+    /// Pipeline stages.
     pub pp: Bounded<1, 16>,
+    /// Tokens in a kernel block.
     pub block_size: Bounded<1, { 1 << 20 }>,
+    /// How attention pages lie in memory.
     pub layout: Layout,
+    /// The order of a convolution state's axes.
     pub conv_layout: ConvLayout,
     /// Describes attention pages as opaque, as an engine does that does not know their packing.
     pub opaque_pages: bool,
+    /// Overrides the model's KV type.
     pub kv_cache_dtype: Option<KvDtype>,
+    /// Whether the engine has a prefix cache of its own.
     pub prefix_caching: bool,
+    /// Logical blocks in the pool. By default the pool fits the workload and its saves.
     pub num_blocks: Option<Bounded<1, { 1 << 26 }>>,
+    /// The most tokens that one step computes.
     pub max_step_tokens: Tokens,
-    /// After a load that fails midway, resumes from its whole blocks, as vLLM does. It applies only
-    /// to a cache of one full-attention group.
+    /// After a load that fails midway, resumes from the whole blocks that have arrived, as vLLM
+    /// does. It applies only to a cache of one full-attention group.
     pub short_loads: bool,
     /// Also checks the bytes that no transfer should have touched.
     pub audit: bool,
+    /// The connectors, as in vLLM's `--kv-transfer-config`.
     pub kv_transfer_config: Json,
+    /// Where cache events are published, as in vLLM's `--kv-events-config`.
     pub kv_events_config: Json,
 }
 
@@ -138,7 +156,8 @@ impl EngineConfig {
         found
     }
 
-    /// Sets `key` in the extra config of each connector for which `value` gives one, by its place.
+    /// Sets `key` in each connector's `kv_connector_extra_config`. `value` is given the connector's
+    /// index in [`connectors`](Self::connectors), and returns `None` to leave that one alone.
     pub fn set_extra(&mut self, key: &str, value: impl Fn(usize) -> Option<Value>) -> Result<()> {
         let (mut root, mut place) = (self.transfer_config(), 0);
         visit(&mut root, &mut |config| {
@@ -161,7 +180,8 @@ impl EngineConfig {
             .try_for_each(|key| self.set_extra(key, unset))
     }
 
-    /// Lets the stack be a prefiller's and a decoder's in one process, whatever the environment says.
+    /// Makes every connector `kv_both` on a free loopback port, so that a prefiller and a decoder
+    /// in one process can both use this config, whatever the environment variables say.
     pub fn localise(&mut self) -> Result<()> {
         self.forget_addresses()?;
         let kinds = self.connectors();
@@ -193,6 +213,8 @@ fn children(config: &mut Value) -> impl Iterator<Item = &mut Value> {
 fn visit(config: &mut Value, visitor: &mut impl FnMut(&mut Value)) {
     if config.is_object() {
         visitor(config);
-        children(config).for_each(|child| visit(child, visitor));
+        for child in children(config) {
+            visit(child, visitor);
+        }
     }
 }

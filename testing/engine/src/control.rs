@@ -1,97 +1,128 @@
-//! What a test can choose about a request, and do to it between batches.
+//! What a test can choose about a request, and what it can do to the engine between batches.
 
 use kvrelay::{Prompt, Result, TransferParams};
 
 use super::sequence::Sequence;
-use super::{Engine, Fate, Stage};
+use super::{Engine, RequestOutcome, Stage};
 
-/// All of a request that its KV depends on.
+/// A prompt, with everything else that its KV depends on.
 #[derive(Clone, Debug, Default)]
-pub struct Words {
+pub struct PromptSpec {
+    /// The prompt's tokens.
     pub tokens: Vec<u32>,
-    /// So many tokens follow them that are the model's own answer.
+    /// Appends this many tokens of the model's own answer, as the next turn of a conversation does.
     pub answered: u32,
+    /// The request's `cache_salt`.
     pub salt: Option<String>,
+    /// The name of a LoRA adapter.
     pub adapter: Option<String>,
-    /// Its first token, and a digest.
+    /// The first token of an image or other media item, and the item's digest.
     pub media: Option<(u32, u64)>,
 }
 
-impl Words {
-    pub(super) fn prompt(&self) -> Prompt {
-        let prompt = self.salt.iter().fold(Prompt::new(&self.tokens), Prompt::salt);
-        let prompt = self.adapter.iter().fold(prompt, Prompt::adapter);
-        self.media
-            .iter()
-            .fold(prompt, |prompt, (at, digest)| prompt.media(*at, digest.to_be_bytes()))
+impl PromptSpec {
+    pub(super) fn to_prompt(&self) -> Prompt {
+        let mut prompt = Prompt::new(&self.tokens);
+        if let Some(salt) = &self.salt {
+            prompt = prompt.salt(salt);
+        }
+        if let Some(adapter) = &self.adapter {
+            prompt = prompt.adapter(adapter);
+        }
+        if let Some((at, digest)) = self.media {
+            prompt = prompt.media(at, digest.to_be_bytes());
+        }
+        prompt
     }
 }
 
-/// Where a request waits until it is let go on.
+/// Where a request waits until the test lets it go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Queue {
+pub enum QueuePoint {
+    /// It has been added to the driver, and not looked up.
     BeforeLookup,
-    /// It keeps its hit, unless the engine has a prefix cache that could change meanwhile.
+    /// It has been looked up. It keeps its hit, unless the engine has a prefix cache, which could
+    /// change meanwhile.
     AfterLookup,
 }
 
 /// How the engine treats one request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Handling {
-    pub queue: Option<Queue>,
-    /// Hits that are looked up and turned down before the one that is taken.
+pub struct RequestOptions {
+    /// Where the request waits, if anywhere.
+    pub queue: Option<QueuePoint>,
+    /// How many times the engine looks the request up and drops the hit, before it takes one.
     pub hits_refused: u32,
+    /// Takes at most this many tokens of the hit.
     pub max_hit: Option<u32>,
     /// Tokens that each step drafts and then rejects.
     pub rejected_drafts: u32,
 }
 
+/// A request to [add](Engine::add).
 #[derive(Debug)]
-pub struct Order {
+pub struct NewRequest {
+    /// The caller's number for the request, which its events carry.
     pub id: u64,
+    /// The request id that the driver sees. It need not be unique.
     pub name: String,
-    pub words: Words,
+    /// What to prefill.
+    pub prompt: PromptSpec,
+    /// How many tokens to generate.
     pub output_tokens: u32,
+    /// The request's `kv_transfer_params`.
     pub params: TransferParams,
+    /// Aborts the request after this many loads and steps, or at its end if that comes first.
     pub abort_after: Option<u32>,
-    pub handling: Handling,
+    /// How the engine treats it.
+    pub options: RequestOptions,
 }
 
 /// How far a live request has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum RequestState {
+    /// It has no blocks yet.
     Waiting,
-    /// It is queued with a hit of so many tokens.
+    /// It is queued with a hit of this many tokens.
     Offered(u32),
+    /// It waits for its load.
     Loading,
+    /// It is being computed.
     Running,
 }
 
 impl Engine {
-    pub fn standing(&self, id: u64) -> Option<Standing> {
+    /// How far request `id` has come, or `None` if it has ended.
+    pub fn request_state(&self, id: u64) -> Option<RequestState> {
         let active = &self.active[&self.key_of(id)?];
         Some(match (active.stage, &active.offered) {
-            (Stage::Waiting, Some(hit)) => Standing::Offered(hit.tokens()),
-            (Stage::Waiting, None) => Standing::Waiting,
-            (Stage::Loading(_), _) => Standing::Loading,
-            (Stage::Running, _) => Standing::Running,
+            (Stage::Waiting, Some(hit)) => RequestState::Offered(hit.tokens()),
+            (Stage::Waiting, None) => RequestState::Waiting,
+            (Stage::Loading(_), _) => RequestState::Loading,
+            (Stage::Running, _) => RequestState::Running,
         })
     }
 
-    pub fn set_queue(&mut self, id: u64, queue: Option<Queue>) {
+    /// Changes where a request waits. `None` lets it go on.
+    pub fn set_queue(&mut self, id: u64, queue: Option<QueuePoint>) {
         for active in self.active.values_mut().filter(|active| active.id == id) {
-            active.handling.queue = queue;
+            active.options.queue = queue;
         }
     }
 
+    /// Aborts a request, unless it has ended.
     pub fn abort(&mut self, id: u64) {
-        self.key_of(id).into_iter().for_each(|key| self.finish(key, Fate::Aborted));
+        if let Some(key) = self.key_of(id) {
+            self.finish(key, RequestOutcome::Aborted);
+        }
     }
 
+    /// Frees a request's blocks and has it start over, unless it has ended.
     pub fn preempt(&mut self, id: u64) -> Result<()> {
         self.key_of(id).map_or(Ok(()), |key| self.start_over(key))
     }
 
+    /// Forgets every cached block, so that the next hit must come from a connector.
     pub fn empty_prefix_cache(&mut self) {
         self.pool.forget_cached();
     }
@@ -103,14 +134,15 @@ impl Engine {
             self.start_over(key)?;
         }
         for active in self.active.values_mut() {
-            active.sequence = Sequence::new(&self.shape, active.sequence.words().clone());
+            active.sequence = Sequence::new(&self.shape, active.sequence.prompt().clone());
         }
         self.pool.forget_cached();
         self.scheduler.reset(self.shape.spec()?.identity().clone());
         Ok(())
     }
 
-    /// Whether an engine that steps only when it must would step.
+    /// Whether there is a reason to schedule a batch. A caller that steps only then shows that the
+    /// driver's `has_pending_work` is enough to make progress.
     pub fn must_step(&self) -> bool {
         self.has_requests()
             || self.scheduler.has_pending_work()
@@ -118,14 +150,17 @@ impl Engine {
             || self.pool.has_poison()
     }
 
+    /// How many loads failed midway and were resumed from their whole blocks.
     pub fn short_loads(&self) -> u64 {
         self.short_loads
     }
 
+    /// How often a request lost its blocks and started over.
     pub fn preemptions(&self) -> u64 {
-        self.tally.preemptions
+        self.counts.preemptions
     }
 
+    /// Blocks that a request or a pin holds now.
     pub fn blocks_in_use(&self) -> usize {
         self.pool.in_use()
     }

@@ -1,8 +1,8 @@
 //! The engine's own way to find a value in its cache. It uses nothing of kvrelay's geometry, so
 //! that a mistake there cannot hide behind the same mistake here.
 
-use super::pool_layout::Placed;
-use super::shape::{CONV_ELEMENT, Content, LocalHeads, Shape, TEMPORAL_ELEMENT};
+use super::pool_layout::PlacedLayer;
+use super::shape::{CONV_ELEMENT, CacheShape, Content, LocalHeads, TEMPORAL_ELEMENT};
 use crate::config::{ConvLayout, Layout};
 
 /// The values of one head for one token: `len` bytes, in pieces of `piece` that lie `step` apart.
@@ -29,8 +29,8 @@ impl Row {
 
 /// Visits the rows that `layer` has for the token at `slot` of the logical `block`.
 pub(super) fn for_each_row(
-    shape: &Shape,
-    layer: &Placed,
+    shape: &CacheShape,
+    layer: &PlacedLayer,
     block: u32,
     slot: u32,
     mut visit: impl FnMut(Row),
@@ -41,9 +41,9 @@ pub(super) fn for_each_row(
     match &layer.layer.content {
         Content::Attention { heads, element } => {
             for head in heads.held.clone() {
-                attention_rows(shape, layer, (heads, *element), page, head, token)
-                    .into_iter()
-                    .for_each(&mut visit);
+                for row in attention_rows(shape, layer, (heads, *element), page, head, token) {
+                    visit(row);
+                }
             }
         }
         // A compressed state is written with its last token.
@@ -60,8 +60,8 @@ pub(super) fn for_each_row(
 }
 
 fn attention_rows(
-    shape: &Shape,
-    layer: &Placed,
+    shape: &CacheShape,
+    layer: &PlacedLayer,
     (heads, element): (&LocalHeads, u64),
     page: u64,
     head: u64,

@@ -1,6 +1,14 @@
-//! The reference engine. It does no I/O: [`Engine`] makes batches and [`Rank`]s execute them.
-
-#![allow(missing_docs)]
+//! The reference engine: a paged LLM engine without the arithmetic, which checks every byte that a
+//! connector moves.
+//!
+//! In the place of KV it writes a hash of the tokens so far, the layer and the head. So it knows
+//! what each loaded byte must be. It does no I/O itself. Its caller runs this loop:
+//!
+//! [`Engine::schedule`] makes a [`Batch`], every [`Rank`] executes the batch, and
+//! [`Engine::complete`] moves the requests on.
+//!
+//! This crate is a part of `kvrelay-testing`. Depend on that crate, whose paths are the stable
+//! ones.
 
 mod config;
 mod control;
@@ -17,7 +25,7 @@ mod tokens;
 
 use std::collections::BTreeMap;
 
-pub use control::{Handling, Order, Queue, Standing, Words};
+pub use control::{NewRequest, PromptSpec, QueuePoint, RequestOptions, RequestState};
 use kvrelay::registry::Registry;
 use kvrelay::{
     Ending, Health, Hello, Hit, LoadId, MultiConnector, Pins, Request, Result, Scheduler, Stack,
@@ -25,16 +33,16 @@ use kvrelay::{
 };
 use pool::Pool;
 use rank::Work;
-pub use rank::{Batch, Findings, Rank, Remains};
+pub use rank::{Batch, DeadMemory, Rank, Verification};
 use sequence::Sequence;
 use serde::{Deserialize, Serialize};
-pub use shape::{Demand, Shape};
+pub use shape::{CacheShape, PoolDemand};
 
 pub use config::{EngineConfig, Side, TCP_CONNECTOR, is_handoff};
 pub use mix::mix;
 
 /// Builds an engine's stack. With no `kv_transfer_config` it has no connector.
-pub fn build_stack(shape: &Shape, side: Side, registry: &Registry) -> Result<Stack> {
+pub fn build_stack(shape: &CacheShape, side: Side, registry: &Registry) -> Result<Stack> {
     match shape.config.kv_transfer_config.clone() {
         config if config.is_null() => Ok(Stack::new(MultiConnector::default())),
         config => Stack::from_config(
@@ -45,30 +53,42 @@ pub fn build_stack(shape: &Shape, side: Side, registry: &Registry) -> Result<Sta
     }
 }
 
+/// How a request ended.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Fate {
+pub enum RequestOutcome {
+    /// It ran to its end. A prefiller returns `kv_transfer_params` for the decoder.
     Completed(Option<TransferParams>),
+    /// The test aborted it.
     Aborted,
+    /// It ended with this error.
     Failed(String),
 }
 
+/// Something that has happened to a request. See [`Engine::take_request_events`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Progress {
-    /// It first runs, after a hit of so many tokens.
+pub enum RequestEvent {
+    /// It has run its first step, after a hit of this many tokens.
     Resumed(u32),
+    /// It has sampled its first token.
     FirstToken,
-    Ended(Fate),
+    /// It has left the engine.
+    Ended(RequestOutcome),
 }
 
-/// All that an engine has counted so far.
+/// Everything that an engine and its driver have counted so far.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Tally {
-    /// The engine's own count, to hold against the driver's.
+pub struct EngineCounts {
+    /// Prompt tokens by source as the engine counted them, to compare with the driver's count.
     pub usage: Usage,
-    pub findings: Findings,
+    /// What the ranks' checks of their bytes have found.
+    pub verification: Verification,
+    /// How often a request lost its blocks and started over.
     pub preemptions: u64,
+    /// Blocks that a request or a pin holds now.
     pub blocks_in_use: u64,
+    /// The driver's counters.
     pub stats: Stats,
+    /// The connectors' status and counters.
     pub health: Health,
 }
 
@@ -79,6 +99,7 @@ enum Stage {
     Running,
 }
 
+/// A request that has not ended.
 struct Active {
     id: u64,
     request: Request,
@@ -87,34 +108,39 @@ struct Active {
     prompt_len: u32,
     output_tokens: u32,
     abort_after: Option<u32>,
-    handling: Handling,
-    /// The hit that it is queued with.
+    options: RequestOptions,
+    /// The hit that the request keeps while it is queued after its lookup.
     offered: Option<Hit>,
-    /// The tokens of its hit that the engine's own cache gave, until it has been counted.
+    /// How many tokens of the hit came from the prefix cache. `None` once the request is counted,
+    /// so that a preempted request is counted only once.
     uncounted_local: Option<u32>,
 }
 
+/// The engine's scheduler: its requests, its block pool and its prefix cache.
 pub struct Engine {
+    /// kvrelay's driver. The caller hands it the ranks' reports.
     pub scheduler: Scheduler,
-    shape: Shape,
+    shape: CacheShape,
     pool: Pool,
-    /// By arrival.
+    /// Keyed by order of arrival.
     active: BTreeMap<u64, Active>,
     arrivals: u64,
     in_batch: Vec<u64>,
-    /// What the next batch checks before anything else.
+    /// Checks that the next batch runs before anything else.
     checks: Vec<Work>,
     /// No batch has run since the free blocks were audited.
     audited: bool,
-    /// Admission leaves room for saves, as a pool of the default size promises.
-    spares_saves: bool,
-    progress: Vec<(u64, Progress)>,
-    tally: Tally,
+    /// Whether admission leaves half of the pool for saves. It does when the engine sized the pool
+    /// itself, so that no save is dropped.
+    reserves_for_saves: bool,
+    events: Vec<(u64, RequestEvent)>,
+    counts: EngineCounts,
     short_loads: u64,
 }
 
 impl Engine {
-    pub fn new(shape: &Shape, stack: &Stack, hellos: Vec<Hello>) -> Result<Self> {
+    /// Starts an engine from the `hellos` of all its ranks.
+    pub fn new(shape: &CacheShape, stack: &Stack, hellos: Vec<Hello>) -> Result<Self> {
         let spec = shape.spec()?;
         let mut builder =
             Scheduler::builder(stack, &spec).default_failure_policy(shape.failure_policy);
@@ -133,17 +159,19 @@ impl Engine {
             in_batch: Vec::new(),
             checks: Vec::new(),
             audited: true,
-            spares_saves: shape.config.num_blocks.is_none(),
-            progress: Vec::new(),
-            tally: Tally::default(),
+            reserves_for_saves: shape.config.num_blocks.is_none(),
+            events: Vec::new(),
+            counts: EngineCounts::default(),
             short_loads: 0,
         })
     }
 
-    pub fn add(&mut self, order: Order) -> Result<()> {
-        let Order { id, name, words, output_tokens, params, abort_after, handling } = order;
-        let sequence = Sequence::new(&self.shape, words);
-        let request = self.scheduler.add_request(name, sequence.words().prompt(), params)?;
+    /// Queues a request.
+    pub fn add(&mut self, new_request: NewRequest) -> Result<()> {
+        let NewRequest { id, name, prompt, output_tokens, params, abort_after, options } =
+            new_request;
+        let sequence = Sequence::new(&self.shape, prompt);
+        let request = self.scheduler.add_request(name, sequence.prompt().to_prompt(), params)?;
         self.arrivals += 1;
         let active = Active {
             id,
@@ -153,7 +181,7 @@ impl Engine {
             stage: Stage::Waiting,
             output_tokens,
             abort_after,
-            handling,
+            options,
             offered: None,
             uncounted_local: Some(0),
         };
@@ -161,9 +189,9 @@ impl Engine {
         Ok(())
     }
 
-    /// Takes in what the ranks found in the last batch, and moves its requests on.
-    pub fn complete(&mut self, findings: Findings) -> Result<()> {
-        self.tally.findings.add(findings);
+    /// Ends the last batch: records what the ranks found, samples tokens and finishes requests.
+    pub fn complete(&mut self, verification: Verification) -> Result<()> {
+        self.counts.verification.add(verification);
         for key in std::mem::take(&mut self.in_batch) {
             let Some(active) = self.active.get_mut(&key) else { continue };
             active.sequence.settle(&mut self.pool, self.shape.config.prefix_caching);
@@ -172,23 +200,24 @@ impl Engine {
             }
             let generated = active.sequence.len() - active.prompt_len + 1;
             if generated == 1 {
-                self.progress.push((active.id, Progress::FirstToken));
+                self.events.push((active.id, RequestEvent::FirstToken));
             }
             if generated < active.output_tokens && active.request.stop_at() == active.prompt_len {
                 self.scheduler.append_tokens(&active.request, &[active.sequence.sample()])?;
             } else {
-                let fate = if active.abort_after.is_some() {
-                    Fate::Aborted
+                let outcome = if active.abort_after.is_some() {
+                    RequestOutcome::Aborted
                 } else {
-                    Fate::Completed(None)
+                    RequestOutcome::Completed(None)
                 };
-                self.finish(key, fate);
+                self.finish(key, outcome);
             }
         }
         Ok(())
     }
 
-    /// In an audit, has the next batch check the free blocks. Says whether there is one to run.
+    /// With `audit` set, has the next batch check that no free block was written to. Returns
+    /// whether any check is waiting for a batch.
     pub fn audit_free_blocks(&mut self) -> bool {
         if self.shape.config.audit && !std::mem::replace(&mut self.audited, true) {
             self.checks.extend(self.pool.audit_all());
@@ -196,39 +225,49 @@ impl Engine {
         !self.checks.is_empty()
     }
 
-    /// When nothing has moved for too long: stops waiting for saves, or else fails every request.
-    pub fn unstick(&mut self) {
-        if !std::mem::take(&mut self.spares_saves) {
+    /// Call it when nothing has moved for too long. The first call stops leaving room for saves.
+    /// Otherwise it fails every request.
+    pub fn give_up_waiting(&mut self) {
+        if !std::mem::take(&mut self.reserves_for_saves) {
             let keys: Vec<_> = self.active.keys().copied().collect();
-            keys.into_iter().for_each(|key| {
-                self.finish(key, Fate::Failed("nothing has moved for stall_seconds".to_owned()))
-            });
+            for key in keys {
+                self.finish(
+                    key,
+                    RequestOutcome::Failed("nothing has moved for stall_seconds".to_owned()),
+                );
+            }
         }
     }
 
-    pub fn take_progress(&mut self) -> Vec<(u64, Progress)> {
-        std::mem::take(&mut self.progress)
+    /// What has happened since the last call, with the id of each request.
+    pub fn take_request_events(&mut self) -> Vec<(u64, RequestEvent)> {
+        std::mem::take(&mut self.events)
     }
 
+    /// Whether any request has yet to end.
     pub fn has_requests(&self) -> bool {
         !self.active.is_empty()
     }
 
-    pub fn tally(&self) -> Tally {
-        Tally {
+    /// The counts so far.
+    pub fn counts(&self) -> EngineCounts {
+        EngineCounts {
             blocks_in_use: self.pool.in_use() as u64,
             stats: self.scheduler.stats(),
             health: self.scheduler.health(),
-            ..self.tally.clone()
+            ..self.counts.clone()
         }
     }
 
-    fn finish(&mut self, key: u64, fate: Fate) {
+    fn finish(&mut self, key: u64, outcome: RequestOutcome) {
         let Some(Active { id, request, mut sequence, stage, .. }) = self.active.remove(&key) else {
             return;
         };
-        let ending =
-            if matches!(fate, Fate::Completed(_)) { Ending::Completed } else { Ending::Aborted };
+        let ending = if matches!(outcome, RequestOutcome::Completed(_)) {
+            Ending::Completed
+        } else {
+            Ending::Aborted
+        };
         if stage == Stage::Running && self.shape.config.audit {
             self.checks.extend(sequence.audit());
         }
@@ -236,17 +275,17 @@ impl Engine {
         let farewell = self.scheduler.request_finished(request, ending, &sequence, &states);
         pin(&mut self.pool, farewell.pins);
         sequence.release(&mut self.pool);
-        let fate = if ending == Ending::Completed {
-            Fate::Completed(farewell.kv_transfer_params)
+        let outcome = if ending == Ending::Completed {
+            RequestOutcome::Completed(farewell.kv_transfer_params)
         } else {
-            fate
+            outcome
         };
-        self.progress.push((id, Progress::Ended(fate)));
+        self.events.push((id, RequestEvent::Ended(outcome)));
     }
 }
 
 impl Active {
-    /// The position at which it next samples a token, or is handed off.
+    /// The position at which the request next samples a token, or is handed off.
     fn target(&self) -> u32 {
         if self.request.stop_at() < self.prompt_len {
             self.request.stop_at()
@@ -257,5 +296,7 @@ impl Active {
 }
 
 fn pin(pool: &mut Pool, pins: Pins) {
-    pins.into_iter().for_each(|pin| pool.retain(pin.block));
+    for pin in pins {
+        pool.retain(pin.block);
+    }
 }

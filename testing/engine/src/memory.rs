@@ -16,7 +16,8 @@ pub(super) struct PoolMemory {
     mirror: Option<Mirror>,
 }
 
-/// Where the engine reads and writes a pool that it cannot address.
+/// A host copy of a pool on a device. The engine reads and writes the copy, and moves the ranges
+/// that it touches.
 struct Mirror {
     device: Arc<dyn Device>,
     bytes: HostBuffer,
@@ -24,8 +25,8 @@ struct Mirror {
 }
 
 impl PoolMemory {
-    /// Allocates the one region of `layout` on `device`, and registers it with `for_connectors`,
-    /// which reaches the same memory.
+    /// Allocates the one region of `layout` on `device`. Connectors reach that memory through
+    /// `for_connectors`, which may be a wrapper of `device` that injects faults.
     pub(super) fn allocate(
         layout: RankLayout,
         device: Arc<dyn Device>,
@@ -54,14 +55,14 @@ impl PoolMemory {
         self.mirror.is_none()
     }
 
-    /// The `len` bytes at `offset`, as last [fetched](Self::fetch). They must be the engine's to
-    /// touch: no load may be writing them.
+    /// The `len` bytes at `offset`, as last [fetched](Self::fetch). No load may be writing them.
     pub(super) fn bytes(&self, offset: u64, len: usize) -> &[u8] {
         // SAFETY: the range is inside the buffer, and no writer has it.
         unsafe { std::slice::from_raw_parts(self.at(offset, len), len) }
     }
 
-    /// The same for bytes that no job reads either. Write all of them, then [`flush`](Self::flush).
+    /// The `len` bytes at `offset`, which no job may be reading or writing. Write all of them, then
+    /// [`flush`](Self::flush).
     pub(super) fn bytes_mut(&mut self, offset: u64, len: usize) -> &mut [u8] {
         if let Some(mirror) = &mut self.mirror {
             mirror.written.push(offset..offset + len as u64);
@@ -82,7 +83,8 @@ impl PoolMemory {
         self.copy(Direction::FromCache, ranges)
     }
 
-    /// Only plain runs, so that the check does not lean on the device's strided copies.
+    /// Uses only contiguous copies, so that a bug in the device's strided copies cannot hide
+    /// itself.
     fn copy(&self, direction: Direction, ranges: impl Iterator<Item = Range<u64>>) -> Result<()> {
         let Some(mirror) = &self.mirror else { return Ok(()) };
         let mut ranges: Vec<_> = ranges.collect();

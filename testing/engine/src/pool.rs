@@ -7,7 +7,7 @@ use kvrelay::BlockId;
 
 use super::rank::{POISON, Work};
 
-/// A group, and the hash of the tokens up to the block's end.
+/// Names a block in the prefix cache: its group, and the hash of the tokens up to its end.
 pub(super) type CacheKey = (usize, u64);
 
 #[derive(Clone, Copy, Default)]
@@ -25,7 +25,7 @@ pub(super) struct Pool {
     evictable: LinkedHashSet<BlockId>,
     cache: HashMap<CacheKey, BlockId>,
     to_poison: Vec<u32>,
-    /// In an audit, the checks of the free blocks that were taken since the last batch.
+    /// With `audit` set: a check of each free block that was allocated since the last batch.
     audit: Option<Vec<Work>>,
 }
 
@@ -50,7 +50,8 @@ impl Pool {
         self.size - self.in_use()
     }
 
-    /// A poisoned block. The caller has seen that one is [`free`](Self::free).
+    /// Takes a block, which is poisoned before its first use. `None` if none is
+    /// [`free`](Self::free).
     pub(super) fn allocate(&mut self) -> Option<BlockId> {
         let id = match self.empty.pop() {
             Some(id) => {
@@ -88,7 +89,9 @@ impl Pool {
         assert!(block.references > 0, "block {id} is freed twice");
         block.references -= 1;
         match (block.references, block.cached_as) {
-            (0, Some(_)) => drop(self.evictable.insert(id)),
+            (0, Some(_)) => {
+                self.evictable.insert(id);
+            }
             (0, None) => {
                 self.empty.push(id);
                 self.to_poison.push(id.get());
@@ -110,7 +113,9 @@ impl Pool {
     /// Empties the prefix cache.
     pub(super) fn forget_cached(&mut self) {
         self.cache.clear();
-        self.blocks.iter_mut().for_each(|block| block.cached_as = None);
+        for block in &mut self.blocks {
+            block.cached_as = None;
+        }
         for id in self.evictable.drain() {
             self.empty.push(id);
             self.to_poison.push(id.get());
@@ -129,7 +134,7 @@ impl Pool {
         self.audit.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
-    /// The checks of every free block that is not cached. None may be waiting for its poison.
+    /// A check of every free block that is not cached. Call it when no block waits to be poisoned.
     pub(super) fn audit_all(&self) -> impl Iterator<Item = Work> {
         let poisoned =
             self.empty.iter().map(|id| Work::VerifyFree { block: id.get(), fill: POISON });
@@ -141,7 +146,9 @@ impl Pool {
 
     fn first_use(&mut self) -> BlockId {
         let block = self.blocks.len() as u32;
-        self.audit.iter_mut().for_each(|audit| audit.push(Work::VerifyFree { block, fill: 0 }));
+        if let Some(audit) = &mut self.audit {
+            audit.push(Work::VerifyFree { block, fill: 0 });
+        }
         self.blocks.push(Block::default());
         BlockId::new(block)
     }

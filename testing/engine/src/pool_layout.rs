@@ -1,4 +1,4 @@
-//! Where one rank puts its layers in its one allocation, and how it tells kvrelay so.
+//! Where one rank puts each layer within its single allocation, and the `RankLayout` that says so.
 
 use std::collections::HashMap;
 
@@ -8,34 +8,37 @@ use kvrelay::geometry::{
 use kvrelay::{CacheSpec, Group, GroupId, Result, ensure, error};
 use kvrelay_testing_model::LayerKind;
 
-use super::shape::{Content, LocalLayer, Shape};
+use super::shape::{CacheShape, Content, LocalLayer};
 use crate::config::{ConvLayout, Layout};
 
-/// With the most blocks that a pool can have, offsets then still fit in 64 bits.
+/// Small enough that offsets fit in 64 bits, even in a pool with the most blocks.
 const MAX_BLOCK_BYTES: u64 = 1 << 36;
 
+/// A layer, and the offset and strides in bytes at which it lies.
 #[derive(Clone, Debug)]
-pub(super) struct Placed {
+pub(super) struct PlacedLayer {
     pub(super) layer: LocalLayer,
     pub(super) offset: u64,
     pub(super) block_stride: u64,
     pub(super) kernel_stride: u64,
-    /// Only in the layouts that take heads out of the page.
+    /// Set in the layouts where a page's heads are not next to each other.
     pub(super) head_stride: Option<u64>,
 }
 
-/// Bytes that belong to block `b`: `len` of them at `offset + b × len`.
+/// A part of the allocation that is divided evenly among the blocks. Block `b` has the `len` bytes
+/// at `offset + b × len`.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stripe {
     pub(super) offset: u64,
     pub(super) len: u64,
 }
 
-/// Groups overlay the same bytes wherever a block of one can stay within that block of another.
+/// The places of one rank's layers. As in vLLM, cache groups overlay the same bytes: block `b` has
+/// the same stripes whichever group uses it.
 #[derive(Debug, Default)]
-pub(super) struct Arrangement {
+pub(super) struct PoolLayout {
     rank: u32,
-    pub(super) layers: Vec<Placed>,
+    pub(super) layers: Vec<PlacedLayer>,
     pub(super) stripes: Vec<Stripe>,
     pub(super) bytes: u64,
 }
@@ -44,12 +47,12 @@ pub(super) struct Arrangement {
 struct Page {
     bytes: u64,
     kernels: u64,
-    /// Its heads, if the layout stores each apart.
+    /// The number of heads, if the layout stores each head apart.
     heads: Option<u64>,
 }
 
 impl Page {
-    fn of(shape: &Shape, layer: &LocalLayer) -> Self {
+    fn of(shape: &CacheShape, layer: &LocalLayer) -> Self {
         let heads = match (&layer.content, shape.config.layout) {
             (Content::Attention { heads, .. }, Layout::Lhbnc | Layout::Bhlnc) => {
                 Some(heads.count())
@@ -70,8 +73,8 @@ impl Page {
     }
 }
 
-impl Arrangement {
-    pub(super) fn new(shape: &Shape, rank: u32) -> Result<Self> {
+impl PoolLayout {
+    pub(super) fn new(shape: &CacheShape, rank: u32) -> Result<Self> {
         let layers: Vec<_> =
             shape.layers(rank)?.into_iter().map(|layer| (Page::of(shape, &layer), layer)).collect();
         let block_bytes: u64 = layers.iter().map(|(page, _)| page.bytes * page.kernels).sum();
@@ -80,18 +83,18 @@ impl Arrangement {
             Config,
             "one block takes {block_bytes} bytes on a rank, and the most is {MAX_BLOCK_BYTES}"
         );
-        let mut arrangement = Self { rank, ..Self::default() };
+        let mut pool_layout = Self { rank, ..Self::default() };
         match shape.config.layout {
             Layout::Blhnc | Layout::Blnhc | Layout::Bhlnc => {
-                arrangement.pack_layers_into_blocks(shape, &layers)
+                pool_layout.pack_layers_into_blocks(shape, &layers)
             }
-            _ => arrangement.give_each_layer_a_slot(shape, &layers),
+            _ => pool_layout.give_each_layer_a_slot(shape, &layers),
         }
-        arrangement.layers.sort_by_key(|placed| placed.layer.index);
-        Ok(arrangement)
+        pool_layout.layers.sort_by_key(|placed| placed.layer.index);
+        Ok(pool_layout)
     }
 
-    fn add_stripe(&mut self, shape: &Shape, len: u64) -> u64 {
+    fn add_stripe(&mut self, shape: &CacheShape, len: u64) -> u64 {
         let offset = self.bytes;
         self.stripes.push(Stripe { offset, len });
         self.bytes += len * u64::from(shape.num_blocks);
@@ -100,7 +103,7 @@ impl Arrangement {
 
     /// The n-th layers of all groups share a slot as wide as the widest. Layers whose heads lie
     /// apart share one only with layers of as many heads.
-    fn give_each_layer_a_slot(&mut self, shape: &Shape, layers: &[(Page, LocalLayer)]) {
+    fn give_each_layer_a_slot(&mut self, shape: &CacheShape, layers: &[(Page, LocalLayer)]) {
         let mut taken: HashMap<_, usize> = HashMap::new();
         let mut slots: Vec<(_, Vec<&(Page, LocalLayer)>)> = Vec::new();
         for entry @ (page, layer) in layers {
@@ -120,7 +123,7 @@ impl Arrangement {
                 self.add_stripe(shape, width);
             }
             let head_stride = heads.map(|_| width * u64::from(shape.num_blocks));
-            let place = |(page, layer): &(Page, LocalLayer)| Placed {
+            let place = |(page, layer): &(Page, LocalLayer)| PlacedLayer {
                 layer: layer.clone(),
                 offset,
                 block_stride: width,
@@ -131,9 +134,9 @@ impl Arrangement {
         }
     }
 
-    /// Each kernel block holds all of its group's layers. Where heads come before layers, the
-    /// layers with as many heads interleave.
-    fn pack_layers_into_blocks(&mut self, shape: &Shape, layers: &[(Page, LocalLayer)]) {
+    /// Each kernel block holds all of its group's layers. In a layout with heads outside layers,
+    /// the layers that have the same number of heads are interleaved.
+    fn pack_layers_into_blocks(&mut self, shape: &CacheShape, layers: &[(Page, LocalLayer)]) {
         let of_group = |group: usize| layers.iter().filter(move |(_, layer)| layer.group == group);
         let groups = 0..shape.rules.len();
         let block_stride = groups
@@ -151,7 +154,7 @@ impl Arrangement {
                 let row: u64 = cluster.iter().map(|(page, _)| page.head_bytes()).sum();
                 let mut offset = start;
                 for (page, layer) in cluster {
-                    self.layers.push(Placed {
+                    self.layers.push(PlacedLayer {
                         layer: layer.clone(),
                         offset,
                         block_stride,
@@ -165,10 +168,11 @@ impl Arrangement {
         }
     }
 
-    pub(super) fn describe(&self, shape: &Shape, spec: &CacheSpec) -> Result<RankLayout> {
+    pub(super) fn describe(&self, shape: &CacheShape, spec: &CacheSpec) -> Result<RankLayout> {
         let mut layout = RankLayout::builder(spec);
         let region = layout.region(self.bytes);
-        for Placed { layer, offset, block_stride, kernel_stride, head_stride } in &self.layers {
+        for PlacedLayer { layer, offset, block_stride, kernel_stride, head_stride } in &self.layers
+        {
             let place = Placement::new(region)
                 .offset(*offset)
                 .block_stride(*block_stride)
@@ -186,7 +190,7 @@ impl Arrangement {
 
     fn parts(
         &self,
-        shape: &Shape,
+        shape: &CacheShape,
         layer: usize,
         group: &Group,
         place: Placement,

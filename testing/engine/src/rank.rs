@@ -9,10 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use super::indexing::{Row, for_each_row};
 use super::memory::PoolMemory;
-use super::pool_layout::Arrangement;
-use super::shape::{Content, Shape};
+use super::pool_layout::PoolLayout;
+use super::shape::{CacheShape, Content};
 use crate::mix::mix;
 
+/// Freed blocks are filled with this byte, so that a late read of one is seen.
 pub(super) const POISON: u8 = 0xA5;
 
 /// Consecutive tokens of one group, each with the hash of the tokens up to and including it.
@@ -24,18 +25,20 @@ pub(super) struct Span {
     pub(super) blocks: Vec<u32>,
 }
 
+/// One thing that a rank does in a batch: write KV, or check bytes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Work {
     Compute(Span),
     VerifyLoaded(Span),
-    /// What the engine had already, which a stray write could have spoilt.
+    /// Checks KV that the engine had already, which a stray write could have damaged.
     VerifyKept(Span),
-    /// A free block, all of whose bytes must still be `fill`.
+    /// Checks that every byte of a free block is still `fill`.
     VerifyFree {
         block: u32,
         fill: u8,
     },
-    /// Slots of a loaded block that the load had nothing for.
+    /// Checks that the driver has zeroed the token slots of a loaded block that the load did not
+    /// fill.
     VerifyZero {
         group: usize,
         block: u32,
@@ -43,31 +46,36 @@ pub(super) enum Work {
     },
 }
 
-/// One step, for every rank.
+/// One step of the engine. Every rank gets the same batch.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Batch {
-    /// Checks of blocks that may be poisoned next.
+    /// Checks that run first, because their blocks may be poisoned next.
     pub(super) first: Vec<Work>,
     pub(super) poison: Vec<u32>,
+    /// The scheduler driver's message to the worker drivers.
     pub step: Step,
     pub(super) work: Vec<Work>,
 }
 
-/// What the checks have found.
+/// The result of comparing bytes of the cache with what they must be.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Findings {
+pub struct Verification {
+    /// Loaded bytes that were compared.
     pub bytes_verified: u64,
+    /// Bytes that differed, loaded or not.
     pub bytes_wrong: u64,
+    /// Where the first wrong byte was.
     pub first_wrong: Option<String>,
 }
 
-impl Findings {
-    /// A pool that cannot be reached holds no right byte.
+impl Verification {
+    /// Counts a failure of the device as a wrong byte, so that it fails the test.
     fn of_device(result: Result<()>) -> Self {
         let first_wrong = result.err().map(|error| format!("the device has failed: {error}"));
         Self { bytes_verified: 0, bytes_wrong: first_wrong.is_some().into(), first_wrong }
     }
 
+    /// Adds a later result to this one.
     pub fn add(&mut self, other: Self) {
         self.bytes_verified += other.bytes_verified;
         self.bytes_wrong += other.bytes_wrong;
@@ -75,76 +83,84 @@ impl Findings {
     }
 }
 
+/// One worker of the engine, with its share of the cache.
 pub struct Rank {
+    /// kvrelay's driver. The caller takes its reports to the scheduler.
     pub worker: Worker,
     id: u32,
-    shape: Shape,
-    arrangement: Arrangement,
+    shape: CacheShape,
+    pool_layout: PoolLayout,
     memory: PoolMemory,
     /// The forward pass that the device has yet to run.
     queued: Option<(Vec<Work>, Fence)>,
 }
 
-/// The memory of a rank that has died, for a peer that may still be reading it.
-pub struct Remains {
+/// Keeps a dead rank's memory mapped, because a peer may still be reading it.
+pub struct DeadMemory {
     _memory: PoolMemory,
 }
 
 impl Rank {
-    pub fn new(shape: &Shape, stack: &Stack, id: u32) -> Result<Self> {
+    /// Starts rank `id` with its pool in host memory.
+    pub fn new(shape: &CacheShape, stack: &Stack, id: u32) -> Result<Self> {
         Self::on_device(shape, stack, id, Arc::new(Host), Host)
     }
 
-    /// Its connectors reach the memory of `device` through `for_connectors`.
+    /// Starts rank `id` with its pool on `device`. Connectors reach the pool through
+    /// `for_connectors`, which may be a wrapper of `device` that injects faults.
     pub fn on_device(
-        shape: &Shape,
+        shape: &CacheShape,
         stack: &Stack,
         id: u32,
         device: Arc<dyn Device>,
         for_connectors: impl Device + 'static,
     ) -> Result<Self> {
-        let (spec, arrangement) = (shape.spec()?, Arrangement::new(shape, id)?);
+        let (spec, pool_layout) = (shape.spec()?, PoolLayout::new(shape, id)?);
         let (memory, registered) =
-            PoolMemory::allocate(arrangement.describe(shape, &spec)?, device, for_connectors)?;
+            PoolMemory::allocate(pool_layout.describe(shape, &spec)?, device, for_connectors)?;
         let worker = Worker::new(stack, &spec, RankId::new(id), registered)?;
-        Ok(Self { worker, id, shape: shape.clone(), arrangement, memory, queued: None })
+        Ok(Self { worker, id, shape: shape.clone(), pool_layout, memory, queued: None })
     }
 
-    pub fn execute(&mut self, batch: Batch) -> Findings {
-        let mut findings = self.enqueue(batch, || ());
-        findings.add(self.run_queued());
-        findings
+    /// Runs a batch to its end.
+    pub fn execute(&mut self, batch: Batch) -> Verification {
+        let mut verification = self.enqueue(batch, || ());
+        verification.add(self.run_queued());
+        verification
     }
 
-    /// Begins a batch and leaves its forward pass for later, as with asynchronous scheduling.
-    /// `overlap` runs when this batch has begun and the last one's pass has yet to write.
-    pub fn enqueue(&mut self, batch: Batch, overlap: impl FnOnce()) -> Findings {
+    /// Begins a batch and leaves its forward pass for later, as asynchronous scheduling does. If
+    /// the previous batch's pass is still queued, `overlap` runs after this batch has begun and
+    /// before that pass writes.
+    pub fn enqueue(&mut self, batch: Batch, overlap: impl FnOnce()) -> Verification {
         let Some((work, earlier)) = self.queued.take() else {
-            let findings = self.check_and_poison(&batch.first, &batch.poison);
+            let verification = self.check_and_poison(&batch.first, &batch.poison);
             self.queued = Some((batch.work, self.worker.begin_step(batch.step)));
-            return findings;
+            return verification;
         };
         self.queued = Some((batch.work, self.worker.begin_step(batch.step)));
         overlap();
-        let mut findings = self.perform(&work);
-        findings.add(self.check_and_poison(&batch.first, &batch.poison));
+        let mut verification = self.perform(&work);
+        verification.add(self.check_and_poison(&batch.first, &batch.poison));
         self.end_step(earlier);
-        findings
+        verification
     }
 
+    /// Whether a forward pass has yet to run.
     pub fn has_queued(&self) -> bool {
         self.queued.is_some()
     }
 
-    pub fn run_queued(&mut self) -> Findings {
-        let Some((work, fence)) = self.queued.take() else { return Findings::default() };
-        let findings = self.perform(&work);
+    /// Runs the queued forward pass, if there is one, and ends its step.
+    pub fn run_queued(&mut self) -> Verification {
+        let Some((work, fence)) = self.queued.take() else { return Verification::default() };
+        let verification = self.perform(&work);
         self.end_step(fence);
-        findings
+        verification
     }
 
-    /// On a device it goes through the driver's thread, as a GPU engine's does. It then waits for
-    /// that thread, so that a seed still decides the order of events.
+    /// On a device, the fence goes through the driver's thread, as a GPU engine's does. This then
+    /// waits for that thread, so that the seed still decides the order of events.
     fn end_step(&mut self, fence: Fence) {
         if self.memory.is_on_host() {
             return self.worker.end_step(fence);
@@ -159,30 +175,30 @@ impl Rank {
         let _ = is_reached.recv();
     }
 
-    /// Ends its connectors, and poisons its memory.
-    pub fn die(self) -> Remains {
-        let Self { worker, mut memory, arrangement, .. } = self;
+    /// Drops the rank's connectors, and poisons its memory.
+    pub fn die(self) -> DeadMemory {
+        let Self { worker, mut memory, pool_layout, .. } = self;
         drop(worker);
-        memory.bytes_mut(0, arrangement.bytes as usize).fill(POISON);
+        memory.bytes_mut(0, pool_layout.bytes as usize).fill(POISON);
         let _ = memory.flush();
-        Remains { _memory: memory }
+        DeadMemory { _memory: memory }
     }
 
-    fn check_and_poison(&mut self, checks: &[Work], blocks: &[u32]) -> Findings {
-        let mut findings = self.perform(checks);
-        for stripe in &self.arrangement.stripes {
+    fn check_and_poison(&mut self, checks: &[Work], blocks: &[u32]) -> Verification {
+        let mut verification = self.perform(checks);
+        for stripe in &self.pool_layout.stripes {
             for block in blocks {
                 self.memory
                     .bytes_mut(stripe.offset + u64::from(*block) * stripe.len, stripe.len as usize)
                     .fill(POISON);
             }
         }
-        findings.add(Findings::of_device(self.memory.flush()));
-        findings
+        verification.add(Verification::of_device(self.memory.flush()));
+        verification
     }
 
-    fn perform(&mut self, work: &[Work]) -> Findings {
-        let mut findings = Findings::default();
+    fn perform(&mut self, work: &[Work]) -> Verification {
+        let mut verification = Verification::default();
         for work in work {
             let read = match work {
                 Work::Compute(_) => &[],
@@ -191,33 +207,34 @@ impl Rank {
                     std::slice::from_ref(block)
                 }
             };
-            findings.add(self.fetch(read));
+            verification.add(self.fetch(read));
             match work {
                 Work::Compute(span) => self.compute(span),
-                Work::VerifyLoaded(span) => findings.add(self.verify(span, "a loaded")),
-                Work::VerifyKept(span) => {
-                    findings.add(Findings { bytes_verified: 0, ..self.verify(span, "a kept") })
-                }
+                Work::VerifyLoaded(span) => verification.add(self.verify(span, "a loaded")),
+                Work::VerifyKept(span) => verification
+                    .add(Verification { bytes_verified: 0, ..self.verify(span, "a kept") }),
                 Work::VerifyZero { group, block, slots } => {
-                    findings.add(self.verify_zero(*group, *block, slots.clone()))
+                    verification.add(self.verify_zero(*group, *block, slots.clone()))
                 }
-                Work::VerifyFree { block, fill } => findings.add(self.verify_free(*block, *fill)),
+                Work::VerifyFree { block, fill } => {
+                    verification.add(self.verify_free(*block, *fill))
+                }
             }
         }
-        findings.add(Findings::of_device(self.memory.flush()));
-        findings
+        verification.add(Verification::of_device(self.memory.flush()));
+        verification
     }
 
-    fn fetch(&mut self, blocks: &[u32]) -> Findings {
-        let ranges = self.arrangement.stripes.iter().flat_map(|stripe| {
+    fn fetch(&mut self, blocks: &[u32]) -> Verification {
+        let ranges = self.pool_layout.stripes.iter().flat_map(|stripe| {
             let starts = blocks.iter().map(|block| stripe.offset + u64::from(*block) * stripe.len);
             starts.map(|start| start..start + stripe.len)
         });
-        Findings::of_device(self.memory.fetch(ranges))
+        Verification::of_device(self.memory.fetch(ranges))
     }
 
     fn compute(&mut self, span: &Span) {
-        for_each_value(&self.shape, &self.arrangement, span, |_, row, value| {
+        for_each_value(&self.shape, &self.pool_layout, span, |_, row, value| {
             for (index, piece) in (0..).zip(value.chunks(row.piece as usize)) {
                 self.memory
                     .bytes_mut(row.start + index * row.step, piece.len())
@@ -226,29 +243,29 @@ impl Rank {
         });
     }
 
-    fn verify(&self, span: &Span, what: &str) -> Findings {
-        let mut findings = Findings::default();
-        for_each_value(&self.shape, &self.arrangement, span, |(layer, token), row, value| {
+    fn verify(&self, span: &Span, what: &str) -> Verification {
+        let mut verification = Verification::default();
+        for_each_value(&self.shape, &self.pool_layout, span, |(layer, token), row, value| {
             let wrong = self.count_wrong(row, value);
-            findings.bytes_verified += row.len;
-            findings.bytes_wrong += wrong;
-            if wrong > 0 && findings.first_wrong.is_none() {
-                findings.first_wrong = Some(format!(
+            verification.bytes_verified += row.len;
+            verification.bytes_wrong += wrong;
+            if wrong > 0 && verification.first_wrong.is_none() {
+                verification.first_wrong = Some(format!(
                     "rank {}: {what} byte is wrong in layer {layer}, head {}, token {token}",
                     self.id, row.head
                 ));
             }
         });
-        findings
+        verification
     }
 
-    fn verify_zero(&self, group: usize, block: u32, slots: Range<u32>) -> Findings {
+    fn verify_zero(&self, group: usize, block: u32, slots: Range<u32>) -> Verification {
         let (mut bytes_wrong, mut zeros) = (0, Vec::new());
         let opaque = |content: &Content| {
             self.shape.config.opaque_pages && matches!(content, Content::Attention { .. })
         };
         for layer in self
-            .arrangement
+            .pool_layout
             .layers
             .iter()
             .filter(|placed| placed.layer.group == group && !opaque(&placed.layer.content))
@@ -266,21 +283,21 @@ impl Rank {
                 self.id
             )
         });
-        Findings { bytes_verified: 0, bytes_wrong, first_wrong }
+        Verification { bytes_verified: 0, bytes_wrong, first_wrong }
     }
 
-    fn verify_free(&self, block: u32, fill: u8) -> Findings {
-        let stripes = self.arrangement.stripes.iter().map(|stripe| {
+    fn verify_free(&self, block: u32, fill: u8) -> Verification {
+        let stripes = self.pool_layout.stripes.iter().map(|stripe| {
             self.memory.bytes(stripe.offset + u64::from(block) * stripe.len, stripe.len as usize)
         });
         // Comparing slices is quick even without optimisation.
         let intact =
             |bytes: &[u8]| bytes.first() == Some(&fill) && bytes[1..] == bytes[..bytes.len() - 1];
-        let spoilt = stripes.filter(|bytes| !intact(bytes));
-        let bytes_wrong = spoilt.flatten().filter(|byte| **byte != fill).count() as u64;
+        let damaged = stripes.filter(|bytes| !intact(bytes));
+        let bytes_wrong = damaged.flatten().filter(|byte| **byte != fill).count() as u64;
         let first_wrong = (bytes_wrong > 0)
             .then(|| format!("rank {}: the free block {block} was written to", self.id));
-        Findings { bytes_verified: 0, bytes_wrong, first_wrong }
+        Verification { bytes_verified: 0, bytes_wrong, first_wrong }
     }
 
     fn count_wrong(&self, row: Row, expected: &[u8]) -> u64 {
@@ -300,14 +317,14 @@ impl Rank {
 /// Visits each row of `span` with its layer and token, and the bytes that it must hold: a function
 /// of the tokens so far, the layer, the tensor, the model's head and the channel.
 fn for_each_value(
-    shape: &Shape,
-    arrangement: &Arrangement,
+    shape: &CacheShape,
+    pool_layout: &PoolLayout,
     span: &Span,
     mut visit: impl FnMut((usize, u32), Row, &[u8]),
 ) {
     let mut words: Vec<[u8; 8]> = Vec::new();
     let first_block = span.first_token / shape.logical_block;
-    for layer in arrangement.layers.iter().filter(|placed| placed.layer.group == span.group) {
+    for layer in pool_layout.layers.iter().filter(|placed| placed.layer.group == span.group) {
         let index = layer.layer.index;
         for (token, hash) in (span.first_token..).zip(&span.hashes) {
             let block = span.blocks[(token / shape.logical_block - first_block) as usize];

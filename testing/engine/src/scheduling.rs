@@ -2,10 +2,10 @@
 
 use kvrelay::{Coverage, FailurePolicy, Hit, LoadResult, Result, Verdict, error};
 
-use super::{Active, Batch, Engine, Fate, Progress, Queue, Stage, pin};
+use super::{Active, Batch, Engine, QueuePoint, RequestEvent, RequestOutcome, Stage, pin};
 
 /// A batch that is being filled.
-struct Draft {
+struct PendingBatch {
     batch: Batch,
     tokens_left: u32,
 }
@@ -15,22 +15,24 @@ impl Engine {
     /// [`complete`](Self::complete) and any other call.
     pub fn schedule(&mut self) -> Result<Option<Batch>> {
         let due = self.keys(|active| active.abort_after == Some(0));
-        due.into_iter().for_each(|key| self.finish(key, Fate::Aborted));
+        for key in due {
+            self.finish(key, RequestOutcome::Aborted);
+        }
         self.take_finished()?;
 
-        let mut draft = Draft {
+        let mut pending = PendingBatch {
             batch: Batch::default(),
             tokens_left: self.shape.config.max_step_tokens.get_u32(),
         };
         let mut has_room = true;
         for key in self.keys(|active| active.stage == Stage::Running) {
-            has_room &= self.run(key, &mut draft)?;
+            has_room &= self.run(key, &mut pending)?;
         }
         for key in self.keys(|active| active.stage == Stage::Waiting) {
-            if !has_room || draft.tokens_left == 0 {
+            if !has_room || pending.tokens_left == 0 {
                 break;
             }
-            has_room = self.leaves_room_for_saves() && self.admit(key, &mut draft)?;
+            has_room = self.leaves_room_for_saves() && self.admit(key, &mut pending)?;
         }
 
         self.checks.extend(self.pool.take_audit());
@@ -38,7 +40,7 @@ impl Engine {
             first: std::mem::take(&mut self.checks),
             poison: self.pool.take_poison(),
             step: self.scheduler.build_step(),
-            ..draft.batch
+            ..pending.batch
         };
         let changes_the_pool =
             !batch.step.is_empty() || !batch.poison.is_empty() || !batch.work.is_empty();
@@ -52,8 +54,12 @@ impl Engine {
 
     fn take_finished(&mut self) -> Result<()> {
         let finished = self.scheduler.get_finished();
-        finished.loads.into_iter().try_for_each(|verdict| self.apply(verdict))?;
-        finished.unpins.into_iter().for_each(|pin| self.pool.release(pin.block));
+        for verdict in finished.loads {
+            self.apply(verdict)?;
+        }
+        for pin in finished.unpins {
+            self.pool.release(pin.block);
+        }
         Ok(())
     }
 
@@ -81,7 +87,7 @@ impl Engine {
                 active.stage = Stage::Waiting;
             }
             LoadResult::Failed(error, FailurePolicy::Fail) => {
-                self.finish(key, Fate::Failed(error.to_string()))
+                self.finish(key, RequestOutcome::Failed(error.to_string()))
             }
             other => {
                 return Err(error!(
@@ -93,20 +99,20 @@ impl Engine {
         Ok(())
     }
 
-    /// Gives a running request its next step. Says whether the pool had room without preempting.
-    fn run(&mut self, key: u64, draft: &mut Draft) -> Result<bool> {
+    /// Gives a running request its next step. Returns whether the pool had room without preempting.
+    fn run(&mut self, key: u64, pending: &mut PendingBatch) -> Result<bool> {
         let mut had_room = true;
         loop {
             let Some(active) = self
                 .active
                 .get(&key)
-                .filter(|active| active.stage == Stage::Running && draft.tokens_left > 0)
+                .filter(|active| active.stage == Stage::Running && pending.tokens_left > 0)
             else {
                 return Ok(had_room);
             };
-            let end = active.target().min(active.sequence.position + draft.tokens_left);
+            let end = active.target().min(active.sequence.position + pending.tokens_left);
             if active.sequence.blocks_to_reach(end) <= self.pool.free() {
-                return self.step(key, end, draft).map(|()| had_room);
+                return self.step(key, end, pending).map(|()| had_room);
             }
             had_room = false;
             if self.awaits_frees() {
@@ -116,7 +122,8 @@ impl Engine {
         }
     }
 
-    /// Exact counts matter more here than latency, so it waits for any job that may still end.
+    /// Whether to wait for pinned blocks instead of preempting. Exact counts matter more here than
+    /// latency, so the engine waits for any job that may still end.
     fn awaits_frees(&self) -> bool {
         self.scheduler.frees_expected()
             || (self.scheduler.has_pending_work() && self.scheduler.stats().jobs_in_quarantine == 0)
@@ -133,25 +140,26 @@ impl Engine {
         self.scheduler.preempt(&victim.request)?;
         victim.sequence.release(&mut self.pool);
         (victim.stage, victim.offered) = (Stage::Waiting, None);
-        self.tally.preemptions += 1;
+        self.counts.preemptions += 1;
         Ok(())
     }
 
-    fn step(&mut self, key: u64, end: u32, draft: &mut Draft) -> Result<()> {
+    fn step(&mut self, key: u64, end: u32, pending: &mut PendingBatch) -> Result<()> {
         let Some(active) = self.active.get_mut(&key) else { return Ok(()) };
         let start = active.sequence.position;
         if let Some(local) = active.uncounted_local.take() {
-            self.progress.push((active.id, Progress::Resumed(start)));
-            let usage = &mut self.tally.usage;
+            self.events.push((active.id, RequestEvent::Resumed(start)));
+            let usage = &mut self.counts.usage;
             usage.prompt_tokens += u64::from(active.target());
             usage.local_cache_hit += u64::from(local);
             usage.external_kv_transfer += u64::from(start - local);
             usage.local_compute += u64::from(active.target() - start);
         }
-        let snapshots = active.sequence.advance(&mut self.pool, end, &mut draft.batch.work);
-        // With a drafter, the key of the last token would cover a draft that its KV knows nothing of.
+        let snapshots = active.sequence.advance(&mut self.pool, end, &mut pending.batch.work);
+        // No drafts with a drafter: the last token's key would then cover a draft, which its KV
+        // does not depend on.
         let drafting = end == active.sequence.len() && !self.shape.drafter;
-        let drafts = if drafting { active.handling.rejected_drafts } else { 0 };
+        let drafts = if drafting { active.options.rejected_drafts } else { 0 };
         if drafts > 0 {
             self.scheduler.append_tokens(&active.request, &vec![u32::MAX; drafts as usize])?;
         }
@@ -162,15 +170,16 @@ impl Engine {
         if drafts > 0 {
             self.scheduler.rewind(&active.request, end)?;
         }
-        draft.tokens_left -= end - start;
+        pending.tokens_left -= end - start;
         active.abort_after = active.abort_after.map(|left| left.saturating_sub(1));
         self.in_batch.push(key);
         Ok(())
     }
 
-    /// Whether another request would fit the save budget, beside what finished ones have pinned.
+    /// Whether half of the pool fits one more request, beside the admitted ones and the blocks that
+    /// finished requests have left pinned. If so, no save exceeds the driver's budget.
     fn leaves_room_for_saves(&self) -> bool {
-        if !self.spares_saves || !self.awaits_frees() {
+        if !self.reserves_for_saves || !self.awaits_frees() {
             return true;
         }
         let admitted = || self.active.values().filter(|active| active.stage != Stage::Waiting);
@@ -182,10 +191,11 @@ impl Engine {
             <= u64::from(self.shape.num_blocks / 2)
     }
 
-    /// The hit that a waiting request can start with now, and what the prefix cache has of it.
+    /// The hit that a waiting request can start with now, and what the prefix cache has of its
+    /// prompt.
     fn find_hit(&mut self, key: u64) -> Result<Option<(Hit, Coverage)>> {
         let Some(active) = self.active.get_mut(&key) else { return Ok(None) };
-        if active.handling.queue == Some(Queue::BeforeLookup) {
+        if active.options.queue == Some(QueuePoint::BeforeLookup) {
             return Ok(None);
         }
         let local = if self.shape.config.prefix_caching {
@@ -198,29 +208,32 @@ impl Engine {
             None => loop {
                 match self.scheduler.lookup(&active.request, &local)? {
                     None => return Ok(None),
-                    Some(_) if active.handling.hits_refused > 0 => {
-                        active.handling.hits_refused -= 1
+                    Some(_) if active.options.hits_refused > 0 => active.options.hits_refused -= 1,
+                    Some(hit) => {
+                        break match active.options.max_hit {
+                            Some(tokens) => hit.at_most(tokens),
+                            None => hit,
+                        };
                     }
-                    Some(hit) => break active.handling.max_hit.into_iter().fold(hit, Hit::at_most),
                 }
             },
         };
-        if active.handling.queue == Some(Queue::AfterLookup) {
+        if active.options.queue == Some(QueuePoint::AfterLookup) {
             active.offered = Some(hit);
             return Ok(None);
         }
         Ok(Some((hit, local)))
     }
 
-    /// Starts a waiting request, or its load. Says whether the pool had room.
-    fn admit(&mut self, key: u64, draft: &mut Draft) -> Result<bool> {
+    /// Starts a waiting request, or its load. Returns whether the pool had room.
+    fn admit(&mut self, key: u64, pending: &mut PendingBatch) -> Result<bool> {
         let Some((hit, local)) = self.find_hit(key)? else { return Ok(true) };
         let Some(active) = self.active.get_mut(&key) else { return Ok(true) };
         if let Some(reason) = self.scheduler.refusal(&active.request, &hit)? {
-            self.finish(key, Fate::Failed(reason.to_string()));
+            self.finish(key, RequestOutcome::Failed(reason.to_string()));
             return Ok(true);
         }
-        let step_end = active.target().min(hit.tokens() + draft.tokens_left);
+        let step_end = active.target().min(hit.tokens() + pending.tokens_left);
         if !active.sequence.admit(&self.shape, &mut self.pool, hit.tokens(), step_end) {
             return Ok(false);
         }
@@ -233,7 +246,7 @@ impl Engine {
             Some(_) => active.abort_after = active.abort_after.map(|left| left.saturating_sub(1)),
             None => {
                 self.checks.append(&mut active.sequence.checks);
-                self.step(key, step_end, draft)?;
+                self.step(key, step_end, pending)?;
             }
         }
         Ok(true)

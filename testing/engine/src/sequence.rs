@@ -5,23 +5,25 @@ use std::ops::Range;
 
 use kvrelay::{BlockId, BlockTables, Coverage, GroupId, Retention, Snapshot};
 
-use super::control::Words;
+use super::control::PromptSpec;
 use super::pool::Pool;
 use super::rank::{Span, Work};
-use super::shape::Shape;
-use super::tokens::Text;
+use super::shape::CacheShape;
+use super::tokens::TokenHashes;
 
+/// The block table of one request in one cache group.
 #[derive(Debug)]
 struct Table {
     rule: Retention,
-    /// By place. A recurrent group has none.
+    /// Indexed by logical block. A recurrent group has none.
     blocks: Vec<Option<BlockId>>,
     /// The running state of a recurrent group.
     state: Option<BlockId>,
-    /// The first token that holds real KV, and the first place that the window has not left.
+    /// The first token that holds real KV. A load may begin in the middle of a block.
     valid_from: u32,
+    /// The first block that the sliding window has not left.
     first_live: usize,
-    /// The places that are in the prefix cache, or never will be.
+    /// The blocks before this one are in the prefix cache, or never will be.
     cached: usize,
 }
 
@@ -44,17 +46,18 @@ impl Table {
     }
 }
 
+/// The tokens and block tables of one request.
 #[derive(Debug)]
 pub(super) struct Sequence {
     block_size: u32,
-    text: Text,
+    tokens: TokenHashes,
     sparse_snapshots: bool,
     tables: Vec<Table>,
-    /// The tokens whose KV is in its blocks, once the step under way is done.
+    /// How many tokens have KV, once the current step is done.
     pub(super) position: u32,
-    /// State blocks that it holds until the end of a step: by group, position and block.
+    /// Blocks with recurrent-state snapshots, held until the step ends: group, position and block.
     snapshots: Vec<(usize, u32, BlockId)>,
-    /// The checks of what it resumes from, until that is all there.
+    /// Checks of the KV that the request resumes from. They run once its load has ended.
     pub(super) checks: Vec<Work>,
 }
 
@@ -66,10 +69,10 @@ impl BlockTables for Sequence {
 }
 
 impl Sequence {
-    pub(super) fn new(shape: &Shape, words: Words) -> Self {
+    pub(super) fn new(shape: &CacheShape, prompt: PromptSpec) -> Self {
         Self {
             block_size: shape.logical_block,
-            text: Text::new(shape, words),
+            tokens: TokenHashes::new(shape, prompt),
             sparse_snapshots: shape.sparse_snapshots,
             tables: shape.rules.iter().copied().map(Table::new).collect(),
             position: 0,
@@ -79,23 +82,24 @@ impl Sequence {
     }
 
     pub(super) fn len(&self) -> u32 {
-        self.text.len()
+        self.tokens.len()
     }
 
-    pub(super) fn words(&self) -> &Words {
-        self.text.words()
+    pub(super) fn prompt(&self) -> &PromptSpec {
+        self.tokens.prompt()
     }
 
     pub(super) fn sample(&mut self) -> u32 {
-        self.text.sample()
+        self.tokens.sample()
     }
 
-    /// What the prefix cache has of it.
+    /// The tokens of this request that the prefix cache has.
     pub(super) fn local_coverage(&self, pool: &Pool) -> Coverage {
         let mut coverage = Coverage::new();
         for (group, table) in self.tables.iter().enumerate() {
             let ends = (1..=self.len() / self.block_size).map(|blocks| blocks * self.block_size);
-            for end in ends.filter(|end| pool.cached((group, self.text.kv_hash(*end))).is_some()) {
+            for end in ends.filter(|end| pool.cached((group, self.tokens.kv_hash(*end))).is_some())
+            {
                 coverage.insert(
                     GroupId::new(group as u32),
                     end - if table.is_recurrent() { 1 } else { self.block_size }..end,
@@ -119,7 +123,7 @@ impl Sequence {
         [limit].into_iter().chain(ends).find(served).unwrap_or(0)
     }
 
-    /// How many blocks it has.
+    /// How many blocks the request holds.
     pub(super) fn blocks_held(&self) -> usize {
         let held = |table: &Table| {
             table.blocks.len() - table.first_live + usize::from(table.state.is_some())
@@ -127,7 +131,7 @@ impl Sequence {
         self.tables.iter().map(held).sum::<usize>() + self.snapshots.len()
     }
 
-    /// The checks of all that it could still attend to.
+    /// Checks of all the KV that the request's next token would attend to.
     pub(super) fn audit(&self) -> impl Iterator<Item = Work> {
         self.tables.iter().enumerate().map(|(group, table)| {
             let tokens = table.attended(self.position);
@@ -138,11 +142,11 @@ impl Sequence {
         })
     }
 
-    /// Takes blocks for resuming after `tokens`: cached ones where it can, and fresh ones for the
-    /// load. Fails, holding nothing, unless a first step up to `step_end` would fit too.
+    /// Takes the blocks for resuming after `tokens`: cached ones where it can, and fresh ones for
+    /// the load. Returns false and holds nothing, unless a first step up to `step_end` fits too.
     pub(super) fn admit(
         &mut self,
-        shape: &Shape,
+        shape: &CacheShape,
         pool: &mut Pool,
         tokens: u32,
         step_end: u32,
@@ -156,13 +160,13 @@ impl Sequence {
                 let table = &mut self.tables[group];
                 (table.first_live, table.cached) = (places.start as usize, places.start as usize);
                 table.blocks = vec![None; places.end as usize];
-                // A window of one attends to nothing, so the block that it goes on in has no head.
+                // A window of one token needs no earlier KV, so nothing before `tokens` is loaded.
                 table.valid_from = if places.is_empty() { tokens } else { 0 };
             }
             for place in places {
                 let end = (place + 1) * self.block_size;
                 match (end <= tokens)
-                    .then(|| pool.cached((group, self.text.kv_hash(end))))
+                    .then(|| pool.cached((group, self.tokens.kv_hash(end))))
                     .flatten()
                 {
                     Some(block) => {
@@ -173,7 +177,7 @@ impl Sequence {
                 }
             }
         }
-        // A loaded state goes into the running block, which the step counts already.
+        // A loaded state goes into the running block, which `blocks_to_reach` counts.
         let for_load =
             fresh.iter().filter(|(group, _)| !self.tables[*group].is_recurrent()).count();
         if for_load + self.blocks_to_reach(step_end) > pool.free() {
@@ -198,7 +202,7 @@ impl Sequence {
         self.checks.push(Work::VerifyKept(self.span(group, tokens, vec![block.get()])));
     }
 
-    fn take_fresh(&mut self, shape: &Shape, group: usize, place: u32, block: BlockId) {
+    fn take_fresh(&mut self, shape: &CacheShape, group: usize, place: u32, block: BlockId) {
         let (tokens, size) = (self.attended_in(group, place), self.block_size);
         self.checks.push(Work::VerifyLoaded(self.span(group, tokens.clone(), vec![block.get()])));
         let table = &mut self.tables[group];
@@ -227,7 +231,7 @@ impl Sequence {
         tokens < self.position && tokens.is_multiple_of(self.block_size)
     }
 
-    /// After a short load. The later blocks stay in the table, and their KV is computed in place.
+    /// Goes on after a short load. The later blocks stay in the table, and are computed in place.
     pub(super) fn resume_after(&mut self, tokens: u32) {
         self.position = tokens;
         self.checks.retain(|check| match check {
@@ -296,11 +300,11 @@ impl Sequence {
         taken
     }
 
-    /// After a step: caches what is whole, and frees snapshots and what the windows have left.
+    /// After a step: caches full blocks, and frees snapshots and the blocks that a window has left.
     pub(super) fn settle(&mut self, pool: &mut Pool, prefix_caching: bool) {
         for (group, position, block) in std::mem::take(&mut self.snapshots).into_iter().rev() {
             if prefix_caching {
-                pool.cache(block, (group, self.text.kv_hash(position)));
+                pool.cache(block, (group, self.tokens.kv_hash(position)));
             }
             pool.release(block);
         }
@@ -314,20 +318,21 @@ impl Sequence {
                 .filter(|place| prefix_caching && *place as u32 * size >= table.valid_from)
             {
                 if let Some(block) = table.blocks[place] {
-                    pool.cache(block, (group, self.text.kv_hash((place as u32 + 1) * size)));
+                    pool.cache(block, (group, self.tokens.kv_hash((place as u32 + 1) * size)));
                 }
             }
             let first_live = (table.attended(self.position).start / size) as usize;
-            table.blocks[table.first_live..first_live]
-                .iter_mut()
-                .filter_map(Option::take)
-                .for_each(|block| pool.release(block));
+            for block in
+                table.blocks[table.first_live..first_live].iter_mut().filter_map(Option::take)
+            {
+                pool.release(block);
+            }
             (table.cached, table.first_live) = (whole, first_live);
         }
         self.tables = tables;
     }
 
-    /// Its running states, which are final once it finishes.
+    /// The running recurrent states, which are final once the request finishes.
     pub(super) fn final_states(&self) -> Vec<Snapshot> {
         let states = (0..).zip(&self.tables).filter_map(|(group, table)| {
             Some(Snapshot::new(GroupId::new(group), table.state?, self.position))
@@ -339,14 +344,13 @@ impl Sequence {
     pub(super) fn release(&mut self, pool: &mut Pool) {
         for table in &mut self.tables {
             let old = std::mem::replace(table, Table::new(table.rule));
-            old.blocks
-                .into_iter()
-                .rev()
-                .flatten()
-                .chain(old.state)
-                .for_each(|block| pool.release(block));
+            for block in old.blocks.into_iter().rev().flatten().chain(old.state) {
+                pool.release(block);
+            }
         }
-        self.snapshots.drain(..).for_each(|(_, _, block)| pool.release(block));
+        for (_, _, block) in self.snapshots.drain(..) {
+            pool.release(block);
+        }
         self.checks.clear();
         self.position = 0;
     }
@@ -375,7 +379,7 @@ impl Sequence {
         Span {
             group,
             first_token: tokens.start,
-            hashes: tokens.map(|token| self.text.kv_hash(token + 1)).collect(),
+            hashes: tokens.map(|token| self.tokens.kv_hash(token + 1)).collect(),
             blocks,
         }
     }

@@ -1,4 +1,5 @@
-//! What a model and an engine's settings make of the cache: groups, block sizes and each rank's layers.
+//! Derives an engine's cache from the model and the settings: groups, block sizes and each rank's
+//! layers.
 
 use std::ops::Range;
 
@@ -10,7 +11,7 @@ use kvrelay::{
 };
 use kvrelay_testing_model::{Heads, LayerKind, Model};
 
-use super::pool_layout::Arrangement;
+use super::pool_layout::PoolLayout;
 use crate::config::{EngineConfig, Layout};
 
 pub(super) const CONV_ELEMENT: u64 = 2;
@@ -130,35 +131,45 @@ pub(super) struct LocalLayer {
 
 /// The traffic that a pool is sized for.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
-pub struct Demand {
+pub struct PoolDemand {
+    /// The most tokens of one request, with its output.
     pub longest_request: u32,
+    /// How many requests run at once.
     pub concurrency: u64,
 }
 
-/// An engine's cache, before any memory is allocated.
+/// The groups and sizes of an engine's cache. Making one allocates no cache memory.
 #[derive(Clone, Debug)]
-pub struct Shape {
+pub struct CacheShape {
+    /// The engine's settings.
     pub config: EngineConfig,
     pub(super) model: Model,
+    /// The KV type.
     pub dtype: Dtype,
     /// The version of the weights.
     pub weights: u32,
-    /// It has a drafter that looks one token ahead.
+    /// Whether the engine has a drafter, which makes a token's KV depend on the next token too.
     pub drafter: bool,
-    /// It takes a state snapshot only where a step ends on a block boundary.
+    /// Takes a snapshot of recurrent state only where a step ends on a block boundary, instead of
+    /// at every boundary.
     pub sparse_snapshots: bool,
+    /// What happens to a request whose load fails, unless the stack's config says.
     pub failure_policy: FailurePolicy,
-    /// Layers with the same rule share a group.
+    /// The retention rule of each cache group. Layers with the same rule share a group.
     pub rules: Vec<Retention>,
+    /// Tokens in a kernel block.
     pub kernel_block: u32,
+    /// Tokens in a logical block, which is larger where it must hold a recurrent state.
     pub logical_block: u32,
+    /// Logical blocks in the pool.
     pub num_blocks: u32,
-    /// The most blocks that a request can have used by its end.
+    /// The most blocks that the longest request can have used by its end.
     pub(super) request_blocks: u64,
 }
 
-impl Shape {
-    pub fn new(model: &Model, config: &EngineConfig, demand: Demand) -> Result<Self> {
+impl CacheShape {
+    /// Fails if the settings do not fit the model, or the pool does not fit `demand`.
+    pub fn new(model: &Model, config: &EngineConfig, demand: PoolDemand) -> Result<Self> {
         let (layers, pp) = (model.layers.len() as u64, config.pp.get());
         ensure!(pp <= layers, Config, "pp is {pp}, and the model has {layers} layers");
         let scattered = matches!(config.layout, Layout::Lhbnc | Layout::Bhlnc);
@@ -236,7 +247,7 @@ impl Shape {
         Ok(tokens as u32)
     }
 
-    fn size_pool(&self, demand: Demand) -> Result<u32> {
+    fn size_pool(&self, demand: PoolDemand) -> Result<u32> {
         let blocks = |tokens: u64| tokens.div_ceil(self.logical_block.into());
         let (whole, step) =
             (blocks(demand.longest_request.into()), self.config.max_step_tokens.get());
@@ -270,7 +281,8 @@ impl Shape {
             .map_err(|error| error.context(format_args!("layer {layer}")))
     }
 
-    /// Ranks are numbered by pipeline stage, then by tensor-parallel rank.
+    /// How many ranks the engine has. They are numbered by pipeline stage, then by tensor-parallel
+    /// rank.
     pub fn ranks(&self) -> u32 {
         self.config.tp.get_u32() * self.config.pp.get_u32()
     }
@@ -307,6 +319,7 @@ impl Shape {
                 .any(|layer| matches!(layer, LayerKind::Attention(_)) && layer.retention() == rule)
     }
 
+    /// The cache's identity and groups, as kvrelay takes them.
     pub fn spec(&self) -> Result<CacheSpec> {
         let group = |rule: &Retention| match Group::new(*rule, self.logical_block, self.num_blocks)
         {
@@ -330,7 +343,7 @@ impl Shape {
     pub fn layout(&self) -> Result<CacheLayout> {
         let spec = self.spec()?;
         let ranks =
-            (0..self.ranks()).map(|rank| Arrangement::new(self, rank)?.describe(self, &spec));
+            (0..self.ranks()).map(|rank| PoolLayout::new(self, rank)?.describe(self, &spec));
         CacheLayout::new(&spec, ranks.collect::<Result<_>>()?)
     }
 }

@@ -1,31 +1,34 @@
-//! The "model": a request's tokens, the hashes that stand for their KV, and the next token.
+//! The stand-in for a model: the hash that each token's KV is made from, and the next token.
 
-use super::control::Words;
-use super::shape::Shape;
+use super::control::PromptSpec;
+use super::shape::CacheShape;
 use crate::mix::mix;
 
 #[derive(Debug)]
-pub(super) struct Text {
-    words: Words,
-    /// A token's KV depends on the next token too.
+pub(super) struct TokenHashes {
+    prompt: PromptSpec,
+    /// Whether a token's KV depends on the next token too, as with a drafter.
     looks_ahead: bool,
-    /// The hash of the first `n` tokens, at `n`.
+    /// `hashes[n]` is the hash of the first `n` tokens.
     hashes: Vec<u64>,
 }
 
-impl Text {
-    pub(super) fn new(shape: &Shape, mut words: Words) -> Self {
-        let tokens = std::mem::take(&mut words.tokens);
-        // The golden store holds the values of a plain request, so those never change.
-        let mut identity = format!("{:?}", (&shape.model.name, shape.dtype, &words.salt));
-        if shape.weights > 0 || shape.drafter || words.adapter.is_some() {
-            identity += &format!("{:?}", (shape.weights, shape.drafter, &words.adapter));
+impl TokenHashes {
+    pub(super) fn new(shape: &CacheShape, mut prompt: PromptSpec) -> Self {
+        let tokens = std::mem::take(&mut prompt.tokens);
+        // The store's compatibility test keeps KV that was made from this string. So the string
+        // must not change for a request with no weights version, drafter or adapter.
+        let mut identity = format!("{:?}", (&shape.model.name, shape.dtype, &prompt.salt));
+        if shape.weights > 0 || shape.drafter || prompt.adapter.is_some() {
+            identity += &format!("{:?}", (shape.weights, shape.drafter, &prompt.adapter));
         }
         let root = identity.bytes().fold(0, |hash, byte| mix(hash ^ u64::from(byte)));
-        let mut text = Self { words, looks_ahead: shape.drafter, hashes: vec![root] };
+        let mut text = Self { prompt, looks_ahead: shape.drafter, hashes: vec![root] };
         text.hashes.reserve(tokens.len());
-        tokens.iter().for_each(|token| text.push(*token));
-        for _ in 0..std::mem::take(&mut text.words.answered) {
+        for token in &tokens {
+            text.push(*token);
+        }
+        for _ in 0..std::mem::take(&mut text.prompt.answered) {
             text.sample();
         }
         text
@@ -35,17 +38,17 @@ impl Text {
         self.hashes.len() as u32 - 1
     }
 
-    pub(super) fn words(&self) -> &Words {
-        &self.words
+    pub(super) fn prompt(&self) -> &PromptSpec {
+        &self.prompt
     }
 
     fn push(&mut self, token: u32) {
         self.hashes.push(self.hash_with(token));
-        self.words.tokens.push(token);
+        self.prompt.tokens.push(token);
     }
 
     fn hash_with(&self, token: u32) -> u64 {
-        let media = self.words.media.filter(|(at, _)| *at == self.len());
+        let media = self.prompt.media.filter(|(at, _)| *at == self.len());
         mix(self.hashes[self.len() as usize]
             ^ u64::from(token)
             ^ media.map_or(0, |(_, digest)| mix(digest)))

@@ -2,13 +2,13 @@
 
 use kvrelay::Retention;
 use kvrelay::connector::Capabilities;
-use kvrelay_testing_engine::Shape;
+use kvrelay_testing_engine::CacheShape;
 use serde_json::{Value, json};
 
 use crate::sim::Setup;
 
 /// Whether a connector with these `capabilities` serves a cache of this `shape`.
-pub(super) fn is_served(shape: &Shape, capabilities: &Capabilities) -> bool {
+pub(super) fn is_served(shape: &CacheShape, capabilities: &Capabilities) -> bool {
     shape.rules == [Retention::Full] || capabilities.serves_hybrid_models()
 }
 
@@ -20,7 +20,8 @@ pub(super) fn window(tokens: u32) -> Value {
     json!({"kind": "attention", "kv_heads": 2, "head_dim": 8, "window": tokens})
 }
 
-/// Its state is as large as 64 tokens of `attention(2)`, which so make a logical block.
+/// A Mamba-2 layer whose state is as large as 64 tokens of `attention(2)`. A model with both
+/// therefore has logical blocks of 64 tokens.
 pub(super) fn mamba() -> Value {
     json!({"kind": "mamba2", "heads": 2, "head_dim": 8, "state_size": 40, "groups": 2, "conv_kernel": 4})
 }
@@ -57,7 +58,7 @@ pub(super) fn each_kind() -> [Setup; 4] {
 pub(super) fn matrix() -> Vec<Setup> {
     let [dense, windowed, recurrent, mla] = each_kind();
     let tp = |setup: Setup| setup.with(json!({"tp": 2}));
-    // With a stage for each layer, each rank has a group that the other lacks.
+    // With a pipeline stage for each layer, each rank has a cache group that the other lacks.
     let several = [tp(dense), windowed.with(json!({"pp": 2})), tp(recurrent), tp(mla)];
     each_kind().into_iter().chain(several).collect()
 }

@@ -5,12 +5,12 @@ use kvrelay::connector::Capabilities;
 use kvrelay_testing_engine::Side;
 use serde_json::Value;
 
-use super::script::{LARGEST_BUDGET, LONGEST_REQUEST, Script, Way};
+use super::script::{KvPath, LARGEST_BUDGET, LONGEST_REQUEST, Script};
 use super::subject::Origin;
 use super::{CaseOutcome, Failure, Kit, Rule, caches};
-use crate::sim::{Checked, Event, Placement, Setup, Symptom, Totals, require};
+use crate::sim::{CheckResult, Event, Setup, StackPlacement, Symptom, Totals, require};
 
-/// What a case needs beyond a way.
+/// What a case needs of the plugin, beyond one of its [`KvPath`]s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Need {
     Store,
@@ -22,53 +22,57 @@ pub(super) enum Need {
 
 enum Body {
     Events(fn(&mut Script)),
-    Direct(fn(&Kit, &Capabilities) -> Checked),
+    Direct(fn(&Kit, &Capabilities) -> CheckResult),
 }
 
 pub(super) struct Case {
     pub(super) about: &'static str,
-    ways: &'static [Way],
+    paths: &'static [KvPath],
     need: Option<Need>,
     setups: Vec<Setup>,
-    placements: &'static [Placement],
-    /// A quick run takes half of the matrix, but all of a case's own setups.
+    placements: &'static [StackPlacement],
+    /// Whether `setups` is the standard matrix. A quick run takes half of the matrix, but every
+    /// setup that a case has chosen itself.
     on_matrix: bool,
     body: Body,
 }
 
 impl Case {
-    /// It runs for every way, on every kind of cache, in every placement.
+    /// A case that runs for every KV path, on every kind of cache, in every placement.
     pub(super) fn new(about: &'static str, events: fn(&mut Script)) -> Self {
         Self {
             about,
-            ways: &[Way::Tier, Way::Shared, Way::Handoff],
+            paths: &[KvPath::Tier, KvPath::Shared, KvPath::Handoff],
             need: None,
             setups: caches::matrix(),
-            placements: &Placement::ALL,
+            placements: &StackPlacement::ALL,
             on_matrix: true,
             body: Body::Events(events),
         }
     }
 
-    /// It runs no engine.
-    pub(super) fn direct(about: &'static str, check: fn(&Kit, &Capabilities) -> Checked) -> Self {
+    /// A case that checks the plugin directly, with no engine.
+    pub(super) fn direct(
+        about: &'static str,
+        check: fn(&Kit, &Capabilities) -> CheckResult,
+    ) -> Self {
         Self { body: Body::Direct(check), ..Self::new(about, |_| {}) }
     }
 
     pub(super) fn for_handoffs(self) -> Self {
-        Self { ways: &[Way::Handoff], ..self }
+        Self { paths: &[KvPath::Handoff], ..self }
     }
 
     pub(super) fn for_tiers(self) -> Self {
-        Self { ways: &[Way::Tier], ..self }
+        Self { paths: &[KvPath::Tier], ..self }
     }
 
     pub(super) fn for_shared_stores(self) -> Self {
-        Self { ways: &[Way::Shared], ..self }
+        Self { paths: &[KvPath::Shared], ..self }
     }
 
     pub(super) fn between_engines(self) -> Self {
-        Self { ways: &[Way::Shared, Way::Handoff], ..self }
+        Self { paths: &[KvPath::Shared, KvPath::Handoff], ..self }
     }
 
     pub(super) fn needing(self, need: Need) -> Self {
@@ -79,7 +83,7 @@ impl Case {
         Self { setups: Vec::from_iter(setups), on_matrix: false, ..self }
     }
 
-    pub(super) fn placed(self, placements: &'static [Placement]) -> Self {
+    pub(super) fn placed(self, placements: &'static [StackPlacement]) -> Self {
         Self { placements, ..self }
     }
 
@@ -89,7 +93,9 @@ impl Case {
     }
 
     pub(super) fn changed(mut self, change: impl Fn(&mut Setup)) -> Self {
-        self.setups.iter_mut().for_each(change);
+        for setup in &mut self.setups {
+            change(setup);
+        }
         self
     }
 
@@ -128,8 +134,8 @@ impl Case {
                 "the connector serves hybrid models"
             }
             _ if matches!(self.body, Body::Direct(_)) => return None,
-            _ if !self.ways.iter().any(|way| way.is_promised(capabilities)) => {
-                let promises: Vec<_> = self.ways.iter().map(|way| way.promise()).collect();
+            _ if !self.paths.iter().any(|path| path.is_promised(capabilities)) => {
+                let promises: Vec<_> = self.paths.iter().map(|path| path.promise()).collect();
                 return Some(format!(
                     "the connector's capabilities lack {}",
                     promises.join(" or ")
@@ -155,9 +161,9 @@ impl Case {
         kit: &Kit,
         capabilities: Capabilities,
         events: fn(&mut Script),
-    ) -> Checked<CaseOutcome> {
+    ) -> CheckResult<CaseOutcome> {
         let rule = Rule::of_case(name);
-        let (mut runs, mut sets_a_trap) = (Vec::new(), false);
+        let (mut runs, mut needs_a_trigger) = (Vec::new(), false);
         let mut reason = String::new();
         for setup in self.placed_setups(name, kit) {
             let script = match self.script(&setup, kit, &capabilities, events)? {
@@ -180,20 +186,24 @@ impl Case {
                     return Ok(CaseOutcome::Failed(Failure::of_run(&trial, shrunk, rule)));
                 }
             }
-            sets_a_trap |= script
+            needs_a_trigger |= script
                 .events
                 .iter()
-                .any(|event| matches!(event, Event::Inject(fault) if fault.lies_in_wait()));
+                .any(|event| matches!(event, Event::Inject(fault) if fault.needs_a_trigger()));
         }
 
         let sum = |count: fn(&Totals) -> u64| runs.iter().map(count).sum::<u64>();
         let (bytes_verified, is_first) =
-            (sum(|run| run.bytes_verified), name == super::cases::FIRST_OF_ALL);
+            (sum(|run| run.bytes_verified), name == super::cases::BASIC_CASE);
         let nothing_required = sum(|run| run.hits_checked) == 0 && sum(|run| run.hits_waived) > 0;
         let overflows_on_purpose = self.need == Some(Need::SmallBudget);
         if nothing_required && !overflows_on_purpose && (is_first || bytes_verified == 0) {
             reason = "its budget is too small for the hits of this case to be required".to_owned();
-        } else if !runs.is_empty() && rule.is_some() && sets_a_trap && sum(|run| run.strikes) == 0 {
+        } else if !runs.is_empty()
+            && rule.is_some()
+            && needs_a_trigger
+            && sum(|run| run.strikes) == 0
+        {
             reason = "the connector ran no job, copy or call that the case's fault could strike"
                 .to_owned();
         } else if !runs.is_empty() {
@@ -204,8 +214,9 @@ impl Case {
         Ok(CaseOutcome::Skipped { reason })
     }
 
-    /// Each setup in each placement, or for a quick run in one that turns with the case and seed.
-    /// Half of them accept short loads, and which half turns likewise.
+    /// Each setup in each placement. A quick run gives each setup one placement instead. Half of
+    /// the setups accept short loads. Both choices rotate with the case's name and the seed, so
+    /// that the cases together cover the combinations.
     fn placed_setups(&self, name: &str, kit: &Kit) -> Vec<Setup> {
         let turn = name.bytes().map(usize::from).sum::<usize>().wrapping_add(kit.seed as usize) % 8;
         let mut placed = Vec::new();
@@ -224,7 +235,8 @@ impl Case {
         placed
     }
 
-    /// The events for every way that is promised, or why there are none for this setup.
+    /// The events for every KV path that the connector declares, or else the reason to skip this
+    /// setup.
     fn script(
         &self,
         setup: &Setup,
@@ -239,8 +251,8 @@ impl Case {
             ));
         }
         let mut script = Script::new(capabilities, &shape, &kit.subject.origin, kit.seed)?;
-        for way in self.ways.iter().filter(|way| way.is_promised(capabilities)) {
-            script.way = *way;
+        for path in self.paths.iter().filter(|path| path.is_promised(capabilities)) {
+            script.path = *path;
             events(&mut script);
             script.settle();
         }

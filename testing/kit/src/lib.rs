@@ -70,8 +70,7 @@ impl Kit {
         Subject::config(json, registry).map(Self::of)
     }
 
-    /// The same for the JSON in a file.
-    #[doc(hidden)]
+    /// Like [`config`](Self::config), for the JSON in a file.
     pub fn config_file(path: &Path, registry: Registry) -> Result<Self> {
         Self::config(&kvrelay_testing_model::text_file::read(path)?, registry)
             .map_err(|error| error.context(path.display()))
@@ -104,19 +103,20 @@ impl Kit {
         }
     }
 
-    /// Runs a case in 4 setups instead of 32, for a connector that is slow to start. They still
-    /// have every kind of cache, one rank and several, and every placement.
+    /// Runs a case in 4 setups instead of 32, for a connector that is slow to start. The four still
+    /// cover every kind of cache, one rank and several, and every placement in the stack.
     pub fn quick(self) -> Self {
         Self { quick: true, ..self }
     }
 
-    /// Keeps the engines' pools on `device`, which so is tested too. The default is host memory.
+    /// Keeps the engines' pools on `device`, and so tests the device too. The default is host
+    /// memory.
     pub fn on_device(self, device: impl Device + 'static) -> Self {
         Self { device: Arc::new(device), ..self }
     }
 
-    /// Keeps them on a simulated accelerator. Its copies end late, and a connector that touches
-    /// its memory other than through a job crashes, as it would on a GPU.
+    /// Keeps the engines' pools on a simulated accelerator. Its copies end late, and a connector
+    /// that touches its memory other than through a job crashes, as it would on a GPU.
     pub fn on_simulated_device(self) -> Self {
         self.on_device(Accelerator)
     }

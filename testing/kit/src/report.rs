@@ -1,3 +1,5 @@
+//! The results of cases.
+
 use std::fmt;
 use std::io::Write;
 
@@ -6,7 +8,7 @@ use serde::Serialize;
 use super::Rule;
 use crate::sim::{Event, Trial, Violation};
 
-/// What became of every case.
+/// The results of a run of the kit.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Conformance {
@@ -34,13 +36,13 @@ impl FromIterator<CaseReport> for Conformance {
     }
 }
 
-/// What became of one case.
+/// The result of one case.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct CaseReport {
-    /// The case.
+    /// The case's name.
     pub name: &'static str,
-    /// What it does.
+    /// What the case does, in a sentence.
     pub about: &'static str,
     /// How it ended.
     #[serde(flatten)]
@@ -48,7 +50,7 @@ pub struct CaseReport {
 }
 
 impl CaseReport {
-    /// Makes it a test's result: prints the reason for a skip.
+    /// Turns the report into a test's result. For a skipped case it prints the reason.
     ///
     /// # Panics
     /// If the case failed.
@@ -59,7 +61,7 @@ impl CaseReport {
             CaseOutcome::Failed(failure) => panic!("{}: {}\n{failure}", self.name, self.about),
             // A test harness hides what `eprintln!` prints in a test that passes.
             CaseOutcome::Skipped { reason } => {
-                drop(writeln!(std::io::stderr(), "skipped {}: {reason}", self.name))
+                let _ = writeln!(std::io::stderr(), "skipped {}: {reason}", self.name);
             }
         }
     }
@@ -78,9 +80,9 @@ pub enum CaseOutcome {
         /// The bytes that were loaded and found right.
         bytes_verified: u64,
     },
-    /// One was.
+    /// A rule was broken.
     Failed(Failure),
-    /// It does not apply.
+    /// The case does not apply to this plugin.
     #[non_exhaustive]
     Skipped {
         /// Why not.
@@ -102,7 +104,8 @@ pub struct Failure {
     pub setup: Option<String>,
     /// The seed, for [`Kit::seed`](super::Kit::seed) or `KVRELAY_SEED`.
     pub seed: u64,
-    /// The fewest events found to break it. The engines are brought to rest after the last.
+    /// The shortest list of events found that breaks the rule. After the last one, the kit heals
+    /// every fault and waits until the engines are idle.
     pub events: Vec<String>,
 }
 
@@ -136,13 +139,16 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "  rule:   {} ({})", self.rule, self.link)?;
         writeln!(f, "  seen:   {}", self.seen)?;
-        self.setup.iter().try_for_each(|setup| writeln!(f, "  setup:  {setup}"))?;
+        if let Some(setup) = &self.setup {
+            writeln!(f, "  setup:  {setup}")?;
+        }
         write!(f, "  seed:   {}", self.seed)?;
         if !self.events.is_empty() {
             write!(f, "\n  events:")?;
         }
-        (1..)
-            .zip(&self.events)
-            .try_for_each(|(number, event)| write!(f, "\n  {number:>6}. {event}"))
+        for (number, event) in (1..).zip(&self.events) {
+            write!(f, "\n  {number:>6}. {event}")?;
+        }
+        Ok(())
     }
 }

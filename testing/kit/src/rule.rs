@@ -1,3 +1,5 @@
+//! The numbered rules of the contract.
+
 use std::fmt;
 
 use serde::{Serialize, Serializer};
@@ -40,8 +42,7 @@ impl Rule {
         self.0
     }
 
-    /// The place in kvrelay's manual that explains it.
-    #[doc(hidden)]
+    /// The path and anchor of the page that explains the rule, within kvrelay's repository.
     pub fn link(self) -> String {
         format!("docs/contract.md#{}", self.to_string().to_lowercase().replace(' ', "-"))
     }
@@ -52,7 +53,7 @@ impl Rule {
         Self::all().find(|rule| rule.0 == number)
     }
 
-    /// The rule that `symptom` breaks. Some symptoms have many causes, and the case tells which.
+    /// The rule that `symptom` breaks. Where a symptom has many causes, it is the case's own rule.
     pub(super) fn broken_by(symptom: Symptom, of_case: Option<Self>) -> Self {
         match symptom {
             Symptom::Leak => Self(2),

@@ -1,36 +1,37 @@
-//! The words in which a case lists its events.
+//! The builder with which a case lists its events.
 
 use std::time::Duration;
 
 use kvrelay::connector::Capabilities;
 use kvrelay::{Result, Retention};
-use kvrelay_testing_engine::{Handling, Queue, Shape, Side};
+use kvrelay_testing_engine::{CacheShape, QueuePoint, RequestOptions, Side};
 
 use super::subject::Origin;
 use crate::faults::TransportFault;
 use crate::sim::{
-    Ask, Event, Fault, Milestone, RankFault, RequestNumber, Route, Tampering, Text, Traffic,
-    Variant, load_timeout,
+    Event, Fault, Milestone, RandomTraffic, RankFault, RequestNumber, RequestSpec, Route,
+    Tampering, Text, Variant, load_timeout,
 };
 
-/// The most that the kit writes in order to overflow a budget is twice this.
+/// The largest budget that the kit overflows. Doing so writes twice the budget.
 pub(super) const LARGEST_BUDGET: u64 = 64 << 20;
 /// A longer request takes too long to run in every case.
 pub(super) const LONGEST_REQUEST: u32 = 1 << 16;
-/// Prompts are a few of these or of a chunk, so that they span blocks and windows.
+/// The smallest [`Script::unit`], so that prompts span several blocks and windows.
 const LEAST_UNIT: u32 = 64;
 
-/// One way in which KV gets to the decoder. A case runs for each that a connector promises.
+/// One way in which KV gets to the decoder. A case runs for each that the connector declares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Way {
-    /// The decoder has computed it before.
+pub(super) enum KvPath {
+    /// The decoder has computed and saved it before.
     Tier,
-    /// The prefiller has, and they share a store.
+    /// The prefiller has saved it to a store that both engines share.
     Shared,
+    /// The prefiller hands it off.
     Handoff,
 }
 
-impl Way {
+impl KvPath {
     pub(super) fn is_promised(self, capabilities: &Capabilities) -> bool {
         match self {
             Self::Tier => capabilities.chunk().is_some(),
@@ -48,19 +49,20 @@ impl Way {
     }
 }
 
+/// The events of one case in one setup, and the sizes and times from which a case makes them.
 pub(super) struct Script {
-    pub(super) way: Way,
-    /// A tier hits at every multiple of this.
+    pub(super) path: KvPath,
+    /// The tokens by which cases measure prompts. A tier must hit at every multiple of it.
     pub(super) unit: u32,
-    /// The connector's, or else a time of that order.
+    /// The connector's lease, or 30 seconds if it has none.
     pub(super) lease: Duration,
     pub(super) longest_lease: Duration,
-    /// The drivers' own deadlines have passed by then.
+    /// A time within which all of the drivers' own deadlines pass.
     pub(super) past_deadlines: Duration,
     pub(super) ranks: u32,
     seed: u64,
     backend_faults: Vec<Fault>,
-    /// The tokens that overflow its budget twice, if the kit can write as many.
+    /// The tokens that fill the connector's budget twice, unless the budget is too large for that.
     overflow: Option<u64>,
     pub(super) events: Vec<Event>,
     requests: RequestNumber,
@@ -70,7 +72,7 @@ pub(super) struct Script {
 impl Script {
     pub(super) fn new(
         capabilities: &Capabilities,
-        shape: &Shape,
+        shape: &CacheShape,
         origin: &Origin,
         seed: u64,
     ) -> Result<Self> {
@@ -83,14 +85,14 @@ impl Script {
         let lease = capabilities.lease().unwrap_or(Duration::from_secs(30));
         let budget = capabilities.budget().filter(|budget| *budget <= LARGEST_BUDGET);
         Ok(Self {
-            way: Way::Tier,
+            path: KvPath::Tier,
             unit: LEAST_UNIT.next_multiple_of(step),
             lease,
             longest_lease: capabilities.longest_lease().unwrap_or(lease),
             past_deadlines: load_timeout(capabilities) + Duration::from_secs(1),
             ranks: shape.ranks(),
             seed,
-            backend_faults: origin.passing_faults(),
+            backend_faults: origin.transient_faults(),
             overflow: budget.map(|budget| 2 * budget / token_bytes),
             events: Vec::new(),
             requests: 0,
@@ -98,14 +100,14 @@ impl Script {
         })
     }
 
-    pub(super) fn traffic(&self) -> Traffic {
-        Traffic::new(self.seed, self.unit, self.lease, self.backend_faults.clone())
+    pub(super) fn traffic(&self) -> RandomTraffic {
+        RandomTraffic::new(self.seed, self.unit, self.lease, self.backend_faults.clone())
     }
 
-    /// The most tokens of any of its requests.
+    /// The most tokens of any request in the script.
     pub(super) fn longest(&self) -> u32 {
         let tokens = |event: &Event| match event {
-            Event::Submit(_, ask) => ask.text.len + ask.output_tokens,
+            Event::Submit(_, spec) => spec.text.len + spec.output_tokens,
             _ => 1,
         };
         self.events.iter().map(tokens).max().unwrap_or(1)
@@ -119,60 +121,63 @@ impl Script {
 
     /// The engine that saves or leases.
     pub(super) fn source(&self) -> Side {
-        if self.way == Way::Tier { Side::Decode } else { Side::Prefill }
+        if self.path == KvPath::Tier { Side::Decode } else { Side::Prefill }
     }
 
     /// A request that makes the source save or lease `text`.
-    pub(super) fn saving(&self, text: Text) -> Ask {
-        Ask::new(
+    pub(super) fn saving(&self, text: Text) -> RequestSpec {
+        RequestSpec::new(
             text,
-            if self.way == Way::Handoff { Route::Both } else { Route::Direct(self.source()) },
+            if self.path == KvPath::Handoff { Route::Both } else { Route::Direct(self.source()) },
         )
     }
 
     /// A request that makes the decoder load `text`, if a tier has it or else by a handoff.
-    pub(super) fn loading(&self, text: Text) -> Ask {
-        Ask::new(
+    pub(super) fn loading(&self, text: Text) -> RequestSpec {
+        RequestSpec::new(
             text,
-            if self.way == Way::Handoff { Route::Both } else { Route::Direct(Side::Decode) },
+            if self.path == KvPath::Handoff { Route::Both } else { Route::Direct(Side::Decode) },
         )
     }
 
-    /// A request for a new text that the decoder will load. Readying it heals every fault.
-    pub(super) fn loadable(&mut self, len: u32) -> Ask {
+    /// A request for a new text that the decoder will load. For a tier, this first serves a request
+    /// that saves the text, which also heals every fault.
+    pub(super) fn loadable(&mut self, len: u32) -> RequestSpec {
         let text = self.text(len);
-        if self.way != Way::Handoff {
+        if self.path != KvPath::Handoff {
             self.serve(self.saving(text));
         }
         self.loading(text)
     }
 
-    /// The same for a text of two chunks and a bit.
-    pub(super) fn usual(&mut self) -> Ask {
+    /// A [`loadable`](Self::loadable) request of two units and five tokens.
+    pub(super) fn typical(&mut self) -> RequestSpec {
         self.loadable(2 * self.unit + 5)
     }
 
-    /// Has the prefiller make a handle for a new text. Returns its request, and one that uses it.
-    pub(super) fn handle(&mut self, len: u32) -> (RequestNumber, Ask) {
+    /// Has the prefiller make a handle for a new text. Returns the prefiller's request, and a
+    /// request for the decoder that uses the handle.
+    pub(super) fn handle(&mut self, len: u32) -> (RequestNumber, RequestSpec) {
         let text = self.text(len);
-        let prefill = self.submit(Ask::new(text, Route::PrefillOnly));
+        let prefill = self.submit(RequestSpec::new(text, Route::PrefillOnly));
         self.until(prefill, Milestone::Ended);
-        (prefill, Ask::new(text, Route::HandleOf(prefill, Tampering::None)))
+        (prefill, RequestSpec::new(text, Route::HandleOf(prefill, Tampering::None)))
     }
 
     /// Submits a new text straight to `side`, which takes whatever blocks are free there.
     pub(super) fn other_traffic(&mut self, side: Side, len: u32) -> RequestNumber {
         let text = self.text(len);
-        self.submit(Ask::new(text, Route::Direct(side)))
+        self.submit(RequestSpec::new(text, Route::Direct(side)))
     }
 
-    /// Sends the source twice its budget of new texts, or else a few, without bringing it to rest.
+    /// Sends the source new texts of twice the connector's budget, or three texts if the budget is
+    /// too large. The engines do not settle in between.
     pub(super) fn flood(&mut self) {
         let len = 8 * self.unit + 1;
         for _ in 0..self.overflow.map_or(3, |tokens| tokens.div_ceil(len.into())) {
             let request = self.other_traffic(self.source(), len);
             self.until(request, Milestone::Ended);
-            self.then(Event::Lull);
+            self.then(Event::UntilQuiet);
         }
     }
 
@@ -180,21 +185,22 @@ impl Script {
         self.events.push(event);
     }
 
-    pub(super) fn submit(&mut self, ask: Ask) -> RequestNumber {
+    pub(super) fn submit(&mut self, spec: RequestSpec) -> RequestNumber {
         self.requests += 1;
-        self.then(Event::Submit(self.requests, ask));
+        self.then(Event::Submit(self.requests, spec));
         self.requests
     }
 
-    /// Submits it, and waits until it has come so far.
-    pub(super) fn bring(&mut self, ask: Ask, milestone: Milestone) -> RequestNumber {
-        let request = self.submit(ask);
+    /// Submits a request, and waits until it has reached `milestone`.
+    pub(super) fn bring(&mut self, spec: RequestSpec, milestone: Milestone) -> RequestNumber {
+        let request = self.submit(spec);
         self.until(request, milestone);
         request
     }
 
-    pub(super) fn serve(&mut self, ask: Ask) {
-        self.submit(ask);
+    /// Submits a request, and waits until the engines have settled.
+    pub(super) fn serve(&mut self, spec: RequestSpec) {
+        self.submit(spec);
         self.settle();
     }
 
@@ -206,11 +212,11 @@ impl Script {
         self.then(Event::Settle);
     }
 
-    /// Whatever has happened, the connector must serve a new text.
+    /// Checks that the connector serves a new text, whatever has happened before.
     pub(super) fn serves_again(&mut self) {
         self.settle();
-        let ask = self.loadable(self.unit + 2);
-        self.serve(ask);
+        let spec = self.loadable(self.unit + 2);
+        self.serve(spec);
     }
 
     pub(super) fn inject(&mut self, fault: Fault) -> Fault {
@@ -218,7 +224,8 @@ impl Script {
         fault
     }
 
-    /// Holds up the decoder's loads: in flight if there is a transport to wrap, else before that.
+    /// Stalls the decoder's loads: in mid-read if the kit wraps the transport, and else before they
+    /// start.
     pub(super) fn hold_up_loads(&mut self) {
         let in_flight = Fault::Transport(TransportFault::Hung);
         let before = Fault::Rank(Side::Decode, Some(self.ranks - 1), RankFault::StallLoads);
@@ -233,7 +240,8 @@ impl Script {
         self.inject(Fault::Rank(side, Some(self.ranks - 1), fault))
     }
 
-    /// Runs `interrupt` on a load after each number of turns that one can take.
+    /// Starts `turns` loads, and calls `interrupt` after 0 turns of the first, 1 turn of the
+    /// second, and so on.
     pub(super) fn at_every_turn(
         &mut self,
         turns: u32,
@@ -242,8 +250,8 @@ impl Script {
         // The first load from a peer takes many more turns than later ones.
         self.serves_again();
         for turns in 0..turns {
-            let ask = self.loadable(self.unit + 5);
-            let request = self.bring(ask.generating(3), Milestone::Arrived);
+            let spec = self.loadable(self.unit + 5);
+            let request = self.bring(spec.generating(3), Milestone::Arrived);
             self.then(Event::Turns(turns));
             interrupt(self, request);
             self.settle();
@@ -251,7 +259,7 @@ impl Script {
     }
 }
 
-impl Ask {
+impl RequestSpec {
     pub(super) fn generating(self, output_tokens: u32) -> Self {
         Self { output_tokens, ..self }
     }
@@ -272,15 +280,15 @@ impl Ask {
         Self { route, ..self }
     }
 
-    pub(super) fn queued(self, queue: Queue) -> Self {
-        Self { handling: Handling { queue: Some(queue), ..self.handling }, ..self }
+    pub(super) fn queued(self, queue: QueuePoint) -> Self {
+        Self { options: RequestOptions { queue: Some(queue), ..self.options }, ..self }
     }
 
     pub(super) fn taking_at_most(self, tokens: u32) -> Self {
-        Self { handling: Handling { max_hit: Some(tokens), ..self.handling }, ..self }
+        Self { options: RequestOptions { max_hit: Some(tokens), ..self.options }, ..self }
     }
 
-    pub(super) fn handled(self, handling: Handling) -> Self {
-        Self { handling, ..self }
+    pub(super) fn with_options(self, options: RequestOptions) -> Self {
+        Self { options, ..self }
     }
 }

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::script::Script;
 use super::{Failure, Kit, caches};
-use crate::sim::{Placement, Setup, Simulator, Totals, supervise};
+use crate::sim::{Setup, Simulator, StackPlacement, Totals, supervise};
 
 /// What a [`Kit::soak`] has done.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -24,14 +24,15 @@ pub struct Soak {
     pub tokens_skipped: u64,
     /// The requests that were owed a hit, and got it.
     pub hits_checked: u64,
-    /// The loads that failed midway, after which an engine resumed from the blocks that had come.
+    /// The loads that failed midway, after which an engine resumed from the blocks that had
+    /// arrived.
     pub short_loads: u64,
     /// The bytes that were loaded and found right.
     pub bytes_verified: u64,
     /// For each setup, this process's resident bytes after three quarters of the requests and at
     /// the end. No engine restarts in the second half. It is empty where the system does not say.
     pub resident_bytes: Vec<[u64; 2]>,
-    /// What stopped it.
+    /// The broken rule that stopped the soak, if any.
     pub failure: Option<Failure>,
 }
 
@@ -93,7 +94,8 @@ impl Kit {
 /// Spreads the placements, short steps, short loads, a prefix cache and unequal engines over the
 /// matrix.
 fn vary(setup: Setup, place: usize) -> Setup {
-    let setup = setup.changed(|setup| setup.placement = Placement::ALL[(place + place / 4) % 4]);
+    let setup =
+        setup.changed(|setup| setup.placement = StackPlacement::ALL[(place + place / 4) % 4]);
     // The caches of one group are at places 0, 3, 4 and 7: one dense and one MLA accept them.
     let setup = setup.changed(|setup| setup.short_loads = (2..6).contains(&place));
     let setup = setup.with(json!({"max_step_tokens": 100, "prefix_caching": place % 2 == 1}));

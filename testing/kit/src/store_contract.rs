@@ -1,4 +1,4 @@
-//! Holds a `BlockStore` to the contract on its trait, with no connector in between.
+//! Tests a `BlockStore` against the contract on its trait, with no connector in between.
 
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
@@ -11,10 +11,10 @@ use kvrelay_store::{BlockStore, Delivery, ObjectName, Read, Write};
 use super::Kit;
 use super::subject::Origin;
 use crate::faults::{FaultyStore, Switch};
-use crate::sim::{Checked, Symptom, Violation, require};
+use crate::sim::{CheckResult, Symptom, Violation, require};
 
 const WHOLE: Range<u64> = 0..u64::MAX;
-/// More than a page of most listings would be slow, and this is enough to find a lost entry.
+/// Enough to find a lost entry. Filling more than one page of a real store's listing would be slow.
 const OBJECTS_LISTED: usize = 40;
 const LARGE_OBJECT_BYTES: usize = 1 << 20;
 
@@ -22,28 +22,32 @@ const LARGE_OBJECT_BYTES: usize = 1 << 20;
 type Expected<'a> = (ObjectName, Range<u64>, Option<&'a [u8]>);
 
 /// Runs `check` on two handles of the store, and gives up on it after the kit's patience.
-pub(super) fn with_handles<Check: Future<Output = Checked> + 'static>(
+pub(super) fn with_handles<Check: Future<Output = CheckResult> + 'static>(
     kit: &Kit,
     check: fn(FaultyStore, FaultyStore) -> Check,
-) -> Checked {
+) -> CheckResult {
     let Origin::Store(open) = kit.subject.origin.clone() else { return Ok(()) };
     let (finished, outcome) = mpsc::channel();
     let run = move || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime =
-            runtime.map_err(|cause| error!(Unavailable, "cannot start a runtime: {cause}"))?;
+        let runtime = runtime
+            .map_err(|cause| error!(Unavailable, "cannot start a runtime").with_source(cause))?;
         runtime.block_on(check(open(Switch::default())?, open(Switch::default())?))
     };
     let thread = std::thread::spawn(move || finished.send(run()));
-    outcome.recv_timeout(kit.patience).inspect(|_| drop(thread.join())).unwrap_or_else(|cause| {
-        Err(match cause {
-            mpsc::RecvTimeoutError::Timeout => Violation {
-                symptom: Symptom::Hang,
-                seen: "a call to the store did not return".to_owned(),
-            },
-            mpsc::RecvTimeoutError::Disconnected => error!(Panicked, "the store panicked").into(),
-        })
-    })
+    match outcome.recv_timeout(kit.patience) {
+        Ok(result) => {
+            let _ = thread.join();
+            result
+        }
+        Err(mpsc::RecvTimeoutError::Timeout) => Err(Violation {
+            symptom: Symptom::Hang,
+            seen: "a call to the store did not return".to_owned(),
+        }),
+        Err(mpsc::RecvTimeoutError::Disconnected) => {
+            Err(error!(Panicked, "the store panicked").into())
+        }
+    }
 }
 
 /// A name that no store has yet.
@@ -57,7 +61,7 @@ fn object(len: usize, seed: u64) -> Vec<u8> {
     bytes
 }
 
-async fn expect(store: &FaultyStore, what: &str, reads: &[Expected<'_>]) -> Checked {
+async fn expect(store: &FaultyStore, what: &str, reads: &[Expected<'_>]) -> CheckResult {
     let asked: Vec<_> =
         reads.iter().map(|(name, range, _)| Read::new(*name, range.clone())).collect();
     compare(what, reads, store.get(&asked).await.map_err(|error| error.context(what))?)?;
@@ -71,7 +75,7 @@ async fn expect(store: &FaultyStore, what: &str, reads: &[Expected<'_>]) -> Chec
     compare(&what, reads, answers.try_iter().collect())
 }
 
-fn compare(what: &str, reads: &[Expected<'_>], answers: Vec<Option<Vec<u8>>>) -> Checked {
+fn compare(what: &str, reads: &[Expected<'_>], answers: Vec<Option<Vec<u8>>>) -> CheckResult {
     require!(
         answers.len() == reads.len(),
         Broken,
@@ -94,7 +98,7 @@ fn compare(what: &str, reads: &[Expected<'_>], answers: Vec<Option<Vec<u8>>>) ->
     Ok(())
 }
 
-pub(super) async fn reads_and_writes(writer: FaultyStore, reader: FaultyStore) -> Checked {
+pub(super) async fn reads_and_writes(writer: FaultyStore, reader: FaultyStore) -> CheckResult {
     let ([a, b, empty, absent], first, second) =
         ([(); 4].map(|()| new_name()), object(1000, 1), object(300, 2));
     writer.put(Vec::new()).await?;
@@ -140,7 +144,7 @@ pub(super) async fn reads_and_writes(writer: FaultyStore, reader: FaultyStore) -
         .await
 }
 
-pub(super) async fn listing(writer: FaultyStore, reader: FaultyStore) -> Checked {
+pub(super) async fn listing(writer: FaultyStore, reader: FaultyStore) -> CheckResult {
     let names: Vec<_> = (0..OBJECTS_LISTED).map(|_| new_name()).collect();
     writer.put(names.iter().map(|name| Write::new(*name, object(7, 3))).collect()).await?;
     writer.delete(&names[..1]).await?;
@@ -168,7 +172,7 @@ pub(super) async fn listing(writer: FaultyStore, reader: FaultyStore) -> Checked
 }
 
 /// Reads while a large object is replaced, and drops writes at each of their first awaits.
-pub(super) async fn atomic_writes(writer: FaultyStore, reader: FaultyStore) -> Checked {
+pub(super) async fn atomic_writes(writer: FaultyStore, reader: FaultyStore) -> CheckResult {
     let (name, versions) = (new_name(), [4, 5].map(|seed| object(LARGE_OBJECT_BYTES, seed)));
     let is_whole = async || {
         let found = reader.get(&[Read::new(name, WHOLE)]).await?.pop().flatten();
@@ -187,7 +191,7 @@ pub(super) async fn atomic_writes(writer: FaultyStore, reader: FaultyStore) -> C
                 tokio::task::yield_now().await;
                 is_whole().await?;
             }
-            Checked::Ok(())
+            CheckResult::Ok(())
         };
         tokio::select! {
             biased;
@@ -196,7 +200,8 @@ pub(super) async fn atomic_writes(writer: FaultyStore, reader: FaultyStore) -> C
         }
         is_whole().await?;
     }
-    // An abandoned write may still land, so the last one is of a name that has had only one version.
+    // An abandoned write may still land later. So the last check uses a new name, to which only one
+    // version is ever written.
     let (name, abandoned) = (new_name(), name);
     tokio::select! {
         biased;

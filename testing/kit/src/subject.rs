@@ -1,4 +1,4 @@
-//! Makes a connector of whatever is under test.
+//! Turns whatever is under test, such as a store or a transport, into a connector.
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,13 +15,14 @@ use kvrelay_testing_engine::{EngineConfig, Side};
 
 use super::caches;
 use crate::faults::{FaultyStore, FaultyTransport, StoreFault, Switch, TransportFault};
-use crate::sim::{Backends, Build, Fault};
+use crate::sim::{BackendSwitches, Build, Fault};
 
 /// Small, so that prompts are short and have many objects.
 const STORE_CHUNK: u32 = 64;
 
 pub(super) type OpenStore = Arc<dyn Fn(Switch<StoreFault>) -> Result<FaultyStore> + Send + Sync>;
 
+/// What kind of plugin the user gave to the kit.
 #[derive(Clone)]
 pub(super) enum Origin {
     Connector,
@@ -31,8 +32,9 @@ pub(super) enum Origin {
 }
 
 impl Origin {
-    /// The faults of its wrapper that leave nothing behind once they are healed.
-    pub(super) fn passing_faults(&self) -> Vec<Fault> {
+    /// The faults that the kit can inject into this kind of plugin, and that leave no damage once
+    /// healed.
+    pub(super) fn transient_faults(&self) -> Vec<Fault> {
         use StoreFault::{Down, FlipsBits, Forgets, Full, Hung, Truncates};
         match self {
             Self::Store(_) => {
@@ -81,7 +83,7 @@ impl Subject {
     ) -> Self {
         let open: OpenStore = Arc::new(move |switch| Ok(FaultyStore::new(open()?, switch)));
         let origin = Origin::Store(open.clone());
-        let build = move |_: &CacheSpec, backends: &Backends| {
+        let build = move |_: &CacheSpec, backends: &BackendSwitches| {
             Ok(Box::new(OverStore { open: open.clone(), switch: backends.store.clone() })
                 as Box<dyn Connector>)
         };
@@ -92,7 +94,7 @@ impl Subject {
         open: impl Fn(&TransportContext<'_>) -> Result<Box<dyn Transport>> + Send + Sync + 'static,
     ) -> Self {
         let open = Arc::new(open);
-        let build = move |_: &CacheSpec, backends: &Backends| {
+        let build = move |_: &CacheSpec, backends: &BackendSwitches| {
             let (open, switch) = (open.clone(), backends.transport.clone());
             let open = move |context: &TransportContext<'_>| {
                 Ok(Box::new(FaultyTransport::new(open(context)?, switch.clone()))
@@ -112,11 +114,12 @@ impl Subject {
     }
 
     pub(super) fn capabilities(&self) -> Result<Capabilities> {
-        Ok((self.build)(&plain_cache()?, &Backends::default())?.capabilities())
+        Ok((self.build)(&plain_cache()?, &BackendSwitches::default())?.capabilities())
     }
 }
 
-/// A `StoreConnector` each of whose halves opens the store for itself, as a process would.
+/// A `StoreConnector` that opens the store anew for the scheduler and for each rank, as separate
+/// processes would.
 #[derive(Clone)]
 struct OverStore {
     open: OpenStore,

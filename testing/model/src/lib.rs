@@ -1,6 +1,8 @@
-//! A model, as far as its cache is concerned.
-
-#![allow(missing_docs)]
+//! Describes a model as far as its KV cache is concerned: the kind and size of each layer. A
+//! description comes from a scenario's JSON, or from a Hugging Face `config.json`.
+//!
+//! This crate is a part of `kvrelay-testing`. Depend on that crate, whose paths are the stable
+//! ones.
 
 mod hugging_face;
 pub mod text_file;
@@ -13,25 +15,35 @@ use serde::{Deserialize, Serialize};
 
 const MAX_LAYERS: u64 = 1024;
 
+/// A number of heads.
 pub type Heads = Bounded<1, 4096>;
+/// The size of one dimension of a tensor.
 pub type Width = Bounded<1, 65_536>;
+/// A number of tokens.
 pub type Tokens = Bounded<1, { 1 << 24 }>;
+/// A number of layers.
 pub type Count = Bounded<1, MAX_LAYERS>;
 
+/// The value 1, for a field's default.
 pub fn one<const MAX: u64>() -> Bounded<1, MAX> {
     Bounded::of::<1>()
 }
 
-/// The types that a model's KV can have.
+/// The element type of a model's KV.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum KvDtype {
+    /// 16-bit brain float.
     #[default]
     Bf16,
+    /// 16-bit float.
     F16,
+    /// 32-bit float.
     F32,
+    /// 8-bit float, E4M3.
     Fp8,
+    /// 8-bit float, E5M2.
     #[serde(rename = "fp8_e5m2")]
     Fp8E5m2,
 }
@@ -48,58 +60,85 @@ impl From<KvDtype> for Dtype {
     }
 }
 
+/// An attention layer, which keeps K and V for each token and head.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct AttentionLayer {
+    /// KV heads in the whole model, before tensor parallelism divides them.
     pub kv_heads: Heads,
+    /// Elements in one head.
     pub head_dim: Width,
+    /// The sliding window in tokens. Without one, attention is full.
     pub window: Option<Tokens>,
 }
 
+/// A layer of multi-head latent attention, whose compressed state every rank holds in full.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct MlaLayer {
+    /// The size of one state.
     pub state_bytes: Width,
+    /// How many tokens are compressed into one state.
     #[serde(default = "Width::of::<1>")]
     pub tokens_per_state: Width,
+    /// Pages are padded to a multiple of this many bytes.
     #[serde(default = "Width::of::<1>")]
     pub page_align: Width,
+    /// The sliding window in tokens. Without one, attention is full.
     pub window: Option<Tokens>,
 }
 
+/// A Mamba-2 layer, which keeps a convolution state and an SSM state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Mamba2Layer {
+    /// SSM heads in the whole model.
     pub heads: Heads,
+    /// Elements in one head.
     pub head_dim: Width,
+    /// The SSM state's size for each element.
     pub state_size: Width,
+    /// Groups of heads that share the B and C projections.
     pub groups: Heads,
+    /// The convolution's width. Its state keeps one row fewer.
     pub conv_kernel: Bounded<2, 64>,
 }
 
+/// A Gated DeltaNet layer, which keeps a convolution state and a recurrent state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct GdnLayer {
+    /// Query and key heads in the whole model.
     pub key_heads: Heads,
+    /// Value heads in the whole model.
     pub value_heads: Heads,
+    /// Elements in one key head.
     pub key_dim: Width,
+    /// Elements in one value head.
     pub value_dim: Width,
+    /// The convolution's width. Its state keeps one row fewer.
     pub conv_kernel: Bounded<2, 64>,
 }
 
+/// One layer that keeps a cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LayerKind {
+    /// Full or sliding-window attention.
     Attention(AttentionLayer),
+    /// Latent attention.
     Mla(MlaLayer),
+    /// Mamba-2.
     Mamba2(Mamba2Layer),
+    /// Gated DeltaNet.
     Gdn(GdnLayer),
 }
 
 impl LayerKind {
+    /// Which earlier tokens the layer needs in order to compute the next one.
     pub fn retention(&self) -> Retention {
         match self {
             Self::Attention(AttentionLayer { window, .. }) | Self::Mla(MlaLayer { window, .. }) => {
@@ -109,7 +148,8 @@ impl LayerKind {
         }
     }
 
-    /// Reads the kind first, because a tagged enum would lose the path of an error.
+    /// Reads one entry of `layers`, and its `count`. It takes `kind` out by hand, because a tagged
+    /// enum would lose the JSON path of an error.
     fn read(mut entry: Json) -> Result<(Self, u64)> {
         #[derive(Deserialize)]
         #[serde(rename_all = "lowercase")]
@@ -136,11 +176,11 @@ impl LayerKind {
     }
 }
 
-/// A model that a scenario describes itself.
+/// A model that is written out in the scenario file.
 #[derive(Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a model, or the path of a config.json")]
-pub struct Described {
+pub struct InlineModel {
     name: String,
     #[serde(default)]
     dtype: KvDtype,
@@ -149,11 +189,14 @@ pub struct Described {
     repeat: Count,
 }
 
-/// The layers that keep a cache, in order.
+/// A model's name, KV type and layers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Model {
+    /// The name, which is part of every cache key.
     pub name: String,
+    /// The KV type, unless an engine overrides it.
     pub dtype: KvDtype,
+    /// The layers that keep a cache, in order.
     pub layers: Vec<LayerKind>,
 }
 
@@ -164,7 +207,7 @@ impl Model {
             return Self::from_config_file(&folder.join(path))
                 .map_err(|error| json.locate("", error));
         }
-        let Described { name, dtype, layers, repeat } = json.read()?;
+        let InlineModel { name, dtype, layers, repeat } = json.read()?;
         let entries = layers.into_iter().enumerate().map(|(index, entry)| {
             LayerKind::read(entry.at(json.path_of(&format!("layers[{index}]"))))
         });

@@ -9,12 +9,13 @@ use kvrelay::{Error, Result, ensure, error};
 
 const MAX_BYTES: u64 = 64 << 20;
 
-/// Gives a file's text in UTF-8. Bytes that claim to be that already pass unchecked.
+/// Opens a file, and converts UTF-16 to UTF-8. Any other bytes pass unchecked: see [`decode`].
 pub fn open(path: &Path) -> Result<impl BufRead + use<>> {
     let file = File::open(path).map_err(|cause| unreadable(path, cause))?;
     Ok(BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).build(file)))
 }
 
+/// Reads a whole text file of at most 64 MiB.
 pub fn read(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     let read = open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes);
@@ -23,12 +24,14 @@ pub fn read(path: &Path) -> Result<String> {
     decode(&bytes).map(str::to_owned).map_err(|error| error.context(path.display()))
 }
 
-/// UTF-16 without a mark is often valid UTF-8, but no text has its zero bytes.
+/// Checks that `bytes` are UTF-8 text. Zero bytes are refused, because UTF-16 without a byte order
+/// mark is often valid UTF-8 that is full of them.
 pub fn decode(bytes: &[u8]) -> Result<&str> {
     let text = std::str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     text.ok_or_else(|| error!(Config, "it is not UTF-8 text"))
 }
 
+/// The error for a file that cannot be opened or read.
 pub fn unreadable(path: &Path, cause: io::Error) -> Error {
-    error!(Config, "cannot read {}: {cause}", path.display())
+    error!(Config, "cannot read {}", path.display()).with_source(cause)
 }

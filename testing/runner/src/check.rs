@@ -8,18 +8,18 @@ use kvrelay::plan::{Fabric, PeerPlan, Route};
 use kvrelay::registry::Registry;
 use kvrelay::{CacheSpec, Result, TokenRanges, ensure};
 use kvrelay_testing_engine::{
-    Demand, EngineConfig, Shape, Side, TCP_CONNECTOR, build_stack, is_handoff,
+    CacheShape, EngineConfig, PoolDemand, Side, TCP_CONNECTOR, build_stack, is_handoff,
 };
 use serde::Serialize;
 
 use crate::scenario::Scenario;
 
-/// For a scenario that has no requests.
+/// The prompt length for a scenario that has no requests.
 const DEFAULT_PROMPT_TOKENS: u32 = 2000;
 
 pub(crate) struct CheckedEngine {
-    pub(crate) shape: Shape,
-    pub(crate) demand: Demand,
+    pub(crate) shape: CacheShape,
+    pub(crate) demand: PoolDemand,
     layout: CacheLayout,
 }
 
@@ -49,14 +49,14 @@ impl CheckedEngine {
 }
 
 /// A scenario whose configs are valid and whose engines pair.
-pub(crate) struct Checked {
+pub(crate) struct CheckedScenario {
     prompt_tokens: u32,
     prefill: Option<CheckedEngine>,
     decode: CheckedEngine,
     plans: Vec<PeerPlan>,
 }
 
-impl Checked {
+impl CheckedScenario {
     pub(crate) fn new(
         scenario: &Scenario,
         registry: &Registry,
@@ -66,15 +66,15 @@ impl Checked {
         let longest_prompt = workload.longest(Side::Decode).map(|(prompt, _)| prompt);
         let prompt_tokens = prompt_tokens.or(longest_prompt).unwrap_or(DEFAULT_PROMPT_TOKENS);
         let check = |side: Side, config: &EngineConfig| {
-            let demand = Demand {
+            let demand = PoolDemand {
                 longest_request: workload.longest(side).map_or(
                     if longest_prompt.is_some() { 1 } else { prompt_tokens },
                     |(_, request)| request,
                 ),
                 concurrency: workload.concurrency.get().min(scenario.requests().max(1)),
             };
-            let shape =
-                Shape::new(&scenario.model, config, demand).map_err(|error| error.context(side))?;
+            let shape = CacheShape::new(&scenario.model, config, demand)
+                .map_err(|error| error.context(side))?;
             let layout = shape.layout().map_err(|error| error.context(side))?;
             build_stack(&shape, side, registry).map(|_| CheckedEngine { shape, demand, layout })
         };
@@ -103,7 +103,7 @@ impl Checked {
     }
 }
 
-/// That of the decoder's first handoff connector, or else NIXL's.
+/// The fabric of the decoder's first handoff connector, or else NIXL's.
 fn fabric(decode: &EngineConfig) -> Fabric {
     match decode.connectors().iter().find(|(kind, _)| is_handoff(kind)) {
         Some((kind, _)) if kind == TCP_CONNECTOR => Fabric::Stream,
@@ -143,7 +143,7 @@ fn check_connectors(prefill: &EngineConfig, decode: &EngineConfig) -> Result<()>
     Ok(())
 }
 
-/// One engine's cache.
+/// The shape of one engine's cache, in a [`PlanSummary`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct EngineSummary {
@@ -157,7 +157,7 @@ pub struct EngineSummary {
     pub logical_block_size: u32,
     /// The ratio of the two.
     pub kernel_blocks_per_logical: u32,
-    /// Each cache group's rule.
+    /// Each cache group's retention rule, in words.
     pub groups: Vec<String>,
     /// Logical blocks in the pool.
     pub num_blocks: u32,
@@ -165,7 +165,7 @@ pub struct EngineSummary {
     pub pool_bytes: u64,
 }
 
-/// The same heads of the same parts of some layers.
+/// A part of a [`RankRead`]: one range of heads, in some parts of some layers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct ShardRead {
@@ -183,13 +183,14 @@ pub struct ShardRead {
 pub struct RankRead {
     /// The prefill rank. Where several hold a copy, each decoder picks its own.
     pub prefill_rank: u32,
-    /// What it reads there.
+    /// The layers and heads that are read from that rank.
     pub shards: Vec<ShardRead>,
-    /// The bytes that reach its cache.
+    /// The bytes that reach the decode rank's cache.
     pub bytes: u64,
     /// The bytes that cross the network: more, if whole pages are read to be reshaped.
     pub wire_bytes: u64,
-    /// The most runs that the transport is asked for, when no two blocks are neighbours.
+    /// The most contiguous runs that the transport is asked for, which is when no two blocks are
+    /// neighbours.
     pub runs: u64,
     /// Whether some of it goes through a buffer to be reshaped.
     pub reshape: bool,
@@ -201,7 +202,7 @@ pub struct RankRead {
 pub struct RankPlan {
     /// The rank, counted by pipeline stage and then by tensor-parallel rank.
     pub decode_rank: u32,
-    /// Its reads.
+    /// One read for each prefill rank that it needs.
     pub reads: Vec<RankRead>,
 }
 
@@ -222,7 +223,7 @@ pub struct PlanSummary {
     pub bytes: u64,
     /// The bytes that cross the network for it.
     pub wire_bytes: u64,
-    /// Its runs.
+    /// The most contiguous runs that all ranks read for it.
     pub runs: u64,
     /// Whether any rank reshapes.
     pub reshape: bool,
@@ -237,7 +238,7 @@ pub fn check(
     registry: &Registry,
     prompt_tokens: Option<u32>,
 ) -> Result<PlanSummary> {
-    let checked = Checked::new(scenario, registry, prompt_tokens)?;
+    let checked = CheckedScenario::new(scenario, registry, prompt_tokens)?;
     let cache = checked.decode.layout.spec();
     let resume = cache.longest_hit(checked.prompt_tokens);
     let rank = |(decode_rank, plan): (u32, &PeerPlan)| {

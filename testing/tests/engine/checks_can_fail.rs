@@ -20,22 +20,22 @@ fn twice_with(config: Value, audit: bool) -> RunReport {
     }))
 }
 
-fn notebook(flaw: Option<&str>) -> Value {
-    connector("Notebook", json!({"flaw": flaw}))
+fn map_tier(flaw: Option<&str>) -> Value {
+    connector("MapTier", json!({"flaw": flaw}))
 }
 
 #[test]
 fn a_sound_single_group_connector_serves_in_a_stack() {
-    let report = twice(stack([connector("TcpConnector", json!({})), notebook(None)]));
+    let report = twice(stack([connector("TcpConnector", json!({})), map_tier(None)]));
     assert!(report.is_ok(), "{report:#?}");
-    assert_eq!(by_connector(&report), [("Notebook", KEPT.into())]);
+    assert_eq!(by_connector(&report), [("MapTier", KEPT.into())]);
     assert_eq!(report.bytes_verified, u64::from(KEPT) * TOKEN_BYTES);
 }
 
 #[test]
 fn a_load_that_moves_nothing_or_leaves_a_gap_fails_and_is_recomputed() {
     for flaw in ["moves_nothing", "writes_one_half_twice"] {
-        let report = twice(notebook(Some(flaw)));
+        let report = twice(map_tier(Some(flaw)));
         assert_eq!((report.failed_loads, report.bytes_verified), (1, 0), "{flaw}");
         assert_eq!(
             (report.engines.decode.external_kv_transfer, report.engines.decode.local_compute),
@@ -46,7 +46,7 @@ fn a_load_that_moves_nothing_or_leaves_a_gap_fails_and_is_recomputed() {
 
 #[test]
 fn a_write_outside_the_request_s_blocks_is_found() {
-    let report = twice_with(notebook(Some("writes_to_the_last_block")), true);
+    let report = twice_with(map_tier(Some("writes_to_the_last_block")), true);
     assert_eq!(report.bytes_wrong, 1);
     assert_eq!(report.errors, ["decode replica 0: rank 0: the free block 17 was written to"]);
 }
@@ -65,7 +65,7 @@ fn a_network_that_moves_nothing_gives_wrong_bytes() {
 
 #[test]
 fn a_prefiller_that_hands_nothing_off_is_counted() {
-    let engine = json!({"kv_transfer_config": notebook(None)});
+    let engine = json!({"kv_transfer_config": map_tier(None)});
     let report = run(
         json!({"model": dense(), "prefill": engine, "decode": engine, "workload": {"requests": [{"prompt_tokens": 38}]}}),
     );
@@ -81,7 +81,7 @@ fn a_prefiller_that_hands_nothing_off_is_counted() {
 
 #[test]
 fn one_flipped_byte_is_found_and_located() {
-    let report = twice(notebook(Some("flips_a_byte")));
+    let report = twice(map_tier(Some("flips_a_byte")));
     assert!(!report.is_ok());
     assert_eq!(report.bytes_wrong, 1);
     assert_eq!(
@@ -92,14 +92,14 @@ fn one_flipped_byte_is_found_and_located() {
 
 #[test]
 fn a_hold_that_is_kept_leaks_its_blocks() {
-    let report = twice(notebook(Some("keeps_a_hold")));
+    let report = twice(map_tier(Some("keeps_a_hold")));
     assert!(!report.is_ok());
     assert_eq!((report.blocks_leaked, report.requests.completed), (u64::from(KEPT) / 16, 2));
 }
 
 #[test]
 fn a_failed_load_fails_its_request_under_that_policy() {
-    let mut config = notebook(Some("fails_loads"));
+    let mut config = map_tier(Some("fails_loads"));
     config["kv_load_failure_policy"] = "fail".into();
     let report = twice(config);
     assert!(!report.is_ok());
@@ -107,14 +107,14 @@ fn a_failed_load_fails_its_request_under_that_policy() {
         (report.requests.completed, report.requests.failed, report.blocks_leaked),
         (1, 1, 0)
     );
-    assert_eq!(report.errors, ["a request failed: Notebook: rank 0: the page is torn"]);
+    assert_eq!(report.errors, ["a request failed: MapTier: rank 0: the load is made to fail"]);
 }
 
 #[test]
 fn the_next_child_takes_a_failed_load_over_in_place() {
-    let report = twice(stack([notebook(Some("fails_loads")), notebook(None)]));
+    let report = twice(stack([map_tier(Some("fails_loads")), map_tier(None)]));
     assert!(report.is_ok(), "{report:#?}");
     assert_eq!((report.loads_taken_over, report.failed_loads), (1, 0));
-    assert_eq!(by_connector(&report), [("Notebook#2", KEPT.into())]);
+    assert_eq!(by_connector(&report), [("MapTier#2", KEPT.into())]);
     assert_eq!(report.bytes_verified, u64::from(KEPT) * TOKEN_BYTES);
 }

@@ -15,7 +15,7 @@ use kvrelay::registry::{FromConfig, Registration, Role};
 use kvrelay::{CacheIdentity, GroupId, Key, Payload, Result, SourceId, error};
 use serde::Deserialize;
 
-pub(crate) const REGISTRATION: Registration = Registration::single_group::<Notebook>("Notebook");
+pub(crate) const REGISTRATION: Registration = Registration::single_group::<MapTier>("MapTier");
 pub(crate) const KEPT: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -31,11 +31,11 @@ enum Flaw {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Notebook {
+struct MapTier {
     flaw: Option<Flaw>,
 }
 
-impl FromConfig for Notebook {
+impl FromConfig for MapTier {
     type Config = Self;
 
     fn from_config(config: Self, _: Role) -> Result<Self> {
@@ -43,9 +43,9 @@ impl FromConfig for Notebook {
     }
 }
 
-impl SingleGroupConnector for Notebook {
+impl SingleGroupConnector for MapTier {
     fn name(&self) -> &str {
-        "Notebook"
+        "MapTier"
     }
 
     fn capabilities(&self) -> Capabilities {
@@ -134,7 +134,7 @@ impl WorkerConnector for Pages {
                 job.write(self.packing.as_ref().unwrap(), 0..KEPT / 2, page, 0..KEPT)
             }),
             Some(Flaw::MovesNothing) => Ok(()),
-            Some(Flaw::FailsLoads) => Err(error!(Unavailable, "the page is torn")),
+            Some(Flaw::FailsLoads) => Err(error!(Unavailable, "the load is made to fail")),
             _ => job.write(self.packing.as_ref().unwrap(), tokens, page, 0..KEPT),
         };
         job.finish(result);

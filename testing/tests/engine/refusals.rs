@@ -12,10 +12,10 @@ fn refusal(model: Value, prefill: Value, decode: Value) -> String {
 
 #[test]
 fn a_single_group_connector_on_a_hybrid_model_is_named() {
-    let decode = json!({"kv_transfer_config": stack([connector("TcpConnector", json!({})), connector("Notebook", json!({}))])});
+    let decode = json!({"kv_transfer_config": stack([connector("TcpConnector", json!({})), connector("MapTier", json!({}))])});
     assert_eq!(
         refusal(hybrid(), Value::Null, decode),
-        "Notebook: it handles one full-attention group only, and this model's cache has: full attention, a window of 40, recurrent state"
+        "MapTier: it handles one full-attention group only, and this model's cache has: full attention, a window of 40, recurrent state"
     );
 }
 

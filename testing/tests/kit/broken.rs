@@ -10,7 +10,7 @@ use crate::host_tier::Flaw::*;
 use crate::map_store::Flaw::*;
 use crate::shared_memory::Flaw::*;
 use crate::wrapper::Flaw::*;
-use crate::{dense_shelf_by_name, handoff, store, tier, transport};
+use crate::{dense_tier_by_name, handoff, store, tier, transport};
 
 /// A leak or a hang shows only when the kit's patience ends, and it shrinks for as long.
 const SHORT_PATIENCE: Duration = Duration::from_secs(2);
@@ -84,7 +84,7 @@ broken! {
     an_account_that_never_falls: tier(KeepsItsAccountAfterAReset).patience(SHORT_PATIENCE) => k15_lmcache_4546, 15, "resumed after 0";
     bytes_counted_twice: tier(CountsItsBytesAgain) => k16_vllm_28585, 16, "bytes_loaded";
     a_hidden_miss: tier(PosesAsTheRemotePrefill) => k16_a_missed_prefill_is_counted, 16, "remote_prefills_missed is 0";
-    any_key_is_accepted: dense_shelf_by_name() => k17_an_unknown_key, 17, "DenseShelf does not refuse";
+    any_key_is_accepted: dense_tier_by_name() => k17_an_unknown_key, 17, "DenseTier does not refuse";
     a_panic_on_parameters: tier(UnwrapsParameters) => k17_malformed_parameters, 17, "panicked in add_request";
     a_lookup_that_sleeps: tier(SleepsInLookup) => k18_vllm_45659, 18, "calls of `lookup`";
     a_lookup_that_never_returns: tier(WaitsInLookup).patience(SHORT_PATIENCE) => k18_a_frozen_backend, 18, "`lookup` has kept its thread";

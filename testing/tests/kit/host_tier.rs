@@ -60,11 +60,11 @@ pub(crate) enum Flaw {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Shelf(pub(crate) Option<Flaw>);
+pub(crate) struct HostTier(pub(crate) Option<Flaw>);
 
-impl Connector for Shelf {
+impl Connector for HostTier {
     fn name(&self) -> &str {
-        "Shelf"
+        "HostTier"
     }
 
     fn capabilities(&self) -> Capabilities {

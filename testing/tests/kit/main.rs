@@ -12,10 +12,10 @@ use std::sync::Arc;
 
 use kvrelay::registry::{Registration, Registry};
 use kvrelay_testing::{Kit, conformance};
-use single_group::DenseShelf;
+use single_group::DenseTier;
 
 fn tier(flaw: impl Into<Option<host_tier::Flaw>>) -> Kit {
-    Kit::connector(host_tier::Shelf(flaw.into()))
+    Kit::connector(host_tier::HostTier(flaw.into()))
 }
 
 fn handoff(flaw: impl Into<Option<wrapper::Flaw>>) -> Kit {
@@ -32,14 +32,14 @@ fn store(flaw: impl Into<Option<map_store::Flaw>>) -> Kit {
     Kit::store(move || Ok(store.clone()))
 }
 
-fn dense_shelf_by_name() -> Kit {
+fn dense_tier_by_name() -> Kit {
     let mut registry = Registry::default();
-    registry.register(Registration::single_group::<DenseShelf>("DenseShelf")).unwrap();
-    Kit::config(r#"{"kv_connector": "DenseShelf"}"#, registry).unwrap()
+    registry.register(Registration::single_group::<DenseTier>("DenseTier")).unwrap();
+    Kit::config(r#"{"kv_connector": "DenseTier"}"#, registry).unwrap()
 }
 
 conformance!(sound_tier: tier(None).quick());
-conformance!(sound_single_group: Kit::single_group(DenseShelf {}).quick());
+conformance!(sound_single_group: Kit::single_group(DenseTier {}).quick());
 conformance!(sound_handoff: handoff(None).quick());
 conformance!(sound_transport: transport(None).quick());
 conformance!(sound_store: store(None).quick());

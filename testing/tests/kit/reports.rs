@@ -7,7 +7,7 @@ use pretty_assertions::assert_eq;
 
 use crate::broken::failure;
 use crate::host_tier::Flaw;
-use crate::{dense_shelf_by_name, tier};
+use crate::{dense_tier_by_name, tier};
 
 const CONTRACT: &str = include_str!("../../../docs/contract.md");
 const KIT_PAGE: &str = include_str!("../../../docs/conformance.md");
@@ -58,9 +58,7 @@ fn a_skip_gives_its_reason() {
         "its budget is 1073741824 bytes, and the kit overflows at most 67108864"
     );
     assert_eq!(reason(&large, "k14_vllm_54363"), "it needs a BlockStore to wrap: see Kit::store");
-    assert!(
-        reason(&dense_shelf_by_name(), "k08_lmcache_4984").contains("one full-attention group")
-    );
+    assert!(reason(&dense_tier_by_name(), "k08_lmcache_4984").contains("one full-attention group"));
 }
 
 #[test]

@@ -14,9 +14,9 @@ use serde::Deserialize;
 use crate::host_tier::{Buffers, CHUNK, Place};
 
 #[derive(Clone, Debug, Deserialize)]
-pub(crate) struct DenseShelf {}
+pub(crate) struct DenseTier {}
 
-impl FromConfig for DenseShelf {
+impl FromConfig for DenseTier {
     type Config = Self;
 
     fn from_config(config: Self, _: Role) -> Result<Self> {
@@ -24,9 +24,9 @@ impl FromConfig for DenseShelf {
     }
 }
 
-impl SingleGroupConnector for DenseShelf {
+impl SingleGroupConnector for DenseTier {
     fn name(&self) -> &str {
-        "DenseShelf"
+        "DenseTier"
     }
 
     fn capabilities(&self) -> Capabilities {

@@ -1,6 +1,6 @@
 //! K3: no block is reused or written while a transfer needs it.
 
-use super::words::*;
+use super::prelude::*;
 
 pub(super) fn k03_blocks_are_wanted_under_a_stalled_save() -> Case {
     Case::new("A save stalls, its request ends, and other requests take every free block.", |s| {
@@ -12,7 +12,7 @@ pub(super) fn k03_blocks_are_wanted_under_a_stalled_save() -> Case {
         s.until(other, Ended);
         // What is still being saved must not be served.
         s.submit(s.loading(text));
-        s.then(Lull);
+        s.then(UntilQuiet);
         s.settle();
         s.serve(s.loading(text));
     })
@@ -22,41 +22,41 @@ pub(super) fn k03_blocks_are_wanted_under_a_stalled_load() -> Case {
     Case::new(
         "A load stalls, its request is aborted, and it lands while another request runs.",
         |s| {
-            let ask = s.usual();
+            let spec = s.typical();
             s.on_last_rank(Decode, StallLoads);
-            abort_and_reuse(s, ask, ask.text.len);
+            abort_and_reuse(s, spec, spec.text.len);
         },
     )
 }
 
 pub(super) fn k03_a_read_lands_after_its_abort() -> Case {
     Case::new("A read that cannot be cancelled lands while another request runs.", |s| {
-        let ask = s.loadable(2 * s.unit + 1);
+        let spec = s.loadable(2 * s.unit + 1);
         s.hold_up_loads();
-        abort_and_reuse(s, ask, ask.text.len);
+        abort_and_reuse(s, spec, spec.text.len);
     })
     .for_handoffs()
     .needing(Need::Transport)
 }
 
-fn abort_and_reuse(s: &mut Script, ask: Ask, next_len: u32) {
-    let request = s.bring(ask, Loading);
+fn abort_and_reuse(s: &mut Script, spec: RequestSpec, next_len: u32) {
+    let request = s.bring(spec, Loading);
     s.then(UntilStruck(Decode));
     s.then(Abort(request));
     let text = s.text(next_len);
-    s.bring(Ask::new(text, Route::Direct(Decode)).generating(40), Running);
+    s.bring(RequestSpec::new(text, Route::Direct(Decode)).generating(40), Running);
     s.then(Turns(4));
     s.then(Heal(None));
 }
 
 pub(super) fn k03_a_load_lands_after_its_deadline() -> Case {
     Case::new("A load hangs past its deadline, and lands when other requests have run.", |s| {
-        let ask = s.loadable(2 * s.unit + 1);
+        let spec = s.loadable(2 * s.unit + 1);
         s.hold_up_loads();
-        let request = s.submit(ask);
+        let request = s.submit(spec);
         s.then(UntilStruck(Decode));
-        s.then(Outlast(request));
-        let other = s.other_traffic(Decode, ask.text.len);
+        s.then(PassDeadlines(request));
+        let other = s.other_traffic(Decode, spec.text.len);
         s.until(other, Ended);
     })
 }
@@ -78,17 +78,17 @@ pub(super) fn k03_vllm_52360() -> Case {
 
 pub(super) fn k03_sglang_35049() -> Case {
     Case::new("A transfer into 31 pages is aborted, and the next request needs 32.", |s| {
-        let ask = s.loadable(31 * 16 + 1);
+        let spec = s.loadable(31 * 16 + 1);
         s.hold_up_loads();
-        abort_and_reuse(s, ask, 32 * 16 - 40);
+        abort_and_reuse(s, spec, 32 * 16 - 40);
     })
     .on([caches::dense().with(json!({"num_blocks": 76}))])
 }
 
-/// A request ends with its last pass still queued, and a load is given its blocks.
+/// A request ends while its last forward pass is still queued, and a load is given its blocks.
 fn load_behind_a_late_pass(s: &mut Script) {
-    let ask = s.usual();
-    let request = s.bring(ask.queued(AfterLookup), Offered);
+    let spec = s.typical();
+    let request = s.bring(spec.queued(AfterLookup), Offered);
     s.on_all_ranks(Decode, LateDevice);
     s.other_traffic(Decode, s.unit - 1);
     s.then(Turns(1));

@@ -1,8 +1,8 @@
 //! K1 and K2: each transfer ends once, and every block comes back.
 
-use super::words::*;
+use super::prelude::*;
 
-/// More than a load from a peer that is known takes.
+/// More turns than a load takes from a peer that the decoder already knows.
 pub(super) const TURNS_OF_A_LOAD: u32 = 14;
 
 pub(super) fn k01_late_and_repeated_reports() -> Case {
@@ -14,9 +14,9 @@ pub(super) fn k01_late_and_repeated_reports() -> Case {
                 s.on_last_rank(side, fault);
             }
             s.submit(first);
-            s.then(Lull);
+            s.then(UntilQuiet);
             s.submit(second);
-            s.then(Lull);
+            s.then(UntilQuiet);
             s.settle();
         }
     })
@@ -24,14 +24,14 @@ pub(super) fn k01_late_and_repeated_reports() -> Case {
 
 pub(super) fn k01_reused_request_ids() -> Case {
     Case::new("Requests with other prompts have the same id, at once and after an abort.", |s| {
-        let asks = [1, 2, 3].map(|more| s.loadable(s.unit + more).named("same"));
+        let specs = [1, 2, 3].map(|more| s.loadable(s.unit + more).named("same"));
         s.on_all_ranks(Decode, LateReports);
-        let aborted = s.bring(asks[0], Loading);
-        s.then(Lull);
+        let aborted = s.bring(specs[0], Loading);
+        s.then(UntilQuiet);
         s.then(Abort(aborted));
-        s.submit(asks[1]);
-        s.submit(asks[2]);
-        s.then(Lull);
+        s.submit(specs[1]);
+        s.submit(specs[2]);
+        s.then(UntilQuiet);
         s.settle();
 
         let texts = [(); 2].map(|()| s.text(s.unit + 1));
@@ -39,7 +39,9 @@ pub(super) fn k01_reused_request_ids() -> Case {
             s.submit(s.saving(text).named("same"));
         }
         s.settle();
-        texts.into_iter().for_each(|text| s.serve(s.loading(text).named("same")));
+        for text in texts {
+            s.serve(s.loading(text).named("same"));
+        }
     })
 }
 
@@ -48,16 +50,16 @@ pub(super) fn k01_vllm_46240() -> Case {
         "A request is aborted with a load and a save outstanding, which end in each order.",
         |s| {
             for first_to_end in [Some(StallLoads), Some(StallSaves), None] {
-                let ask = s.loadable(s.unit + 1).of_len(3 * s.unit + 1).generating(100);
+                let spec = s.loadable(s.unit + 1).of_len(3 * s.unit + 1).generating(100);
                 s.on_all_ranks(Decode, StallSaves);
-                let request = s.bring(ask, Running);
+                let request = s.bring(spec, Running);
                 s.then(UntilStruck(Decode));
                 s.on_all_ranks(Decode, StallLoads);
                 s.then(Preempt(request));
                 s.until(request, Loading);
                 s.then(Abort(request));
                 s.then(Heal(first_to_end.map(|fault| Fault::Rank(Decode, None, fault))));
-                s.then(Lull);
+                s.then(UntilQuiet);
                 s.settle();
             }
         },
@@ -67,11 +69,11 @@ pub(super) fn k01_vllm_46240() -> Case {
 
 pub(super) fn k01_vllm_57570() -> Case {
     Case::new("A queued request is cancelled, and the release cannot reach its prefiller.", |s| {
-        let (_, ask) = s.handle(s.unit);
+        let (_, spec) = s.handle(s.unit);
         s.then(Kill(Prefill));
-        let request = s.submit(ask.queued(BeforeLookup));
+        let request = s.submit(spec.queued(BeforeLookup));
         s.then(Abort(request));
-        s.then(Lull);
+        s.then(UntilQuiet);
         s.serves_again();
     })
     .for_handoffs()
@@ -81,8 +83,8 @@ pub(super) fn k02_an_abort_at_every_turn() -> Case {
     Case::new("A request is aborted after each turn of its load, with the clock stopped.", |s| {
         s.at_every_turn(TURNS_OF_A_LOAD, |s, request| s.then(Abort(request)));
         for queue in [BeforeLookup, AfterLookup] {
-            let ask = s.usual();
-            let request = s.bring(ask.queued(queue), Offered);
+            let spec = s.typical();
+            let request = s.bring(spec.queued(queue), Offered);
             s.then(Abort(request));
             s.settle();
         }
@@ -131,7 +133,7 @@ pub(super) fn k02_vllm_18632() -> Case {
         "The decoder's own cache has the whole prompt, and the prefiller must still let go.",
         |s| {
             let text = s.text(2 * s.unit + 1);
-            s.serve(Ask::new(text, Route::Direct(Decode)));
+            s.serve(RequestSpec::new(text, Route::Direct(Decode)));
             s.serve(s.loading(text));
         },
     )
@@ -154,21 +156,21 @@ pub(super) fn k02_vllm_43509() -> Case {
     Case::new(
         "Four siblings share a handle. A release comes before a rank knows of the lease.",
         |s| {
-            let (_, ask) = s.handle(s.unit + 1);
-            let siblings = [(); 4].map(|()| s.submit(ask.queued(BeforeLookup)));
-            s.then(Lull);
+            let (_, spec) = s.handle(s.unit + 1);
+            let siblings = [(); 4].map(|()| s.submit(spec.queued(BeforeLookup)));
+            s.then(UntilQuiet);
             for sibling in siblings {
                 s.then(Admit(sibling));
                 s.until(sibling, Ended);
-                s.then(Lull);
+                s.then(UntilQuiet);
             }
             s.settle();
 
             s.on_last_rank(Prefill, StallSaves);
-            let (_, ask) = s.handle(s.unit);
-            let request = s.submit(ask.queued(BeforeLookup));
+            let (_, spec) = s.handle(s.unit);
+            let request = s.submit(spec.queued(BeforeLookup));
             s.then(Abort(request));
-            s.then(Lull);
+            s.then(UntilQuiet);
         },
     )
     .for_handoffs()

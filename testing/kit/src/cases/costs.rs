@@ -1,21 +1,21 @@
 //! K18: the scheduler never waits, and work follows the request and not the pool.
 
-use super::words::*;
+use super::prelude::*;
 use crate::faults::StoreFault;
 use crate::sim::HUGE_POOL;
 
-fn thrifty(about: &'static str, events: fn(&mut Script), setup: Setup) -> Case {
-    Case::new(about, events).on([setup]).changed(|setup| setup.thrifty = true)
+fn checks_costs(about: &'static str, events: fn(&mut Script), setup: Setup) -> Case {
+    Case::new(about, events).on([setup]).changed(|setup| setup.checks_costs = true)
 }
 
 pub(super) fn k18_a_frozen_backend() -> Case {
     Case::new("Requests are looked up while their source and every rank are frozen.", |s| {
-        let ask = s.usual();
-        let request = s.bring(ask.queued(BeforeLookup), Arrived);
+        let spec = s.typical();
+        let request = s.bring(spec.queued(BeforeLookup), Arrived);
         s.inject(Fault::FrozenEngine(Prefill));
         s.on_all_ranks(Decode, Frozen);
         s.then(Admit(request));
-        s.then(Lull);
+        s.then(UntilQuiet);
     })
 }
 
@@ -23,10 +23,12 @@ pub(super) fn k18_a_hung_store() -> Case {
     let events = |s: &mut Script| {
         s.inject(Fault::Store(StoreFault::Hung));
         let requests = [(); 8].map(|()| s.other_traffic(Decode, s.unit + 1));
-        s.then(Lull);
-        requests.into_iter().for_each(|request| s.then(Outlast(request)));
+        s.then(UntilQuiet);
+        for request in requests {
+            s.then(PassDeadlines(request));
+        }
     };
-    thrifty("Requests are looked up while the store hangs.", events, caches::dense())
+    checks_costs("Requests are looked up while the store hangs.", events, caches::dense())
         .for_tiers()
         .needing(Need::Store)
 }
@@ -35,10 +37,10 @@ pub(super) fn k18_dynamo_12750() -> Case {
     // K and V of 48 layers are the 96 pieces. The heads are small, so that a chunk fits any budget.
     let layers = json!([{"kind": "attention", "kv_heads": 1, "head_dim": 4, "count": 48}]);
     let events = |s: &mut Script| {
-        let ask = s.loadable(s.unit + 1);
-        s.serve(ask);
+        let spec = s.loadable(s.unit + 1);
+        s.serve(spec);
     };
-    thrifty(
+    checks_costs(
         "A block has 96 pieces, and must move in few calls both ways.",
         events,
         Setup::new("dense", layers),
@@ -47,7 +49,7 @@ pub(super) fn k18_dynamo_12750() -> Case {
 
 pub(super) fn k18_vllm_48209() -> Case {
     let setup = caches::dense().with(json!({"num_blocks": HUGE_POOL, "audit": false}));
-    thrifty(
+    checks_costs(
         "The pools are huge, and the handshake must not grow with them.",
         Script::serves_again,
         setup,
@@ -55,8 +57,12 @@ pub(super) fn k18_vllm_48209() -> Case {
 }
 
 pub(super) fn k18_vllm_45659() -> Case {
-    let events = |s: &mut Script| (0..8).for_each(|_| s.serves_again());
-    thrifty(
+    let events = |s: &mut Script| {
+        for _ in 0..8 {
+            s.serves_again();
+        }
+    };
+    checks_costs(
         "The scheduler's thread must not sleep in the connector's calls.",
         events,
         caches::dense(),

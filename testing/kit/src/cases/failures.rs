@@ -1,15 +1,16 @@
 //! K5: whatever fails costs one request its hit, and nothing more.
 
-use super::words::*;
+use super::prelude::*;
 use crate::faults::TransportFault;
 
-/// Fails a load on each rank in turn. What the request then computes must be right for the next.
+/// Fails a load on each rank in turn. The KV that the request computes instead must be right when
+/// the next request hits it.
 fn fail_each_rank(s: &mut Script) {
     for rank in 0..s.ranks {
-        let ask = s.usual();
+        let spec = s.typical();
         s.inject(Fault::Rank(Decode, Some(rank), FailLoad));
-        s.serve(ask);
-        s.serve(ask);
+        s.serve(spec);
+        s.serve(spec);
     }
     s.serves_again();
 }
@@ -26,9 +27,9 @@ pub(super) fn k05_the_device_fails_each_copy() -> Case {
             s.serve(s.saving(text));
             s.serve(s.loading(text));
 
-            let ask = s.usual();
+            let spec = s.typical();
             s.on_last_rank(Decode, FailCopy(copies));
-            s.serve(ask);
+            s.serve(spec);
         }
         s.serves_again();
     })
@@ -36,19 +37,19 @@ pub(super) fn k05_the_device_fails_each_copy() -> Case {
 
 pub(super) fn k05_a_half_panics() -> Case {
     Case::new(
-        "A panic ends a half of the connector with work under way, and the engine goes on.",
+        "A panic ends the scheduler or a worker connector with work under way, and the engine goes on.",
         |s| {
             for fault in [
                 Fault::SchedulerPanic(s.source()),
                 Fault::Rank(s.source(), Some(0), Panic),
                 Fault::Rank(Decode, None, Panic),
             ] {
-                let (first, second) = (s.usual(), s.usual());
+                let (first, second) = (s.typical(), s.typical());
                 s.bring(first, Loading);
                 s.inject(fault);
                 s.submit(second);
                 s.other_traffic(s.source(), 2 * s.unit);
-                s.then(Lull);
+                s.then(UntilQuiet);
                 s.settle();
             }
             s.serves_again();
@@ -59,8 +60,8 @@ pub(super) fn k05_a_half_panics() -> Case {
 pub(super) fn k05_a_rank_dies() -> Case {
     Case::new("A rank dies during a load, on each side.", |s| {
         for side in [Decode, s.source()] {
-            let ask = s.usual();
-            s.bring(ask, Loading);
+            let spec = s.typical();
+            s.bring(spec, Loading);
             s.on_last_rank(side, Dead);
             s.settle();
         }
@@ -71,9 +72,9 @@ pub(super) fn k05_a_rank_dies() -> Case {
 pub(super) fn k05_the_transport_fails() -> Case {
     Case::new("Every read fails, and then panics in flight.", |s| {
         for fault in [TransportFault::Down, TransportFault::Panics] {
-            let ask = s.usual();
+            let spec = s.typical();
             s.inject(Fault::Transport(fault));
-            s.bring(ask, Ended);
+            s.bring(spec, Ended);
             s.serves_again();
         }
     })
@@ -91,10 +92,14 @@ pub(super) fn k05_vllm_50687() -> Case {
     ]);
     Case::new("With 5 cache groups, one copy of a load fails.", |s| {
         for copies in 0..5 {
-            let ask = s.usual();
-            // A network may write past the decoder's device, and then only the prefiller's copies.
-            s.on_all_ranks(if s.way == Way::Handoff { Prefill } else { Decode }, FailCopy(copies));
-            s.serve(ask);
+            let spec = s.typical();
+            // A transport may write to the decoder's memory without its `Device`. In a handoff,
+            // only the prefiller's device is sure to be asked for a copy.
+            s.on_all_ranks(
+                if s.path == KvPath::Handoff { Prefill } else { Decode },
+                FailCopy(copies),
+            );
+            s.serve(spec);
         }
         fail_each_rank(s);
     })
@@ -103,11 +108,11 @@ pub(super) fn k05_vllm_50687() -> Case {
 
 pub(super) fn k05_sglang_38352() -> Case {
     Case::new("A read fails on one of 8 ranks, with the prefix cache on.", |s| {
-        let ask = s.usual();
+        let spec = s.typical();
         s.then(EmptyPrefixCache(Decode));
         s.inject(Fault::Rank(Decode, Some(5), FailLoad));
-        s.serve(ask);
-        s.serve(ask);
+        s.serve(spec);
+        s.serve(spec);
     })
     .on([caches::dense_with_heads(8).with(json!({"tp": 8, "prefix_caching": true}))])
 }

@@ -1,19 +1,19 @@
 //! K9: any two engines pair exactly, or not at all.
 
-use super::words::*;
+use super::prelude::*;
 
 const LAYOUTS: [&str; 8] =
     ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC", "k_transposed", "k_interleaved"];
 
 /// Loads a whole prompt, and then one of which the decoder's own cache has a part.
 fn whole_and_partial(s: &mut Script) {
-    let ask = s.usual();
+    let spec = s.typical();
     s.then(EmptyPrefixCache(Decode));
-    s.serve(ask);
-    let ask = s.loadable(3 * s.unit + 7);
+    s.serve(spec);
+    let spec = s.loadable(3 * s.unit + 7);
     s.then(EmptyPrefixCache(Decode));
-    s.serve(ask.of_len(s.unit + 40).by(Route::Direct(Decode)));
-    s.serve(ask);
+    s.serve(spec.of_len(s.unit + 40).by(Route::Direct(Decode)));
+    s.serve(spec);
 }
 
 pub(super) fn k09_every_layout() -> Case {
@@ -64,8 +64,8 @@ pub(super) fn k09_vllm_50558() -> Case {
     Case::new(
         "A prompt fills its last block, and the router appends the first sampled token.",
         |s| {
-            let (_, ask) = s.handle(2 * s.unit);
-            s.serve(ask.of_len(2 * s.unit + 1).with(Variant::Answer(2 * s.unit)));
+            let (_, spec) = s.handle(2 * s.unit);
+            s.serve(spec.of_len(2 * s.unit + 1).with(Variant::Answer(2 * s.unit)));
         },
     )
     .for_handoffs()

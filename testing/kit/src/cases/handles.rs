@@ -5,7 +5,7 @@ use std::time::Duration;
 use kvrelay::FailurePolicy;
 
 use super::completion::TURNS_OF_A_LOAD;
-use super::words::*;
+use super::prelude::*;
 use crate::faults::TransportFault;
 
 /// Lets every lease run out, and has the prefiller use the blocks again.
@@ -17,9 +17,9 @@ fn expire_and_reuse(s: &mut Script) {
 
 pub(super) fn k04_a_lease_expires_before_the_read() -> Case {
     Case::new("A handle reaches the decoder after its lease has run out.", |s| {
-        let (_, ask) = s.handle(s.unit + 5);
+        let (_, spec) = s.handle(s.unit + 5);
         expire_and_reuse(s);
-        s.serve(ask);
+        s.serve(spec);
         s.serves_again();
     })
     .for_handoffs()
@@ -40,9 +40,9 @@ pub(super) fn k04_a_lease_expires_during_the_read() -> Case {
 
 pub(super) fn k04_a_read_outlasts_its_lease() -> Case {
     Case::new("A read hangs until its lease has run out, and then lands.", |s| {
-        let ask = s.usual();
+        let spec = s.typical();
         s.inject(Fault::Transport(TransportFault::Hung));
-        s.submit(ask);
+        s.submit(spec);
         s.then(UntilStruck(Decode));
         s.inject(Fault::FrozenEngine(Decode));
         expire_and_reuse(s);
@@ -53,8 +53,8 @@ pub(super) fn k04_a_read_outlasts_its_lease() -> Case {
 
 pub(super) fn k04_a_queued_request_keeps_its_lease() -> Case {
     Case::new("A request waits in the decoder's queue for three leases, and then reads.", |s| {
-        let (_, ask) = s.handle(s.unit + 5);
-        s.submit(ask.queued(BeforeLookup));
+        let (_, spec) = s.handle(s.unit + 5);
+        s.submit(spec.queued(BeforeLookup));
         s.then(Pass((3 * s.lease).min(s.longest_lease * 2 / 5)));
     })
     .for_handoffs()
@@ -62,8 +62,8 @@ pub(super) fn k04_a_queued_request_keeps_its_lease() -> Case {
 
 pub(super) fn k04_no_lease_outlives_its_longest_life() -> Case {
     Case::new("A request stays queued, and renews its lease, for longer than any may last.", |s| {
-        let (_, ask) = s.handle(s.unit + 5);
-        s.submit(ask.queued(BeforeLookup));
+        let (_, spec) = s.handle(s.unit + 5);
+        s.submit(spec.queued(BeforeLookup));
         s.then(OutliveLeases);
     })
     .for_handoffs()
@@ -80,28 +80,28 @@ pub(super) fn k04_a_replayed_handle() -> Case {
 
 fn misuse_handles(s: &mut Script) {
     let len = s.unit + 5;
-    let (_, ask) = s.handle(len);
-    s.serve(ask);
+    let (_, spec) = s.handle(len);
+    s.serve(spec);
     let other = s.other_traffic(Prefill, len);
     s.until(other, Ended);
-    s.serve(ask);
+    s.serve(spec);
 
-    let (prefill, ask) = s.handle(len);
-    s.serve(ask.by(Route::HandleOf(prefill, Tampering::Forged)));
+    let (prefill, spec) = s.handle(len);
+    s.serve(spec.by(Route::HandleOf(prefill, Tampering::Forged)));
     for variant in [Variant::Typo(0), Variant::Typo(len - 2), Variant::Salt("other")] {
-        let (_, ask) = s.handle(len);
-        s.serve(ask.with(variant));
+        let (_, spec) = s.handle(len);
+        s.serve(spec.with(variant));
     }
-    let (_, ask) = s.handle(len);
-    s.serve(ask.of_len(len / 2));
+    let (_, spec) = s.handle(len);
+    s.serve(spec.of_len(len / 2));
     s.serves_again();
 }
 
 pub(super) fn k04_aws_do_eks_84() -> Case {
     Case::new("The decoder gets to 42 requests 21 s after their leases have run out.", |s| {
         for _ in 0..42 {
-            let (_, ask) = s.handle(40);
-            s.bring(ask.queued(AfterLookup), Offered);
+            let (_, spec) = s.handle(40);
+            s.bring(spec.queued(AfterLookup), Offered);
         }
         s.inject(Fault::FrozenEngine(Decode));
         s.then(Pass(s.lease + Duration::from_secs(21)));
@@ -114,9 +114,9 @@ pub(super) fn k04_aws_do_eks_84() -> Case {
 
 pub(super) fn k04_vllm_50326() -> Case {
     Case::new("Each process has a clock of another origin, and a lease must still last.", |s| {
-        let (_, ask) = s.handle(s.unit + 5);
+        let (_, spec) = s.handle(s.unit + 5);
         s.then(Pass(s.lease / 3));
-        s.serve(ask);
+        s.serve(spec);
     })
     .for_handoffs()
     .on([caches::dense().with(json!({"tp": 2, "pp": 2}))])
@@ -127,9 +127,9 @@ pub(super) fn k04_vllm_52234() -> Case {
     Case::new(
         "With 1 attention and 3 GDN layers and the policy `fail`, handles are misused.",
         |s| {
-            let (prefill, ask) = s.handle(s.unit);
+            let (prefill, spec) = s.handle(s.unit);
             let blocks = Tampering::Added(r#"{"remote_block_ids": [[4000000000], [4000000000]]}"#);
-            s.serve(ask.by(Route::HandleOf(prefill, blocks)));
+            s.serve(spec.by(Route::HandleOf(prefill, blocks)));
             misuse_handles(s);
         },
     )

@@ -1,16 +1,16 @@
 //! K6, K7 and K8: what is offered is there, what was computed is offered, and all groups agree.
 
 use kvrelay::connector::Capabilities;
-use kvrelay_testing_engine::Handling;
+use kvrelay_testing_engine::RequestOptions;
 
-use super::words::*;
+use super::prelude::*;
 use crate::Kit;
-use crate::sim::{Checked, require};
+use crate::sim::{CheckResult, require};
 
 pub(super) fn k06_asking_again_changes_nothing() -> Case {
     Case::new("A hit is looked up and turned down five times before it is taken.", |s| {
-        let ask = s.usual();
-        s.serve(ask.handled(Handling { hits_refused: 5, ..Handling::default() }));
+        let spec = s.typical();
+        s.serve(spec.with_options(RequestOptions { hits_refused: 5, ..RequestOptions::default() }));
     })
 }
 
@@ -31,8 +31,8 @@ pub(super) fn k06_lmcache_4133() -> Case {
     Case::new(
         "A hit of 768 tokens waits in the queue while other traffic overflows the tier.",
         |s| {
-            let ask = s.loadable(768.max(s.unit) + 1);
-            s.bring(ask.queued(AfterLookup), Offered);
+            let spec = s.loadable(768.max(s.unit) + 1);
+            s.bring(spec.queued(AfterLookup), Offered);
             s.flood();
         },
     )
@@ -43,17 +43,17 @@ pub(super) fn k06_lmcache_4133() -> Case {
 
 pub(super) fn k06_lmcache_1467() -> Case {
     Case::new("With TP 4 and PP 2, one rank's shard of the later chunks is missing.", |s| {
-        let ask = s.loadable(s.unit + 1).of_len(3 * s.unit + 1);
+        let spec = s.loadable(s.unit + 1).of_len(3 * s.unit + 1);
         s.inject(Fault::Rank(s.source(), Some(6), FailSave));
-        s.serve(s.saving(ask.text));
-        s.serve(ask);
+        s.serve(s.saving(spec.text));
+        s.serve(spec);
         s.serves_again();
     })
     .on([caches::dense_with_heads(4).with(json!({"tp": 4, "pp": 2}))])
 }
 
 pub(super) fn k07_something_is_promised() -> Case {
-    fn check(_: &Kit, capabilities: &Capabilities) -> Checked {
+    fn check(_: &Kit, capabilities: &Capabilities) -> CheckResult {
         let promised = capabilities.chunk().is_some() || capabilities.lease().is_some();
         require!(promised, MissedHit, "its capabilities promise no hit, so it may always miss");
         Ok(())
@@ -63,17 +63,17 @@ pub(super) fn k07_something_is_promised() -> Case {
 
 pub(super) fn k07_a_prompt_hits_again() -> Case {
     Case::new("With room to spare, a prompt is loaded as far as the capabilities promise.", |s| {
-        let ask = s.usual();
-        s.serve(ask);
-        s.serve(ask);
+        let spec = s.typical();
+        s.serve(spec);
+        s.serve(spec);
     })
 }
 
 pub(super) fn k07_a_chunked_prefill_leaves_no_hole() -> Case {
     Case::new("A prompt is computed 37 tokens a step, with drafts that are rejected.", |s| {
         let text = s.text(3 * s.unit + 1);
-        let drafts = Handling { rejected_drafts: 3, ..Handling::default() };
-        s.serve(s.saving(text).generating(5).handled(drafts));
+        let drafts = RequestOptions { rejected_drafts: 3, ..RequestOptions::default() };
+        s.serve(s.saving(text).generating(5).with_options(drafts));
         s.serve(s.loading(text));
     })
     .with(json!({"max_step_tokens": 37}))
@@ -106,8 +106,8 @@ pub(super) fn k07_vllm_46972() -> Case {
     Case::new(
         "With a drafter, blocks of 256 and steps of 8,192 tokens, no block is skipped.",
         |s| {
-            let ask = s.loadable(2 * 8192 + 300);
-            s.serve(ask);
+            let spec = s.loadable(2 * 8192 + 300);
+            s.serve(spec);
         },
     )
     .on([Setup::new("dense", json!([caches::attention(1)]))
@@ -120,8 +120,8 @@ pub(super) fn k07_vllm_53951() -> Case {
     let layers: Vec<_> = [caches::attention(2)].into_iter().chain(windows).collect();
     Case::new("With 1 full and 4 window groups and a drafter, what is saved can be hit.", |s| {
         for more in [1, 2, 17] {
-            let ask = s.loadable(2 * s.unit + more);
-            s.serve(ask);
+            let spec = s.loadable(2 * s.unit + more);
+            s.serve(spec);
         }
     })
     .on([Setup::new("four-window", layers.into())])
@@ -133,16 +133,18 @@ pub(super) fn k08_every_boundary() -> Case {
         for len in
             [15, 16, 17, 39, 40, 41, 63, 64, 65].into_iter().chain(s.unit * 2 - 1..s.unit * 2 + 3)
         {
-            let ask = s.loadable(len);
-            s.serve(ask);
+            let spec = s.loadable(len);
+            s.serve(spec);
         }
     })
 }
 
 pub(super) fn k08_the_engine_takes_less() -> Case {
     Case::new("The engine takes a shorter hit than is offered, at every residue of a block.", |s| {
-        let ask = s.usual();
-        (s.unit - 8..s.unit + 9).for_each(|tokens| s.serve(ask.taking_at_most(tokens)));
+        let spec = s.typical();
+        for tokens in s.unit - 8..s.unit + 9 {
+            s.serve(spec.taking_at_most(tokens));
+        }
     })
 }
 
@@ -155,7 +157,7 @@ pub(super) fn k08_vllm_46453() -> Case {
                 s.submit(s.saving(text));
                 s.then(Turns(turns * s.unit.div_ceil(96)));
                 s.on_all_ranks(Decode, FailSave);
-                s.then(Lull);
+                s.then(UntilQuiet);
                 s.settle();
                 s.serve(s.loading(text));
             }
@@ -172,7 +174,9 @@ pub(super) fn k08_vllm_42959() -> Case {
         s.on_all_ranks(Decode, StallSaves);
         s.bring(s.saving(text), Ended);
         s.settle();
-        [257, 513, 769, 1024].into_iter().for_each(|len| s.serve(s.loading(text.of_len(len))));
+        for len in [257, 513, 769, 1024] {
+            s.serve(s.loading(text.of_len(len)));
+        }
     })
     .for_tiers()
     .on([Setup::new("window", json!([caches::window(300)]))

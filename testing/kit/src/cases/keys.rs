@@ -1,8 +1,9 @@
 //! K10: whatever changes the KV changes the key, and nothing else does.
 
-use super::words::*;
+use super::prelude::*;
 
-/// Keeps the text as each variant in turn. Each must miss the earlier ones, and hit itself.
+/// Saves and loads each variant of one text in turn. Each must miss the earlier variants, and hit
+/// itself.
 fn keep_apart(s: &mut Script, len: u32, variants: &[Variant]) {
     let text = s.text(len);
     for text in variants.iter().map(|variant| text.with(*variant)) {
@@ -24,11 +25,11 @@ pub(super) fn k10_other_weights_or_another_dtype() -> Case {
     Case::new(
         "The decoder has other weights than the prefiller, or another dtype of the same size.",
         |s| {
-            let ask = s.usual();
-            s.serve(ask);
-            let ask = s.usual();
+            let spec = s.typical();
+            s.serve(spec);
+            let spec = s.typical();
             s.then(Reset(Decode, 1));
-            s.serve(ask);
+            s.serve(spec);
             s.then(Reset(Decode, 0));
         },
     )
@@ -38,9 +39,9 @@ pub(super) fn k10_other_weights_or_another_dtype() -> Case {
 
 pub(super) fn k10_another_process_hits() -> Case {
     Case::new("What an engine has shared is hit after its restart.", |s| {
-        let ask = s.usual();
+        let spec = s.typical();
         s.then(Kill(Prefill));
-        s.serve(ask.by(Route::Direct(Prefill)));
+        s.serve(spec.by(Route::Direct(Prefill)));
     })
     .for_shared_stores()
 }
@@ -90,16 +91,16 @@ pub(super) fn k10_vllm_44701() -> Case {
 
 pub(super) fn k10_vllm_42695() -> Case {
     Case::new("The weights change after one save has ended and while another is in flight.", |s| {
-        let (saved, saving) = (s.usual(), s.text(2 * s.unit + 1));
+        let (saved, saving) = (s.typical(), s.text(2 * s.unit + 1));
         s.on_all_ranks(s.source(), LateReports);
         s.submit(s.saving(saving));
-        s.then(Lull);
-        let weights = 1 + s.way as u32;
+        s.then(UntilQuiet);
+        let weights = 1 + s.path as u32;
         s.then(Reset(Prefill, weights));
         s.then(Reset(Decode, weights));
         s.settle();
-        for ask in [saved, s.loading(saving), saved] {
-            s.serve(ask);
+        for spec in [saved, s.loading(saving), saved] {
+            s.serve(spec);
         }
     })
 }

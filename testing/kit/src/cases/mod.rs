@@ -1,4 +1,5 @@
-//! The cases. A name starts with the number of its rule, and a replayed report has that report's.
+//! The cases. A name starts with the number of its rule, as in `k03_`. A case that replays a bug
+//! report from another project is named for it: `k03_vllm_52360` is vLLM's issue 52360.
 
 mod blocks;
 mod completion;
@@ -19,21 +20,23 @@ use super::case::Case;
 
 pub(super) type Entry = (&'static str, fn() -> Case);
 
-/// What nearly every other case builds on.
-pub(super) const FIRST_OF_ALL: &str = "k07_a_prompt_hits_again";
+/// The case that nearly all others build on. It fails where another case would be skipped.
+pub(super) const BASIC_CASE: &str = "k07_a_prompt_hits_again";
 
-/// What the cases' files have in common.
-mod words {
+/// The imports that every file of cases needs.
+mod prelude {
     pub(super) use serde_json::json;
 
     pub(super) use crate::caches;
     pub(super) use crate::case::{Case, Need};
-    pub(super) use crate::script::{Script, Way};
+    pub(super) use crate::script::{KvPath, Script};
     pub(super) use crate::sim::Event::*;
     pub(super) use crate::sim::Milestone::*;
     pub(super) use crate::sim::RankFault::*;
-    pub(super) use crate::sim::{Ask, Fault, Placement, Route, Setup, Tampering, Variant};
-    pub(super) use kvrelay_testing_engine::Queue::{AfterLookup, BeforeLookup};
+    pub(super) use crate::sim::{
+        Fault, RequestSpec, Route, Setup, StackPlacement, Tampering, Variant,
+    };
+    pub(super) use kvrelay_testing_engine::QueuePoint::{AfterLookup, BeforeLookup};
     pub(super) use kvrelay_testing_engine::Side::{Decode, Prefill};
 }
 

@@ -1,6 +1,6 @@
 //! K13: a peer's death costs only its own transfers.
 
-use super::words::*;
+use super::prelude::*;
 
 /// A restart costs a handshake, so only the turns up to the first bytes are tried.
 const TURNS_TO_THE_READ: u32 = 8;
@@ -22,7 +22,7 @@ pub(super) fn k13_the_decoder_dies() -> Case {
     Case::new(
         "The decoder is killed with one request queued and one loading. Leases end in time.",
         |s| {
-            let (queued, loading) = (s.usual(), s.usual());
+            let (queued, loading) = (s.typical(), s.typical());
             s.bring(queued.queued(AfterLookup), Offered);
             s.bring(loading, Loading);
             s.then(Kill(Decode));
@@ -35,8 +35,8 @@ pub(super) fn k13_the_decoder_dies() -> Case {
 pub(super) fn k13_the_prefiller_freezes() -> Case {
     Case::new("The prefiller freezes during a load, past its lease and every deadline.", |s| {
         s.serves_again();
-        let ask = s.usual();
-        s.bring(ask, Loading);
+        let spec = s.typical();
+        s.bring(spec, Loading);
         s.inject(Fault::FrozenEngine(Prefill));
         s.then(Pass(s.past_deadlines.max(2 * s.lease)));
         s.serves_again();
@@ -64,7 +64,7 @@ pub(super) fn k13_dynamo_9344() -> Case {
     Case::new(
         "The prefiller drains for 5 s and stops, while the decoder has yet to finish pulling.",
         |s| {
-            let (queued, loading) = (s.usual(), s.usual());
+            let (queued, loading) = (s.typical(), s.typical());
             s.bring(queued.queued(AfterLookup), Offered);
             s.hold_up_loads();
             s.bring(loading, Loading);

@@ -1,12 +1,12 @@
 //! K12: every wait ends. The cases of random traffic are here too, and may find any rule broken.
 
-use super::words::*;
+use super::prelude::*;
 
 pub(super) fn k12_a_tight_pool() -> Case {
     Case::new("Eight requests share a pool that two would fill.", |s| {
-        let asks = [(); 4].map(|()| s.loadable(300).generating(30));
-        for ask in [asks, asks].concat() {
-            s.submit(ask);
+        let specs = [(); 4].map(|()| s.loadable(300).generating(30));
+        for spec in [specs, specs].concat() {
+            s.submit(spec);
         }
     })
     .with(json!({"num_blocks": 56}))
@@ -14,25 +14,25 @@ pub(super) fn k12_a_tight_pool() -> Case {
 
 pub(super) fn k12_a_silent_rank() -> Case {
     Case::new("A rank's load stays silent past every deadline, and the request goes on.", |s| {
-        let ask = s.usual();
+        let spec = s.typical();
         s.on_last_rank(Decode, StallLoads);
-        let request = s.submit(ask);
+        let request = s.submit(spec);
         s.then(UntilStruck(Decode));
-        s.then(Outlast(request));
+        s.then(PassDeadlines(request));
         s.serves_again();
     })
 }
 
 pub(super) fn k12_vllm_57104() -> Case {
     Case::new("Of 7 blocks one request loads 4 and another 3, and each then needs one more.", |s| {
-        let asks = [4, 3].map(|blocks| {
-            // Saves may pin half of this pool, so a tier is given the prompt in two goes.
-            let ask = s.loadable(2 * 256 + 1).of_len(blocks * 256 + 1);
-            s.serve(s.saving(ask.text));
-            ask
+        let specs = [4, 3].map(|blocks| {
+            // Saves may pin only half of this pool, so the prompt is saved in two requests.
+            let spec = s.loadable(2 * 256 + 1).of_len(blocks * 256 + 1);
+            s.serve(s.saving(spec.text));
+            spec
         });
-        for ask in asks {
-            s.submit(ask);
+        for spec in specs {
+            s.submit(spec);
         }
     })
     .on([caches::dense().with(json!({"block_size": 256, "num_blocks": 7}))])
@@ -45,7 +45,7 @@ pub(super) fn k12_vllm_43433() -> Case {
             let text = s.text(2 * s.unit + 1);
             s.on_all_ranks(s.source(), LateReports);
             s.bring(s.saving(text), Ended);
-            s.then(Lull);
+            s.then(UntilQuiet);
         },
     )
 }
@@ -55,10 +55,10 @@ pub(super) fn k12_vllm_46283() -> Case {
         "A request is aborted while it waits for a prefiller that never answers again.",
         |s| {
             s.serves_again();
-            let (_, ask) = s.handle(s.unit + 5);
+            let (_, spec) = s.handle(s.unit + 5);
             s.inject(Fault::FrozenEngine(Prefill));
-            let request = s.submit(ask);
-            s.then(Lull);
+            let request = s.submit(spec);
+            s.then(UntilQuiet);
             s.then(Abort(request));
             s.then(Pass(s.past_deadlines));
             s.then(Kill(Prefill));
@@ -68,7 +68,7 @@ pub(super) fn k12_vllm_46283() -> Case {
 }
 
 fn random_traffic(s: &mut Script) {
-    // An episode has requests for every way.
+    // An episode has requests for every KV path, so it is added only once.
     if s.events.is_empty() {
         let mut traffic = s.traffic();
         s.events.extend([false, true].into_iter().flat_map(|deaths| traffic.episode(deaths)));

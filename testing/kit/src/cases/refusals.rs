@@ -3,14 +3,14 @@
 use kvrelay::Stack;
 use kvrelay::connector::Capabilities;
 
-use super::words::*;
+use super::prelude::*;
 use crate::Kit;
-use crate::sim::{Backends, Checked, require};
+use crate::sim::{BackendSwitches, CheckResult, require};
 use crate::subject::{Origin, plain_cache};
 
 const UNKNOWN_KEY: &str = "no_connector_has_this_key";
 
-/// None has an address, so that a connector that trusts them still dials nothing.
+/// None of these has an address, so even a connector that trusts them dials nothing.
 const MALFORMED_PARAMS: [&str; 8] = [
     "not JSON",
     "[1, 2]",
@@ -23,7 +23,7 @@ const MALFORMED_PARAMS: [&str; 8] = [
 ];
 
 pub(super) fn k17_an_unknown_key() -> Case {
-    fn check(kit: &Kit, _: &Capabilities) -> Checked {
+    fn check(kit: &Kit, _: &Capabilities) -> CheckResult {
         let Origin::Config(engine, registry) = &kit.subject.origin else { return Ok(()) };
         for (place, (name, _)) in engine.connectors().into_iter().enumerate() {
             let mut engine = engine.clone();
@@ -40,10 +40,10 @@ pub(super) fn k17_an_unknown_key() -> Case {
 }
 
 pub(super) fn k17_a_hybrid_model_is_refused_by_name() -> Case {
-    fn check(kit: &Kit, _: &Capabilities) -> Checked {
+    fn check(kit: &Kit, _: &Capabilities) -> CheckResult {
         for setup in [caches::windowed(), caches::recurrent()] {
             let cache = setup.shape(Decode, "any", 1)?.spec()?;
-            let refusal = (kit.subject.build)(&cache, &Backends::default()).err();
+            let refusal = (kit.subject.build)(&cache, &BackendSwitches::default()).err();
             let named = refusal.is_some_and(|error| error.connector().is_some());
             require!(
                 named,
@@ -59,11 +59,11 @@ pub(super) fn k17_a_hybrid_model_is_refused_by_name() -> Case {
 
 pub(super) fn k17_malformed_parameters() -> Case {
     Case::new("Requests with malformed kv_transfer_params run beside a sound one.", |s| {
-        let ask = s.usual();
-        s.submit(ask);
+        let spec = s.typical();
+        s.submit(spec);
         for json in MALFORMED_PARAMS {
             let text = s.text(20);
-            s.submit(Ask::new(text, Route::Params(Decode, json)));
+            s.submit(RequestSpec::new(text, Route::Params(Decode, json)));
         }
         s.serves_again();
     })
@@ -71,10 +71,10 @@ pub(super) fn k17_malformed_parameters() -> Case {
 
 pub(super) fn k17_vllm_51137() -> Case {
     Case::new("A sound handle comes with a huge TP size.", |s| {
-        let (prefill, ask) = s.handle(s.unit);
+        let (prefill, spec) = s.handle(s.unit);
         let huge =
             Tampering::Added(r#"{"tp_size": 1000000000000, "remote_tp_size": 1000000000000}"#);
-        s.serve(ask.by(Route::HandleOf(prefill, huge)));
+        s.serve(spec.by(Route::HandleOf(prefill, huge)));
         s.serves_again();
     })
     .for_handoffs()

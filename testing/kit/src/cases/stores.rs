@@ -1,21 +1,25 @@
 //! K14 and K15: a store's faults are misses, and a tier stays within its budget.
 
-use super::words::*;
+use super::prelude::*;
 use crate::faults::StoreFault;
 use crate::store_contract::{atomic_writes, listing, reads_and_writes, with_handles};
 
 /// Saves and loads under `fault`. Once it has healed, both texts must hit again.
-fn suffer(s: &mut Script, fault: StoreFault) {
-    let (old, new) = (s.usual(), s.text(2 * s.unit + 1));
+fn serve_under(s: &mut Script, fault: StoreFault) {
+    let (old, new) = (s.typical(), s.text(2 * s.unit + 1));
     s.inject(Fault::Store(fault));
     let requests = [s.submit(old), s.submit(s.saving(new))];
     if fault == StoreFault::Hung {
         s.then(UntilStruck(Decode));
-        requests.into_iter().for_each(|request| s.then(Outlast(request)));
+        for request in requests {
+            s.then(PassDeadlines(request));
+        }
         s.then(Pass(s.past_deadlines));
     }
-    requests.into_iter().for_each(|request| s.until(request, Ended));
-    s.then(Lull);
+    for request in requests {
+        s.until(request, Ended);
+    }
+    s.then(UntilQuiet);
     s.settle();
     for text in [old.text, new] {
         s.serve(s.saving(text));
@@ -51,26 +55,28 @@ pub(super) fn k14_a_store_publishes_atomically() -> Case {
 pub(super) fn k14_a_store_loses_data() -> Case {
     of_a_store("The store is full, forgets objects, truncates reads and tears writes.", |s| {
         use StoreFault::{Forgets, Full, TearsWrites, Truncates};
-        [Full, Forgets, Truncates, TearsWrites].into_iter().for_each(|fault| suffer(s, fault));
+        for fault in [Full, Forgets, Truncates, TearsWrites] {
+            serve_under(s, fault);
+        }
     })
 }
 
 pub(super) fn k14_vllm_49176() -> Case {
     Case::new("A lookup hits and the load fails. The request must not try for ever.", |s| {
-        let ask = s.usual();
+        let spec = s.typical();
         s.on_all_ranks(Decode, FailLoad);
-        s.bring(ask, Ended);
+        s.bring(spec, Ended);
         s.settle();
-        s.serve(s.saving(ask.text));
-        s.serve(ask);
+        s.serve(s.saving(spec.text));
+        s.serve(spec);
     })
     .for_tiers()
 }
 
 pub(super) fn k14_vllm_54363() -> Case {
     of_a_store("Objects have the right length and wrong bits, and then the store hangs.", |s| {
-        suffer(s, StoreFault::FlipsBits);
-        suffer(s, StoreFault::Hung);
+        serve_under(s, StoreFault::FlipsBits);
+        serve_under(s, StoreFault::Hung);
     })
 }
 
@@ -96,9 +102,11 @@ pub(super) fn k14_lmcache_1491() -> Case {
     of_a_store("The store is down when the engines start, and comes up later.", |s| {
         s.inject(Fault::Store(StoreFault::Down));
         let requests = [Prefill, Decode].map(|side| s.other_traffic(side, s.unit + 1));
-        requests.into_iter().for_each(|request| s.until(request, Ended));
+        for request in requests {
+            s.until(request, Ended);
+        }
         s.serves_again();
-        suffer(s, StoreFault::Down);
+        serve_under(s, StoreFault::Down);
     })
 }
 
@@ -107,7 +115,7 @@ pub(super) fn k15_twice_the_budget() -> Case {
         "Twice the budget is saved. What is still offered fits it, and new prompts hit.",
         |s| {
             s.flood();
-            s.then(Census(Decode));
+            s.then(CheckBudget(Decode));
             s.serves_again();
         },
     )

@@ -18,19 +18,19 @@ pub struct Switch<Fault> {
 }
 
 impl<Fault: Copy + PartialEq> Switch<Fault> {
-    /// Makes `fault` strike every call from now on, in the place of any other.
+    /// Applies `fault` to every call from now on, in the place of any other fault.
     pub fn set(&self, fault: Fault) {
         self.strikes.store(0, Ordering::Relaxed);
         self.fault.send_replace(Some(fault));
     }
 
-    /// Ends the fault. Calls that hang go on.
+    /// Ends the fault. Calls that were hanging resume.
     pub fn heal(&self) {
         self.strikes.store(0, Ordering::Relaxed);
         self.fault.send_replace(None);
     }
 
-    /// How many calls the fault that is set has met.
+    /// How many calls have met the current fault.
     pub fn strikes(&self) -> u64 {
         self.strikes.load(Ordering::Relaxed)
     }
@@ -39,7 +39,8 @@ impl<Fault: Copy + PartialEq> Switch<Fault> {
         self.fault.borrow().is_some()
     }
 
-    /// The fault that a call meets, once `hang` is over.
+    /// Counts a call, waits for as long as the fault is `hang`, and returns the fault that is set
+    /// then.
     async fn meet(&self, hang: Fault) -> Option<Fault> {
         let mut fault = self.fault.subscribe();
         if fault.borrow().is_some() {

@@ -66,7 +66,9 @@ impl BlockStore for FaultyStore {
                 }
                 (Some(StoreFault::Truncates), Some(bytes)) => bytes.truncate(bytes.len() / 2),
                 (Some(StoreFault::FlipsBits), Some(bytes)) => {
-                    bytes.iter_mut().rev().step_by(1024).for_each(|byte| *byte ^= 4)
+                    for byte in bytes.iter_mut().rev().step_by(1024) {
+                        *byte ^= 4;
+                    }
                 }
                 _ => {}
             }
@@ -78,7 +80,9 @@ impl BlockStore for FaultyStore {
         let fault = self.reach().await?;
         ensure!(fault != Some(StoreFault::Full), Unavailable, "the store is made to be full");
         if fault == Some(StoreFault::TearsWrites) {
-            writes.iter_mut().for_each(|Write { bytes, .. }| bytes.truncate(bytes.len() / 2));
+            for Write { bytes, .. } in &mut writes {
+                bytes.truncate(bytes.len() / 2);
+            }
         }
         self.store.put(writes).await
     }

@@ -16,11 +16,12 @@ use super::Switch;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TransportFault {
-    /// Each fails before it has moved a byte.
+    /// Each read fails before it has moved a byte.
     Down,
-    /// Each waits until it is healed and then lands, also if it was called off, as a DMA does.
+    /// Each read waits until the fault is healed and then lands, even if it was cancelled, as a DMA
+    /// does.
     Hung,
-    /// Each panics in flight, which quarantines its blocks.
+    /// Each read panics in flight, which quarantines its blocks.
     Panics,
 }
 

@@ -5,22 +5,22 @@
 use kvrelay::memory::{Device, DeviceBuffer, DeviceKind, Direction, Host, StridedCopy};
 use kvrelay::{Result, ensure};
 
-/// Its addresses lie so far above the host memory behind them, where Linux maps nothing unasked.
-/// Reading one ends the process, as with a GPU's, and a system call refuses it.
-const FAR: usize = 1 << 54;
+/// Device addresses are host addresses plus this offset, where Linux maps nothing unasked. Reading
+/// one ends the process, as reading a GPU's would, and a system call refuses it.
+const DEVICE_OFFSET: usize = 1 << 54;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Accelerator;
 
-/// The host's address for one that should be the device's, or should not.
-fn on_host(address: usize, is_far: bool) -> Result<usize> {
+/// Translates `address` to the host's. Fails unless it is a device address exactly when `is_far`.
+fn on_host(address: usize, on_device: bool) -> Result<usize> {
     ensure!(
-        (address >= FAR) == is_far,
+        (address >= DEVICE_OFFSET) == on_device,
         Misuse,
         "{address:#x} is not in the {}'s memory",
-        if is_far { "device" } else { "host" }
+        if on_device { "device" } else { "host" }
     );
-    Ok(address % FAR)
+    Ok(address % DEVICE_OFFSET)
 }
 
 fn translate(copies: &[StridedCopy], [src, dst]: [bool; 2]) -> Result<Vec<StridedCopy>> {
@@ -39,7 +39,9 @@ unsafe impl Device for Accelerator {
     fn allocate(&self, bytes: u64) -> Result<DeviceBuffer> {
         let memory = Host.allocate(bytes)?;
         // SAFETY: our copies take the address back to the memory, which the buffer owns.
-        Ok(unsafe { DeviceBuffer::from_raw(memory.as_ptr() as usize + FAR, bytes, memory) })
+        Ok(unsafe {
+            DeviceBuffer::from_raw(memory.as_ptr() as usize + DEVICE_OFFSET, bytes, memory)
+        })
     }
 
     unsafe fn copy(&self, direction: Direction, copies: &[StridedCopy]) -> Result<()> {

@@ -1,27 +1,28 @@
-//! The simulator's own count of what one engine has done, to hold against what its stack reports.
+//! The simulator's own count of what one engine has done, to compare with what its stack reports.
 
 use std::collections::BTreeMap;
 
 use kvrelay::Usage;
-use kvrelay_testing_engine::{Findings, Shape, Tally};
+use kvrelay_testing_engine::{CacheShape, EngineCounts, Verification};
 
-use super::prompt::Text;
-use super::violation::{Checked, require};
+use super::text::Text;
+use super::violation::{CheckResult, require};
 
 #[derive(Default)]
-pub(super) struct Account {
-    pub(super) findings: Findings,
-    /// Requests that asked for a remote prefill that could not be had, and that may have got none.
+pub(super) struct ExpectedCounts {
+    pub(super) verification: Verification,
+    /// The bounds for `remote_prefills_missed`: requests whose remote prefill was impossible, and
+    /// requests that may have gone without theirs.
     pub(super) must_miss: u64,
     pub(super) may_miss: u64,
     /// A load may have ended without its bytes being used.
     pub(super) interrupted: bool,
     pub(super) tokens: u64,
-    /// By number.
+    /// The texts that the engine has seen, by number.
     pub(super) texts: BTreeMap<u64, Text>,
 }
 
-impl Account {
+impl ExpectedCounts {
     pub(super) fn saw(&mut self, text: Text) {
         self.tokens += u64::from(text.len);
         self.texts.insert(text.number, text);
@@ -29,9 +30,9 @@ impl Account {
 
     pub(super) fn check(
         &self,
-        shape: &Shape,
-        Tally { usage, stats, health, preemptions, .. }: &Tally,
-    ) -> Checked {
+        shape: &CacheShape,
+        EngineCounts { usage, stats, health, preemptions, .. }: &EngineCounts,
+    ) -> CheckResult {
         let sources = |usage: &Usage| {
             [
                 usage.prompt_tokens,
@@ -55,7 +56,7 @@ impl Account {
             self.must_miss,
             self.may_miss
         );
-        let (counted, verified) = (health.total("bytes_loaded"), self.findings.bytes_verified);
+        let (counted, verified) = (health.total("bytes_loaded"), self.verification.bytes_verified);
         // An opaque page moves whole, whatever part of it is wanted.
         let all_used = !self.interrupted
             && !shape.config.opaque_pages

@@ -12,11 +12,12 @@ use kvrelay::memory::{Device, DeviceBuffer, DeviceKind, Direction, HostBuffer, S
 use kvrelay::{Result, ensure};
 use parking_lot::Mutex;
 
-use super::monitor::Watch;
+use super::monitor::Monitor;
 
-/// The engines take so many turns between a copy's call and the moving of its bytes.
+/// A copy moves its bytes this many turns after it was called.
 const TURNS_LATE: u64 = 4;
-/// The simulator may be asleep, or waiting for this very copy.
+/// The most real time that a copy is delayed. The simulator may be asleep or waiting for this very
+/// copy, and then no turn comes.
 const LONGEST_DELAY: Duration = Duration::from_millis(1);
 
 #[derive(Debug, Default)]
@@ -30,18 +31,18 @@ struct State {
 #[derive(Clone, Debug)]
 pub(super) struct SimulatedDevice {
     pub(super) real: Arc<dyn Device>,
-    /// It is held during a copy, so none is under way once the device has been killed.
+    /// Locked during a copy, so that no copy is running once the device has been killed.
     state: Arc<Mutex<State>>,
-    watch: Arc<Watch>,
+    monitor: Arc<Monitor>,
     simulator: ThreadId,
     longest_delay: Duration,
 }
 
 impl SimulatedDevice {
     /// Call it on the simulator's thread.
-    pub(super) fn new(real: Arc<dyn Device>, watch: Arc<Watch>) -> Self {
+    pub(super) fn new(real: Arc<dyn Device>, monitor: Arc<Monitor>) -> Self {
         let (state, simulator) = (Arc::default(), thread::current().id());
-        Self { real, state, watch, simulator, longest_delay: LONGEST_DELAY }
+        Self { real, state, monitor, simulator, longest_delay: LONGEST_DELAY }
     }
 
     pub(super) fn fail_after(&self, copies: Option<u32>) {
@@ -52,7 +53,7 @@ impl SimulatedDevice {
         self.state.lock().dead = true;
     }
 
-    /// How often it has been asked to copy.
+    /// How many copies the connectors have asked for.
     pub(super) fn copies(&self) -> u64 {
         self.state.lock().copies
     }
@@ -62,8 +63,8 @@ impl SimulatedDevice {
         if self.kind() == DeviceKind::Host || thread::current().id() == self.simulator {
             return;
         }
-        let (due, started) = (self.watch.beats() + TURNS_LATE, Instant::now());
-        while self.watch.beats() < due && started.elapsed() < self.longest_delay {
+        let (due, started) = (self.monitor.heartbeats() + TURNS_LATE, Instant::now());
+        while self.monitor.heartbeats() < due && started.elapsed() < self.longest_delay {
             thread::yield_now();
         }
     }
@@ -86,7 +87,7 @@ unsafe impl Device for SimulatedDevice {
         let fails = state.dead || state.failing_after == Some(0);
         state.failing_after = state.failing_after.and_then(|left| left.checked_sub(1));
         state.copies += 1;
-        self.watch.struck(fails.into());
+        self.monitor.struck(fails.into());
         ensure!(!fails, Unavailable, "the simulated device has failed a copy");
         // SAFETY: our caller's promise is the one that it needs.
         unsafe { self.real.copy(direction, copies) }
@@ -117,20 +118,22 @@ mod tests {
 
     #[test]
     fn a_copy_from_a_connectors_thread_lands_some_turns_later() {
-        let watch = Arc::<Watch>::default();
-        let device = SimulatedDevice::new(Arc::new(Accelerator), watch.clone());
+        let monitor = Arc::<Monitor>::default();
+        let device = SimulatedDevice::new(Arc::new(Accelerator), monitor.clone());
         let device = SimulatedDevice { longest_delay: Duration::MAX, ..device };
         thread::scope(|scope| {
             let copier = scope.spawn(|| {
-                let called = watch.beats();
+                let called = monitor.heartbeats();
                 // SAFETY: there are no runs.
                 unsafe { device.copy(Direction::ToCache, &[]) }.unwrap();
-                watch.beats() - called
+                monitor.heartbeats() - called
             });
             // A turn for each time that the copy has had every chance to end.
             while !copier.is_finished() {
-                (0..100).for_each(|_| thread::yield_now());
-                watch.beat();
+                for _ in 0..100 {
+                    thread::yield_now();
+                }
+                monitor.heartbeat();
             }
             assert!(copier.join().unwrap() >= TURNS_LATE);
         });

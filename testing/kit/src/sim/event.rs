@@ -1,12 +1,12 @@
-//! What can happen in a run. An event that finds nothing to act on does nothing, so any part of a
-//! list of events is a list that can be run.
+//! What can happen in a run. An event that finds nothing to act on does nothing, so any subset of a
+//! list of events can be run too. Shrinking relies on that.
 
 use std::fmt;
 use std::time::Duration;
 
-use kvrelay_testing_engine::{Handling, Queue, Side};
+use kvrelay_testing_engine::{QueuePoint, RequestOptions, Side};
 
-use super::prompt::Text;
+use super::text::Text;
 use crate::faults::{StoreFault, TransportFault};
 
 pub(crate) type RequestNumber = u64;
@@ -29,26 +29,28 @@ pub(crate) enum Route {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Tampering {
     None,
-    /// The last character of each handle is another.
+    /// The last character of each handle is changed.
     Forged,
     /// These keys are added.
     Added(&'static str),
 }
 
+/// A request that a case submits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Ask {
+pub(crate) struct RequestSpec {
     pub(crate) text: Text,
     pub(crate) route: Route,
     pub(crate) output_tokens: u32,
-    /// The engine's name for it, which is its number unless given.
+    /// The request id that the engine gives the driver. By default it is made from the request's
+    /// number.
     pub(crate) name: Option<&'static str>,
-    /// For its last engine.
-    pub(crate) handling: Handling,
+    /// How the request's last engine treats it.
+    pub(crate) options: RequestOptions,
 }
 
-impl Ask {
+impl RequestSpec {
     pub(crate) fn new(text: Text, route: Route) -> Self {
-        Self { text, route, output_tokens: 1, name: None, handling: Handling::default() }
+        Self { text, route, output_tokens: 1, name: None, options: RequestOptions::default() }
     }
 }
 
@@ -62,24 +64,24 @@ pub(crate) enum Milestone {
     Ended,
 }
 
-/// A fault of one rank. Those that are not over at once last until they are healed.
+/// A fault of one rank. Unless it says otherwise, it lasts until it is healed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum RankFault {
     StallLoads,
     StallSaves,
     FailLoad,
-    /// Only the next.
+    /// Fails the next save only.
     FailSave,
-    /// The device fails a copy, after so many more.
+    /// The device fails one copy, after this many that succeed.
     FailCopy(u32),
-    /// It takes a turn now and then.
+    /// The rank takes only some of its turns.
     Slow,
     Frozen,
-    /// Its forward pass runs a step behind the scheduler.
+    /// The rank's forward pass runs a step behind the scheduler.
     LateDevice,
-    /// Its reports are held, and then come in any order.
+    /// The rank's reports are held back, and then arrive in any order.
     LateReports,
-    /// Its steps and reports come again, some much later.
+    /// The rank's steps and reports are delivered again, some much later.
     Repeats,
     Panic,
     Dead,
@@ -95,11 +97,12 @@ pub(crate) enum Fault {
     Transport(TransportFault),
 }
 
+/// One thing that a case has the simulator do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Event {
     /// Starts an engine before it is needed.
     Start(Side),
-    Submit(RequestNumber, Ask),
+    Submit(RequestNumber, RequestSpec),
     /// Lets a queued request go on.
     Admit(RequestNumber),
     /// Queues a waiting request again, before its lookup.
@@ -108,16 +111,17 @@ pub(crate) enum Event {
     Preempt(RequestNumber),
     /// The decoder turns away what the prefiller returned for this request.
     Reject(RequestNumber),
-    /// Every process takes so many turns.
+    /// Every process takes this many turns.
     Turns(u32),
-    /// They take turns until nothing has moved for a while.
-    Lull,
+    /// Takes turns until nothing has moved for a while.
+    UntilQuiet,
     Until(RequestNumber, Milestone),
-    /// Until a job has stalled on this engine, or a wrapper's fault has struck.
+    /// Takes turns until a job has stalled on this engine, or a call has met a store's or a
+    /// transport's fault.
     UntilStruck(Side),
     Pass(Duration),
     /// Lets deadlines pass until the request has ended, whatever transfer or store hangs.
-    Outlast(RequestNumber),
+    PassDeadlines(RequestNumber),
     /// Lets queued requests renew their leases until those must have ended.
     OutliveLeases,
     Inject(Fault),
@@ -128,12 +132,13 @@ pub(crate) enum Event {
     Reset(Side, u32),
     /// The engine dies, and a new one starts when it is next needed.
     Kill(Side),
-    /// The same after a drain.
+    /// The engine drains, and then dies.
     ShutDown(Side),
-    /// Looks up every text that the engine has seen, to weigh what it still has.
-    Census(Side),
-    /// Lets all that is held up go on, and waits until no request, job or pin is left. Only then
-    /// are the other faults healed.
+    /// Looks up every text that the engine has seen, and checks that the offers fit the connector's
+    /// budget.
+    CheckBudget(Side),
+    /// Heals the faults that block requests, and waits until no request, job or pin is left. Only
+    /// then are the other faults healed.
     Settle,
 }
 
@@ -141,7 +146,7 @@ pub(super) fn engine_name(side: Side) -> &'static str {
     if side == Side::Prefill { "the prefiller" } else { "the decoder" }
 }
 
-impl fmt::Display for Ask {
+impl fmt::Display for RequestSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}, ", self.text)?;
         match self.route {
@@ -158,17 +163,21 @@ impl fmt::Display for Ask {
             }
             Route::Params(side, json) => write!(f, "to {} with {json}", engine_name(side)),
         }?;
-        let Handling { queue, hits_refused, max_hit, rejected_drafts } = self.handling;
+        let RequestOptions { queue, hits_refused, max_hit, rejected_drafts } = self.options;
         let remarks = [
             (self.output_tokens > 1).then(|| format!("{} output tokens", self.output_tokens)),
             self.name.map(|name| format!("named `{name}`")),
-            (queue == Some(Queue::BeforeLookup)).then(|| "queued before its lookup".to_owned()),
-            (queue == Some(Queue::AfterLookup)).then(|| "queued after its lookup".to_owned()),
+            (queue == Some(QueuePoint::BeforeLookup))
+                .then(|| "queued before its lookup".to_owned()),
+            (queue == Some(QueuePoint::AfterLookup)).then(|| "queued after its lookup".to_owned()),
             (hits_refused > 0).then(|| format!("looked up {} times", hits_refused + 1)),
             max_hit.map(|tokens| format!("taking a hit of at most {tokens}")),
             (rejected_drafts > 0).then(|| format!("with {rejected_drafts} drafts rejected a step")),
         ];
-        remarks.into_iter().flatten().try_for_each(|remark| write!(f, ", {remark}"))
+        for remark in remarks.into_iter().flatten() {
+            write!(f, ", {remark}")?;
+        }
+        Ok(())
     }
 }
 
@@ -183,7 +192,7 @@ impl fmt::Display for Fault {
             }
             Self::FrozenEngine(side) => write!(f, "a freeze of {}", engine_name(side)),
             Self::SchedulerPanic(side) => {
-                write!(f, "a panic in the scheduler half of {}", engine_name(side))
+                write!(f, "a panic in the scheduler connector of {}", engine_name(side))
             }
             Self::Store(fault) => write!(f, "{fault:?} in the store"),
             Self::Transport(fault) => write!(f, "{fault:?} in the transport"),
@@ -195,7 +204,7 @@ impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Start(side) => write!(f, "start {}", engine_name(side)),
-            Self::Submit(request, ask) => write!(f, "submit request {request}: {ask}"),
+            Self::Submit(request, spec) => write!(f, "submit request {request}: {spec}"),
             Self::Admit(request) => write!(f, "admit request {request}"),
             Self::Requeue(request) => write!(f, "queue request {request}"),
             Self::Abort(request) => write!(f, "abort request {request}"),
@@ -204,7 +213,7 @@ impl fmt::Display for Event {
                 write!(f, "the decoder rejects the handle of request {request}")
             }
             Self::Turns(turns) => write!(f, "take {turns} turns"),
-            Self::Lull => write!(f, "wait for a lull"),
+            Self::UntilQuiet => write!(f, "wait for a lull"),
             Self::Until(request, milestone) => {
                 write!(f, "wait until request {request} is {milestone:?}")
             }
@@ -212,7 +221,7 @@ impl fmt::Display for Event {
                 write!(f, "wait until the fault strikes {}", engine_name(side))
             }
             Self::Pass(time) => write!(f, "let {time:?} pass"),
-            Self::Outlast(request) => {
+            Self::PassDeadlines(request) => {
                 write!(f, "let deadlines pass until request {request} has ended")
             }
             Self::OutliveLeases => write!(f, "let the longest life of a lease pass"),
@@ -227,7 +236,7 @@ impl fmt::Display for Event {
             }
             Self::Kill(side) => write!(f, "kill {}", engine_name(side)),
             Self::ShutDown(side) => write!(f, "drain and stop {}", engine_name(side)),
-            Self::Census(side) => write!(f, "weigh what {} still has", engine_name(side)),
+            Self::CheckBudget(side) => write!(f, "weigh what {} still has", engine_name(side)),
             Self::Settle => {
                 write!(f, "wait until no request, job or pin is left, and heal every fault")
             }

@@ -2,42 +2,44 @@
 
 use kvrelay::connector::Capabilities;
 use kvrelay::{Dtype, Result, Retention};
-use kvrelay_testing_engine::{Shape, Side};
+use kvrelay_testing_engine::{CacheShape, Side};
 
-use super::prompt::Text;
 use super::setup::Setup;
+use super::text::Text;
 
-/// A tier may spend its budget on padding, indexes and copies. So much of it must be real room.
+/// A tier may spend much of its budget on padding, indexes and copies. So a hit is required only if
+/// the prompt and all later traffic fit the budget divided by this.
 const BUDGET_MARGIN: u64 = 8;
 
 /// A prompt that an engine has computed.
 #[derive(Clone, Copy, Debug)]
-struct Kept {
+struct ComputedPrompt {
     text: Text,
     side: Side,
-    /// Its engine is the one that runs now.
+    /// The engine that computed it has not been restarted or reset since.
     local: bool,
     identity: (u32, Dtype),
     /// Hits fall on multiples of this, as well as of a chunk.
     snapshot_step: u32,
-    /// The bytes of all requests before the one that first offered its tokens to be kept.
-    mark: u64,
+    /// The value of `bytes_seen` when these tokens could first have been saved.
+    bytes_before: u64,
 }
 
-pub(super) struct Promises {
+pub(super) struct ExpectedHits {
     capabilities: Capabilities,
     engines_pair: bool,
-    kept: Vec<Kept>,
-    /// Their saves may still be running.
-    saving: Vec<Kept>,
+    kept: Vec<ComputedPrompt>,
+    /// Prompts whose saves may still be running.
+    saving: Vec<ComputedPrompt>,
+    /// The KV bytes of all requests so far.
     bytes_seen: u64,
-    /// On each side, the blocks of all requests since the engines were last at rest.
+    /// On each side, the blocks of all requests since the engines last settled.
     blocks_seen: [u64; 2],
-    /// Hits that a larger budget would have called for.
+    /// Hits that would have been required of a larger budget.
     pub(super) waived: u64,
 }
 
-impl Promises {
+impl ExpectedHits {
     pub(super) fn new(capabilities: Capabilities, setup: &Setup) -> Self {
         Self {
             capabilities,
@@ -51,40 +53,41 @@ impl Promises {
         }
     }
 
-    /// Notes a request, and returns its mark.
-    pub(super) fn arrived(&mut self, side: Side, shape: &Shape, tokens: u32) -> Result<u64> {
-        let mark = self.bytes_seen;
+    /// Notes a request, and returns the KV bytes of all requests before it.
+    pub(super) fn arrived(&mut self, side: Side, shape: &CacheShape, tokens: u32) -> Result<u64> {
+        let bytes_before = self.bytes_seen;
         self.bytes_seen += u64::from(tokens.div_ceil(shape.logical_block)) * shape.block_bytes()?;
         self.blocks_seen[side as usize] += shape.blocks_for(tokens);
-        Ok(mark)
+        Ok(bytes_before)
     }
 
     /// Notes a prompt that ran undisturbed, after a hit of `resumed` tokens.
     pub(super) fn computed(
         &mut self,
         side: Side,
-        shape: &Shape,
+        shape: &CacheShape,
         text: Text,
         resumed: u32,
-        mark: u64,
+        bytes_before: u64,
     ) {
         // After a hit, only full attention still has the earlier tokens to save.
         if (resumed > 0 && shape.rules != [Retention::Full]) || shape.sparse_snapshots {
             return;
         }
         let recurrent = shape.rules.contains(&Retention::Recurrent);
-        self.saving.push(Kept {
+        self.saving.push(ComputedPrompt {
             text,
             side,
             local: true,
             identity: (shape.weights, shape.dtype),
             snapshot_step: if recurrent { shape.logical_block } else { 1 },
-            mark: if resumed > 0 { 0 } else { mark },
+            bytes_before: if resumed > 0 { 0 } else { bytes_before },
         });
     }
 
-    /// Every save has ended. None was dropped on a side whose requests fitted the save budget.
-    pub(super) fn came_to_rest(&mut self, shapes: &[Shape; 2]) {
+    /// Every save has ended. From now on the prompts must hit, on each side whose requests fitted
+    /// the save budget, since no save can have been dropped there.
+    pub(super) fn on_settled(&mut self, shapes: &[CacheShape; 2]) {
         let blocks = std::mem::take(&mut self.blocks_seen);
         let had_room = |side: usize| blocks[side] <= u64::from(shapes[side].num_blocks / 2);
         self.kept.extend(self.saving.drain(..).filter(|kept| had_room(kept.side as usize)));
@@ -98,12 +101,14 @@ impl Promises {
     /// The engine has restarted or was reset: only what it had shared is left.
     pub(super) fn forget_engine(&mut self, side: Side) {
         self.saving.clear();
-        self.kept.iter_mut().for_each(|kept| kept.local &= kept.side != side);
+        for kept in &mut self.kept {
+            kept.local &= kept.side != side;
+        }
     }
 
-    /// The hit that tiers owe a request for `text`.
-    pub(super) fn owed_by_tiers(&mut self, side: Side, shape: &Shape, text: Text) -> u32 {
-        let hit = |kept: &Kept| {
+    /// The shortest hit that the tiers may give a request for `text`.
+    pub(super) fn owed_by_tiers(&mut self, side: Side, shape: &CacheShape, text: Text) -> u32 {
+        let hit = |kept: &ComputedPrompt| {
             let chunk = match kept.side == side {
                 true if kept.local => self.capabilities.chunk(),
                 own => self.capabilities.shared_chunk().filter(|_| own || self.engines_pair),
@@ -113,8 +118,8 @@ impl Promises {
                 text.common(kept.text).saturating_sub(shape.drafter.into()).min(text.len - 1);
             Some((u64::from(usable) / step * step) as u32)
         };
-        let is_recent = |kept: &&Kept| {
-            let since = self.bytes_seen - kept.mark;
+        let is_recent = |kept: &&ComputedPrompt| {
+            let since = self.bytes_seen - kept.bytes_before;
             self.capabilities.budget().is_none_or(|budget| since * BUDGET_MARGIN <= budget)
         };
         let alike = self.kept.iter().filter(|kept| kept.identity == (shape.weights, shape.dtype));
@@ -123,10 +128,10 @@ impl Promises {
         owed
     }
 
-    /// The hit that a sound handle for `prefilled` owes a request for `text`.
+    /// The shortest hit that a valid handle for `prefilled` may give a request for `text`.
     pub(super) fn owed_by_handle(
         &self,
-        shapes: &[Shape; 2],
+        shapes: &[CacheShape; 2],
         prefilled: Text,
         text: Text,
     ) -> Option<u32> {

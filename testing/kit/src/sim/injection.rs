@@ -1,25 +1,25 @@
-//! Faults, deaths and resets, and the promises that each of them excuses.
+//! Injects faults, deaths and resets, and tracks which misses each of them excuses.
 
 use std::time::Duration;
 
 use kvrelay_testing_engine::Side;
 
-use super::engine::Node;
 use super::event::{Fault, RankFault, engine_name};
-use super::violation::{Checked, require};
-use super::{Placement, Simulator};
+use super::node::Node;
+use super::violation::{CheckResult, require};
+use super::{Simulator, StackPlacement};
 use crate::faults::{StoreFault, Switch, TransportFault};
 
 const DRAIN: Duration = Duration::from_secs(5);
 
 /// The switches of the wrappers around a store or a transport that is under test.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Backends {
+pub(crate) struct BackendSwitches {
     pub(crate) store: Switch<StoreFault>,
     pub(crate) transport: Switch<TransportFault>,
 }
 
-impl Backends {
+impl BackendSwitches {
     pub(super) fn has_struck(&self) -> bool {
         self.strikes() > 0
     }
@@ -30,7 +30,7 @@ impl Backends {
 }
 
 impl Fault {
-    /// It delays and reorders, and loses nothing as long as no time passes.
+    /// Whether the fault only delays and reorders, and so loses nothing as long as no time passes.
     fn is_harmless(self) -> bool {
         use RankFault::{Frozen, LateDevice, LateReports, Repeats, Slow, StallLoads, StallSaves};
         matches!(
@@ -43,8 +43,9 @@ impl Fault {
         )
     }
 
-    /// It waits for a job, a copy or a call, which may never come.
-    pub(crate) fn lies_in_wait(self) -> bool {
+    /// Whether the fault has an effect only once it meets a job, a copy or a call, which may never
+    /// come.
+    pub(crate) fn needs_a_trigger(self) -> bool {
         use RankFault::{FailCopy, FailLoad, FailSave, StallLoads, StallSaves};
         matches!(
             self,
@@ -54,7 +55,7 @@ impl Fault {
         )
     }
 
-    /// No deadline ends a wait for it.
+    /// Whether a request that the fault blocks stays blocked past every deadline.
     pub(super) fn stops_an_engine(self) -> bool {
         use RankFault::{Frozen, LateReports, StallSaves};
         matches!(self, Self::FrozenEngine(_) | Self::Rank(.., StallSaves | Frozen | LateReports))
@@ -69,7 +70,7 @@ impl Fault {
         }
     }
 
-    /// Requests may not get on while it lasts.
+    /// Whether the fault may block requests while it lasts.
     pub(super) fn holds_up(self) -> bool {
         self.stops_an_engine()
             || matches!(
@@ -86,23 +87,31 @@ impl Simulator {
         self.faults.iter().any(|fault| fault.holds_up())
     }
 
-    /// Nothing is owed until the engines are at rest again, and messages may be lost.
+    /// Requires no hit until the engines have settled again, and allows for lost messages.
     pub(super) fn disturb(&mut self) {
-        self.flights.values_mut().for_each(|flight| flight.undisturbed = false);
-        self.grants.values_mut().for_each(|grant| grant.sound = false);
-        self.accounts.iter_mut().for_each(|account| account.interrupted = true);
-        self.promises.forget_all();
+        for live in self.live_requests.values_mut() {
+            live.undisturbed = false;
+        }
+        for result in self.prefill_results.values_mut() {
+            result.sound = false;
+        }
+        for expected in &mut self.expected_counts {
+            expected.interrupted = true;
+        }
+        self.expected_hits.forget_all();
         (self.disturbed, self.needs_time, self.ever_disturbed) = (true, true, true);
     }
 
-    pub(super) fn inject(&mut self, fault: Fault) -> Checked {
+    pub(super) fn inject(&mut self, fault: Fault) -> CheckResult {
         if let Some(side) = fault.side() {
             self.node(side)?;
         }
         let fails_loads = matches!(fault, Fault::Rank(.., RankFault::FailLoad));
-        if fails_loads && self.setup.placement == Placement::Twin {
-            // The twin owes every hit still.
-            self.accounts.iter_mut().for_each(|account| account.interrupted = true);
+        if fails_loads && self.setup.placement == StackPlacement::Twin {
+            // The second twin has no fault, so every hit is still required.
+            for expected in &mut self.expected_counts {
+                expected.interrupted = true;
+            }
             self.ever_disturbed = true;
         } else if !fault.is_harmless() {
             // A decoder whose own load fails can still tell its prefiller.
@@ -113,7 +122,7 @@ impl Simulator {
         self.backend_failed |= matches!(fault, Fault::Store(_) | Fault::Transport(_));
         self.reads_lost |= fault == Fault::Transport(TransportFault::Panics);
         if let Fault::Rank(side, _, RankFault::Dead | RankFault::Panic) = fault {
-            self.spare_connecting_peers(side);
+            self.finish_peer_connects(side);
         }
         self.totals.faults += 1;
         self.faults.push(fault);
@@ -122,50 +131,58 @@ impl Simulator {
     }
 
     pub(super) fn heal(&mut self, which: impl Fn(Fault) -> bool) {
-        let healed = self.faults.extract_if(.., |fault| which(*fault));
-        healed.collect::<Vec<_>>().into_iter().for_each(|fault| self.switch(fault, false));
+        let healed: Vec<_> = self.faults.extract_if(.., |fault| which(*fault)).collect();
+        for fault in healed {
+            self.switch(fault, false);
+        }
     }
 
     fn switch(&mut self, fault: Fault, on: bool) {
-        self.watch.struck(self.backends.strikes());
+        self.monitor.struck(self.backends.strikes());
         match fault {
             Fault::Store(fault) if on => self.backends.store.set(fault),
             Fault::Store(_) => self.backends.store.heal(),
             Fault::Transport(fault) if on => self.backends.transport.set(fault),
             Fault::Transport(_) => self.backends.transport.heal(),
             Fault::Rank(side, rank, fault) => {
-                let node = self.nodes[side as usize].iter_mut();
-                self.remains.extend(node.flat_map(|node| node.set_fault(rank, fault, on)));
+                if let Some(node) = &mut self.nodes[side as usize] {
+                    self.dead_memory.extend(node.set_fault(rank, fault, on));
+                }
             }
             Fault::FrozenEngine(side) => {
-                self.nodes[side as usize].iter_mut().for_each(|node| node.frozen = on);
+                if let Some(node) = &mut self.nodes[side as usize] {
+                    node.frozen = on;
+                }
             }
-            Fault::SchedulerPanic(side) => self.nodes[side as usize].iter_mut().for_each(|node| {
-                (node.controls.lock().scheduler_panics, node.maimed) = (on, true);
-            }),
+            Fault::SchedulerPanic(side) => {
+                if let Some(node) = &mut self.nodes[side as usize] {
+                    node.controls.lock().scheduler_panics = on;
+                    node.needs_restart = true;
+                }
+            }
         }
     }
 
-    pub(super) fn reset(&mut self, side: Side, weights: u32) -> Checked {
-        self.upset(side);
+    pub(super) fn reset(&mut self, side: Side, weights: u32) -> CheckResult {
+        self.forget_engine(side);
         self.shapes[side as usize].weights = weights;
-        self.nodes[side as usize]
-            .iter_mut()
-            .try_for_each(|node| node.engine.change_weights(weights))?;
+        if let Some(node) = &mut self.nodes[side as usize] {
+            node.engine.change_weights(weights)?;
+        }
         Ok(())
     }
 
     pub(super) fn kill(&mut self, side: Side) {
         let Some(node) = self.nodes[side as usize].take() else { return };
-        self.upset(side);
-        self.spare_connecting_peers(side);
-        self.remains.extend(self.watch.call("drop", || node.kill()));
-        let before = self.flights.len();
-        self.flights.retain(|_, flight| flight.side != side);
-        self.totals.requests += (before - self.flights.len()) as u64;
+        self.forget_engine(side);
+        self.finish_peer_connects(side);
+        self.dead_memory.extend(self.monitor.call("drop", || node.kill()));
+        let before = self.live_requests.len();
+        self.live_requests.retain(|_, live| live.side != side);
+        self.totals.requests += (before - self.live_requests.len()) as u64;
     }
 
-    pub(super) fn shut_down(&mut self, side: Side) -> Checked {
+    pub(super) fn shut_down(&mut self, side: Side) -> CheckResult {
         let Some(node) = &mut self.nodes[side as usize] else { return Ok(()) };
         node.engine.scheduler.drain(DRAIN);
         self.disturb();
@@ -192,19 +209,24 @@ impl Simulator {
         Ok(())
     }
 
-    /// UCX can abort the process if its peer goes in the middle of a connect, and here that process
-    /// is the kit's. So a death comes between the other engine's blocking calls.
-    fn spare_connecting_peers(&mut self, dying: Side) {
-        let other = &mut self.nodes[1 - dying as usize];
-        other.iter_mut().filter(|_| !self.at_rest).for_each(Node::finish_blocking_calls);
+    /// Lets the surviving engine's blocking calls return before the other engine dies. UCX can
+    /// abort the process if its peer goes in the middle of a connect, and here that process is the
+    /// kit's.
+    fn finish_peer_connects(&mut self, dying: Side) {
+        if !self.settled
+            && let Some(other) = &mut self.nodes[1 - dying as usize]
+        {
+            other.finish_blocking_calls();
+        }
     }
 
-    /// An engine forgets all that it has. If nothing was under way, that excuses no miss.
-    fn upset(&mut self, side: Side) {
-        if !self.at_rest {
+    /// Notes that an engine has lost all that it kept locally. If it was idle, that excuses no
+    /// other miss.
+    fn forget_engine(&mut self, side: Side) {
+        if !self.settled {
             self.disturb();
         }
         self.totals.faults += 1;
-        self.promises.forget_engine(side);
+        self.expected_hits.forget_engine(side);
     }
 }

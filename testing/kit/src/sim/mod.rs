@@ -1,26 +1,29 @@
 //! A seeded simulator of a prefiller, a decoder and their router, all on one thread.
 //!
-//! It owns every clock, runs every tokio runtime a turn at a time, and decides when each step and
-//! report arrives. Only a connector's own threads run freely. Whatever the events, it checks the
-//! bytes, the pins, the counts, and each hit that the connector's capabilities promise.
+//! Each scheduler and each rank is a simulated process with its own clock and tokio runtime. In one
+//! *turn*, every process runs what is ready, in an order that the seed chooses. Only a connector's
+//! own threads run freely. The engines have *settled* when no request, job or pin is left.
+//!
+//! A case is a list of [`Event`]s. Whatever they are, the simulator checks the bytes, the pins, the
+//! counts, and each hit that the connector's capabilities promise.
 
 mod accelerator;
 mod counts;
 mod device;
-mod engine;
 mod event;
 mod expected_hits;
 mod injection;
 mod monitor;
+mod node;
 mod probe;
 mod process;
-mod prompt;
 mod rank;
 mod router;
 mod settle;
 mod setup;
 mod shrink;
 mod supervisor;
+mod text;
 mod traffic;
 mod violation;
 mod waiting;
@@ -31,33 +34,35 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use accelerator::Accelerator;
-use counts::Account;
-use engine::Node;
-pub(crate) use event::{Ask, Event, Fault, Milestone, RankFault, RequestNumber, Route, Tampering};
-use expected_hits::Promises;
+use counts::ExpectedCounts;
+pub(crate) use event::{
+    Event, Fault, Milestone, RankFault, RequestNumber, RequestSpec, Route, Tampering,
+};
+use expected_hits::ExpectedHits;
 use fastrand::Rng;
-pub(crate) use injection::Backends;
+pub(crate) use injection::BackendSwitches;
 use kvrelay::connector::{Capabilities, Connector};
 use kvrelay::memory::Device;
 use kvrelay::{CacheSpec, Result};
-use kvrelay_testing_engine::{Queue, Remains, Shape, Side};
-use monitor::Watch;
-pub(crate) use prompt::{Text, Variant};
-use router::{Flight, Grant};
+use kvrelay_testing_engine::{CacheShape, DeadMemory, QueuePoint, Side};
+use monitor::Monitor;
+use node::Node;
+use router::{LiveRequest, PrefillResult};
 pub(crate) use settle::HUGE_POOL;
-pub(crate) use setup::{Placement, Setup};
-pub(crate) use supervisor::{Stopped, supervise};
-pub(crate) use traffic::Traffic;
-pub(crate) use violation::{Checked, Symptom, Violation, require};
+pub(crate) use setup::{Setup, StackPlacement};
+pub(crate) use supervisor::{FailedRun, supervise};
+pub(crate) use text::{Text, Variant};
+pub(crate) use traffic::RandomTraffic;
+pub(crate) use violation::{CheckResult, Symptom, Violation, require};
 pub(crate) use waiting::load_timeout;
 
 const SIDES: [Side; 2] = [Side::Prefill, Side::Decode];
 
 /// Builds the connector under test for one engine.
 pub(crate) type Build =
-    Arc<dyn Fn(&CacheSpec, &Backends) -> Result<Box<dyn Connector>> + Send + Sync>;
+    Arc<dyn Fn(&CacheSpec, &BackendSwitches) -> Result<Box<dyn Connector>> + Send + Sync>;
 
-/// All of a run but its events.
+/// Everything that defines a run, apart from its events.
 #[derive(Clone)]
 pub(crate) struct Trial {
     pub(crate) build: Build,
@@ -81,8 +86,9 @@ pub(crate) struct Totals {
     pub(crate) bytes_verified: u64,
     /// Requests that were owed a hit, and got it.
     pub(crate) hits_checked: u64,
+    /// Hits that were not required only because the connector's budget is small.
     pub(crate) hits_waived: u64,
-    /// Above 0 if a fault that lies in wait has met anything.
+    /// Above 0 if an injected fault has met a job, a copy or a call.
     pub(crate) strikes: u64,
 }
 
@@ -94,38 +100,40 @@ pub(crate) struct Simulator {
     seed: u64,
     patience: Duration,
     rng: Rng,
-    watch: Arc<Watch>,
+    monitor: Arc<Monitor>,
 
     /// By side. An engine starts when it is first needed.
-    shapes: [Shape; 2],
+    shapes: [CacheShape; 2],
     nodes: [Option<Node>; 2],
-    accounts: [Account; 2],
-    remains: Vec<Remains>,
-    backends: Backends,
+    expected_counts: [ExpectedCounts; 2],
+    dead_memory: Vec<DeadMemory>,
+    backends: BackendSwitches,
     faults: Vec<Fault>,
     now: Duration,
     turns: u64,
 
-    flights: BTreeMap<RequestNumber, Flight>,
-    grants: BTreeMap<RequestNumber, Grant>,
-    promises: Promises,
+    live_requests: BTreeMap<RequestNumber, LiveRequest>,
+    prefill_results: BTreeMap<RequestNumber, PrefillResult>,
+    expected_hits: ExpectedHits,
     totals: Totals,
 
-    /// No request has come since the engines last settled. The flags below count from then too.
-    at_rest: bool,
-    /// A fault excuses any miss.
+    /// No request has come since the engines last settled. Settling resets the flags below too,
+    /// apart from the last.
+    settled: bool,
+    /// A fault has been injected that excuses any miss.
     disturbed: bool,
     /// A message may have been lost, so that only a deadline can end a wait.
     needs_time: bool,
-    /// Time has passed, so a connector may be backing off.
+    /// Time has passed, so a connector may have timed out and be backing off.
     must_recover: bool,
     backend_failed: bool,
+    /// Reads have panicked in flight, so their blocks are in quarantine.
     reads_lost: bool,
     ever_disturbed: bool,
 }
 
 impl Simulator {
-    fn new(trial: Trial, watch: Arc<Watch>) -> Result<Self> {
+    fn new(trial: Trial, monitor: Arc<Monitor>) -> Result<Self> {
         let Trial { build, capabilities, device, setup, longest, seed, patience } = trial;
         // A store that outlives the run must have nothing of this model yet.
         let model = format!("kvrelay-conformance-{:016x}", RandomState::new().hash_one(seed));
@@ -133,11 +141,11 @@ impl Simulator {
             setup.shape(Side::Prefill, &model, longest)?,
             setup.shape(Side::Decode, &model, longest)?,
         ];
-        if setup.thrifty {
-            watch.count_sleeps();
+        if setup.checks_costs {
+            monitor.count_sleeps();
         }
         Ok(Self {
-            promises: Promises::new(capabilities, &setup),
+            expected_hits: ExpectedHits::new(capabilities, &setup),
             rng: Rng::with_seed(seed),
             build,
             capabilities,
@@ -145,19 +153,19 @@ impl Simulator {
             setup,
             seed,
             patience,
-            watch,
+            monitor,
             shapes,
             nodes: [None, None],
-            accounts: Default::default(),
-            remains: Vec::new(),
-            backends: Backends::default(),
+            expected_counts: Default::default(),
+            dead_memory: Vec::new(),
+            backends: BackendSwitches::default(),
             faults: Vec::new(),
             now: Duration::ZERO,
             turns: 0,
-            flights: BTreeMap::new(),
-            grants: BTreeMap::new(),
+            live_requests: BTreeMap::new(),
+            prefill_results: BTreeMap::new(),
             totals: Totals::default(),
-            at_rest: true,
+            settled: true,
             disturbed: false,
             needs_time: false,
             must_recover: false,
@@ -167,39 +175,42 @@ impl Simulator {
         })
     }
 
-    /// Runs `events`, and brings the engines to rest. Later events cannot refer to these.
-    pub(crate) fn play(&mut self, events: &[Event]) -> Checked<Totals> {
+    /// Runs `events`, and lets the engines settle. A later list cannot refer to this one's
+    /// requests.
+    pub(crate) fn play(&mut self, events: &[Event]) -> CheckResult<Totals> {
         for (index, event) in events.iter().enumerate() {
-            self.watch.begin_event(index);
+            self.monitor.begin_event(index);
             self.apply(*event)?;
         }
-        self.watch.begin_event(events.len());
+        self.monitor.begin_event(events.len());
         self.conclude()?;
-        self.grants.clear();
-        self.promises.forget_all();
-        self.accounts.iter_mut().for_each(|account| account.texts.clear());
+        self.prefill_results.clear();
+        self.expected_hits.forget_all();
+        for expected in &mut self.expected_counts {
+            expected.texts.clear();
+        }
         Ok(Totals {
-            hits_waived: self.promises.waived,
-            strikes: self.watch.strikes(),
+            hits_waived: self.expected_hits.waived,
+            strikes: self.monitor.strikes(),
             ..self.totals
         })
     }
 
-    fn apply(&mut self, event: Event) -> Checked {
+    fn apply(&mut self, event: Event) -> CheckResult {
         match event {
             Event::Start(side) => self.node(side).map(drop)?,
-            Event::Submit(request, ask) => self.submit(request, ask)?,
+            Event::Submit(request, spec) => self.submit(request, spec)?,
             Event::Admit(request) => self.set_queue(request, None),
-            Event::Requeue(request) => self.set_queue(request, Some(Queue::BeforeLookup)),
+            Event::Requeue(request) => self.set_queue(request, Some(QueuePoint::BeforeLookup)),
             Event::Abort(request) => self.interrupt(request, true)?,
             Event::Preempt(request) => self.interrupt(request, false)?,
             Event::Reject(request) => self.reject(request)?,
-            Event::Turns(turns) => (0..turns).try_for_each(|_| self.turn().map(drop))?,
-            Event::Lull => self.lull()?,
+            Event::Turns(turns) => self.take_turns(turns)?,
+            Event::UntilQuiet => self.until_quiet()?,
             Event::Until(request, milestone) => self.until(request, milestone)?,
             Event::UntilStruck(side) => self.until_struck(side)?,
             Event::Pass(time) => self.pass(time)?,
-            Event::Outlast(request) => self.outlast(request)?,
+            Event::PassDeadlines(request) => self.pass_deadlines(request)?,
             Event::OutliveLeases => self.outlive_leases()?,
             Event::Inject(fault) => self.inject(fault)?,
             Event::Heal(only) => self.heal(|fault| only.is_none_or(|only| only == fault)),
@@ -207,26 +218,26 @@ impl Simulator {
             Event::Reset(side, weights) => self.reset(side, weights)?,
             Event::Kill(side) => self.kill(side),
             Event::ShutDown(side) => self.shut_down(side)?,
-            Event::Census(side) => self.census(side)?,
+            Event::CheckBudget(side) => self.check_budget(side)?,
             Event::Settle => self.settle()?,
         }
         Ok(())
     }
 
-    fn node(&mut self, side: Side) -> Checked<&mut Node> {
+    fn node(&mut self, side: Side) -> CheckResult<&mut Node> {
         let (slot, shape) = (&mut self.nodes[side as usize], &self.shapes[side as usize]);
         if let Some(node) = slot {
             return Ok(node);
         }
         let connector = (self.build)(&shape.spec()?, &self.backends)?;
-        self.accounts[side as usize] =
-            Account { interrupted: self.disturbed, ..Account::default() };
+        self.expected_counts[side as usize] =
+            ExpectedCounts { interrupted: self.disturbed, ..ExpectedCounts::default() };
         Ok(slot.insert(Node::start(
             shape,
             connector,
             &self.setup,
             &self.device,
-            &self.watch,
+            &self.monitor,
             &mut self.rng,
         )?))
     }

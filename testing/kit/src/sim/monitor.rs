@@ -5,12 +5,14 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
-/// A call is found to wait only if nearly all of at least so many did. A lock may make one wait.
+/// A call is judged only once it was made this often, and fails only if it nearly always slept. A
+/// contended lock can make any call sleep now and then.
 const CALLS_TO_JUDGE: u32 = 8;
 
 #[derive(Debug, Default)]
-pub(crate) struct Watch {
-    beats: AtomicU64,
+pub(crate) struct Monitor {
+    /// Rises with each turn and event, which shows that the simulator has not hung.
+    heartbeats: AtomicU64,
     /// Jobs, copies and calls that a fault has met.
     strikes: AtomicU64,
     event: AtomicUsize,
@@ -20,13 +22,13 @@ pub(crate) struct Watch {
     sleeps: Mutex<BTreeMap<&'static str, (u32, u32)>>,
 }
 
-impl Watch {
-    pub(super) fn beat(&self) {
-        self.beats.fetch_add(1, Ordering::Relaxed);
+impl Monitor {
+    pub(super) fn heartbeat(&self) {
+        self.heartbeats.fetch_add(1, Ordering::Relaxed);
     }
 
-    pub(super) fn beats(&self) -> u64 {
-        self.beats.load(Ordering::Relaxed)
+    pub(super) fn heartbeats(&self) -> u64 {
+        self.heartbeats.load(Ordering::Relaxed)
     }
 
     pub(super) fn struck(&self, times: u64) {
@@ -39,7 +41,7 @@ impl Watch {
 
     pub(super) fn begin_event(&self, index: usize) {
         self.event.store(index, Ordering::Relaxed);
-        self.beat();
+        self.heartbeat();
     }
 
     pub(super) fn event(&self) -> usize {
@@ -50,7 +52,7 @@ impl Watch {
         *self.call.lock()
     }
 
-    /// Makes a call to the connector under test.
+    /// Makes a call to the connector under test, and notes its name in case it never returns.
     pub(super) fn call<T>(&self, name: &'static str, call: impl FnOnce() -> T) -> T {
         *self.call.lock() = Some(name);
         let result = call();
@@ -58,15 +60,15 @@ impl Watch {
         result
     }
 
-    /// The same for a call that must never wait.
+    /// Like [`call`](Self::call), for a call that must never wait.
     pub(super) fn quick_call<T>(&self, name: &'static str, call: impl FnOnce() -> T) -> T {
         let before = self.counts_sleeps.load(Ordering::Relaxed).then(sleeps_of_this_thread);
         let result = self.call(name, call);
         if let Some(before) = before {
             let slept = sleeps_of_this_thread() > before;
             let sleeps = &mut *self.sleeps.lock();
-            let (calls, sleepy) = sleeps.entry(name).or_default();
-            (*calls, *sleepy) = (*calls + 1, *sleepy + u32::from(slept));
+            let (calls, slept_in) = sleeps.entry(name).or_default();
+            (*calls, *slept_in) = (*calls + 1, *slept_in + u32::from(slept));
         }
         result
     }
@@ -75,11 +77,11 @@ impl Watch {
         self.counts_sleeps.store(true, Ordering::Relaxed);
     }
 
-    /// A call that waits as a rule, with how often it was made and how often it waited.
-    pub(super) fn sleepy_call(&self) -> Option<(&'static str, u32, u32)> {
+    /// A call that nearly always sleeps, with how often it was made and how often it slept.
+    pub(super) fn sleeping_call(&self) -> Option<(&'static str, u32, u32)> {
         let sleeps = self.sleeps.lock();
-        let mut counts = sleeps.iter().map(|(name, (calls, sleepy))| (*name, *calls, *sleepy));
-        counts.find(|(_, calls, sleepy)| *calls >= CALLS_TO_JUDGE && sleepy * 10 >= calls * 9)
+        let mut counts = sleeps.iter().map(|(name, (calls, slept_in))| (*name, *calls, *slept_in));
+        counts.find(|(_, calls, slept_in)| *calls >= CALLS_TO_JUDGE && slept_in * 10 >= calls * 9)
     }
 }
 

@@ -1,5 +1,5 @@
-//! A wrapper that takes no place in the stack. It watches each call to the connector under test,
-//! and stalls, fails or panics in its stead.
+//! A transparent wrapper around the connector under test. It monitors each call, and can stall a
+//! job, fail it or panic instead of passing the call on.
 
 use std::collections::BTreeMap;
 use std::panic::resume_unwind;
@@ -15,11 +15,11 @@ use kvrelay::memory::Pools;
 use kvrelay::{CacheIdentity, Payload, Result, SourceId, error};
 use parking_lot::Mutex;
 
-use super::monitor::Watch;
+use super::monitor::Monitor;
 
 /// What is to happen to the jobs of one kind on one rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Treatment {
+pub(super) enum JobAction {
     #[default]
     Run,
     Stall,
@@ -29,13 +29,13 @@ pub(super) enum Treatment {
 
 #[derive(Debug, Default)]
 pub(super) struct RankControls {
-    pub(super) loads: Treatment,
-    pub(super) saves: Treatment,
+    pub(super) loads: JobAction,
+    pub(super) saves: JobAction,
     pub(super) panics: bool,
     stalled: usize,
 }
 
-/// The simulator's end of a probe.
+/// The switches through which the simulator tells a [`Probe`] what to do.
 #[derive(Debug, Default)]
 pub(super) struct Controls {
     pub(super) scheduler_panics: bool,
@@ -52,7 +52,7 @@ impl Controls {
         self.ranks.values().any(|rank| rank.stalled > 0)
     }
 
-    /// Has the next step start the jobs that need no longer stall.
+    /// Has the next step retry the stalled jobs. Those whose fault still lasts stall again.
     pub(super) fn resume_jobs(&self) {
         if let Some(link) = self.link.as_ref().filter(|_| self.has_stalled_jobs()) {
             link.tell_workers(resume_message());
@@ -75,7 +75,7 @@ fn panic_if(wanted: bool) {
 pub(super) struct Probe {
     pub(super) connector: Box<dyn Connector>,
     pub(super) controls: Arc<Mutex<Controls>>,
-    pub(super) watch: Arc<Watch>,
+    pub(super) monitor: Arc<Monitor>,
 }
 
 #[deny(clippy::missing_trait_methods)]
@@ -90,13 +90,13 @@ impl Connector for Probe {
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
         self.controls.lock().link = Some(context.link());
-        let half = self.watch.call("scheduler", || self.connector.scheduler(context))?;
-        Ok(Box::new(ProbedScheduler { half, probe: self.clone() }))
+        let inner = self.monitor.call("scheduler", || self.connector.scheduler(context))?;
+        Ok(Box::new(ProbedScheduler { inner, probe: self.clone() }))
     }
 
     fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
         Ok(Box::new(ProbedWorker {
-            half: self.watch.call("worker", || self.connector.worker(context))?,
+            inner: self.monitor.call("worker", || self.connector.worker(context))?,
             probe: self.clone(),
             rank: context.rank().get(),
             loads: Vec::new(),
@@ -106,7 +106,7 @@ impl Connector for Probe {
 }
 
 struct ProbedScheduler {
-    half: Box<dyn SchedulerConnector>,
+    inner: Box<dyn SchedulerConnector>,
     probe: Probe,
 }
 
@@ -117,47 +117,47 @@ impl ProbedScheduler {
         call: impl FnOnce(&mut dyn SchedulerConnector) -> T,
     ) -> T {
         panic_if(self.probe.controls.lock().scheduler_panics);
-        self.probe.watch.quick_call(name, || call(&mut *self.half))
+        self.probe.monitor.quick_call(name, || call(&mut *self.inner))
     }
 }
 
 #[deny(clippy::missing_trait_methods)]
 impl SchedulerConnector for ProbedScheduler {
     fn attach(&mut self, layout: &CacheLayout, ranks: &[Payload]) -> Result<()> {
-        self.probe.watch.call("attach", || self.half.attach(layout, ranks))
+        self.probe.monitor.call("attach", || self.inner.attach(layout, ranks))
     }
 
     fn add_request(&mut self, request: &RequestView) -> Intent {
-        self.call("add_request", |half| half.add_request(request))
+        self.call("add_request", |inner| inner.add_request(request))
     }
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
-        self.call("lookup", |half| half.lookup(request))
+        self.call("lookup", |inner| inner.lookup(request))
     }
 
     fn start_load(&mut self, request: &RequestView, load: &Load<'_>) -> Result<Task> {
-        self.call("start_load", |half| half.start_load(request, load))
+        self.call("start_load", |inner| inner.start_load(request, load))
     }
 
     fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save> {
-        self.call("computed", |half| half.computed(request, progress))
+        self.call("computed", |inner| inner.computed(request, progress))
     }
 
     fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
-        self.call("request_finished", |half| half.request_finished(request, finish))
+        self.call("request_finished", |inner| inner.request_finished(request, finish))
     }
 
     fn job_ended(&mut self, outcome: Outcome) {
-        self.call("job_ended", |half| half.job_ended(outcome));
+        self.call("job_ended", |inner| inner.job_ended(outcome));
     }
 
     fn reset(&mut self, identity: &CacheIdentity) {
-        self.call("reset", |half| half.reset(identity));
+        self.call("reset", |inner| inner.reset(identity));
     }
 }
 
 struct ProbedWorker {
-    half: Box<dyn WorkerConnector>,
+    inner: Box<dyn WorkerConnector>,
     probe: Probe,
     rank: u32,
     loads: Vec<LoadJob>,
@@ -165,42 +165,42 @@ struct ProbedWorker {
 }
 
 impl ProbedWorker {
-    fn treatment(&self, of: fn(&mut RankControls) -> &mut Treatment) -> Treatment {
+    fn job_action(&self, of: fn(&mut RankControls) -> &mut JobAction) -> JobAction {
         let mut controls = self.probe.controls.lock();
         let rank = controls.rank(self.rank);
         panic_if(rank.panics);
-        let treatment = *of(rank);
-        self.probe.watch.struck((treatment != Treatment::Run).into());
-        match treatment {
-            Treatment::Run | Treatment::Fail => {}
-            Treatment::Stall => rank.stalled += 1,
-            Treatment::FailOne => *of(rank) = Treatment::Run,
+        let job_action = *of(rank);
+        self.probe.monitor.struck((job_action != JobAction::Run).into());
+        match job_action {
+            JobAction::Run | JobAction::Fail => {}
+            JobAction::Stall => rank.stalled += 1,
+            JobAction::FailOne => *of(rank) = JobAction::Run,
         }
-        treatment
+        job_action
     }
 }
 
 #[deny(clippy::missing_trait_methods)]
 impl WorkerConnector for ProbedWorker {
     fn attach(&mut self, pools: &Pools) -> Result<Payload> {
-        self.probe.watch.call("attach", || self.half.attach(pools))
+        self.probe.monitor.call("attach", || self.inner.attach(pools))
     }
 
     fn load(&mut self, job: LoadJob) {
-        match self.treatment(|rank| &mut rank.loads) {
-            Treatment::Run => self.probe.watch.call("load", || self.half.load(job)),
-            Treatment::Stall => self.loads.push(job),
-            Treatment::Fail | Treatment::FailOne => {
+        match self.job_action(|rank| &mut rank.loads) {
+            JobAction::Run => self.probe.monitor.call("load", || self.inner.load(job)),
+            JobAction::Stall => self.loads.push(job),
+            JobAction::Fail | JobAction::FailOne => {
                 job.finish(Err(error!(Unavailable, "the simulator failed a load")))
             }
         }
     }
 
     fn save(&mut self, job: SaveJob) {
-        match self.treatment(|rank| &mut rank.saves) {
-            Treatment::Run => self.probe.watch.call("save", || self.half.save(job)),
-            Treatment::Stall => self.saves.push(job),
-            Treatment::Fail | Treatment::FailOne => {
+        match self.job_action(|rank| &mut rank.saves) {
+            JobAction::Run => self.probe.monitor.call("save", || self.inner.save(job)),
+            JobAction::Stall => self.saves.push(job),
+            JobAction::Fail | JobAction::FailOne => {
                 job.finish(Err(error!(Unavailable, "the simulator failed a save")))
             }
         }
@@ -208,10 +208,14 @@ impl WorkerConnector for ProbedWorker {
 
     fn message(&mut self, source: SourceId, message: &Payload) {
         if *message != resume_message() {
-            return self.probe.watch.call("message", || self.half.message(source, message));
+            return self.probe.monitor.call("message", || self.inner.message(source, message));
         }
         self.probe.controls.lock().rank(self.rank).stalled = 0;
-        std::mem::take(&mut self.saves).into_iter().for_each(|job| self.save(job));
-        std::mem::take(&mut self.loads).into_iter().for_each(|job| self.load(job));
+        for job in std::mem::take(&mut self.saves) {
+            self.save(job);
+        }
+        for job in std::mem::take(&mut self.loads) {
+            self.load(job);
+        }
     }
 }

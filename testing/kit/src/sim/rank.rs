@@ -1,23 +1,24 @@
-//! One rank in its process, with the line between it and its scheduler.
+//! One rank in its simulated process, with the messages in transit between it and its scheduler.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use fastrand::Rng;
 use kvrelay::{Hello, Report, Result, Stack, Step};
-use kvrelay_testing_engine::{Batch, Findings, Rank, Remains, Shape};
+use kvrelay_testing_engine::{Batch, CacheShape, DeadMemory, Rank, Verification};
 
 use super::device::SimulatedDevice;
 use super::process::Process;
 
-/// A slow rank takes one turn in so many.
+/// A slow rank takes one turn in this many.
 const SLOWNESS: u32 = 6;
 const REPORTS_REMEMBERED: usize = 16;
-/// Enough for a rank's reads to notice that they are called off.
+/// Enough turns for a rank's reads to notice that they are cancelled.
 const TURNS_TO_STOP: u32 = 4;
 
+/// Which of the delaying faults are on.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Habits {
+pub(super) struct RankBehaviour {
     pub(super) slow: bool,
     pub(super) frozen: bool,
     pub(super) late_device: bool,
@@ -25,21 +26,21 @@ pub(super) struct Habits {
     pub(super) repeats: bool,
 }
 
-pub(super) struct Station {
-    // Declared before the process, so that the connectors go before their runtime.
+pub(super) struct RankProcess {
+    // Declared before the process, so that the connectors are dropped before their runtime.
     rank: Option<Rank>,
     process: Process,
     pub(super) device: SimulatedDevice,
-    pub(super) habits: Habits,
+    pub(super) behaviour: RankBehaviour,
     batches: VecDeque<Batch>,
     last_step: Option<Step>,
     reports: Vec<Report>,
     old_reports: VecDeque<Report>,
 }
 
-impl Station {
+impl RankProcess {
     pub(super) fn start(
-        shape: &Shape,
+        shape: &CacheShape,
         stack: &Stack,
         id: u32,
         process: Process,
@@ -48,17 +49,17 @@ impl Station {
         let rank =
             Rank::on_device(shape, &process.host(stack)?, id, device.real.clone(), device.clone())?;
         let hello = rank.worker.hello();
-        let station = Self {
+        let worker = Self {
             rank: Some(rank),
             process,
             device,
-            habits: Habits::default(),
+            behaviour: RankBehaviour::default(),
             batches: VecDeque::new(),
             last_step: None,
             reports: Vec::new(),
             old_reports: VecDeque::new(),
         };
-        Ok((station, hello))
+        Ok((worker, hello))
     }
 
     pub(super) fn send(&mut self, batch: &Batch) {
@@ -79,22 +80,22 @@ impl Station {
         self.batches.is_empty() && !self.rank.as_ref().is_some_and(Rank::has_queued)
     }
 
-    /// Runs what it has been sent, and its I/O. Says whether there was anything to run.
-    pub(super) fn turn(&mut self, rng: &mut Rng, findings: &mut Findings) -> bool {
-        let (busy, Habits { slow, frozen, late_device, repeats, .. }) =
-            (!self.is_idle(), self.habits);
+    /// Runs the batches that have arrived, and the rank's I/O. Returns whether there was a batch.
+    pub(super) fn turn(&mut self, rng: &mut Rng, verification: &mut Verification) -> bool {
+        let (busy, RankBehaviour { slow, frozen, late_device, repeats, .. }) =
+            (!self.is_idle(), self.behaviour);
         let Some(rank) = self.rank.as_mut().filter(|_| !frozen) else { return false };
         if slow && rng.u32(..SLOWNESS) > 0 {
             return busy;
         }
         if self.batches.is_empty() {
-            findings.add(rank.run_queued());
+            verification.add(rank.run_queued());
         }
         for batch in self.batches.drain(..) {
             let step = repeats.then(|| batch.step.clone());
-            findings.add(rank.enqueue(batch, || self.process.turn()));
+            verification.add(rank.enqueue(batch, || self.process.turn()));
             if !late_device {
-                findings.add(rank.run_queued());
+                verification.add(rank.run_queued());
             }
             for step in
                 [std::mem::replace(&mut self.last_step, step.clone()), step].into_iter().flatten()
@@ -110,10 +111,13 @@ impl Station {
 
     /// The reports that reach the scheduler now, and whether any of them is new.
     pub(super) fn deliver(&mut self, rng: &mut Rng) -> (Vec<Report>, bool) {
-        let mut reports =
-            if self.habits.late_reports { Vec::new() } else { std::mem::take(&mut self.reports) };
+        let mut reports = if self.behaviour.late_reports {
+            Vec::new()
+        } else {
+            std::mem::take(&mut self.reports)
+        };
         let news = !reports.is_empty();
-        if self.habits.repeats {
+        if self.behaviour.repeats {
             self.old_reports.extend(reports.iter().cloned());
             self.old_reports.drain(..self.old_reports.len().saturating_sub(REPORTS_REMEMBERED));
             reports.extend(self.old_reports.iter().filter(|_| news || rng.u32(..16) == 0).cloned());
@@ -121,13 +125,15 @@ impl Station {
         (reports, news)
     }
 
-    pub(super) fn kill(&mut self) -> Option<Remains> {
+    pub(super) fn kill(&mut self) -> Option<DeadMemory> {
         self.device.kill();
         self.batches.clear();
-        let remains = self.rank.take().map(Rank::die);
+        let dead_memory = self.rank.take().map(Rank::die);
         // A read that is dropped in flight leaks its pool, which a real death would free.
-        (0..TURNS_TO_STOP).for_each(|_| self.process.turn());
+        for _ in 0..TURNS_TO_STOP {
+            self.process.turn();
+        }
         self.process.kill();
-        remains
+        dead_memory
     }
 }

@@ -1,39 +1,44 @@
-//! Brings the engines to rest, and checks what must hold then.
+//! Waits until the engines are idle, and checks what must hold then.
 
 use std::time::Duration;
 
 use kvrelay::ErrorKind;
-use kvrelay_testing_engine::{Handling, Queue, Side, Standing};
+use kvrelay_testing_engine::{QueuePoint, RequestOptions, RequestState, Side};
 
-use super::engine::Node;
-use super::event::{Ask, Fault, Milestone, RankFault, RequestNumber, Route, engine_name};
-use super::prompt::{Text, Variant};
-use super::violation::{Checked, require};
+use super::event::{Fault, Milestone, RankFault, RequestNumber, RequestSpec, Route, engine_name};
+use super::node::Node;
+use super::text::{Text, Variant};
+use super::violation::{CheckResult, require};
 use super::waiting::Limit;
-use super::{Placement, SIDES, Simulator};
+use super::{SIDES, Simulator, StackPlacement};
 
-/// A longest life of more leases than this takes too many turns to check.
+/// A lease that can be renewed for more than this many lease periods takes too many turns to check.
 const MOST_RENEWED_LEASES: u32 = 200;
 /// A pool so large that a handshake of a byte a block stands out.
 pub(crate) const HUGE_POOL: u32 = 1 << 18;
 
 impl Simulator {
-    pub(super) fn settle(&mut self) -> Checked {
+    /// Lets every request end and every pin come off, heals all faults, and compares the counts.
+    pub(super) fn settle(&mut self) -> CheckResult {
         self.heal(Fault::holds_up);
-        self.flights
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|request| self.set_queue(request, None));
-        self.wait(self.limit_for_requests(), |this| this.flights.is_empty())?;
-        if let Some(request) = self.flights.keys().next() {
-            require!(false, Hang, "request {request} is stuck at {:?}", self.standing(*request));
+        let requests: Vec<_> = self.live_requests.keys().copied().collect();
+        for request in requests {
+            self.set_queue(request, None);
+        }
+        self.wait(self.limit_for_requests(), |this| this.live_requests.is_empty())?;
+        if let Some(request) = self.live_requests.keys().next() {
+            require!(
+                false,
+                Hang,
+                "request {request} is stuck at {:?}",
+                self.request_state(*request)
+            );
         }
         if std::mem::take(&mut self.reads_lost) {
             // Only the death of its rank ends a quarantine.
             let nodes = self.nodes.iter_mut().flatten();
-            self.remains.extend(nodes.flat_map(|node| node.set_fault(None, RankFault::Dead, true)));
+            self.dead_memory
+                .extend(nodes.flat_map(|node| node.set_fault(None, RankFault::Dead, true)));
         }
         self.wait_for_pins()?;
         self.heal(|_| true);
@@ -41,12 +46,14 @@ impl Simulator {
             self.check_engine(side)?;
         }
 
-        (self.at_rest, self.needs_time, self.backend_failed) = (true, false, false);
-        self.promises.came_to_rest(&self.shapes);
-        self.grants.values_mut().for_each(|grant| (grant.sound, grant.dangling) = (false, false));
-        self.remains.clear();
+        (self.settled, self.needs_time, self.backend_failed) = (true, false, false);
+        self.expected_hits.on_settled(&self.shapes);
+        for result in self.prefill_results.values_mut() {
+            (result.sound, result.dangling) = (false, false);
+        }
+        self.dead_memory.clear();
         for side in SIDES {
-            if self.nodes[side as usize].as_ref().is_some_and(|node| node.maimed) {
+            if self.nodes[side as usize].as_ref().is_some_and(|node| node.needs_restart) {
                 self.kill(side);
             }
         }
@@ -57,9 +64,10 @@ impl Simulator {
         Ok(())
     }
 
-    /// A connector reaches its ranks only through a request's jobs. So a shared store may need one
-    /// request to learn that they can read again. Its one token is too short for any hit.
-    fn send_a_first_request(&mut self) -> Checked {
+    /// Sends each engine a request of one token, which is too short for any hit. A scheduler
+    /// connector reaches its ranks only through a request's jobs, so a shared store may need one
+    /// request to learn that the ranks can read again.
+    fn send_a_first_request(&mut self) -> CheckResult {
         if self.capabilities.shared_chunk().is_none() {
             return Ok(());
         }
@@ -68,25 +76,25 @@ impl Simulator {
         let served = self.totals.requests;
         for side in SIDES {
             if self.nodes[side as usize].is_some() {
-                self.submit(request, Ask::new(text, Route::Direct(side)))?;
+                self.submit(request, RequestSpec::new(text, Route::Direct(side)))?;
                 self.until(request, Milestone::Ended)?;
             }
         }
         self.wait_for_pins()?;
-        (self.at_rest, self.totals.requests) = (true, served);
+        (self.settled, self.totals.requests) = (true, served);
         Ok(())
     }
 
-    fn wait_for_pins(&mut self) -> Checked {
+    fn wait_for_pins(&mut self) -> CheckResult {
         let simulated = match self.capabilities.lease() {
             _ if !self.time_must_pass() => Duration::ZERO,
             Some(lease) if !self.backend_failed => lease + lease / 4,
             _ => self.longest_wait(),
         };
         let limit = Limit { real: self.patience, simulated, renewed: false };
-        self.wait(limit, |this| this.nodes.iter().flatten().all(Node::is_at_rest))?;
+        self.wait(limit, |this| this.nodes.iter().flatten().all(Node::is_settled))?;
         for (side, node) in SIDES.into_iter().zip(&self.nodes) {
-            let Some(node) = node.as_ref().filter(|node| !node.is_at_rest()) else { continue };
+            let Some(node) = node.as_ref().filter(|node| !node.is_settled()) else { continue };
             let waited = match simulated {
                 Duration::ZERO => "with every peer sound and the clock stopped".to_owned(),
                 time => format!("{time:?} after the last request"),
@@ -99,7 +107,7 @@ impl Simulator {
     }
 
     /// Lets queued requests renew their leases past their longest life, when they must have ended.
-    pub(super) fn outlive_leases(&mut self) -> Checked {
+    pub(super) fn outlive_leases(&mut self) -> CheckResult {
         let (Some(lease), Some(longest)) =
             (self.capabilities.lease(), self.capabilities.longest_lease())
         else {
@@ -111,60 +119,69 @@ impl Simulator {
         self.disturb();
         let (slice, end) = (lease / 4, self.now + longest + lease / 4);
         while self.now < end && !slice.is_zero() {
-            self.lull()?;
+            self.until_quiet()?;
             self.move_clocks(slice);
         }
         let limit = Limit { real: self.patience, simulated: Duration::ZERO, renewed: false };
         let let_go = self
-            .wait(limit, |this| this.nodes[Side::Prefill as usize].iter().all(Node::is_at_rest))?;
+            .wait(limit, |this| this.nodes[Side::Prefill as usize].iter().all(Node::is_settled))?;
         require!(let_go, Leak, "a lease still stands after its longest life, {longest:?}");
         Ok(())
     }
 
-    fn check_engine(&self, side: Side) -> Checked {
+    fn check_engine(&self, side: Side) -> CheckResult {
         self.check_for_panics()?;
-        let Some(node) = self.nodes[side as usize].as_ref().filter(|node| !node.maimed) else {
+        let Some(node) = self.nodes[side as usize].as_ref().filter(|node| !node.needs_restart)
+        else {
             return Ok(());
         };
-        if let Some(ailment) = node.ailment().filter(|_| !self.ever_disturbed) {
+        if let Some(health_error) = node.health_error().filter(|_| !self.ever_disturbed) {
             require!(
                 false,
                 Broken,
-                "{} is not healthy, with no fault injected: {ailment}",
+                "{} is not healthy, with no fault injected: {health_error}",
                 engine_name(side)
             );
         }
-        self.accounts[side as usize].check(&self.shapes[side as usize], &node.engine.tally())
+        self.expected_counts[side as usize]
+            .check(&self.shapes[side as usize], &node.engine.counts())
     }
 
     /// A panic is the cause of whatever else is seen after it.
-    pub(super) fn check_for_panics(&self) -> Checked {
-        let ailments =
-            self.nodes.iter().flatten().filter(|node| !node.maimed).filter_map(Node::ailment);
-        ailments
-            .filter(|error| error.kind() == ErrorKind::Panicked)
-            .try_for_each(|panic| Err(panic.into()))
+    pub(super) fn check_for_panics(&self) -> CheckResult {
+        let mut health_errors = self
+            .nodes
+            .iter()
+            .flatten()
+            .filter(|node| !node.needs_restart)
+            .filter_map(Node::health_error);
+        match health_errors.find(|error| error.kind() == ErrorKind::Panicked) {
+            Some(panic) => Err(panic.into()),
+            None => Ok(()),
+        }
     }
 
     /// The checks that come once, after the last event.
-    pub(super) fn conclude(&mut self) -> Checked {
+    pub(super) fn conclude(&mut self) -> CheckResult {
         self.settle()?;
         for node in self.nodes.iter_mut().flatten() {
             node.engine.audit_free_blocks();
         }
         self.settle()?;
-        if self.setup.thrifty { self.check_thrift() } else { Ok(()) }
+        if self.setup.checks_costs { self.check_costs() } else { Ok(()) }
     }
 
-    fn check_thrift(&self) -> Checked {
-        if let Some((call, calls, sleepy)) = self.watch.sleepy_call() {
+    fn check_costs(&self) -> CheckResult {
+        if let Some((call, calls, slept_in)) = self.monitor.sleeping_call() {
             require!(
                 false,
                 Costly,
-                "the scheduler's thread slept in {sleepy} of {calls} calls of `{call}`"
+                "the scheduler's thread slept in {slept_in} of {calls} calls of `{call}`"
             );
         }
-        for ((node, account), shape) in self.nodes.iter().zip(&self.accounts).zip(&self.shapes) {
+        for ((node, expected), shape) in
+            self.nodes.iter().zip(&self.expected_counts).zip(&self.shapes)
+        {
             let Some(node) = node else { continue };
             let (bytes, blocks) = (node.hello_bytes, shape.num_blocks);
             require!(
@@ -177,7 +194,7 @@ impl Simulator {
                 .capabilities
                 .chunk()
                 .map_or(shape.kernel_block, |chunk| chunk.min(shape.kernel_block));
-            let (copies, tokens) = (node.copies(), account.tokens);
+            let (copies, tokens) = (node.copies(), expected.tokens);
             require!(
                 copies <= 4 * tokens / u64::from(unit),
                 Costly,
@@ -188,23 +205,27 @@ impl Simulator {
         Ok(())
     }
 
-    /// What the engine is still offered of all its texts must fit the budget.
-    pub(super) fn census(&mut self, side: Side) -> Checked {
+    /// Checks that the offers for all texts that the engine has seen fit the connector's budget.
+    pub(super) fn check_budget(&mut self, side: Side) -> CheckResult {
         self.settle()?;
-        let texts = std::mem::take(&mut self.accounts[side as usize].texts);
-        let handling = Handling { queue: Some(Queue::AfterLookup), ..Handling::default() };
+        let texts = std::mem::take(&mut self.expected_counts[side as usize].texts);
+        let options =
+            RequestOptions { queue: Some(QueuePoint::AfterLookup), ..RequestOptions::default() };
         let (request, mut tokens) = (RequestNumber::MAX, 0);
         for text in texts.into_values() {
-            self.submit(request, Ask { handling, ..Ask::new(text, Route::Direct(side)) })?;
+            self.submit(
+                request,
+                RequestSpec { options, ..RequestSpec::new(text, Route::Direct(side)) },
+            )?;
             self.until(request, Milestone::Offered)?;
-            if let Some(Standing::Offered(offered)) = self.standing(request) {
+            if let Some(RequestState::Offered(offered)) = self.request_state(request) {
                 tokens += offered;
             }
             self.interrupt(request, true)?;
         }
         let shape = &self.shapes[side as usize];
         let bytes = u64::from(tokens / shape.logical_block) * shape.block_bytes()?;
-        let copies = if self.setup.placement == Placement::Twin { 2 } else { 1 };
+        let copies = if self.setup.placement == StackPlacement::Twin { 2 } else { 1 };
         let budget =
             self.capabilities.budget().map_or(u64::MAX, |budget| budget.saturating_mul(copies));
         require!(

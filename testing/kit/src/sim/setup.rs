@@ -6,22 +6,27 @@ use std::path::Path;
 use kvrelay::config::{Bounded, Json};
 use kvrelay::connector::Connector;
 use kvrelay::{FailurePolicy, MultiConnector, Result, Stack};
-use kvrelay_testing_engine::{Demand, EngineConfig, Shape, Side};
+use kvrelay_testing_engine::{CacheShape, EngineConfig, PoolDemand, Side};
 use kvrelay_testing_model::Model;
 use serde_json::{Value, json};
 
-/// A pool has room for so many of the longest request, and as many again for their saves.
+/// A pool has room for this many of the longest request, and as many again for their saves.
 const REQUESTS_PER_POOL: u64 = 4;
 
+/// Where the connector under test stands in the stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Placement {
+pub(crate) enum StackPlacement {
+    /// By itself.
     Bare,
+    /// As the only child of a `MultiConnector`.
     Wrapped,
+    /// Two `MultiConnector`s deep, between empty ones.
     Nested,
+    /// Beside a second copy of itself.
     Twin,
 }
 
-impl Placement {
+impl StackPlacement {
     pub(crate) const ALL: [Self; 4] = [Self::Bare, Self::Wrapped, Self::Nested, Self::Twin];
 
     pub(super) fn stack(
@@ -41,6 +46,7 @@ impl Placement {
     }
 }
 
+/// The model, the engines' settings and the stack on which a case runs.
 #[derive(Clone, Debug)]
 pub(crate) struct Setup {
     /// What kind of cache the layers make, in a word.
@@ -48,7 +54,7 @@ pub(crate) struct Setup {
     layers: Value,
     /// The keys of a scenario's engines, for the prefiller and the decoder.
     engines: [Value; 2],
-    pub(crate) placement: Placement,
+    pub(crate) placement: StackPlacement,
     pub(crate) drafter: bool,
     pub(crate) sparse_snapshots: bool,
     /// The engines accept short loads, if their cache is one full-attention group.
@@ -57,25 +63,25 @@ pub(crate) struct Setup {
     /// A connector may refuse to start with this cache, or to move it between unequal engines.
     pub(crate) may_refuse: bool,
     /// Also counts sleeps, copies and the bytes of the handshake.
-    pub(crate) thrifty: bool,
+    pub(crate) checks_costs: bool,
     /// With the feature `paused-time`, tokio's own timers follow simulated time too.
     pub(crate) pauses_tokio: bool,
 }
 
 impl Setup {
-    /// `layers` are a scenario's.
+    /// `layers` has the format of a scenario's `model.layers`.
     pub(crate) fn new(cache: &'static str, layers: Value) -> Self {
         Self {
             cache,
             layers,
             engines: [json!({}), json!({})],
-            placement: Placement::Bare,
+            placement: StackPlacement::Bare,
             drafter: false,
             failure_policy: FailurePolicy::Recompute,
             sparse_snapshots: false,
             short_loads: false,
             may_refuse: false,
-            thrifty: false,
+            checks_costs: false,
             pauses_tokio: false,
         }
     }
@@ -85,7 +91,7 @@ impl Setup {
         self.on(Side::Prefill, keys.clone()).on(Side::Decode, keys)
     }
 
-    /// Changes what is not a key of an engine.
+    /// Changes fields of the setup itself.
     pub(crate) fn changed(mut self, change: impl FnOnce(&mut Self)) -> Self {
         change(&mut self);
         self
@@ -100,7 +106,7 @@ impl Setup {
     }
 
     /// The cache of one engine of `model`, for requests of up to `longest` tokens.
-    pub(crate) fn shape(&self, side: Side, model: &str, longest: u32) -> Result<Shape> {
+    pub(crate) fn shape(&self, side: Side, model: &str, longest: u32) -> Result<CacheShape> {
         let model = Json::parse(&json!({"name": model, "layers": self.layers}).to_string())?;
         let model = Model::read(&model, Path::new(""))?;
         // Without a prefix cache a freed block is poisoned at once, and every hit is a connector's.
@@ -110,11 +116,11 @@ impl Setup {
             keys[key] = value.clone();
         }
         let mut config: EngineConfig = Json::parse(&keys.to_string())?.read()?;
-        let demand = Demand { longest_request: longest, concurrency: REQUESTS_PER_POOL };
+        let demand = PoolDemand { longest_request: longest, concurrency: REQUESTS_PER_POOL };
         // With a pool of a given size, admission does not wait for saves that may be stalled.
         config.num_blocks =
-            Some(Bounded::new(Shape::new(&model, &config, demand)?.num_blocks.into())?);
-        let mut shape = Shape::new(&model, &config, demand)?;
+            Some(Bounded::new(CacheShape::new(&model, &config, demand)?.num_blocks.into())?);
+        let mut shape = CacheShape::new(&model, &config, demand)?;
         (shape.drafter, shape.failure_policy) = (self.drafter, self.failure_policy);
         shape.sparse_snapshots = self.sparse_snapshots;
         Ok(shape)

@@ -2,20 +2,20 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Event, Stopped, Totals, Trial, Violation, supervise};
+use super::{Event, FailedRun, Totals, Trial, Violation, supervise};
 
-/// Most tries of a hang end by waiting, so they wait less.
+/// Shrinking a hang runs into the timeout again and again, so the timeout is shorter.
 const PATIENCE_WHILE_SHRINKING: Duration = Duration::from_millis(300);
 
 impl Trial {
-    pub(crate) fn run(&self, events: &[Event]) -> Result<Totals, Stopped> {
+    pub(crate) fn run(&self, events: &[Event]) -> Result<Totals, FailedRun> {
         let events = events.to_vec();
         supervise(self.clone(), move |simulator| simulator.play(&events))
     }
 
     /// Drops ever smaller runs of events for as long as the same symptom stays. A connector's own
     /// threads can make a failure come and go, and the list is then left longer.
-    pub(crate) fn shrink(&self, events: &[Event], found: Stopped) -> (Vec<Event>, Violation) {
+    pub(crate) fn shrink(&self, events: &[Event], found: FailedRun) -> (Vec<Event>, Violation) {
         let whole = &events[..events.len().min(found.event + 1)];
         let hasty = Self { patience: self.patience.min(PATIENCE_WHILE_SHRINKING), ..self.clone() };
         let fails = |trial: &Self, events: &[Event]| {

@@ -4,32 +4,35 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 
-use super::monitor::Watch;
-use super::{Checked, Simulator, Symptom, Trial, Violation};
+use super::monitor::Monitor;
+use super::{CheckResult, Simulator, Symptom, Trial, Violation};
 
-/// What ended a run, and in which event of the last list that it was given.
+/// The violation that ended a run, and the index of the event during which it was found.
 #[derive(Clone, Debug)]
-pub(crate) struct Stopped {
+pub(crate) struct FailedRun {
     pub(crate) violation: Violation,
     pub(crate) event: usize,
 }
 
-/// A thread that hangs is left behind.
+/// Runs `work` on a new simulator. If the simulator stops moving for the trial's patience, that is
+/// reported as a violation and its thread is abandoned.
 pub(crate) fn supervise<T: Send + 'static>(
     trial: Trial,
-    work: impl FnOnce(&mut Simulator) -> Checked<T> + Send + 'static,
-) -> Result<T, Stopped> {
-    let (watch, patience) = (Arc::new(Watch::default()), trial.patience);
-    let stopped =
-        |symptom, seen| Stopped { violation: Violation { symptom, seen }, event: watch.event() };
+    work: impl FnOnce(&mut Simulator) -> CheckResult<T> + Send + 'static,
+) -> Result<T, FailedRun> {
+    let (monitor, patience) = (Arc::new(Monitor::default()), trial.patience);
+    let stopped = |symptom, seen| FailedRun {
+        violation: Violation { symptom, seen },
+        event: monitor.event(),
+    };
     let (finished, outcome) = mpsc::channel();
-    let watched = watch.clone();
+    let monitored = monitor.clone();
     let run = move || {
-        let mut simulator = Simulator::new(trial, watched.clone())?;
+        let mut simulator = Simulator::new(trial, monitored.clone())?;
         let result =
             work(&mut simulator).or_else(|found| simulator.check_for_panics().and(Err(found)));
-        watched.beat();
-        watched.call("drop", || drop(simulator));
+        monitored.heartbeat();
+        monitored.call("drop", || drop(simulator));
         result
     };
     let thread = std::thread::Builder::new().name("kvrelay-simulator".to_owned());
@@ -38,15 +41,15 @@ pub(crate) fn supervise<T: Send + 'static>(
         .map_err(|cause| stopped(Symptom::Broken, format!("cannot start a thread: {cause}")))?;
 
     loop {
-        let beats = watch.beats();
+        let heartbeats = monitor.heartbeats();
         return match outcome.recv_timeout(patience) {
             Ok(Ok(result)) => {
                 let _ = thread.join();
-                result.map_err(|violation| Stopped { violation, event: watch.event() })
+                result.map_err(|violation| FailedRun { violation, event: monitor.event() })
             }
-            Err(RecvTimeoutError::Timeout) if watch.beats() > beats => continue,
+            Err(RecvTimeoutError::Timeout) if monitor.heartbeats() > heartbeats => continue,
             Err(RecvTimeoutError::Timeout) => {
-                let culprit = watch
+                let culprit = monitor
                     .current_call()
                     .map_or("a task on the runtime".to_owned(), |call| format!("`{call}`"));
                 Err(stopped(

@@ -3,39 +3,41 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use kvrelay_testing_engine::{Handling, Queue, Side};
+use kvrelay_testing_engine::{QueuePoint, RequestOptions, Side};
 
-use super::{Ask, Event, Fault, RankFault, RequestNumber, Route, SIDES, Tampering, Text, Variant};
+use super::{
+    Event, Fault, RankFault, RequestNumber, RequestSpec, Route, SIDES, Tampering, Text, Variant,
+};
 
 const REQUESTS_PER_EPISODE: u64 = 40;
 const TEXTS_PER_EPISODE: u64 = 6;
 const MOST_OUTPUT: u32 = 4;
 
-pub(crate) struct Traffic {
+pub(crate) struct RandomTraffic {
     rng: Rng,
     /// Prompts end on and around multiples of this.
     unit: u32,
     lease: Duration,
-    /// The faults of a wrapper, where there is one.
+    /// The faults of the store or transport under test, if the kit wraps one.
     backend_faults: Vec<Fault>,
     requests: RequestNumber,
     texts: u64,
     weights: u32,
 }
 
-impl Traffic {
+impl RandomTraffic {
     pub(crate) fn new(seed: u64, unit: u32, lease: Duration, backend_faults: Vec<Fault>) -> Self {
         let rng = Rng::with_seed(seed);
         Self { rng, unit, lease, backend_faults, requests: 0, texts: 0, weights: 0 }
     }
 
-    /// The most tokens of any of its requests.
+    /// The most tokens of any request that it makes.
     pub(crate) fn longest(&self) -> u32 {
         3 * self.unit + 1 + MOST_OUTPUT
     }
 
-    /// Chaos, and then calm in which the connector must serve again. Without `deaths`, no engine
-    /// has to be restarted.
+    /// Some 40 requests mixed with faults, and then two without faults that the connector must
+    /// serve. With `deaths`, engines and ranks may be killed too.
     pub(crate) fn episode(&mut self, deaths: bool) -> Vec<Event> {
         let (first, mut events) = (self.requests, Vec::new());
         // In some episodes every fault is one that excuses no miss.
@@ -51,7 +53,7 @@ impl Traffic {
                 80..81 => Event::Settle,
                 81..89 => Event::Inject(self.delay()),
                 89..94 => Event::Heal(None),
-                _ if harmful => self.harm(deaths, &mut events),
+                _ if harmful => self.harmful_event(deaths, &mut events),
                 _ => Event::Turns(32),
             };
             events.push(event);
@@ -60,14 +62,14 @@ impl Traffic {
         self.texts += TEXTS_PER_EPISODE + 1;
         let text = Text { number: self.texts - 1, len: self.unit + 2, variant: Variant::Plain };
         for route in [Route::Both, Route::Direct(Side::Prefill)] {
-            events.extend([self.submit(Ask::new(text, route)), Event::Settle]);
+            events.extend([self.submit(RequestSpec::new(text, route)), Event::Settle]);
         }
         events
     }
 
-    fn submit(&mut self, ask: Ask) -> Event {
+    fn submit(&mut self, spec: RequestSpec) -> Event {
         self.requests += 1;
-        Event::Submit(self.requests, ask)
+        Event::Submit(self.requests, spec)
     }
 
     fn request(&mut self) -> Event {
@@ -78,17 +80,17 @@ impl Traffic {
         };
         let (text, rng) = (self.text(), &mut self.rng);
         let mut rarely = || rng.u32(..12) == 0;
-        let handling = Handling {
+        let options = RequestOptions {
             queue: rarely()
-                .then_some(Queue::BeforeLookup)
-                .or(rarely().then_some(Queue::AfterLookup)),
+                .then_some(QueuePoint::BeforeLookup)
+                .or(rarely().then_some(QueuePoint::AfterLookup)),
             hits_refused: rarely().into(),
             max_hit: rarely().then_some(text.len / 2),
             rejected_drafts: 2 * u32::from(rarely()),
         };
         let name = (rng.u32(..4) == 0).then_some("reused");
         let output_tokens = rng.u32(1..=MOST_OUTPUT);
-        self.submit(Ask { text, route, output_tokens, name, handling })
+        self.submit(RequestSpec { text, route, output_tokens, name, options })
     }
 
     fn text(&mut self) -> Text {
@@ -133,8 +135,8 @@ impl Traffic {
         }
     }
 
-    /// It may add `events` that lead up to the one that it returns.
-    fn harm(&mut self, deaths: bool, events: &mut Vec<Event>) -> Event {
+    /// A fault that may cost a hit. It may first push other `events` that the fault needs.
+    fn harmful_event(&mut self, deaths: bool, events: &mut Vec<Event>) -> Event {
         match self.rng.u32(..if deaths { 20 } else { 16 }) {
             0..3 if !self.backend_faults.is_empty() => {
                 Event::Inject(self.backend_faults[self.rng.usize(..self.backend_faults.len())])
@@ -164,26 +166,28 @@ impl Traffic {
         }
     }
 
-    /// A sibling, a replay, a forgery, another prompt or a rejection.
+    /// Uses an earlier request's handle again: as it is, forged, with another prompt, or to reject
+    /// it.
     fn misused_handle(&mut self, events: &mut Vec<Event>) -> Event {
         let earlier = events.iter().rev().filter_map(|event| match event {
-            Event::Submit(number, ask) if !matches!(ask.route, Route::Direct(_)) => {
-                Some((*number, *ask))
+            Event::Submit(number, spec) if !matches!(spec.route, Route::Direct(_)) => {
+                Some((*number, *spec))
             }
             _ => None,
         });
-        let Some((number, ask)) = earlier.take(self.rng.usize(1..6)).last() else {
+        let Some((number, spec)) = earlier.take(self.rng.usize(1..6)).last() else {
             return Event::Turns(1);
         };
         // Taking a handle waits for its prefill, which a fault could hold up.
         events.push(Event::Heal(None));
-        let with = |tampering| Ask { route: Route::HandleOf(number, tampering), ..ask };
+        let with = |tampering| RequestSpec { route: Route::HandleOf(number, tampering), ..spec };
         match self.rng.u32(..5) {
             0 => Event::Reject(number),
             1 => self.submit(with(Tampering::Forged)),
-            2 => {
-                self.submit(Ask { text: ask.text.with(Variant::Typo(0)), ..with(Tampering::None) })
-            }
+            2 => self.submit(RequestSpec {
+                text: spec.text.with(Variant::Typo(0)),
+                ..with(Tampering::None)
+            }),
             _ => self.submit(with(Tampering::None)),
         }
     }

@@ -1,3 +1,5 @@
+//! The ways in which a run can fail.
+
 use kvrelay::{Error, ErrorKind};
 
 /// What a run can find.
@@ -14,10 +16,11 @@ pub(crate) enum Symptom {
     OverBudget,
     /// The connector panicked, would not start or turned unhealthy.
     Broken,
-    /// It would not start with this cache, and said so.
+    /// The connector refused this cache as incompatible.
     Refused,
 }
 
+/// A symptom, and what was seen in words.
 #[derive(Clone, Debug)]
 pub(crate) struct Violation {
     pub(crate) symptom: Symptom,
@@ -35,7 +38,7 @@ impl From<Error> for Violation {
     }
 }
 
-pub(crate) type Checked<T = ()> = Result<T, Violation>;
+pub(crate) type CheckResult<T = ()> = Result<T, Violation>;
 
 /// Returns a [`Violation`] from the enclosing function unless a condition holds.
 macro_rules! require {

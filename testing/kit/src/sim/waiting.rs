@@ -3,28 +3,29 @@
 use std::time::{Duration, Instant};
 
 use kvrelay::connector::Capabilities;
-use kvrelay_testing_engine::{Queue, Side};
+use kvrelay_testing_engine::{QueuePoint, Side};
 
 use super::event::{Milestone, RequestNumber, engine_name};
-use super::violation::{Checked, require};
+use super::violation::{CheckResult, require};
 use super::{SIDES, Simulator};
 
 /// More turns than any exchange between two processes takes.
 const QUIET_TURNS: u32 = 24;
-/// Within so long of the load timeout, every deadline of a connector's own should have come.
+/// Every deadline of a connector's own should come within this long after the load timeout.
 const LONGEST_WAIT: Duration = Duration::from_secs(100);
-/// After a fault has healed, a connector has so long to serve again.
+/// After a fault has healed, a connector has this long to serve again.
 const RECOVERY: Duration = Duration::from_secs(60);
-/// Time passes in so many slices, unless a claim must be renewed meanwhile.
+/// Time passes in this many slices. While a claim must be renewed, each lease period has this many.
 const SLICES: u32 = 8;
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 const LONGEST_NAP: Duration = Duration::from_millis(2);
-/// While nothing moves, time creeps on at this fraction of its real pace and up to a limit, for a
-/// client library that pauses before it tries again.
+/// While nothing moves, simulated time runs at real time divided by this, up to `MOST_CREEP`. That
+/// lets a connector end a short pause before a retry.
 const CREEP: u32 = 20;
 const MOST_CREEP: Duration = Duration::from_millis(250);
 
-/// Long enough that a lease runs out first, so that the driver hides no stale read.
+/// The driver's load timeout. It is longer than a lease, so that a timeout cannot hide a read under
+/// an expired lease.
 pub(crate) fn load_timeout(capabilities: &Capabilities) -> Duration {
     Duration::from_secs(60).max(4 * capabilities.lease().unwrap_or_default())
 }
@@ -35,34 +36,34 @@ pub(super) struct Limit {
     pub(super) real: Duration,
     /// The simulated time that may pass while nothing moves.
     pub(super) simulated: Duration,
-    /// Each move starts that time afresh.
+    /// Whether `simulated` starts again whenever something moves.
     pub(super) renewed: bool,
 }
 
 impl Simulator {
-    /// One turn of every process. Says whether an engine moved.
-    pub(super) fn turn(&mut self) -> Checked<bool> {
-        self.watch.beat();
+    /// One turn of every process. Returns whether an engine moved.
+    pub(super) fn turn(&mut self) -> CheckResult<bool> {
+        self.monitor.heartbeat();
         self.turns += 1;
         let (mut moved, mut sides) = (false, SIDES);
         self.rng.shuffle(&mut sides);
         for side in sides {
-            let findings = &mut self.accounts[side as usize].findings;
+            let verification = &mut self.expected_counts[side as usize].verification;
             let Some(node) = &mut self.nodes[side as usize] else { continue };
             let (verified_before, short_before) =
-                (findings.bytes_verified, node.engine.short_loads());
-            moved |= node.turn(&mut self.rng, findings)?;
+                (verification.bytes_verified, node.engine.short_loads());
+            moved |= node.turn(&mut self.rng, verification)?;
             self.totals.short_loads += node.engine.short_loads() - short_before;
-            self.totals.bytes_verified += findings.bytes_verified - verified_before;
+            self.totals.bytes_verified += verification.bytes_verified - verified_before;
             require!(
-                findings.bytes_wrong == 0,
+                verification.bytes_wrong == 0,
                 WrongByte,
                 "bytes are wrong on {}, {}",
                 engine_name(side),
-                findings.first_wrong.as_deref().unwrap_or_default()
+                verification.first_wrong.as_deref().unwrap_or_default()
             );
         }
-        moved |= self.take_progress()?;
+        moved |= self.take_request_events()?;
         if !moved {
             // A connector's own threads need a core too.
             std::thread::yield_now();
@@ -70,8 +71,15 @@ impl Simulator {
         Ok(moved)
     }
 
-    /// Takes turns until `done`, and says whether that came within the limit.
-    pub(super) fn wait(&mut self, limit: Limit, done: impl Fn(&Self) -> bool) -> Checked<bool> {
+    pub(super) fn take_turns(&mut self, turns: u32) -> CheckResult {
+        for _ in 0..turns {
+            self.turn()?;
+        }
+        Ok(())
+    }
+
+    /// Takes turns until `done`. Returns false if the limit came first.
+    pub(super) fn wait(&mut self, limit: Limit, done: impl Fn(&Self) -> bool) -> CheckResult<bool> {
         let most_creep =
             self.capabilities.lease().map_or(MOST_CREEP, |lease| MOST_CREEP.min(lease / 8));
         let (started, mut idle, mut nap) = (Instant::now(), 0, SHORTEST_NAP);
@@ -105,22 +113,23 @@ impl Simulator {
         LONGEST_WAIT + load_timeout(&self.capabilities)
     }
 
-    /// The limit for requests to get on. With every peer sound, no time passes.
+    /// The limit for requests to make progress. While every peer is sound, no simulated time
+    /// passes.
     pub(super) fn limit_for_requests(&self) -> Limit {
         let simulated = if self.time_must_pass() { self.longest_wait() } else { Duration::ZERO };
         Limit { real: self.patience, simulated, renewed: true }
     }
 
-    /// The limit for what a fault may keep from ever happening.
+    /// A short limit, for something that a fault may keep from ever happening.
     pub(super) fn limit_under_faults(&self) -> Limit {
         Limit { real: self.patience / 20, simulated: Duration::ZERO, renewed: false }
     }
 
     pub(super) fn time_must_pass(&self) -> bool {
-        self.needs_time || self.grants.values().any(|grant| grant.dangling)
+        self.needs_time || self.prefill_results.values().any(|result| result.dangling)
     }
 
-    pub(super) fn until(&mut self, request: RequestNumber, milestone: Milestone) -> Checked {
+    pub(super) fn until(&mut self, request: RequestNumber, milestone: Milestone) -> CheckResult {
         let held_up = self.is_held_up();
         let limit = if held_up { self.limit_under_faults() } else { self.limit_for_requests() };
         let reached = self.wait(limit, |this| this.has_reached(request, milestone))?;
@@ -128,13 +137,13 @@ impl Simulator {
             reached || held_up,
             Hang,
             "request {request} is stuck at {:?}",
-            self.standing(request)
+            self.request_state(request)
         );
         Ok(())
     }
 
     /// Lets deadlines pass until a request has ended, although its transfers or its store hang.
-    pub(super) fn outlast(&mut self, request: RequestNumber) -> Checked {
+    pub(super) fn pass_deadlines(&mut self, request: RequestNumber) -> CheckResult {
         if self.faults.iter().any(|fault| fault.stops_an_engine()) {
             return Ok(());
         }
@@ -145,16 +154,16 @@ impl Simulator {
             ended,
             Hang,
             "request {request} is stuck at {:?}, past every deadline",
-            self.standing(request)
+            self.request_state(request)
         );
         Ok(())
     }
 
-    pub(super) fn until_struck(&mut self, side: Side) -> Checked {
+    pub(super) fn until_struck(&mut self, side: Side) -> CheckResult {
         let struck = |this: &Self| {
             this.backends.has_struck()
-                || this.flights.is_empty()
-                    && this.nodes.iter().flatten().all(|node| node.is_at_rest())
+                || this.live_requests.is_empty()
+                    && this.nodes.iter().flatten().all(|node| node.is_settled())
                 || this.nodes[side as usize]
                     .as_ref()
                     .is_some_and(|node| node.controls.lock().has_stalled_jobs())
@@ -162,18 +171,19 @@ impl Simulator {
         self.wait(self.limit_under_faults(), struck).map(drop)
     }
 
-    /// One leap, since a call that began between two slices could time out in the second.
-    pub(super) fn recover(&mut self) -> Checked {
-        self.promises.forget_all();
+    /// Gives the connector time to recover from a fault. The time passes in one leap, since a call
+    /// that began between two slices could time out in the second.
+    pub(super) fn recover(&mut self) -> CheckResult {
+        self.expected_hits.forget_all();
         // A timer that the last report has set must be running before the leap.
-        (0..QUIET_TURNS).try_for_each(|_| self.turn().map(drop))?;
+        self.take_turns(QUIET_TURNS)?;
         self.move_clocks(RECOVERY);
-        (0..QUIET_TURNS).try_for_each(|_| self.turn().map(drop))
+        self.take_turns(QUIET_TURNS)
     }
 
     /// Takes turns until nothing moves, before or after a nap that lets other threads and the
     /// kernel catch up.
-    pub(super) fn lull(&mut self) -> Checked {
+    pub(super) fn until_quiet(&mut self) -> CheckResult {
         let started = Instant::now();
         let mut idle = 0;
         while idle < 2 * QUIET_TURNS && started.elapsed() < self.patience {
@@ -185,38 +195,42 @@ impl Simulator {
         Ok(())
     }
 
-    pub(super) fn pass(&mut self, time: Duration) -> Checked {
+    pub(super) fn pass(&mut self, time: Duration) -> CheckResult {
         if self.is_held_up() {
             self.disturb();
         }
         // What is kept may expire, and only a request that has not begun has no deadline running.
-        self.promises.forget_all();
+        self.expected_hits.forget_all();
         // A thread or a server may be at work, and then its deadline passes.
         (self.must_recover, self.ever_disturbed) = (true, true);
-        for flight in
-            self.flights.values_mut().filter(|flight| flight.queue != Some(Queue::BeforeLookup))
+        for live in self
+            .live_requests
+            .values_mut()
+            .filter(|live| live.queue != Some(QueuePoint::BeforeLookup))
         {
-            (flight.undisturbed, self.needs_time) = (false, true);
-            self.accounts[flight.side as usize].interrupted = true;
+            (live.undisturbed, self.needs_time) = (false, true);
+            self.expected_counts[live.side as usize].interrupted = true;
         }
         let mut left = time;
         while !left.is_zero() {
-            let renewing = self.flights.values().any(|flight| flight.needs_renewals());
+            let renewing = self.live_requests.values().any(|live| live.needs_renewals());
             let lease = self.capabilities.lease().filter(|_| renewing);
             if renewing {
-                self.lull()?;
+                self.until_quiet()?;
             }
             let slice = (lease.unwrap_or(time) / SLICES).max(Duration::from_nanos(1)).min(left);
             self.move_clocks(slice);
             left -= slice;
-            (0..QUIET_TURNS / 3).try_for_each(|_| self.turn().map(drop))?;
+            self.take_turns(QUIET_TURNS / 3)?;
         }
         Ok(())
     }
 
     pub(super) fn move_clocks(&mut self, time: Duration) {
         self.now += time;
-        self.nodes.iter_mut().flatten().for_each(|node| node.pass(time));
+        for node in self.nodes.iter_mut().flatten() {
+            node.pass(time);
+        }
         self.excuse_old_handles();
     }
 }

@@ -15,9 +15,9 @@ pub(super) struct Defaults {
     pub(super) layers: u64,
     pub(super) hidden_size: u64,
     pub(super) heads: u64,
-    /// Without it, one for each query head.
+    /// `None` means one KV head for each query head.
     pub(super) kv_heads: Option<u64>,
-    /// Without it, the hidden size divided among the query heads.
+    /// `None` means the hidden size divided by the number of query heads.
     pub(super) head_dim: Option<u64>,
 }
 
@@ -36,7 +36,8 @@ pub(super) fn llama(config: &Section, _: KvDtype) -> Result<Vec<LayerKind>> {
     layers(config, LLAMA, window(config, None)?, |_| false)
 }
 
-/// An absent window is the first Mistral's. Later ones write null to have none.
+/// Without the key `sliding_window`, the window is the first Mistral's. Later models write null to
+/// have none.
 pub(super) fn mistral(config: &Section, _: KvDtype) -> Result<Vec<LayerKind>> {
     all_slide(config, MISTRAL, window(config, Some(4096))?)
 }
@@ -56,7 +57,7 @@ pub(super) fn qwen3(config: &Section, _: KvDtype) -> Result<Vec<LayerKind>> {
     layers(config, QWEN3, window, |index| window.is_some() && index >= full_layers.get())
 }
 
-/// Its files have `max_window_layers` too, but its code does not read it.
+/// Qwen3-MoE's files have `max_window_layers` too, but `transformers` ignores it for this family.
 pub(super) fn qwen3_moe(config: &Section, _: KvDtype) -> Result<Vec<LayerKind>> {
     all_slide(config, QWEN3_MOE, qwen_window(config)?)
 }
@@ -99,7 +100,7 @@ pub(super) fn full_attention(config: &Section, defaults: Defaults) -> Result<Att
     Ok(AttentionLayer { kv_heads, head_dim, window: None })
 }
 
-/// What each head gets of a total. Both come with their names, for the error.
+/// Divides `total` evenly among `heads`. Each comes with the name of its key, for the error.
 pub(super) fn share(
     config: &Section,
     (total_name, total): (&str, u64),

@@ -37,7 +37,7 @@ pub(super) fn bamba(config: &Section, _: KvDtype) -> Result<Vec<LayerKind>> {
     mamba2_hybrid(config, BAMBA)
 }
 
-/// Its MLP and MoE blocks count as layers of their own, and keep no cache.
+/// Nemotron-H counts its MLP and MoE blocks as layers. They keep no cache, so they are left out.
 pub(super) fn nemotron_h(config: &Section, _: KvDtype) -> Result<Vec<LayerKind>> {
     // The first releases call the head size `attention_head_dim`.
     let head_dim: Width = config.number("attention_head_dim", 128)?;
@@ -109,7 +109,7 @@ fn mamba2_head_dim(config: &Section, defaults: Defaults, heads: Heads) -> Result
     share(config, inner_size, ("mamba_n_heads", heads))
 }
 
-/// `transformers` 5 renamed both types, and files of either age are published.
+/// `transformers` 5 renamed both layer types, and published files use the old names and the new.
 fn mamba2_names<T: Copy>(mamba: T, attention: T) -> [(&'static str, T); 4] {
     [
         ("mamba", mamba),

@@ -8,7 +8,8 @@ use crate::{Count, check_layer_count};
 
 const LAYER_COUNT: &str = "num_hidden_layers";
 
-/// What each layer's name stands for in `types`. Without a list, `rule` gives it from the index.
+/// Each layer's type: its name in the file's list, looked up in `types`. If the file has no list,
+/// `rule` gives the type from the layer's index.
 pub(super) fn listed_or<T: Copy>(
     config: &Section,
     types: &[(&str, T)],

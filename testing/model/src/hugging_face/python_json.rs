@@ -15,8 +15,9 @@ pub(super) fn parse(text: &str) -> Result<Value> {
     serde_json::from_str(&text).map_err(|cause| syntax_error(&text, &cause))
 }
 
-/// As strings they are harmless in a key that nothing reads, and an error in a size. As nulls they
-/// would pass for a default.
+/// Puts quotes around `NaN` and `Infinity`, which Python writes and JSON forbids. As strings they
+/// are harmless in a key that nothing reads, and an error in a size. As nulls they would be taken
+/// for a default.
 fn quote_non_finite(text: &str) -> String {
     let mut quoted = String::with_capacity(text.len());
     let (mut in_string, mut escaped) = (false, false);

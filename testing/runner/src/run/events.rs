@@ -12,14 +12,14 @@ mod published {
     use kvrelay::{Result, Scheduler, ensure};
     use kvrelay_zmq::{Publisher, PublisherConfig};
 
-    use crate::run::protocol::Setup;
+    use crate::run::protocol::ReplicaSetup;
 
     const LONGEST_FLUSH: Duration = Duration::from_secs(5);
 
     pub(crate) struct Events(Publisher);
 
     impl Events {
-        pub(crate) fn start(setup: &Setup) -> Result<Self> {
+        pub(crate) fn start(setup: &ReplicaSetup) -> Result<Self> {
             let mut keys = setup.engine.kv_events_config.clone().at("kv_events_config");
             let waits = keys.take("wait_for_subscriber")?.unwrap_or(false);
             let config =
@@ -50,12 +50,12 @@ mod published {
 mod refused {
     use kvrelay::{Result, Scheduler, error};
 
-    use crate::run::protocol::Setup;
+    use crate::run::protocol::ReplicaSetup;
 
     pub(crate) enum Events {}
 
     impl Events {
-        pub(crate) fn start(_: &Setup) -> Result<Self> {
+        pub(crate) fn start(_: &ReplicaSetup) -> Result<Self> {
             Err(error!(
                 Config,
                 "kv_events_config: this build has no publisher: turn on the feature `zmq`"

@@ -1,4 +1,5 @@
-//! The replicas of a run: starting, pairing, striking and settling them.
+//! The replicas of a run: starts and pairs them, injects their faults, and waits for their
+//! transfers.
 
 use std::collections::VecDeque;
 use std::io;
@@ -7,30 +8,32 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use kvrelay::{Health, Result, error};
-use kvrelay_testing_engine::{Fate, Side};
+use kvrelay_testing_engine::{RequestOutcome, Side};
 use serde_json::Value;
 use tokio::net::TcpSocket;
 
-use super::launcher::{Launched, Launcher};
+use super::launcher::{Launcher, ReplicaHandle};
 use super::metrics::MetricsForwarder;
-use super::protocol::{Command, Event, Setup};
-use super::report::{HeldRead, Life};
+use super::protocol::{Command, Event, ReplicaSetup};
+use super::report::{HeldRead, ReplicaRun};
 
+/// The place of one replica, which stays the same when the replica is restarted.
 struct Slot {
-    setup: Setup,
+    setup: ReplicaSetup,
     metrics: MetricsForwarder,
-    running: Option<Launched>,
-    /// Its place in the fleet's `lives`. A restart begins a new one.
-    life: usize,
+    running: Option<ReplicaHandle>,
+    /// An index into the fleet's `runs`. A restart begins a new one.
+    run: usize,
     health: Option<Health>,
     thaw_at: Option<Instant>,
+    /// How many `Command::Settle` it has yet to answer.
     settles_owed: usize,
 }
 
 /// What the router must act on.
-pub(super) enum News {
+pub(super) enum FleetEvent {
     FirstToken { slot: usize, request: u64 },
-    Ended { slot: usize, request: u64, fate: Fate },
+    Ended { slot: usize, request: u64, outcome: RequestOutcome },
     Died { slot: usize },
     Trapped { fault: usize, read: HeldRead },
 }
@@ -38,10 +41,10 @@ pub(super) enum News {
 pub(super) struct Fleet<'a> {
     launcher: &'a Launcher,
     slots: Vec<Slot>,
-    pub(super) lives: Vec<Life>,
+    pub(super) runs: Vec<ReplicaRun>,
     events: Receiver<(usize, Option<Event>)>,
     sender: Sender<(usize, Option<Event>)>,
-    news: VecDeque<News>,
+    pending: VecDeque<FleetEvent>,
 }
 
 impl<'a> Fleet<'a> {
@@ -50,16 +53,16 @@ impl<'a> Fleet<'a> {
         Self {
             launcher,
             slots: Vec::new(),
-            lives: Vec::new(),
+            runs: Vec::new(),
             events,
             sender,
-            news: VecDeque::new(),
+            pending: VecDeque::new(),
         }
     }
 
     /// Starts one side's replicas. Decoders get the prefillers as their `peers`, so that they
     /// report healthy only once they have paired.
-    pub(super) fn start(&mut self, mut setup: Setup) -> Result<()> {
+    pub(super) fn start(&mut self, mut setup: ReplicaSetup) -> Result<()> {
         setup.engine.forget_addresses()?;
         let kinds = setup.engine.connectors();
         setup.engine.set_extra("peers", |place| {
@@ -70,37 +73,42 @@ impl<'a> Fleet<'a> {
         let first = self.slots.len();
         for number in 0..setup.engine.replicas.get() as usize {
             self.slots.push(Slot {
-                setup: Setup { number, ..setup.clone() },
+                setup: ReplicaSetup { number, ..setup.clone() },
                 metrics: MetricsForwarder::default(),
                 running: None,
-                life: 0,
+                run: 0,
                 health: None,
                 thaw_at: None,
                 settles_owed: 0,
             });
             self.launch(first + number)?;
         }
-        (first..self.slots.len()).try_for_each(|slot| self.await_ready(slot))
+        for slot in first..self.slots.len() {
+            self.await_ready(slot)?;
+        }
+        Ok(())
     }
 
     fn launch(&mut self, index: usize) -> Result<()> {
-        let (slot, life, sender) = (&mut self.slots[index], self.lives.len(), self.sender.clone());
-        let replica = self.launcher.launch(move |event| drop(sender.send((life, event))))?;
+        let (slot, run, sender) = (&mut self.slots[index], self.runs.len(), self.sender.clone());
+        let replica = self.launcher.launch(move |event| {
+            let _ = sender.send((run, event));
+        })?;
         replica.send(Command::Start(Box::new(slot.setup.clone())));
-        (slot.running, slot.life, slot.health) = (Some(replica), life, None);
-        self.lives.push(Life::new(slot.setup.side, slot.setup.number));
+        (slot.running, slot.run, slot.health) = (Some(replica), run, None);
+        self.runs.push(ReplicaRun::new(slot.setup.side, slot.setup.number));
         Ok(())
     }
 
     fn await_ready(&mut self, index: usize) -> Result<()> {
         while self.slots[index].health.is_none() {
             if self.slots[index].running.is_none() {
-                let life = &self.lives[self.slots[index].life];
-                return Err(life
+                let run = &self.runs[self.slots[index].run];
+                return Err(run
                     .failure
                     .clone()
                     .unwrap_or_else(|| error!(Unavailable, "it ended"))
-                    .context(life.side));
+                    .context(run.side));
             }
             self.listen();
         }
@@ -115,7 +123,7 @@ impl<'a> Fleet<'a> {
         self.slots.iter().position(|slot| slot.setup.side == side && slot.setup.number == number)
     }
 
-    /// The living replica of `side` whose turn it is.
+    /// The living replica of `side` whose turn it is, round robin.
     pub(super) fn pick(&self, side: Side, turn: u64) -> Option<usize> {
         let living: Vec<_> = (0..self.slots.len())
             .filter(|slot| self.side(*slot) == side && self.slots[*slot].running.is_some())
@@ -134,12 +142,12 @@ impl<'a> Fleet<'a> {
         if slot.running.take().is_some() {
             (slot.thaw_at, slot.settles_owed) = (None, 0);
             slot.metrics.replica_died();
-            self.news.push_back(News::Died { slot: index });
+            self.pending.push_back(FleetEvent::Died { slot: index });
         }
     }
 
     /// Starts a killed replica again, on its old ports.
-    pub(super) fn revive(&mut self, index: usize) -> Result<()> {
+    pub(super) fn restart(&mut self, index: usize) -> Result<()> {
         let slot = &mut self.slots[index];
         let connectors = slot.health.take().unwrap_or_default().connectors;
         let port = |place: usize| {
@@ -147,7 +155,7 @@ impl<'a> Fleet<'a> {
         };
         let _reserved: Vec<_> = (0..connectors.len()).filter_map(port).map(reserve).collect();
         slot.setup.engine.set_extra("port", |place| port(place).map(Value::from))?;
-        // Its peers may be dead by now, and it has paired with them before.
+        // It has paired before, and its peers may be dead by now, so it must not wait for them.
         slot.setup.engine.set_extra("peers", |place| port(place).map(|_| Value::Null))?;
         self.launch(index)?;
         self.await_ready(index)
@@ -155,7 +163,9 @@ impl<'a> Fleet<'a> {
 
     pub(super) fn freeze(&mut self, index: usize, time: Duration) {
         let slot = &mut self.slots[index];
-        slot.running.iter().for_each(Launched::freeze);
+        if let Some(replica) = &slot.running {
+            replica.freeze();
+        }
         slot.thaw_at = Some(Instant::now() + time);
     }
 
@@ -177,7 +187,9 @@ impl<'a> Fleet<'a> {
 
     fn tell_decoders(&self, command: impl Fn() -> Command) {
         let decoders = (0..self.slots.len()).filter(|slot| self.side(*slot) == Side::Decode);
-        decoders.for_each(|slot| self.send(slot, command()));
+        for slot in decoders {
+            self.send(slot, command());
+        }
     }
 
     /// Waits until every living replica's transfers have ended.
@@ -193,64 +205,68 @@ impl<'a> Fleet<'a> {
         }
     }
 
-    pub(super) fn take_news(&mut self) -> Option<News> {
-        self.news.pop_front()
+    pub(super) fn take_event(&mut self) -> Option<FleetEvent> {
+        self.pending.pop_front()
     }
 
     /// Waits for one event, or for a thaw.
     pub(super) fn listen(&mut self) {
         let next_thaw = self.slots.iter().filter_map(|slot| slot.thaw_at).min();
-        if let Ok((life, event)) = self.events.recv_timeout(
+        if let Ok((run, event)) = self.events.recv_timeout(
             next_thaw.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now())),
         ) {
-            self.handle(life, event);
+            self.handle(run, event);
         }
         for slot in &mut self.slots {
-            if slot.thaw_at.take_if(|at| *at <= Instant::now()).is_some() {
-                slot.running.iter().for_each(Launched::thaw);
+            if slot.thaw_at.take_if(|at| *at <= Instant::now()).is_some()
+                && let Some(replica) = &slot.running
+            {
+                replica.thaw();
             }
         }
     }
 
-    fn handle(&mut self, life: usize, event: Option<Event>) {
-        // What a killed replica had still to say is lost with it.
+    fn handle(&mut self, run: usize, event: Option<Event>) {
+        // Events that a killed replica had queued are dropped.
         let Some(index) =
-            self.slots.iter().position(|slot| slot.life == life && slot.running.is_some())
+            self.slots.iter().position(|slot| slot.run == run && slot.running.is_some())
         else {
             return;
         };
-        let (slot, life) = (&mut self.slots[index], &mut self.lives[life]);
+        let (slot, run) = (&mut self.slots[index], &mut self.runs[run]);
         match event {
             Some(Event::Ready(health)) => slot.health = Some(health),
             Some(Event::Metrics(updates)) => {
-                let Setup { side, number, .. } = slot.setup;
-                updates.into_iter().for_each(|update| slot.metrics.record(side, number, update));
+                let ReplicaSetup { side, number, .. } = slot.setup;
+                for update in updates {
+                    slot.metrics.record(side, number, update);
+                }
             }
             Some(Event::FirstToken(request)) => {
-                self.news.push_back(News::FirstToken { slot: index, request })
+                self.pending.push_back(FleetEvent::FirstToken { slot: index, request })
             }
-            Some(Event::Ended(request, fate, tally)) => {
-                (life.tally, life.settled) = (*tally, false);
-                self.news.push_back(News::Ended { slot: index, request, fate });
+            Some(Event::Ended(request, outcome, counts)) => {
+                (run.counts, run.settled) = (*counts, false);
+                self.pending.push_back(FleetEvent::Ended { slot: index, request, outcome });
             }
-            Some(Event::Settled(tally)) => {
-                (life.tally, life.settled) = (*tally, true);
+            Some(Event::Settled(counts)) => {
+                (run.counts, run.settled) = (*counts, true);
                 slot.settles_owed -= 1;
             }
             Some(Event::Trapped { fault, read }) => {
-                self.news.push_back(News::Trapped { fault, read })
+                self.pending.push_back(FleetEvent::Trapped { fault, read })
             }
-            Some(Event::Failed(error)) => life.failure = Some(error),
+            Some(Event::Failed(error)) => run.failure = Some(error),
             None => {
-                life.failure.get_or_insert(error!(Unavailable, "its process ended unasked"));
+                run.failure.get_or_insert(error!(Unavailable, "its process ended unasked"));
                 self.kill(index);
             }
         }
     }
 }
 
-/// Bound but not listening, it keeps the system from giving `port` away as a free one, and still
-/// lets a replica listen there.
+/// Binds `port` without listening. The system then does not give it away as a free port, and a
+/// replica can still listen there.
 fn reserve(port: u16) -> io::Result<TcpSocket> {
     let socket = TcpSocket::new_v4()?;
     socket.set_reuseaddr(true)?;
@@ -259,7 +275,7 @@ fn reserve(port: u16) -> io::Result<TcpSocket> {
 }
 
 impl Slot {
-    /// Where its connectors of one kind hand off.
+    /// The addresses at which this replica's connectors of one kind serve handoffs.
     fn endpoints_of(&self, kind: &str) -> Vec<String> {
         let connectors = self
             .health

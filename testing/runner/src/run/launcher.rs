@@ -31,9 +31,8 @@ impl Launcher {
         Self { registry, metrics: false, program: None }
     }
 
-    /// Each replica is a process of `program`, which must call
-    /// [`serve_replica`](crate::serve_replica) with the same connectors when given `arguments`.
-    #[doc(hidden)]
+    /// Each replica is a process of `program`, started with `arguments`. The program must then call
+    /// [`serve_replica`](crate::serve_replica) with the same connectors as `registry` has.
     pub fn processes(
         registry: Registry,
         program: impl Into<PathBuf>,
@@ -47,9 +46,8 @@ impl Launcher {
     }
 
     /// Passes every replica's metrics on to this process's `metrics` recorder, with the labels
-    /// `engine` and `replica`. They move whenever a request ends.
+    /// `engine` and `replica`. They are updated whenever a request ends.
     #[must_use]
-    #[doc(hidden)]
     pub fn with_metrics(self) -> Self {
         Self { metrics: true, ..self }
     }
@@ -62,29 +60,39 @@ impl Launcher {
     pub(super) fn launch(
         &self,
         deliver: impl Fn(Option<Event>) + Send + 'static,
-    ) -> Result<Launched> {
+    ) -> Result<ReplicaHandle> {
         let launch = || {
             let (ours, theirs) = UnixStream::pair()?;
-            let (commands, queue) = mpsc::channel();
+            let (commands, queue) = mpsc::channel::<Command>();
             let (writer, reader) = (ours.try_clone()?, ours.try_clone()?);
-            let launched = Launched { body: Some(self.start(theirs)?), socket: ours, commands };
+            let launched =
+                ReplicaHandle { execution: Some(self.start(theirs)?), socket: ours, commands };
             // A frozen replica reads nothing, and must not block the router.
-            Builder::new()
-                .spawn(move || queue.into_iter().all(|command: Command| send(&writer, &command)))?;
-            Builder::new()
-                .spawn(move || receive(reader).map(Some).chain([None]).for_each(deliver))?;
+            Builder::new().spawn(move || {
+                while let Ok(command) = queue.recv()
+                    && send(&writer, &command)
+                {}
+            })?;
+            Builder::new().spawn(move || {
+                for event in receive(reader) {
+                    deliver(Some(event));
+                }
+                deliver(None);
+            })?;
             Ok(launched)
         };
-        launch().map_err(|cause: io::Error| error!(Unavailable, "cannot start a replica: {cause}"))
+        launch().map_err(|cause: io::Error| {
+            error!(Unavailable, "cannot start a replica").with_source(cause)
+        })
     }
 
-    fn start(&self, socket: UnixStream) -> io::Result<Body> {
+    fn start(&self, socket: UnixStream) -> io::Result<Execution> {
         let Some((program, arguments)) = &self.program else {
             let registry = self.registry.clone();
             return Builder::new()
                 .name("replica".to_owned())
                 .spawn(move || super::replica::serve(&socket, &registry))
-                .map(Body::Thread);
+                .map(Execution::Thread);
         };
         let mut command = std::process::Command::new(program);
         // UCX logs to standard output, which is for the report alone.
@@ -93,31 +101,31 @@ impl Launcher {
         for variable in ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"] {
             command.env_remove(variable);
         }
-        command.env("UCX_NET_DEVICES", "lo").spawn().map(Body::Process)
+        command.env("UCX_NET_DEVICES", "lo").spawn().map(Execution::Process)
     }
 }
 
-enum Body {
+enum Execution {
     Thread(JoinHandle<()>),
     Process(Child),
 }
 
 /// A running replica. Dropping it ends it, and waits until it has gone.
-pub(super) struct Launched {
-    body: Option<Body>,
+pub(super) struct ReplicaHandle {
+    execution: Option<Execution>,
     socket: UnixStream,
     commands: Sender<Command>,
 }
 
-impl Launched {
+impl ReplicaHandle {
     pub(super) fn send(&self, command: Command) {
-        // If it has gone, its reader says so.
+        // If the replica has gone, the thread that reads its events reports that.
         let _ = self.commands.send(command);
     }
 
     /// Returns when every thread has stopped, or the process has gone.
     pub(super) fn freeze(&self) {
-        if let Some(Body::Process(child)) = &self.body
+        if let Some(Execution::Process(child)) = &self.execution
             && kill_process(Pid::from_child(child), Signal::STOP).is_ok()
         {
             // With `NOWAIT` the child is still ours to reap.
@@ -127,18 +135,22 @@ impl Launched {
     }
 
     pub(super) fn thaw(&self) {
-        if let Some(Body::Process(child)) = &self.body {
+        if let Some(Execution::Process(child)) = &self.execution {
             let _ = kill_process(Pid::from_child(child), Signal::CONT);
         }
     }
 }
 
-impl Drop for Launched {
+impl Drop for ReplicaHandle {
     fn drop(&mut self) {
-        match self.body.take() {
-            Some(Body::Process(mut child)) => drop((child.kill(), child.wait())),
-            Some(Body::Thread(thread)) => {
-                drop((self.socket.shutdown(Shutdown::Both), thread.join()))
+        match self.execution.take() {
+            Some(Execution::Process(mut child)) => {
+                let _ = child.kill();
+                let _ = child.wait();
+            }
+            Some(Execution::Thread(thread)) => {
+                let _ = self.socket.shutdown(Shutdown::Both);
+                let _ = thread.join();
             }
             None => {}
         }

@@ -13,17 +13,17 @@ mod report;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use fleet::{Fleet, News};
+use fleet::{Fleet, FleetEvent};
 use kvrelay::memory::Machine;
 use kvrelay::{Result, TransferParams, ensure};
-use kvrelay_testing_engine::{Fate, Side, mix};
+use kvrelay_testing_engine::{RequestOutcome, Side, mix};
 pub use launcher::Launcher;
-use protocol::{Command, Setup, Submission};
+use protocol::{Command, ReplicaSetup, Submission};
 pub use replica::serve_replica;
 pub use report::{Engines, Latency, RequestCounts, RunReport};
-use report::{HeldRead, Strike, Traffic};
+use report::{HeldRead, InjectedFault, RouterStats};
 
-use crate::check::Checked;
+use crate::check::CheckedScenario;
 use crate::scenario::{Action, Fault, PlannedRequest, Scenario, Workload};
 
 /// Serves a scenario's requests, checks every byte that a load delivers, and reports.
@@ -46,7 +46,7 @@ pub fn run(
         Config,
         "workload.faults: they need replicas that are processes"
     );
-    let checked = Checked::new(scenario, &launcher.registry, None)?;
+    let checked = CheckedScenario::new(scenario, &launcher.registry, None)?;
 
     let pools = checked
         .engines()
@@ -65,7 +65,7 @@ pub fn run(
 
     let mut fleet = Fleet::new(launcher);
     for (side, engine) in checked.engines() {
-        fleet.start(Setup {
+        fleet.start(ReplicaSetup {
             side,
             number: 0,
             metrics: launcher.metrics,
@@ -83,25 +83,26 @@ pub fn run(
         fleet,
         faults: faults.into_iter().enumerate().collect(),
         trap_set_for: None,
-        flights: BTreeMap::new(),
+        live_requests: BTreeMap::new(),
         turns: [0; 2],
-        traffic: Traffic::default(),
+        router_stats: RouterStats::default(),
     };
     let started = Instant::now();
     router.serve(&mut on_progress);
-    Ok(RunReport::new(router.traffic, &router.fleet.lives, started.elapsed()))
+    Ok(RunReport::new(router.router_stats, &router.fleet.runs, started.elapsed()))
 }
 
 /// Where a request is aborted.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Abort {
-    /// After so many of that engine's loads and steps.
+    /// On this engine, after this many loads and steps.
     On(Side, u32),
     /// The decoder turns it away before admission.
     Rejected,
 }
 
-struct Flight {
+/// A request that has begun and not ended.
+struct LiveRequest {
     request: PlannedRequest,
     abort: Option<Abort>,
     params: TransferParams,
@@ -113,13 +114,14 @@ struct Flight {
 struct Router<'a> {
     workload: &'a Workload,
     fleet: Fleet<'a>,
-    /// Those still to come, in order, each with its number.
+    /// The faults still to come, in order, each with its number.
     faults: VecDeque<(usize, Fault)>,
     /// The fault that waits for a read. Later ones wait behind it.
     trap_set_for: Option<(usize, Fault)>,
-    flights: BTreeMap<u64, Flight>,
+    live_requests: BTreeMap<u64, LiveRequest>,
+    /// For each side, the position in its round robin.
     turns: [u64; 2],
-    traffic: Traffic,
+    router_stats: RouterStats,
 }
 
 impl Router<'_> {
@@ -127,25 +129,25 @@ impl Router<'_> {
         let concurrency = self.workload.concurrency.get() as usize;
         let mut requests = (0..).zip(self.workload.requests());
         loop {
-            let ended = self.traffic.requests.total();
+            let ended = self.router_stats.requests.total();
             on_progress(ended);
             let due = |(_, fault): &(usize, Fault)| fault.after_requests <= ended;
             if self.trap_set_for.is_none()
                 && self.faults.front().is_some_and(due)
                 && let Some((number, fault)) = self.faults.pop_front()
             {
-                self.strike_or_wait(number, fault);
-            } else if let Some(news) = self.fleet.take_news() {
-                self.handle(news);
-                if concurrency == 1 && self.flights.is_empty() {
+                self.inject_or_wait(number, fault);
+            } else if let Some(pending) = self.fleet.take_event() {
+                self.handle(pending);
+                if concurrency == 1 && self.live_requests.is_empty() {
                     self.fleet.settle();
                 }
             } else if let Some((id, request)) =
-                (self.flights.len() < concurrency).then(|| requests.next()).flatten()
+                (self.live_requests.len() < concurrency).then(|| requests.next()).flatten()
             {
                 self.begin(id, request);
-            } else if self.flights.is_empty() {
-                self.traffic.unstruck = self.trap_set_for.take().map(|(_, fault)| fault);
+            } else if self.live_requests.is_empty() {
+                self.router_stats.not_injected = self.trap_set_for.take().map(|(_, fault)| fault);
                 self.fleet.remove_traps();
                 return self.fleet.settle();
             } else {
@@ -154,19 +156,19 @@ impl Router<'_> {
         }
     }
 
-    fn strike_or_wait(&mut self, number: usize, fault: Fault) {
+    fn inject_or_wait(&mut self, number: usize, fault: Fault) {
         match self.fleet.find(fault.engine, fault.replica as usize) {
             Some(slot) if fault.during_read => {
                 self.fleet.set_trap(slot, number);
                 self.trap_set_for = Some((number, fault));
             }
-            _ => self.strike(fault, None),
+            _ => self.inject(fault, None),
         }
     }
 
-    fn strike(&mut self, fault: Fault, read: Option<HeldRead>) {
+    fn inject(&mut self, fault: Fault, read: Option<HeldRead>) {
         let Some(slot) = self.fleet.find(fault.engine, fault.replica as usize) else { return };
-        self.traffic.strikes.push(Strike::new(fault, read, &self.fleet.lives));
+        self.router_stats.injected.push(InjectedFault::new(fault, read, &self.fleet.runs));
         match fault.action {
             Action::Freeze => self
                 .fleet
@@ -174,7 +176,7 @@ impl Router<'_> {
             Action::Kill => self.fleet.kill(slot),
             Action::Restart => {
                 self.fleet.kill(slot);
-                if let Err(error) = self.fleet.revive(slot) {
+                if let Err(error) = self.fleet.restart(slot) {
                     tracing::error!(%error, "a replica did not restart");
                 }
             }
@@ -184,7 +186,7 @@ impl Router<'_> {
     fn begin(&mut self, id: u64, request: PlannedRequest) {
         let prefiller = request.prefill.then(|| self.next_replica(Side::Prefill)).flatten();
         let abort = self.draw_abort(id, &request, prefiller.is_some());
-        let flight = Flight {
+        let live = LiveRequest {
             request,
             abort,
             params: TransferParams::default(),
@@ -193,8 +195,8 @@ impl Router<'_> {
             first_token: None,
         };
         match prefiller {
-            Some(slot) => self.submit(id, flight, slot),
-            None => self.decode(id, flight),
+            Some(slot) => self.submit(id, live, slot),
+            None => self.decode(id, live),
         }
     }
 
@@ -220,64 +222,75 @@ impl Router<'_> {
         self.fleet.pick(side, *turn - 1)
     }
 
-    fn decode(&mut self, id: u64, flight: Flight) {
+    fn decode(&mut self, id: u64, live: LiveRequest) {
         match self.next_replica(Side::Decode) {
-            Some(slot) if flight.abort == Some(Abort::Rejected) => {
-                self.fleet.send(slot, Command::Reject(flight.params));
-                self.traffic.record(&Fate::Aborted, None);
+            Some(slot) if live.abort == Some(Abort::Rejected) => {
+                self.fleet.send(slot, Command::Reject(live.params));
+                self.router_stats.record(&RequestOutcome::Aborted, None);
             }
-            Some(slot) => self.submit(id, flight, slot),
-            None => self.traffic.record(&Fate::Failed("no decoder is alive".to_owned()), None),
+            Some(slot) => self.submit(id, live, slot),
+            None => self
+                .router_stats
+                .record(&RequestOutcome::Failed("no decoder is alive".to_owned()), None),
         }
     }
 
-    fn submit(&mut self, id: u64, flight: Flight, slot: usize) {
+    fn submit(&mut self, id: u64, live: LiveRequest, slot: usize) {
         let side = self.fleet.side(slot);
-        let abort_after = match flight.abort {
+        let abort_after = match live.abort {
             Some(Abort::On(there, after)) if there == side => Some(after),
             _ => None,
         };
         let (request, params) = match side {
             Side::Prefill => (
-                PlannedRequest { output_tokens: 1, ..flight.request.clone() },
+                PlannedRequest { output_tokens: 1, ..live.request.clone() },
                 TransferParams::for_prefill(),
             ),
-            Side::Decode => (flight.request.clone(), flight.params.clone()),
+            Side::Decode => (live.request.clone(), live.params.clone()),
         };
         self.fleet.send(slot, Command::Submit(Submission { id, request, params, abort_after }));
-        self.flights.insert(id, Flight { slot, ..flight });
+        self.live_requests.insert(id, LiveRequest { slot, ..live });
     }
 
-    fn handle(&mut self, news: News) {
-        match news {
-            News::FirstToken { slot, request } => {
-                if let Some(flight) =
-                    self.flights.get_mut(&request).filter(|_| self.fleet.side(slot) == Side::Decode)
+    fn handle(&mut self, pending: FleetEvent) {
+        match pending {
+            FleetEvent::FirstToken { slot, request } => {
+                if let Some(live) = self
+                    .live_requests
+                    .get_mut(&request)
+                    .filter(|_| self.fleet.side(slot) == Side::Decode)
                 {
-                    flight.first_token.get_or_insert(flight.started.elapsed());
+                    live.first_token.get_or_insert(live.started.elapsed());
                 }
             }
-            News::Ended { slot, request, fate } => match (self.flights.remove(&request), fate) {
-                (Some(flight), Fate::Completed(params))
-                    if self.fleet.side(slot) == Side::Prefill =>
-                {
-                    self.decode(request, Flight { params: params.unwrap_or_default(), ..flight });
+            FleetEvent::Ended { slot, request, outcome } => {
+                match (self.live_requests.remove(&request), outcome) {
+                    (Some(live), RequestOutcome::Completed(params))
+                        if self.fleet.side(slot) == Side::Prefill =>
+                    {
+                        self.decode(
+                            request,
+                            LiveRequest { params: params.unwrap_or_default(), ..live },
+                        );
+                    }
+                    (Some(live), outcome) => self.router_stats.record(&outcome, live.first_token),
+                    (None, _) => {}
                 }
-                (Some(flight), fate) => self.traffic.record(&fate, flight.first_token),
-                (None, _) => {}
-            },
-            News::Trapped { fault, read } => {
+            }
+            FleetEvent::Trapped { fault, read } => {
                 // Several decoders may have held a read for it. The first decides.
                 if let Some((_, fault)) = self.trap_set_for.take_if(|(number, _)| *number == fault)
                 {
-                    self.strike(fault, Some(read));
+                    self.inject(fault, Some(read));
                     self.fleet.remove_traps();
                 }
             }
-            News::Died { slot } => {
+            FleetEvent::Died { slot } => {
                 let orphans: Vec<_> =
-                    self.flights.extract_if(.., |_, flight| flight.slot == slot).collect();
-                orphans.into_iter().for_each(|(id, flight)| self.decode(id, flight));
+                    self.live_requests.extract_if(.., |_, live| live.slot == slot).collect();
+                for (id, live) in orphans {
+                    self.decode(id, live);
+                }
             }
         }
     }

@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use kvrelay::{Error, Health, TransferParams};
 use kvrelay_metrics::Update;
-use kvrelay_testing_engine::{Demand, EngineConfig, Fate, Handling, Order, Side, Tally, Words};
+use kvrelay_testing_engine::{
+    EngineConfig, EngineCounts, NewRequest, PoolDemand, PromptSpec, RequestOptions, RequestOutcome,
+    Side,
+};
 use kvrelay_testing_model::Model;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -14,15 +17,16 @@ use serde::{Deserialize, Serialize};
 use super::report::HeldRead;
 use crate::scenario::PlannedRequest;
 
+/// All that a replica needs in order to start.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Setup {
+pub(super) struct ReplicaSetup {
     pub(super) side: Side,
-    /// Its number among its side's replicas.
+    /// The replica's number within its side.
     pub(super) number: usize,
     pub(super) metrics: bool,
     pub(super) model: Model,
     pub(super) engine: EngineConfig,
-    pub(super) demand: Demand,
+    pub(super) demand: PoolDemand,
     pub(super) stall: Duration,
 }
 
@@ -36,55 +40,62 @@ pub(super) struct Submission {
     pub(super) abort_after: Option<u32>,
 }
 
-impl From<Submission> for Order {
+impl From<Submission> for NewRequest {
     fn from(Submission { id, request, params, abort_after }: Submission) -> Self {
         Self {
             id,
             name: format!("request-{id}"),
-            words: Words { tokens: request.text.tokens(), salt: request.salt, ..Words::default() },
+            prompt: PromptSpec {
+                tokens: request.text.tokens(),
+                salt: request.salt,
+                ..PromptSpec::default()
+            },
             output_tokens: request.output_tokens,
             params,
             abort_after,
-            handling: Handling::default(),
+            options: RequestOptions::default(),
         }
     }
 }
 
+/// From the router to a replica.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Command {
-    Start(Box<Setup>),
+    Start(Box<ReplicaSetup>),
     Submit(Submission),
     /// The request was turned away before admission.
     Reject(TransferParams),
-    /// Answer when no transfer is left, or when waiting longer is of no use.
+    /// Asks for `Event::Settled` once no transfer is left, or once the replica has stalled.
     Settle,
-    /// Hold the next read from one of `endpoints`, or with none from any, when half has landed.
+    /// Stops the next read when half of it has landed. It applies to reads from `endpoints`, or to
+    /// any read if that is empty.
     SetTrap {
         fault: usize,
         endpoints: Vec<String>,
     },
-    /// Let that read go on, or wait for none any more.
+    /// Lets a stopped read go on, and stops no other.
     RemoveTrap,
 }
 
+/// From a replica to the router.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Event {
     Ready(Health),
     /// The replica could not start, or cannot go on.
     Failed(Error),
-    /// Just before each tally, and at the start.
+    /// Sent at the start, and before each event that has counts.
     Metrics(Vec<Update>),
     FirstToken(u64),
-    /// With the tally so far, so that little is lost if the replica is killed.
-    Ended(u64, Fate, Box<Tally>),
-    Settled(Box<Tally>),
+    /// A request has ended. The counts come along, so that little is lost if the replica is killed.
+    Ended(u64, RequestOutcome, Box<EngineCounts>),
+    Settled(Box<EngineCounts>),
     Trapped {
         fault: usize,
         read: HeldRead,
     },
 }
 
-/// Says whether the other end is still there.
+/// Returns whether the other end is still there.
 pub(super) fn send(mut stream: &UnixStream, message: &impl Serialize) -> bool {
     serde_json::to_vec(message).is_ok_and(|mut line| {
         line.push(b'\n');
@@ -92,7 +103,7 @@ pub(super) fn send(mut stream: &UnixStream, message: &impl Serialize) -> bool {
     })
 }
 
-/// The messages, until the other end goes.
+/// The messages that arrive, until the other end closes.
 pub(super) fn receive<T: DeserializeOwned>(stream: UnixStream) -> impl Iterator<Item = T> {
     BufReader::new(stream).lines().map_while(|line| serde_json::from_str(&line.ok()?).ok())
 }

@@ -1,4 +1,4 @@
-//! A replica's ranks, as threads that hear and say nothing but serialised messages.
+//! A replica's ranks. They are threads, but exchange only serialised messages, as processes would.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -6,14 +6,14 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 
 use kvrelay::{Hello, Report, Result, Stack, error};
-use kvrelay_testing_engine::{Batch, Findings, Rank, Shape};
+use kvrelay_testing_engine::{Batch, CacheShape, Rank, Verification};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum FromRank {
     Hello(Box<Hello>),
-    Executed(Findings),
+    Executed(Verification),
     Report(Report),
     Failed(kvrelay::Error),
 }
@@ -29,8 +29,9 @@ fn encode(message: &impl Serialize) -> Vec<u8> {
 }
 
 pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    rmp_serde::from_slice(bytes)
-        .map_err(|cause| error!(Protocol, "a message between ranks is malformed: {cause}"))
+    rmp_serde::from_slice(bytes).map_err(|cause| {
+        error!(Protocol, "a message between ranks is malformed").with_source(cause)
+    })
 }
 
 pub(super) struct RankThreads(Vec<(Sender<ToRank>, JoinHandle<()>)>);
@@ -38,7 +39,7 @@ pub(super) struct RankThreads(Vec<(Sender<ToRank>, JoinHandle<()>)>);
 impl RankThreads {
     /// `deliver` is given each [`FromRank`], encoded.
     pub(super) fn start(
-        shape: &Shape,
+        shape: &CacheShape,
         stack: &Stack,
         deliver: impl Fn(Vec<u8>) + Clone + Send + 'static,
     ) -> Result<Self> {
@@ -60,7 +61,9 @@ impl RankThreads {
             });
             threads.0.push((
                 sender,
-                thread.map_err(|cause| error!(Unavailable, "cannot start rank {id}: {cause}"))?,
+                thread.map_err(|cause| {
+                    error!(Unavailable, "cannot start rank {id}").with_source(cause)
+                })?,
             ));
         }
         Ok(threads)
@@ -72,14 +75,20 @@ impl RankThreads {
 
     pub(super) fn broadcast(&self, batch: &Batch) {
         let bytes: Arc<[u8]> = encode(batch).into();
-        self.0.iter().for_each(|(rank, _)| drop(rank.send(ToRank::Batch(bytes.clone()))));
+        for (rank, _) in &self.0 {
+            let _ = rank.send(ToRank::Batch(bytes.clone()));
+        }
     }
 }
 
 impl Drop for RankThreads {
     fn drop(&mut self) {
-        self.0.iter().for_each(|(rank, _)| drop(rank.send(ToRank::Stop)));
-        self.0.drain(..).for_each(|(_, thread)| drop(thread.join()));
+        for (rank, _) in &self.0 {
+            let _ = rank.send(ToRank::Stop);
+        }
+        for (_, thread) in self.0.drain(..) {
+            let _ = thread.join();
+        }
     }
 }
 
@@ -89,20 +98,22 @@ fn serve(
     inbox: &Receiver<ToRank>,
     say: impl Fn(FromRank),
 ) -> Result<()> {
-    rank.worker.set_waker(move || drop(waker.send(ToRank::Wake)));
+    rank.worker.set_waker(move || {
+        let _ = waker.send(ToRank::Wake);
+    });
     say(FromRank::Hello(Box::new(rank.worker.hello())));
     for message in inbox {
-        let findings = match message {
+        let verification = match message {
             ToRank::Batch(bytes) => Some(rank.execute(decode(&bytes)?)),
             ToRank::Wake => None,
             ToRank::Stop => break,
         };
-        rank.worker
-            .take_report()
-            .map(FromRank::Report)
-            .into_iter()
-            .chain(findings.map(FromRank::Executed))
-            .for_each(&say);
+        if let Some(report) = rank.worker.take_report() {
+            say(FromRank::Report(report));
+        }
+        if let Some(verification) = verification {
+            say(FromRank::Executed(verification));
+        }
     }
     Ok(())
 }

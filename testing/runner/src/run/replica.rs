@@ -1,4 +1,4 @@
-//! One replica: an engine's step loop, its ranks, and its line to the router.
+//! One replica: an engine's step loop, its ranks, and its connection to the router.
 
 use std::collections::VecDeque;
 use std::net::Shutdown;
@@ -12,10 +12,12 @@ use kvrelay::connector::Status;
 use kvrelay::registry::Registry;
 use kvrelay::{Hello, Result, error};
 use kvrelay_metrics::BufferedRecorder;
-use kvrelay_testing_engine::{Engine, Findings, Progress, Shape, Tally, build_stack};
+use kvrelay_testing_engine::{
+    CacheShape, Engine, EngineCounts, RequestEvent, Verification, build_stack,
+};
 
 use super::events::Events;
-use super::protocol::{Command, Event, Setup, receive, send};
+use super::protocol::{Command, Event, ReplicaSetup, receive, send};
 use super::ranks::{FromRank, RankThreads, decode};
 use super::report::HeldRead;
 use crate::ReadTrap;
@@ -42,7 +44,7 @@ pub fn serve_replica(registry: &Registry) -> Result<()> {
     let stream = stream.and_then(|stream| stream.peer_addr().map(|_| stream));
     serve(
         &stream.map_err(|cause| {
-            error!(Misuse, "a replica is started by a run, on a socket: {cause}")
+            error!(Misuse, "a replica is started by a run, on a socket").with_source(cause)
         })?,
         registry,
     );
@@ -72,20 +74,22 @@ impl Inbox {
         let relay = sender.clone();
         let listen = |stream| {
             let commands = receive(stream).map(Input::Command).chain([Input::RouterGone]);
-            std::thread::Builder::new()
-                .spawn(move || commands.for_each(|input| drop(relay.send(input))))
+            std::thread::Builder::new().spawn(move || {
+                for input in commands {
+                    let _ = relay.send(input);
+                }
+            })
         };
-        router
-            .try_clone()
-            .and_then(listen)
-            .map_err(|cause| error!(Unavailable, "cannot listen to the router: {cause}"))?;
+        router.try_clone().and_then(listen).map_err(|cause| {
+            error!(Unavailable, "cannot listen to the router").with_source(cause)
+        })?;
         Ok((
             Self { inputs, commands: VecDeque::new(), events: Vec::new(), router_gone: false },
             sender,
         ))
     }
 
-    /// Waits for one input. Says whether one came, and what it was if it came from a rank.
+    /// Waits for one input. Returns whether one came, and the message if it came from a rank.
     fn next(&mut self, wait: Duration) -> Result<(bool, Option<FromRank>)> {
         match self.inputs.recv_timeout(wait) {
             Err(_) => return Ok((false, None)),
@@ -103,7 +107,7 @@ impl Inbox {
         Ok((true, None))
     }
 
-    fn setup(&mut self) -> Result<Setup> {
+    fn setup(&mut self) -> Result<ReplicaSetup> {
         self.next(Duration::MAX)?;
         match self.commands.pop_front() {
             Some(Command::Start(setup)) => Ok(*setup),
@@ -131,7 +135,7 @@ struct Replica<'a> {
     events: Option<Events>,
     metrics: Option<BufferedRecorder>,
     stall: Duration,
-    /// How long it has waited since anything moved. Time spent frozen does not count.
+    /// How long the replica has waited since anything moved. Time spent frozen does not count.
     waited: Duration,
     settles_owed: usize,
     trap: ReadTrap,
@@ -141,7 +145,7 @@ impl<'a> Replica<'a> {
     fn start(router: &'a UnixStream, registry: &Registry) -> Result<Self> {
         let (mut inbox, sender) = Inbox::open(router)?;
         let setup = inbox.setup()?;
-        let shape = Shape::new(&setup.model, &setup.engine, setup.demand)?;
+        let shape = CacheShape::new(&setup.model, &setup.engine, setup.demand)?;
         let trap = ReadTrap::default();
         let stack = trap.install(|| build_stack(&shape, setup.side, registry))?;
         let events = (!setup.engine.kv_events_config.is_null())
@@ -149,7 +153,7 @@ impl<'a> Replica<'a> {
             .transpose()?;
         let from_ranks = sender.clone();
         let ranks = RankThreads::start(&shape, &stack, move |bytes| {
-            drop(from_ranks.send(Input::Rank(bytes)))
+            let _ = from_ranks.send(Input::Rank(bytes));
         })?;
         let (hellos, metrics) =
             (inbox.hellos(ranks.len())?, setup.metrics.then(BufferedRecorder::default));
@@ -160,7 +164,9 @@ impl<'a> Replica<'a> {
             None => Engine::new(&shape, &stack, hellos),
         }?;
         let to_inbox = sender.clone();
-        engine.scheduler.set_waker(move || drop(sender.send(Input::Wake)));
+        engine.scheduler.set_waker(move || {
+            let _ = sender.send(Input::Wake);
+        });
         let mut replica = Self {
             router,
             inbox,
@@ -193,7 +199,7 @@ impl<'a> Replica<'a> {
                 }
             }
             if health.is_healthy() {
-                self.tell_metrics();
+                self.send_metrics();
                 send(self.router, &Event::Ready(health));
                 break;
             }
@@ -204,20 +210,20 @@ impl<'a> Replica<'a> {
 
     fn serve(mut self) -> Result<()> {
         while !self.inbox.router_gone {
-            self.obey()?;
+            self.handle_commands()?;
             let busy = self.step()?;
-            self.tell_progress();
+            self.send_events();
             if busy {
                 self.waited = Duration::ZERO;
             } else {
-                self.rest()?;
+                self.wait_idle()?;
             }
             while self.listen(Duration::ZERO)?.0 {}
         }
         Ok(())
     }
 
-    fn obey(&mut self) -> Result<()> {
+    fn handle_commands(&mut self) -> Result<()> {
         while let Some(command) = self.inbox.commands.pop_front() {
             match command {
                 Command::Submit(submission) => {
@@ -248,19 +254,19 @@ impl<'a> Replica<'a> {
     fn step(&mut self) -> Result<bool> {
         let Some(batch) = self.engine.schedule()? else { return Ok(false) };
         self.ranks.broadcast(&batch);
-        let (mut findings, mut executed) = (Findings::default(), 0);
+        let (mut verification, mut executed) = (Verification::default(), 0);
         while executed < self.ranks.len() {
             if let (_, Some(found)) = self.listen(Duration::MAX)? {
-                findings.add(found);
+                verification.add(found);
                 executed += 1;
             }
         }
-        self.engine.complete(findings).map(|()| true)
+        self.engine.complete(verification).map(|()| true)
     }
 
-    fn listen(&mut self, wait: Duration) -> Result<(bool, Option<Findings>)> {
+    fn listen(&mut self, wait: Duration) -> Result<(bool, Option<Verification>)> {
         Ok(match self.inbox.next(wait)? {
-            (_, Some(FromRank::Executed(findings))) => (true, Some(findings)),
+            (_, Some(FromRank::Executed(verification))) => (true, Some(verification)),
             (_, Some(FromRank::Report(report))) => {
                 self.engine.scheduler.handle_report(report);
                 self.waited = Duration::ZERO;
@@ -270,37 +276,39 @@ impl<'a> Replica<'a> {
         })
     }
 
-    fn tell_metrics(&self) {
+    fn send_metrics(&self) {
         if let Some(metrics) = &self.metrics {
             send(self.router, &Event::Metrics(metrics.take_updates()));
         }
     }
 
-    fn tally(&self) -> Box<Tally> {
-        self.tell_metrics();
-        Box::new(self.engine.tally())
+    fn counts(&self) -> Box<EngineCounts> {
+        self.send_metrics();
+        Box::new(self.engine.counts())
     }
 
-    fn tell_progress(&mut self) {
-        self.events.iter().for_each(|events| events.publish(&mut self.engine.scheduler));
+    fn send_events(&mut self) {
+        if let Some(events) = &self.events {
+            events.publish(&mut self.engine.scheduler);
+        }
         for event in self.inbox.events.drain(..) {
             send(self.router, &event);
         }
-        for (id, progress) in self.engine.take_progress() {
+        for (id, progress) in self.engine.take_request_events() {
             let event = match progress {
-                Progress::Resumed(_) => continue,
-                Progress::FirstToken => Event::FirstToken(id),
-                Progress::Ended(fate) => Event::Ended(id, fate, self.tally()),
+                RequestEvent::Resumed(_) => continue,
+                RequestEvent::FirstToken => Event::FirstToken(id),
+                RequestEvent::Ended(outcome) => Event::Ended(id, outcome, self.counts()),
             };
             send(self.router, &event);
         }
     }
 
-    /// With nothing to run: settles, gives up on what is stuck, or sleeps.
-    fn rest(&mut self) -> Result<()> {
+    /// With no batch to run: gives up on what is stuck, answers `Command::Settle`, or sleeps.
+    fn wait_idle(&mut self) -> Result<()> {
         let stalled = self.waited >= self.stall;
         if stalled && self.engine.has_requests() {
-            self.engine.unstick();
+            self.engine.give_up_waiting();
             return Ok(());
         }
         let expecting =
@@ -318,8 +326,10 @@ impl<'a> Replica<'a> {
             return Ok(());
         }
         for _ in 0..std::mem::take(&mut self.settles_owed) {
-            self.events.iter().for_each(Events::flush);
-            send(self.router, &Event::Settled(self.tally()));
+            if let Some(events) = &self.events {
+                events.flush();
+            }
+            send(self.router, &Event::Settled(self.counts()));
         }
         self.listen(Duration::MAX).map(drop)
     }

@@ -5,28 +5,28 @@ use std::time::Duration;
 
 use kvrelay::connector::Status;
 use kvrelay::{Error, Usage};
-use kvrelay_testing_engine::{Fate, Side, Tally};
+use kvrelay_testing_engine::{EngineCounts, RequestOutcome, Side};
 use serde::{Deserialize, Serialize};
 
 use crate::scenario::Fault;
 
-/// One replica, from its start to its end.
-pub(super) struct Life {
+/// What one replica did, from one start until it ended or was killed.
+pub(super) struct ReplicaRun {
     pub(super) side: Side,
     number: usize,
-    pub(super) tally: Tally,
-    /// Its tally was taken with nothing left to do, so any block in use has leaked.
+    pub(super) counts: EngineCounts,
+    /// The counts were taken with nothing left to do, so any block in use has leaked.
     pub(super) settled: bool,
     pub(super) failure: Option<Error>,
 }
 
-impl Life {
+impl ReplicaRun {
     pub(super) fn new(side: Side, number: usize) -> Self {
-        Self { side, number, tally: Tally::default(), settled: false, failure: None }
+        Self { side, number, counts: EngineCounts::default(), settled: false, failure: None }
     }
 
     fn faults(&self) -> impl Iterator<Item = String> {
-        let (ours, drivers) = (&self.tally.usage, &self.tally.stats.usage);
+        let (ours, drivers) = (&self.counts.usage, &self.counts.stats.usage);
         let mut expected = ours.clone();
         expected.by_connector.clone_from(&drivers.by_connector);
         let counts_agree = expected == *drivers
@@ -34,14 +34,14 @@ impl Life {
         let miscount = (!counts_agree)
             .then(|| format!("the engine counted {ours:?}, and the driver {drivers:?}"));
         let failure = self.failure.as_ref().map(Error::to_string);
-        [failure, miscount, self.tally.findings.first_wrong.clone()]
+        [failure, miscount, self.counts.verification.first_wrong.clone()]
             .into_iter()
             .flatten()
             .map(|fault| self.locate(&fault))
     }
 
     fn warnings(&self) -> impl Iterator<Item = String> {
-        self.tally.health.connectors.iter().flat_map(|connector| {
+        self.counts.health.connectors.iter().flat_map(|connector| {
             let outage = match &connector.status {
                 Status::NotReady(error) | Status::Unhealthy(error) => {
                     Some(error.clone().in_connector(&connector.name).to_string())
@@ -61,22 +61,22 @@ impl Life {
 
 /// What the router has seen.
 #[derive(Default)]
-pub(super) struct Traffic {
+pub(super) struct RouterStats {
     pub(super) requests: RequestCounts,
     first_failure: Option<String>,
     first_tokens: Vec<Duration>,
-    pub(super) strikes: Vec<Strike>,
-    /// A fault that waited for a read in vain.
-    pub(super) unstruck: Option<Fault>,
+    pub(super) injected: Vec<InjectedFault>,
+    /// A fault that was to come during a read, when no read came.
+    pub(super) not_injected: Option<Fault>,
 }
 
-impl Traffic {
-    pub(super) fn record(&mut self, fate: &Fate, first_token: Option<Duration>) {
+impl RouterStats {
+    pub(super) fn record(&mut self, outcome: &RequestOutcome, first_token: Option<Duration>) {
         self.first_tokens.extend(first_token);
-        match fate {
-            Fate::Completed(_) => self.requests.completed += 1,
-            Fate::Aborted => self.requests.aborted += 1,
-            Fate::Failed(why) => {
+        match outcome {
+            RequestOutcome::Completed(_) => self.requests.completed += 1,
+            RequestOutcome::Aborted => self.requests.aborted += 1,
+            RequestOutcome::Failed(why) => {
                 self.requests.failed += 1;
                 self.first_failure.get_or_insert_with(|| format!("a request failed: {why}"));
             }
@@ -93,18 +93,21 @@ pub(super) struct HeldRead {
 
 /// A fault that has struck.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub(super) struct Strike {
+pub(super) struct InjectedFault {
     #[serde(flatten)]
     fault: Fault,
     read: Option<HeldRead>,
-    /// The decoders' tokens so far, to tell what came before it from what came after.
+    /// The decoders' token counts at that moment, to tell what came before the fault from what came
+    /// after.
     decode: Usage,
 }
 
-impl Strike {
-    pub(super) fn new(fault: Fault, read: Option<HeldRead>, lives: &[Life]) -> Self {
+impl InjectedFault {
+    pub(super) fn new(fault: Fault, read: Option<HeldRead>, runs: &[ReplicaRun]) -> Self {
         let mut so_far = RunReport::default();
-        lives.iter().for_each(|life| so_far.add(life));
+        for run in runs {
+            so_far.add(run);
+        }
         Self { fault, read, decode: so_far.engines.decode }
     }
 }
@@ -158,7 +161,8 @@ pub struct RunReport {
     pub engines: Engines,
     /// Bytes that loads delivered, and that the engines compared with what they must be.
     pub bytes_verified: u64,
-    /// Bytes that differed: loaded ones, those that a load must zero, and those that it must leave.
+    /// Bytes that were wrong: loaded ones, those that a load must zero, and those that it must not
+    /// touch.
     pub bytes_wrong: u64,
     /// Blocks still in use when nothing was left to do.
     pub blocks_leaked: u64,
@@ -188,10 +192,10 @@ pub struct RunReport {
     pub ttft_ms: Option<Latency>,
     /// What went wrong, in words: the first wrong byte, a failed request, a replica that died.
     pub errors: Vec<String>,
-    /// Connectors that were out of service at the end, the remarks in their health, and a fault that
-    /// waited for a read in vain.
+    /// Connectors that were out of service at the end, the remarks in their health, and any
+    /// `during_read` fault for which no read came.
     pub warnings: Vec<String>,
-    faults: Vec<Strike>,
+    faults: Vec<InjectedFault>,
 }
 
 impl RunReport {
@@ -208,13 +212,22 @@ impl RunReport {
         self.counters.get(name).copied().unwrap_or(0)
     }
 
-    pub(super) fn new(mut traffic: Traffic, lives: &[Life], elapsed: Duration) -> Self {
-        let mut report =
-            Self { requests: traffic.requests, seconds: elapsed.as_secs_f64(), ..Self::default() };
-        lives.iter().for_each(|life| report.add(life));
-        report.errors.extend(traffic.first_failure);
-        report.faults = traffic.strikes;
-        report.warnings.extend(traffic.unstruck.map(|Fault { engine, replica, .. }| {
+    pub(super) fn new(
+        mut router_stats: RouterStats,
+        runs: &[ReplicaRun],
+        elapsed: Duration,
+    ) -> Self {
+        let mut report = Self {
+            requests: router_stats.requests,
+            seconds: elapsed.as_secs_f64(),
+            ..Self::default()
+        };
+        for run in runs {
+            report.add(run);
+        }
+        report.errors.extend(router_stats.first_failure);
+        report.faults = router_stats.injected;
+        report.warnings.extend(router_stats.not_injected.map(|Fault { engine, replica, .. }| {
             format!("{engine} replica {replica}: no read came for its fault, so neither that nor any later one struck")
         }));
         report.leases_expired = report.counter("leases_expired");
@@ -222,7 +235,7 @@ impl RunReport {
         report.load_gb_per_second = (microseconds > 0)
             .then(|| report.counter("bytes_loaded") as f64 / microseconds as f64 / 1e3);
 
-        let times = &mut traffic.first_tokens;
+        let times = &mut router_stats.first_tokens;
         times.sort_unstable();
         let percentile =
             |percent: usize| times[(times.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1e3;
@@ -231,17 +244,18 @@ impl RunReport {
         report
     }
 
-    fn add(&mut self, life: &Life) {
-        let Tally { usage, findings, preemptions, blocks_in_use, stats, health } = &life.tally;
+    fn add(&mut self, run: &ReplicaRun) {
+        let EngineCounts { usage, verification, preemptions, blocks_in_use, stats, health } =
+            &run.counts;
         let mut usage = usage.clone();
         usage.by_connector.clone_from(&stats.usage.by_connector);
-        *match life.side {
+        *match run.side {
             Side::Prefill => self.engines.prefill.get_or_insert_default(),
             Side::Decode => &mut self.engines.decode,
         } += &usage;
-        self.bytes_verified += findings.bytes_verified;
-        self.bytes_wrong += findings.bytes_wrong;
-        self.blocks_leaked += if life.settled { *blocks_in_use } else { 0 };
+        self.bytes_verified += verification.bytes_verified;
+        self.bytes_wrong += verification.bytes_wrong;
+        self.blocks_leaked += if run.settled { *blocks_in_use } else { 0 };
         self.failed_loads += stats.failed_loads;
         self.saves_dropped += stats.saves_dropped;
         self.lookups_timed_out += stats.lookups_timed_out;
@@ -252,8 +266,8 @@ impl RunReport {
         for (name, amount) in health.connectors.iter().flat_map(|connector| &connector.counters) {
             *self.counters.entry(name.clone()).or_default() += amount;
         }
-        self.errors.extend(life.faults());
-        for warning in life.warnings() {
+        self.errors.extend(run.faults());
+        for warning in run.warnings() {
             // A replica that is restarted would repeat its remarks.
             if !self.warnings.contains(&warning) {
                 self.warnings.push(warning);

@@ -13,7 +13,7 @@ use kvrelay_testing_engine::{EngineConfig, Side};
 use kvrelay_testing_model::{Model, text_file};
 use serde::Deserialize;
 pub use trace::TracePrompt;
-pub(crate) use workload::{Action, Fault, PlannedRequest, Text, Workload};
+pub(crate) use workload::{Action, Fault, PlannedRequest, PromptSeeds, Workload};
 
 #[derive(Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
@@ -51,7 +51,6 @@ impl Scenario {
 
     /// A scenario with no traffic, from a Hugging Face `config.json` and each engine's keys, as in
     /// `tp=4,block_size=32`.
-    #[doc(hidden)]
     pub fn from_pair(model: &Path, prefill: &str, decode: &str) -> Result<Self> {
         Ok(Self {
             model: Model::from_config_file(model)?,
@@ -61,17 +60,15 @@ impl Scenario {
         })
     }
 
-    /// Takes the requests from a Mooncake trace instead. Call [`limit`](Self::limit) first, and
-    /// only so many lines are read.
-    #[doc(hidden)]
+    /// Replaces the requests with those of a Mooncake trace. If [`limit`](Self::limit) was called
+    /// before, only that many lines are read.
     pub fn trace(mut self, path: &Path) -> Result<Self> {
         self.workload.trace = Some(trace::read(path, self.workload.limit)?);
         Ok(self)
     }
 
-    /// Stops after so many requests.
+    /// Stops after this many requests.
     #[must_use]
-    #[doc(hidden)]
     pub fn limit(mut self, requests: u64) -> Self {
         self.workload.limit = Some(requests);
         self

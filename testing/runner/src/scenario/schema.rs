@@ -3,7 +3,7 @@
 use kvrelay::Stack;
 use kvrelay::config::Json;
 use kvrelay::registry::Registry;
-use kvrelay_testing_model::{AttentionLayer, Count, Described, GdnLayer, Mamba2Layer, MlaLayer};
+use kvrelay_testing_model::{AttentionLayer, Count, GdnLayer, InlineModel, Mamba2Layer, MlaLayer};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -23,13 +23,13 @@ impl Scenario {
         for engine in ["prefill", "decode"] {
             keys[engine]["properties"]["kv_transfer_config"] = json!({"$ref": stack["$ref"]});
         }
-        // Only a repeated key fails, and a value has none.
+        // This fails only for a repeated key, which a `Value` cannot have.
         Json::deserialize(schema).unwrap_or_default()
     }
 }
 
 fn model() -> Value {
-    let mut described = part::<Described>();
+    let mut described = part::<InlineModel>();
     described["properties"]["layers"]["items"] = json!({"oneOf": [
         layer::<AttentionLayer>("attention"),
         layer::<MlaLayer>("mla"),
@@ -44,11 +44,14 @@ fn layer<T: JsonSchema>(kind: &str) -> Value {
     let mut layer = part::<T>();
     layer["properties"]["kind"] = json!({"const": kind});
     layer["properties"]["count"] = part::<Count>();
-    layer["required"].as_array_mut().into_iter().for_each(|keys| keys.push("kind".into()));
+    if let Some(keys) = layer["required"].as_array_mut() {
+        keys.push("kind".into());
+    }
     layer
 }
 
-/// A schema that is to stand in another. Its nulls go when that is read.
+/// The schema of `T`, to be nested in another. The keys that are set to null here are dropped when
+/// the whole becomes a `Json`.
 fn part<T: JsonSchema>() -> Value {
     let mut schema = json!(Json::schema_of::<T>());
     (schema["$schema"], schema["title"]) = (Value::Null, Value::Null);

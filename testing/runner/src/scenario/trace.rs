@@ -9,7 +9,7 @@ use kvrelay::{Result, ensure, error};
 use kvrelay_testing_model::{Tokens, text_file};
 use serde::Deserialize;
 
-use super::{PlannedRequest, Text};
+use super::{PlannedRequest, PromptSeeds};
 
 const TOKENS_PER_HASH: u32 = 512;
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -27,9 +27,10 @@ struct Line {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TracePrompt {
-    /// Its length, at least 1.
+    /// The prompt's length, at least 1.
     pub tokens: u32,
-    /// A number for each whole chunk. Two are equal only if all before them is equal too.
+    /// An id for each whole chunk. Two chunks have the same id only if their whole prefixes are
+    /// equal.
     pub chunks: Vec<u64>,
 }
 
@@ -56,7 +57,7 @@ impl TracePrompt {
 
 pub(super) fn read(path: &Path, limit: Option<u64>) -> Result<Vec<PlannedRequest>> {
     let request = |line: Line| PlannedRequest {
-        text: Text::of_trace(line.input_length.get_u32(), TOKENS_PER_HASH, &line.hash_ids),
+        text: PromptSeeds::of_trace(line.input_length.get_u32(), TOKENS_PER_HASH, &line.hash_ids),
         output_tokens: line.output_length.get_u32().max(1),
         salt: None,
         prefill: true,

@@ -1,3 +1,5 @@
+//! A scenario's requests and faults.
+
 use std::time::Duration;
 
 use kvrelay::config::{Bounded, Seconds};
@@ -9,9 +11,10 @@ const VOCABULARY: u64 = 1 << 17;
 
 type Repeats = Bounded<1, 1_000_000_000>;
 
-/// A prompt as seeds, which is short enough to send anywhere.
+/// A prompt as the seeds from which its tokens are generated, which is short enough to send to a
+/// replica.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Text {
+pub(crate) struct PromptSeeds {
     pub(crate) len: u32,
     /// Each seed gives this many tokens.
     run: u32,
@@ -30,7 +33,7 @@ fn seed(origin: Origin, number: u64) -> u64 {
     mix(mix(origin as u64) ^ number)
 }
 
-impl Text {
+impl PromptSeeds {
     pub(super) fn of_trace(len: u32, run: u32, hash_ids: &[u64]) -> Self {
         Self { len, run, seeds: hash_ids.iter().map(|id| seed(Origin::Trace, *id)).collect() }
     }
@@ -91,7 +94,7 @@ pub(crate) struct Fault {
     pub(crate) replica: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) seconds: Option<Seconds>,
-    /// It then waits until half of a read from or by that replica has landed.
+    /// Delays the fault until half of a read from or by that replica has landed.
     #[serde(default)]
     pub(crate) during_read: bool,
 }
@@ -99,7 +102,7 @@ pub(crate) struct Fault {
 /// One request of a run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct PlannedRequest {
-    pub(crate) text: Text,
+    pub(crate) text: PromptSeeds,
     pub(crate) output_tokens: u32,
     pub(crate) salt: Option<String>,
     pub(crate) prefill: bool,
@@ -183,7 +186,7 @@ impl Workload {
                 let unique = || seed(Origin::Unique, mix(self.seed) ^ index);
                 let len = spec.prompt_tokens.get_u32();
                 PlannedRequest {
-                    text: Text {
+                    text: PromptSeeds {
                         len,
                         run: len,
                         seeds: vec![

@@ -1,8 +1,8 @@
-//! Prompts that are a few numbers each, and what two of them have in common.
+//! Prompts that are described by a few numbers, and the prefix that two of them share.
 
 use std::fmt;
 
-use kvrelay_testing_engine::{Words, mix};
+use kvrelay_testing_engine::{PromptSpec, mix};
 
 const VOCABULARY: u64 = 1 << 17;
 
@@ -39,7 +39,7 @@ impl Text {
         Self { variant, ..self }
     }
 
-    /// The tokens whose KV is the same in both, if no token's depends on a later one.
+    /// How many leading tokens have the same KV in both texts, for a model without a drafter.
     pub(super) fn common(self, other: Self) -> u32 {
         let departure = |text: Self| match text.variant {
             _ if self.variant == other.variant => text.len,
@@ -50,24 +50,25 @@ impl Text {
         if self.number == other.number { departure(self).min(departure(other)) } else { 0 }
     }
 
-    pub(super) fn words(self, seed: u64) -> Words {
+    pub(super) fn generate(self, seed: u64) -> PromptSpec {
         let stream = mix(mix(seed) ^ self.number);
         let token = |place: u32| {
             let typo = u32::from(self.variant == Variant::Typo(place));
             (mix(stream.wrapping_add(place.into())) % VOCABULARY) as u32 ^ typo
         };
-        let mut words = Words { tokens: (0..self.len).map(token).collect(), ..Words::default() };
+        let mut prompt =
+            PromptSpec { tokens: (0..self.len).map(token).collect(), ..PromptSpec::default() };
         match self.variant {
-            Variant::Salt(salt) => words.salt = Some(salt.to_owned()),
-            Variant::Adapter(adapter) => words.adapter = Some(adapter.to_owned()),
-            Variant::Media { at, digest } if at < self.len => words.media = Some((at, digest)),
+            Variant::Salt(salt) => prompt.salt = Some(salt.to_owned()),
+            Variant::Adapter(adapter) => prompt.adapter = Some(adapter.to_owned()),
+            Variant::Media { at, digest } if at < self.len => prompt.media = Some((at, digest)),
             Variant::Answer(at) if at < self.len => {
-                words.tokens.truncate(at as usize);
-                words.answered = self.len - at;
+                prompt.tokens.truncate(at as usize);
+                prompt.answered = self.len - at;
             }
             _ => {}
         }
-        words
+        prompt
     }
 }
 
