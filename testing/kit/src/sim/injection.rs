@@ -5,7 +5,6 @@ use std::time::Duration;
 use kvrelay_testing_engine::Side;
 
 use super::event::{Fault, RankFault, engine_name};
-use super::node::Node;
 use super::violation::{CheckResult, require};
 use super::{Simulator, StackPlacement};
 use crate::faults::{StoreFault, Switch, TransportFault};
