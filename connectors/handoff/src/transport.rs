@@ -5,6 +5,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -49,7 +50,7 @@ pub trait Transport: Send + Sync {
     fn description(&self) -> Vec<u8>;
 
     /// Allows reads to write into `buffer` until the returned value is dropped. The buffer outlives
-    /// that value.
+    /// that value. This call may block.
     fn register_buffer(&self, buffer: &HostBuffer) -> Result<Box<dyn Any + Send + Sync>>;
 
     /// Connects to one rank of a peer.
@@ -129,12 +130,20 @@ pub(crate) type StopSignal = Shared<BoxFuture<'static, ()>>;
 pub(crate) struct StagingBuffer {
     // Declared first, so that it is deregistered before it is unmapped.
     _registration: Box<dyn Any + Send + Sync>,
-    pub(crate) memory: HostBuffer,
+    memory: HostBuffer,
 }
 
 impl StagingBuffer {
     pub(crate) fn register(memory: HostBuffer, transport: &dyn Transport) -> Result<Self> {
         Ok(Self { _registration: transport.register_buffer(&memory)?, memory })
+    }
+}
+
+impl Deref for StagingBuffer {
+    type Target = HostBuffer;
+
+    fn deref(&self) -> &HostBuffer {
+        &self.memory
     }
 }
 

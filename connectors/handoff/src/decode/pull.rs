@@ -65,7 +65,7 @@ pub(crate) struct Puller {
     rank: RankId,
     peers: PeerTable<Prefiller>,
     staging: StagingPool,
-    transport: Box<dyn Transport>,
+    transport: Arc<dyn Transport>,
     /// Carries the reads that fall back to TCP.
     fallback: Box<dyn Transport>,
     pools: Pools,
@@ -80,13 +80,14 @@ impl Puller {
         settings: Arc<HandoffSettings>,
         clock: Clock,
     ) -> Self {
+        let transport: Arc<dyn Transport> = transport.into();
         Self {
             rank,
-            pools,
             peers: PeerTable::new(settings, clock),
-            staging: StagingPool::default(),
+            staging: StagingPool::new(pools.clone(), transport.clone()),
             transport,
             fallback,
+            pools,
         }
     }
 
@@ -159,6 +160,7 @@ impl Puller {
 /// The reads that one job makes from one prefill rank.
 struct RankPull<'a> {
     puller: &'a Puller,
+    /// The reads of one task take turns at it, and none holds the lock while it waits.
     job: &'a Mutex<LoadJob>,
     stop: &'a StopSignal,
     from: &'a LeaseRef,
@@ -180,6 +182,7 @@ impl RankPull<'_> {
         client.call(&RankRequest::Confirm { lease: self.from.id }).await
     }
 
+    /// Reads one of [`Route::legs`], either straight into the cache or through staging buffers.
     async fn read_leg(
         &self,
         route: &Route,
@@ -229,18 +232,19 @@ impl RankPull<'_> {
         remote: &[RemoteBlocks],
     ) -> Result<()> {
         let (channel, permit) = self.wait_for_channel(DeviceKind::Host).await?;
-        let Puller { staging, pools, transport, .. } = self.puller;
-        let buffer = staging.take(route.buffer_bytes(&tokens), pools, &**transport)?;
+        let buffer = self.puller.staging.take(route.buffer_bytes(&tokens)).await?;
         let mut runs = route.staging_runs(&tokens, remote)?;
-        runs.iter_mut().for_each(|run| run.local += buffer.memory.as_ptr() as u64);
+        for run in &mut runs {
+            run.local += buffer.as_ptr() as u64;
+        }
 
         let (StoppedRead { result, buffer }, _permit) =
             self.read(channel, permit, Destination::Buffer(buffer, runs)).await?;
         result?;
-        let mut buffer =
+        let buffer =
             buffer.ok_or_else(|| error!(Misuse, "the transport answered with another read"))?;
-        self.job.lock().write_staged(route, tokens, buffer.memory.bytes_mut())?;
-        staging.give_back(buffer);
+        let copy = self.job.lock().submit_write_staged(route, tokens, buffer)?;
+        self.puller.staging.give_back(copy.await?).await;
         Ok(())
     }
 

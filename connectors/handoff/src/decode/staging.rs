@@ -2,10 +2,13 @@
 //! tiny runs, the transport reads long runs into such a buffer, and a local copy rearranges them
 //! into the cache.
 
+use std::sync::Arc;
+
 use kvrelay_core::Result;
 use kvrelay_core::memory::Pools;
 use parking_lot::Mutex;
 
+use crate::blocking::run_blocking;
 use crate::transport::{StagingBuffer, Transport};
 
 /// The most bytes that one staged read fetches, unless a single page is larger.
@@ -13,30 +16,42 @@ pub(super) const STAGE_BYTES: u64 = 4 << 20;
 const SMALLEST_BUFFER_BYTES: u64 = 256 << 10;
 const MAX_IDLE: usize = 16;
 
-/// The idle buffers. Registering memory with a transport is slow, so buffers are reused.
-#[derive(Default)]
-pub(super) struct StagingPool(Mutex<Vec<StagingBuffer>>);
+/// Lends out staging buffers. Pinning and registering memory is slow, so buffers are reused.
+///
+/// Buffers are made and freed off the I/O threads, because both can wait for a copy: NIXL, for
+/// example, registers memory under the lock that it also holds while it copies over shared memory.
+pub(super) struct StagingPool {
+    idle: Mutex<Vec<StagingBuffer>>,
+    pools: Pools,
+    transport: Arc<dyn Transport>,
+}
 
 impl StagingPool {
-    pub(super) fn take(
-        &self,
-        bytes: u64,
-        pools: &Pools,
-        transport: &dyn Transport,
-    ) -> Result<StagingBuffer> {
-        // An idle buffer that is too small is dropped, and a larger one replaces it.
-        if let Some(idle) = self.0.lock().pop().filter(|idle| idle.memory.size() >= bytes) {
-            return Ok(idle);
-        }
-        let rounded = if bytes < STAGE_BYTES { bytes.next_power_of_two() } else { bytes };
-        let memory = pools.staging_buffer(rounded.max(SMALLEST_BUFFER_BYTES))?;
-        StagingBuffer::register(memory, transport)
+    pub(super) fn new(pools: Pools, transport: Arc<dyn Transport>) -> Self {
+        Self { idle: Mutex::default(), pools, transport }
     }
 
-    pub(super) fn give_back(&self, buffer: StagingBuffer) {
-        let mut idle = self.0.lock();
-        if idle.len() < MAX_IDLE {
-            idle.push(buffer);
+    pub(super) async fn take(&self, bytes: u64) -> Result<StagingBuffer> {
+        let idle = self.idle.lock().pop();
+        let too_small = match idle {
+            Some(buffer) if buffer.size() >= bytes => return Ok(buffer),
+            other => other,
+        };
+        let rounded = if bytes < STAGE_BYTES { bytes.next_power_of_two() } else { bytes };
+        let (pools, transport) = (self.pools.clone(), self.transport.clone());
+        run_blocking(move || {
+            drop(too_small);
+            let memory = pools.staging_buffer(rounded.max(SMALLEST_BUFFER_BYTES))?;
+            StagingBuffer::register(memory, &*transport)
+        })
+        .await
+    }
+
+    pub(super) async fn give_back(&self, buffer: StagingBuffer) {
+        if self.idle.lock().len() < MAX_IDLE {
+            self.idle.lock().push(buffer);
+        } else {
+            run_blocking(move || drop(buffer)).await;
         }
     }
 }

@@ -14,6 +14,7 @@ use kvrelay_core::{Error, Key, RegionId, RemoteBlockId, Result, ensure, error};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use crate::blocking::run_blocking;
 use crate::secret::Nonce;
 use crate::wire::{Connection, RankRequest, Service};
 
@@ -147,12 +148,16 @@ impl RankServer {
     ) -> Result<()> {
         let total = runs.iter().fold(0, |total: u64, run| total.saturating_add(run.2));
         let pools = self.with_job(lease, |job| Ok(job.pools()))?;
-        let limit = match pools.device() {
-            DeviceKind::Host => SEND_BUFFER_BYTES,
-            _ => DEVICE_SEND_BUFFER_BYTES,
+        let is_host = pools.device() == DeviceKind::Host;
+        let limit = if is_host { SEND_BUFFER_BYTES } else { DEVICE_SEND_BUFFER_BYTES };
+        let allocate = move || {
+            let buffer = pools.copy_buffer(total.min(limit));
+            // A decoder that stops reading must not keep the engine's memory alive.
+            drop(pools);
+            buffer
         };
-        let mut buffer = pools.copy_buffer(total.min(limit))?;
-        drop(pools);
+        // A device's buffer is pinned, and pinning memory can wait for the device.
+        let mut buffer = if is_host { allocate() } else { run_blocking(allocate).await }?;
         while !runs.is_empty() {
             let (mut batch, mut filled) = (Vec::new(), 0);
             while filled < limit
@@ -165,7 +170,7 @@ impl RankServer {
                 batch.push((region, offset, taken));
                 filled += taken;
             }
-            self.with_job(lease, |job| job.read_runs(batch, &mut buffer))?;
+            buffer = self.with_job(lease, |job| job.submit_read_runs(batch, buffer))?.await?;
             connection.write(&buffer[..filled as usize]).await?;
         }
         Ok(())

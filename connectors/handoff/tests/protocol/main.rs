@@ -10,6 +10,7 @@ mod one_sided;
 mod params;
 mod peers;
 mod refusals;
+mod slow_copies;
 
 use kvrelay_testing_handoff::allocations::Counting;
 
