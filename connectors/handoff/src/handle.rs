@@ -8,7 +8,7 @@ use kvrelay_core::{Digests, Key, Result, TransferParams, ensure, error};
 use serde::{Deserialize, Serialize};
 
 use crate::config::HandoffSettings;
-use crate::secret::{Nonce, Purpose, TAG_BYTES};
+use crate::secret::{Nonce, TAG_BYTES, TagPurpose};
 use crate::wire::{Address, VERSION, is_loopback, limits};
 
 /// The longest `kvrelay_handle`. The field holds a handle from each handoff connector of the
@@ -106,7 +106,7 @@ impl Handle {
     }
 
     fn sign_body(mut bytes: Vec<u8>, settings: &HandoffSettings) -> String {
-        bytes.extend(settings.secrets.tags(Purpose::Handle, &bytes)[0]);
+        bytes.extend(settings.secrets.tags(TagPurpose::Handle, &bytes)[0]);
         format!("v{VERSION}.{}", URL_SAFE_NO_PAD.encode(bytes))
     }
 
@@ -166,7 +166,7 @@ impl Handle {
         );
         let bytes = URL_SAFE_NO_PAD.decode(encoded).map_err(|_| malformed())?;
         let (body, tag) = bytes.split_last_chunk::<TAG_BYTES>().ok_or_else(malformed)?;
-        let signed = settings.secrets.signer(Purpose::Handle, body, tag).is_some();
+        let signed = settings.secrets.signer(TagPurpose::Handle, body, tag).is_some();
         ensure!(
             signed,
             Protocol,

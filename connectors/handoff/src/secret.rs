@@ -16,7 +16,7 @@ const MAX_FILE_BYTES: u64 = 64 << 10;
 /// What a tag authenticates. The purpose is hashed into the tag, so that a tag for one purpose
 /// cannot be replayed for another.
 #[derive(Clone, Copy)]
-pub(crate) enum Purpose {
+pub(crate) enum TagPurpose {
     Handle,
     Client,
     Server,
@@ -57,7 +57,7 @@ impl Secrets {
     }
 
     /// The tag of `message` under each secret, the signing one first.
-    pub(crate) fn tags(&self, purpose: Purpose, message: &[u8]) -> [[u8; TAG_BYTES]; 2] {
+    pub(crate) fn tags(&self, purpose: TagPurpose, message: &[u8]) -> [[u8; TAG_BYTES]; 2] {
         self.keys.map(|key| {
             blake3::Hasher::new_keyed(&key)
                 .update(&[purpose as u8])
@@ -69,7 +69,7 @@ impl Secrets {
 
     /// Returns the index of the secret that made `tag`, if either did. The comparison takes
     /// constant time.
-    pub(crate) fn signer(&self, purpose: Purpose, message: &[u8], tag: &[u8]) -> Option<usize> {
+    pub(crate) fn signer(&self, purpose: TagPurpose, message: &[u8], tag: &[u8]) -> Option<usize> {
         self.tags(purpose, message).into_iter().position(|ours| blake3::Hash::from(ours) == *tag)
     }
 }
@@ -136,7 +136,9 @@ mod tests {
             [old.to_owned(), format!("{old}\n{new}"), format!("{new}\n{old}"), new.to_owned()]
                 .map(|text| secrets(&text));
         let accepts = |reader: &Secrets, writer: &Secrets| {
-            reader.signer(Purpose::Handle, b"m", &writer.tags(Purpose::Handle, b"m")[0]).is_some()
+            reader
+                .signer(TagPurpose::Handle, b"m", &writer.tags(TagPurpose::Handle, b"m")[0])
+                .is_some()
         };
         assert!(
             stages

@@ -12,7 +12,7 @@ use super::limits::{self, MAX_REPLY_BYTES};
 use super::network::Stream;
 use super::{Refusal, VERSION};
 use crate::blocking::run_blocking;
-use crate::secret::{Nonce, Purpose, Secrets, TAG_BYTES};
+use crate::secret::{Nonce, Secrets, TAG_BYTES, TagPurpose};
 
 const MAGIC: [u8; 8] = *b"kvrelay\0";
 const READ_BUFFER_BYTES: usize = 32 << 10;
@@ -31,11 +31,11 @@ impl Connection {
     pub(crate) async fn as_client(mut stream: Stream, secrets: &Secrets) -> Result<Self> {
         let (ours, theirs) = greet(&mut stream).await?;
         let challenge = [ours.0, theirs.0].concat();
-        let proofs = secrets.tags(Purpose::Client, &challenge);
+        let proofs = secrets.tags(TagPurpose::Client, &challenge);
         stream.write_all(proofs.as_flattened()).await.map_err(connection_error)?;
         let proof = read_array::<TAG_BYTES>(&mut stream).await?;
         ensure!(
-            secrets.signer(Purpose::Server, &challenge, &proof).is_some(),
+            secrets.signer(TagPurpose::Server, &challenge, &proof).is_some(),
             Incompatible,
             "the peer has another shared secret"
         );
@@ -48,8 +48,8 @@ impl Connection {
         let proofs = read_array::<{ 2 * TAG_BYTES }>(&mut stream).await?;
         let shared = proofs
             .chunks(TAG_BYTES)
-            .find_map(|proof| secrets.signer(Purpose::Client, &challenge, proof));
-        let proof = shared.map(|secret| secrets.tags(Purpose::Server, &challenge)[secret]);
+            .find_map(|proof| secrets.signer(TagPurpose::Client, &challenge, proof));
+        let proof = shared.map(|secret| secrets.tags(TagPurpose::Server, &challenge)[secret]);
         stream.write_all(&proof.unwrap_or_default()).await.map_err(connection_error)?;
         ensure!(shared.is_some(), Incompatible, "the peer has another shared secret");
         Ok(Self::new(stream))

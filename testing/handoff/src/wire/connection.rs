@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
-use super::{Purpose, Refusal, TAG_BYTES, decode, encode, encode_ok, tag};
+use super::{Refusal, TAG_BYTES, TagPurpose, decode, encode, encode_ok, tag};
 
 /// The magic, and version 1.
 const HEADER: &[u8; 12] = b"kvrelay\0\0\0\0\x01";
@@ -37,10 +37,10 @@ impl Connection {
     pub async fn as_client(mut stream: Stream, secret: &str) -> io::Result<Self> {
         let challenge = [NONCE, exchange_greetings(&mut stream).await?].concat();
         // A client sends a proof for each of the two secrets that it may have during a rotation.
-        stream.write_all([tag(secret, Purpose::Client, &challenge); 2].as_flattened()).await?;
+        stream.write_all([tag(secret, TagPurpose::Client, &challenge); 2].as_flattened()).await?;
         let mut proof = [0; TAG_BYTES];
         stream.read_exact(&mut proof).await?;
-        if proof != tag(secret, Purpose::Server, &challenge) {
+        if proof != tag(secret, TagPurpose::Server, &challenge) {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         Ok(Self(stream))
@@ -50,8 +50,8 @@ impl Connection {
         let challenge = [exchange_greetings(&mut stream).await?, NONCE].concat();
         let mut proofs = [0; 2 * TAG_BYTES];
         stream.read_exact(&mut proofs).await?;
-        assert_eq!(proofs[..TAG_BYTES], tag(secret, Purpose::Client, &challenge));
-        stream.write_all(&tag(secret, Purpose::Server, &challenge)).await?;
+        assert_eq!(proofs[..TAG_BYTES], tag(secret, TagPurpose::Client, &challenge));
+        stream.write_all(&tag(secret, TagPurpose::Server, &challenge)).await?;
         Ok(Self(stream))
     }
 

@@ -7,7 +7,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use kvrelay_core::{Key, TransferParams};
 use serde::{Deserialize, Serialize};
 
-use super::{Nonce, Purpose, TAG_BYTES, decode, encode, tag};
+use super::{Nonce, TAG_BYTES, TagPurpose, decode, encode, tag};
 
 const PREFIX: &str = "v1.";
 
@@ -46,7 +46,7 @@ impl Handle {
 
 /// Signs any bytes as the body of a handle.
 pub fn sign_body(mut body: Vec<u8>, secret: &str) -> String {
-    body.extend(tag(secret, Purpose::Handle, &body));
+    body.extend(tag(secret, TagPurpose::Handle, &body));
     format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(body))
 }
 

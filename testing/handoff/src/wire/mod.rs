@@ -24,7 +24,7 @@ pub const TCP_CONNECTOR: &str = "TcpConnector";
 const MAX_NESTING: usize = 32;
 
 #[derive(Clone, Copy)]
-enum Purpose {
+enum TagPurpose {
     Handle = 0,
     Client = 1,
     Server = 2,
@@ -35,7 +35,7 @@ pub fn key_of(secret: &str) -> [u8; 32] {
     blake3::derive_key("kvrelay handoff v1 shared secret", secret.as_bytes())
 }
 
-fn tag(secret: &str, purpose: Purpose, message: &[u8]) -> [u8; TAG_BYTES] {
+fn tag(secret: &str, purpose: TagPurpose, message: &[u8]) -> [u8; TAG_BYTES] {
     blake3::keyed_hash(&key_of(secret), &[&[purpose as u8], message].concat()).into()
 }
 
