@@ -202,7 +202,7 @@ pub(crate) fn soak(soak: &Soak) -> String {
     let memory = soak
         .resident_bytes
         .iter()
-        .map(|[half, end]| format!("{} to {}", HumanBytes(*half), HumanBytes(*end)));
+        .map(|[start, end]| format!("{} to {}", HumanBytes(*start), HumanBytes(*end)));
     lines.push(format!("{:24}{}", "memory in each setup", memory.collect::<Vec<_>>().join(", ")));
     lines.push(
         soak.failure

@@ -16,7 +16,7 @@ const MAX_BYTES: u64 = 4 << 20;
 struct Folder(TempDir);
 
 impl Folder {
-    /// Its store has the four chunks of text 1, and a file that is not kvrelay's.
+    /// Makes a store with the four chunks of text 1, and a file that is not kvrelay's.
     fn with_a_store() -> Self {
         let folder = Self(TempDir::new().unwrap());
         assert_eq!(folder.loaded(1, None), 0);

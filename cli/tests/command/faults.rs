@@ -39,8 +39,8 @@ fn replicas_end_when_their_run_is_killed() {
     command.env("KVRELAY_LOG", "kvrelay_handoff=debug").stderr(Stdio::piped());
     let mut run = command.spawn().unwrap();
 
-    // Only replicas log on this filter, first when the restart breaks a connection. They share
-    // the pipe, so it ends when the last of them has.
+    // With this filter only replicas log, first when the restart breaks a connection. They share
+    // the pipe, so it closes when the last of them has exited.
     let mut log = BufReader::new(run.stderr.take().unwrap()).lines();
     let first_line = log.next();
     run.kill().unwrap();

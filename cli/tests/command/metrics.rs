@@ -48,7 +48,7 @@ impl Scrape {
         })
     }
 
-    /// Of the series that have these values among their labels.
+    /// The sum of the series that have these values among their labels.
     fn sum(&self, metric: &str, values: &[&str]) -> u64 {
         let wanted = |labels: &BTreeMap<_, &str>| {
             values.iter().all(|value| labels.values().any(|each| each == value))
@@ -125,7 +125,7 @@ fn the_last_scrape_equals_the_report_and_the_manual() {
     }
     assert_eq!(Vec::from_iter(counters.keys()), ["load_microseconds"], "these have no metric");
 
-    // None of that is 0 = 0.
+    // The comparisons above would also pass if both sides were 0.
     assert_eq!(scrape.sum("kvrelay_loaded_bytes_total", &[]), number(&report, "/bytes_verified"));
     for connector in ["OffloadingConnector", "StoreConnector"] {
         for metric in [

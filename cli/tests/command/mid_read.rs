@@ -26,7 +26,7 @@ const PATHS: &[Path] = &[
     ("NixlConnector", "tcp", true),
 ];
 
-/// They run side by side, since they mostly wait.
+/// The runs go in parallel, since they mostly wait.
 fn on_every_path(test: impl Fn(Path) + Sync) {
     std::thread::scope(|scope| {
         for path in PATHS {
@@ -142,7 +142,7 @@ fn a_killed_decoder_s_claim_lapses_and_frees_the_prefiller_s_blocks() {
 
         // The other decoder took the request over under the same lease, and released its own claim.
         assert_figures(&report, &[(connector, 3 * 99)], 3, 3 * LOADED_BYTES);
-        // So it was the dead one's that kept the lease, and only until it lapsed.
+        // So the dead decoder's claim kept the lease, and only until that claim expired.
         let counts = ["/counters/leases_granted", "/leases_expired", "/failed_loads"];
         assert_eq!(counts.map(|count| number(&report, count)), [3, 1, 0], "{report:#}");
         // The rest of the run takes well under a second, and this leaves it room on a busy machine.

@@ -43,7 +43,7 @@ fn connectors(schema: &Value) -> Vec<&str> {
     names.as_array().unwrap().iter().map(|name| name.as_str().unwrap()).collect()
 }
 
-/// The least config that names `connector`.
+/// The smallest config that names `connector`.
 fn least(connector: &str) -> Value {
     let extra = match connector {
         "MultiConnector" => json!({"connectors": [{"kv_connector": "TcpConnector"}]}),
@@ -152,12 +152,12 @@ fn the_examples_fit_the_scenario_schema_and_a_typo_does_not() {
     assert!(validate(&with(example("churn", "TcpConnector"), stack, json!("Tcp"))).is_err());
 }
 
-/// What is said of a key that is left out.
+/// What the manual says about a key that is left out.
 #[derive(Debug, PartialEq)]
 enum Absent {
     Refused,
     Is(Value),
-    /// Nothing, or something that depends on the place.
+    /// No default, or one that depends on where the key stands.
     Varies,
 }
 

@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 
 use crate::harness::{Folder, Outcome, TRANSPORTS, example, number, with};
 
-/// All the secrets here have it, so any of them shows, even cut short.
+/// Every secret in this test contains this, so a leak of any of them shows, even if it is cut
+/// short.
 const MARK: &str = "s3cr3t";
 const SECRET: &str = "s3cr3t-that-both-engines-know";
 

@@ -19,7 +19,7 @@ const WORKLOAD: [(u32, &str, u32, usize, usize); 6] = [
     (36, "aborted", 2, 13, 3),
     (37, "after", 4, 9, 3),
 ];
-/// The step in which what happens once, happens.
+/// The step in which a one-time flaw happens.
 const ONCE: u32 = 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,7 +86,7 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    /// Its clock stands still.
+    /// Starts the engine, with a clock that stands still.
     pub(crate) fn new(stack: Stack, quirk: Option<Quirk>) -> Self {
         let clock = ManualClock::default();
         let stack = stack.with_clock(clock.clone());

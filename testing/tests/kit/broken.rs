@@ -12,7 +12,8 @@ use crate::shared_memory::Flaw::*;
 use crate::wrapper::Flaw::*;
 use crate::{dense_tier_by_name, handoff, store, tier, transport};
 
-/// A leak or a hang shows only when the kit's patience ends, and it shrinks for as long.
+/// Short, because a leak or a hang shows only when the kit's patience ends, and shrinking the
+/// events takes as long again.
 const SHORT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(crate) fn failure(kit: &Kit, case: &str) -> Failure {

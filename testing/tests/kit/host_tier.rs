@@ -100,7 +100,7 @@ type EntryKey = (u64, GroupId);
 
 #[derive(Clone)]
 struct Entry {
-    /// Each clone outside the index is a pin.
+    /// Each clone outside the index pins the entry.
     place: Arc<Place>,
     bytes: u64,
     ready: bool,
@@ -110,7 +110,7 @@ struct Index {
     flaw: Option<Flaw>,
     cache: CacheSpec,
     link: Link,
-    /// Of all ranks.
+    /// Summed over all ranks.
     packings: Vec<Vec<Packing>>,
     entries: HashMap<EntryKey, Entry>,
     oldest_first: VecDeque<EntryKey>,
