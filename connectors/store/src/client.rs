@@ -24,12 +24,12 @@ pub(crate) trait Caller: Sync {
     fn count(&self, counter: &str, amount: u64);
 
     /// Resolves when the answer is no longer wanted.
-    fn called_off(&self) -> impl Future<Output = ()> + Send;
+    fn cancelled(&self) -> impl Future<Output = ()> + Send;
 
     /// After a timeout, calls are skipped for `retry_after`. A caller that returns its start time
     /// here is exempt if it started after that timeout. Loads do so, because the scheduler has
     /// already promised their tokens to a request.
-    fn insists_since(&self) -> Option<Instant> {
+    fn ignores_backoff_since(&self) -> Option<Instant> {
         None
     }
 
@@ -186,7 +186,7 @@ impl Client {
         // wait for its own timeout in turn.
         let skips_call = |timeout: Instant| {
             time::now() < timeout + self.retry_after
-                && caller.insists_since().is_none_or(|began| began < timeout)
+                && caller.ignores_backoff_since().is_none_or(|began| began < timeout)
         };
         if self.last_timeout.lock().is_some_and(skips_call) {
             caller.count("store_calls_skipped", 1);
@@ -203,7 +203,7 @@ impl Client {
         };
         let answer = tokio::select! {
             biased;
-            () = caller.called_off() => return Err(error!(Stopped, "the work was cancelled")),
+            () = caller.cancelled() => return Err(error!(Stopped, "the work was cancelled")),
             answer = AssertUnwindSafe(call).catch_unwind() => Ok(answer),
             deadline = overdue => Err(deadline),
         };
@@ -278,7 +278,7 @@ mod tests {
     impl Caller for () {
         fn count(&self, _: &str, _: u64) {}
 
-        fn called_off(&self) -> impl Future<Output = ()> + Send {
+        fn cancelled(&self) -> impl Future<Output = ()> + Send {
             std::future::pending()
         }
     }

@@ -7,7 +7,7 @@ use kvrelay_core::{Result, ensure, error};
 
 use crate::{BlockStore, Read};
 
-/// Work on so few bytes is over before another thread would have begun it.
+/// Checking or copying up to this many bytes is quicker than handing the work to another thread.
 pub(crate) const INLINE_BYTES: u64 = 512 << 10;
 /// The size of each `get` in [`Delivery::by_small_gets`]. Much smaller ones would lose more time to
 /// calls and thread switches than they save.
@@ -41,7 +41,8 @@ impl Delivery {
 
     /// Answers the first of [`reads`](Self::reads), as [`BlockStore::get`] would.
     ///
-    /// It blocks while the bytes are checked and copied, so call it off the runtime's threads.
+    /// It keeps the thread busy while it checks and copies the bytes, so call it off the runtime's
+    /// threads.
     pub fn answer(&mut self, bytes: Option<&[u8]>) {
         if self.reads.next().is_some() && (self.receive)(bytes).is_break() {
             self.reads = vec::IntoIter::default();
@@ -68,9 +69,9 @@ impl Delivery {
             let hand_over = move || get.hand_over(&answers, self);
             self = match bytes <= INLINE_BYTES {
                 true => hand_over(),
-                false => tokio::task::spawn_blocking(hand_over)
-                    .await
-                    .map_err(|cause| error!(Unavailable, "an answer was not taken: {cause}"))?,
+                false => tokio::task::spawn_blocking(hand_over).await.map_err(|cause| {
+                    error!(Unavailable, "an answer was not taken").with_source(cause)
+                })?,
             };
             if self.reads().is_empty() {
                 break;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kvrelay_core::Result;
 
 use crate::directory::{self, Directory, Obstacle};
-use crate::format::{Found, Header, Object, PREAMBLE_BYTES, is_ours};
+use crate::format::{Header, Object, PREAMBLE_BYTES, ParsedHeader, is_ours};
 use crate::{BlockStore, Location, ObjectInfo, ObjectName, Read};
 
 /// The state of one stored object, as [`Inventory::check`] finds it.
@@ -79,10 +79,10 @@ impl Inventory {
         let bytes = self.store.get(&[Read::new(name, 0..u64::MAX)]).await?.pop().flatten();
         let Some(bytes) = bytes else { return Ok(Condition::Gone) };
         Ok(match Header::parse(name, &bytes) {
-            Found::Header(header) if Object::new(name, &header).is_sound(&bytes) => {
+            ParsedHeader::Header(header) if Object::new(name, &header).is_sound(&bytes) => {
                 Condition::Sound
             }
-            Found::Newer => Condition::Newer,
+            ParsedHeader::Newer => Condition::Newer,
             _ if is_ours(&bytes) => Condition::Damaged,
             _ => Condition::Foreign,
         })

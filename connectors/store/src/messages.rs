@@ -9,15 +9,15 @@ use crate::format::{Classes, Entry};
 
 /// What the scheduler tells the ranks when it attaches. It is the only message outside a job.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Briefing {
+pub(crate) struct WorkerSetup {
     pub(crate) classes: Classes,
-    /// Cache events are on, so jobs must report the objects that are [gone](Note::Gone).
-    pub(crate) tells_of_losses: bool,
+    /// Cache events are on, so jobs must report the objects that are [gone](JobNote::Gone).
+    pub(crate) report_missing: bool,
 }
 
 /// What a job reports to the scheduler, whether it succeeds or fails.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Note {
+pub(crate) enum JobNote {
     /// The names of objects that it evicted, or found missing or damaged.
     Gone(Vec<[u8; 32]>),
     /// The heads of entries with a damaged object that the job could not delete.
@@ -42,7 +42,7 @@ pub(crate) struct SaveOrder {
     pub(crate) entry: Entry,
     /// The entry that the lookup found under the same head, if an engine with other ranks wrote it
     /// and so split it into objects differently.
-    pub(crate) rival: Option<Entry>,
+    pub(crate) existing: Option<Entry>,
     /// The names of its marks, if it is a snapshot.
     pub(crate) marks: Vec<[u8; 32]>,
 }

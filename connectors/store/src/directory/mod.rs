@@ -103,9 +103,9 @@ impl Directory {
             let _permit = permit;
             work(&files)
         });
-        done.await
-            .unwrap_or_else(|cause| Err(cause.into()))
-            .map_err(|cause| error!(Unavailable, "`{}`: {cause}", self.files.root.display()))
+        done.await.unwrap_or_else(|cause| Err(cause.into())).map_err(|cause| {
+            error!(Unavailable, "`{}`", self.files.root.display()).with_source(cause)
+        })
     }
 }
 

@@ -8,7 +8,7 @@ use kvrelay_core::geometry::{CacheLayout, Content, Holding};
 use kvrelay_core::{GroupId, Key, RankId, Result, Retention, TokenRanges, ensure, error};
 use serde::{Deserialize, Serialize};
 
-use super::{Digest, Header, Run};
+use super::{Digest, Header, RowRun};
 use crate::ObjectName;
 
 /// The classes of an engine. Its scheduler and its ranks number them alike.
@@ -47,7 +47,7 @@ fn part_order(content: &Content) -> (&str, u32, (usize, &str)) {
 
 /// Where one rank has a part in its cache.
 #[derive(Clone, Debug)]
-pub(crate) struct Place {
+pub(crate) struct PartLocation {
     pub(crate) holding: usize,
     pub(crate) group: GroupId,
     pub(crate) rows: Range<u32>,
@@ -65,7 +65,7 @@ pub(crate) struct Class {
     /// This engine's groups that have the layers.
     pub(crate) groups: Vec<GroupId>,
     /// How this engine's ranks divide the rows among an entry's objects.
-    pub(super) runs: Vec<Run>,
+    pub(super) runs: Vec<RowRun>,
     /// The rank that writes each of those objects.
     pub(crate) writers: Vec<RankId>,
 }
@@ -115,18 +115,18 @@ impl Class {
     }
 
     /// For each part, where a rank with `holdings` has it.
-    pub(crate) fn places(&self, holdings: &[Holding]) -> Vec<Option<Place>> {
-        let mut places = vec![None; self.parts.len()];
+    pub(crate) fn locations(&self, holdings: &[Holding]) -> Vec<Option<PartLocation>> {
+        let mut locations = vec![None; self.parts.len()];
         for (holding, Holding { content, group, shards, .. }) in holdings.iter().enumerate() {
             let order = part_order(content);
             if let Ok(at) =
                 self.parts.binary_search_by(|part| part_order(&part.content).cmp(&order))
             {
                 let rows = self.parts[at].rows_of(shards);
-                places[at] = Some(Place { holding, group: *group, rows });
+                locations[at] = Some(PartLocation { holding, group: *group, rows });
             }
         }
-        places
+        locations
     }
 
     /// Assigns each row to the first rank that has it, so that replicated KV is stored once.
@@ -134,8 +134,9 @@ impl Class {
         let mut assigned = vec![TokenRanges::default(); self.parts.len()];
         for (rank, holdings) in (0..).map(RankId::new).zip(ranks) {
             let (object, before) = (self.writers.len() as u32, self.runs.len());
-            for ((part, place), assigned) in (0..).zip(self.places(holdings)).zip(&mut assigned) {
-                let Some(Place { rows, .. }) = place else { continue };
+            for ((part, place), assigned) in (0..).zip(self.locations(holdings)).zip(&mut assigned)
+            {
+                let Some(PartLocation { rows, .. }) = place else { continue };
                 let mut new: TokenRanges = [rows.clone()].into_iter().collect();
                 for old in assigned.iter() {
                     new.remove(old);
@@ -146,7 +147,7 @@ impl Class {
                         Some(run) if run.parts.end == part && run.rows == rows => {
                             run.parts.end += 1
                         }
-                        _ => self.runs.push(Run { object, parts: part..part + 1, rows }),
+                        _ => self.runs.push(RowRun { object, parts: part..part + 1, rows }),
                     }
                 }
             }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::class::layer_order;
-use super::{Class, Digest, Header, Object, Run};
+use super::{Class, Digest, Header, Object, RowRun};
 use crate::ObjectName;
 
 /// One class's KV for a chunk or a snapshot, and how the engine that wrote it divided it into
@@ -14,7 +14,7 @@ use crate::ObjectName;
 pub(crate) struct Entry {
     head: [u8; 32],
     pub(crate) tokens: Range<u32>,
-    runs: Vec<Run>,
+    runs: Vec<RowRun>,
 }
 
 /// One row in an object's body.
@@ -109,7 +109,7 @@ impl Entry {
     fn has_each_row_once(&self, class: &Class) -> bool {
         let mut held = vec![Vec::new(); class.parts.len()];
         let mut allowed = 0..=0;
-        for Run { object, parts, rows } in &self.runs {
+        for RowRun { object, parts, rows } in &self.runs {
             match held.get_mut(parts.start as usize..parts.end as usize) {
                 Some(parts)
                     if allowed.contains(object) && !parts.is_empty() && !rows.is_empty() =>

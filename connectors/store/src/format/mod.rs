@@ -11,10 +11,12 @@ mod entry;
 pub(crate) mod marks;
 mod object;
 
-pub(crate) use class::{Class, Classes, Place};
+pub(crate) use class::{Class, Classes, PartLocation};
 pub(crate) use digest_record::digest_record;
 pub(crate) use entry::{Entry, StoredRow};
-pub(crate) use object::{Found, Header, MAX_HEADER_BYTES, Object, PREAMBLE_BYTES, Run, is_ours};
+pub(crate) use object::{
+    Header, MAX_HEADER_BYTES, Object, PREAMBLE_BYTES, ParsedHeader, RowRun, is_ours,
+};
 
 use crate::ObjectName;
 

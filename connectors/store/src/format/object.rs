@@ -23,7 +23,7 @@ pub(crate) const MAX_HEADER_BYTES: u64 = 1 << 20;
 /// Says that the entry's object number `object` has the same range of `rows` of each of some
 /// adjacent `parts`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Run {
+pub(crate) struct RowRun {
     pub(super) object: u32,
     pub(super) parts: Range<u32>,
     pub(super) rows: Range<u32>,
@@ -37,15 +37,15 @@ pub(crate) struct Header {
     pub(super) tokens: Range<u32>,
     pub(super) body_bytes: u64,
     /// The runs of all the entry's objects, so that any one header describes the whole entry.
-    pub(super) runs: Vec<Run>,
+    pub(super) runs: Vec<RowRun>,
 }
 
 /// The result of parsing the first bytes of an object.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Found {
+pub(crate) enum ParsedHeader {
     Header(Header),
     /// The header is longer than the bytes that were read.
-    Cut,
+    Incomplete,
     Newer,
     Damaged,
 }
@@ -54,23 +54,23 @@ impl Header {
     pub(super) const MAX_RUNS: usize =
         (MAX_HEADER_BYTES as usize - FIXED_BYTES - SUM_BYTES) / RUN_BYTES;
 
-    pub(crate) fn parse(name: ObjectName, bytes: &[u8]) -> Found {
+    pub(crate) fn parse(name: ObjectName, bytes: &[u8]) -> ParsedHeader {
         let word = |at: usize| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
         match word(MAGIC.len()).filter(|version| bytes.starts_with(&preamble(*version))) {
             Some(VERSION) => {}
-            Some(version) if version > VERSION => return Found::Newer,
-            _ => return Found::Damaged,
+            Some(version) if version > VERSION => return ParsedHeader::Newer,
+            _ => return ParsedHeader::Damaged,
         }
         let lengths = FIXED_BYTES + SUM_BYTES..=MAX_HEADER_BYTES as usize;
         let len = word(PREAMBLE_BYTES).map(|len| len as usize).filter(|len| lengths.contains(len));
-        let Some(len) = len else { return Found::Damaged };
-        let Some(stored) = bytes.get(..len) else { return Found::Cut };
+        let Some(len) = len else { return ParsedHeader::Damaged };
+        let Some(stored) = bytes.get(..len) else { return ParsedHeader::Incomplete };
 
         let word = |at: usize| word(at).unwrap_or(0);
         let run = |run: usize| {
             let [object, first_part, end_part, first_row, end_row] =
                 std::array::from_fn(|field| word(FIXED_BYTES + run * RUN_BYTES + field * 4));
-            Run { object, parts: first_part..end_part, rows: first_row..end_row }
+            RowRun { object, parts: first_part..end_part, rows: first_row..end_row }
         };
         let header = Self {
             index: word(20),
@@ -78,7 +78,11 @@ impl Header {
             body_bytes: u64::from(word(32)) | u64::from(word(36)) << 32,
             runs: (0..(len - lengths.start()) / RUN_BYTES).map(run).collect(),
         };
-        if header.encode(name) == stored { Found::Header(header) } else { Found::Damaged }
+        if header.encode(name) == stored {
+            ParsedHeader::Header(header)
+        } else {
+            ParsedHeader::Damaged
+        }
     }
 
     /// The encoded fields between the header's length and its checksum.
@@ -86,7 +90,7 @@ impl Header {
         let Self { index, tokens, body_bytes, runs } = self;
         let fixed =
             [*index, tokens.start, tokens.end, *body_bytes as u32, (body_bytes >> 32) as u32];
-        let runs = runs.iter().flat_map(|Run { object, parts, rows }| {
+        let runs = runs.iter().flat_map(|RowRun { object, parts, rows }| {
             [*object, parts.start, parts.end, rows.start, rows.end]
         });
         fixed.into_iter().chain(runs).flat_map(u32::to_le_bytes).collect()
@@ -109,7 +113,7 @@ pub(crate) fn is_ours(bytes: &[u8]) -> bool {
     let wrong = start.iter().zip(MAGIC).filter(|(found, right)| found != right).count();
     // Allow for one damaged byte in a complete magic, and for the zeros that a power cut leaves.
     let has_our_magic = wrong <= start.len() / MAGIC.len() || start.iter().all(|byte| *byte == 0);
-    has_our_magic && Header::parse(ObjectName::PROBE, bytes) != Found::Newer
+    has_our_magic && Header::parse(ObjectName::PROBE, bytes) != ParsedHeader::Newer
 }
 
 /// The preamble has its own checksum. Without it, a flipped bit in the version could look like a
@@ -163,9 +167,9 @@ impl Object {
     pub(crate) fn blank(&self) -> Result<Vec<u8>> {
         let (mut bytes, size) = (Vec::new(), usize::try_from(self.size()).unwrap_or(usize::MAX));
         // `vec!` would abort the engine when memory runs out.
-        bytes
-            .try_reserve_exact(size)
-            .map_err(|cause| error!(Unavailable, "cannot allocate {size} bytes: {cause}"))?;
+        bytes.try_reserve_exact(size).map_err(|cause| {
+            error!(Unavailable, "cannot allocate {size} bytes").with_source(cause)
+        })?;
         bytes.extend(&self.header);
         bytes.resize(size, 0);
         Ok(bytes)
@@ -182,19 +186,19 @@ impl Object {
     }
 
     /// Whether `bytes` start with this object's header.
-    pub(crate) fn heads(&self, bytes: &[u8]) -> bool {
+    pub(crate) fn matches_header(&self, bytes: &[u8]) -> bool {
         bytes.starts_with(&self.header)
     }
 
     /// Whether `bytes` start with the whole object, undamaged.
     pub(crate) fn is_sound(&self, bytes: &[u8]) -> bool {
         let body = bytes.get(self.body_start() as usize..self.size() as usize);
-        body.is_some_and(|body| self.vouches_for(bytes, &(0..self.body_bytes), body))
+        body.is_some_and(|body| self.verifies(bytes, &(0..self.body_bytes), body))
     }
 
     /// Whether `front` is this object's header and checksums, and `bytes` match the checksums for
     /// `range` of its body. The range must consist of whole segments.
-    pub(crate) fn vouches_for(&self, front: &[u8], range: &Range<u64>, bytes: &[u8]) -> bool {
+    pub(crate) fn verifies(&self, front: &[u8], range: &Range<u64>, bytes: &[u8]) -> bool {
         let first = range.start / SEGMENT_BYTES;
         let Some(table) = front.strip_prefix(&self.header[..]) else { return false };
         let mut table = table.chunks(SUM_BYTES).skip(first as usize);
@@ -223,7 +227,7 @@ mod tests {
     const NAME: ObjectName = ObjectName::from_bytes([7; 32]);
 
     fn sample(body_bytes: u64) -> (Header, Object, Vec<u8>) {
-        let runs = vec![Run { object: 0, parts: 0..2, rows: 0..4 }];
+        let runs = vec![RowRun { object: 0, parts: 0..2, rows: 0..4 }];
         let header = Header { index: 0, tokens: 256..512, body_bytes, runs };
         let object = Object::new(NAME, &header);
         let bytes = object.build(|body| {
@@ -237,13 +241,16 @@ mod tests {
     fn every_flipped_bit_and_every_cut_is_damage() {
         let (header, object, bytes) = sample(40);
         assert!(object.is_sound(&bytes));
-        assert_eq!(Header::parse(NAME, &bytes), Found::Header(header));
-        assert_eq!(Header::parse(ObjectName::from_bytes([8; 32]), &bytes), Found::Damaged);
+        assert_eq!(Header::parse(NAME, &bytes), ParsedHeader::Header(header));
+        assert_eq!(Header::parse(ObjectName::from_bytes([8; 32]), &bytes), ParsedHeader::Damaged);
         for bit in 0..bytes.len() * 8 {
             let mut flipped = bytes.clone();
             flipped[bit / 8] ^= 1 << (bit % 8);
             assert!(!object.is_sound(&flipped) && !object.is_sound(&bytes[..bit / 8]), "bit {bit}");
-            let refused = matches!(Header::parse(NAME, &flipped), Found::Damaged | Found::Cut);
+            let refused = matches!(
+                Header::parse(NAME, &flipped),
+                ParsedHeader::Damaged | ParsedHeader::Incomplete
+            );
             assert_eq!(refused, bit / 8 < object.header.len(), "bit {bit}");
         }
     }
@@ -254,10 +261,10 @@ mod tests {
         let front = object.read_front().slice(&bytes);
         let range = object.whole_segments(&(2 * SEGMENT_BYTES + 1..3 * SEGMENT_BYTES + 1));
         assert_eq!(range, 2 * SEGMENT_BYTES..3 * SEGMENT_BYTES + 5);
-        assert!(object.vouches_for(front, &range, object.read_body(&range).slice(&bytes)));
+        assert!(object.verifies(front, &range, object.read_body(&range).slice(&bytes)));
 
         let (mut swapped, first) = (front.to_vec(), 0..SEGMENT_BYTES);
         swapped[object.header.len()..].rotate_left(SUM_BYTES);
-        assert!(!object.vouches_for(&swapped, &first, object.read_body(&first).slice(&bytes)));
+        assert!(!object.verifies(&swapped, &first, object.read_body(&first).slice(&bytes)));
     }
 }

@@ -10,7 +10,7 @@ use kvrelay_core::{CacheSpec, Coverage};
 use super::lookup::StoreLookup;
 use super::search::{EntryAddress, FoundEntry, Keys, Searcher};
 use crate::format::{Class, Entry};
-use crate::orders::SaveOrder;
+use crate::messages::SaveOrder;
 
 /// What one attempt of a request has found in the store, loaded and saved.
 #[derive(Default)]
@@ -47,7 +47,7 @@ impl Attempt {
         let points = self.points.advance(request, computed, available, cache, chunk);
         let order = |point: u32, index: usize| {
             let (class, namespace) = (&searcher.classes[index], searcher.namespace);
-            let rival =
+            let existing =
                 match self.lookup.as_ref().and_then(|lookup| lookup.found.get(&(point, index))) {
                     None => None,
                     Some(FoundEntry::Whole(entry)) if self.needs_check((point, index)) => {
@@ -60,7 +60,7 @@ impl Attempt {
             let entry = Entry::ours(class, class.head(namespace, request.key(point)?), tokens);
             Some(SaveOrder {
                 class: index,
-                rival: rival.filter(|rival| **rival != entry).cloned(),
+                existing: existing.filter(|existing| **existing != entry).cloned(),
                 marks: marks.iter().map(|name| *name.as_bytes()).collect(),
                 entry,
             })

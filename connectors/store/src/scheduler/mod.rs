@@ -33,7 +33,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::ObjectName;
 use crate::client::Client;
 use crate::format::Class;
-use crate::orders::{Briefing, LoadOrder, Note, SaveOrder};
+use crate::messages::{JobNote, LoadOrder, SaveOrder, WorkerSetup};
 
 /// The most saves that may be unfinished. The driver limits only the blocks that saves pin, and any
 /// number of saves may pin the same blocks.
@@ -145,8 +145,10 @@ impl StoreScheduler {
 impl SchedulerConnector for StoreScheduler {
     fn attach(&mut self, layout: &CacheLayout, _: &[Payload]) -> Result<()> {
         self.searcher.classes = Class::all_of(layout, self.searcher.chunk)?;
-        let (classes, tells_of_losses) = (self.searcher.classes.clone(), self.tracker.is_some());
-        self.searcher.link().tell_workers(Payload::encode(&Briefing { classes, tells_of_losses }));
+        let (classes, report_missing) = (self.searcher.classes.clone(), self.tracker.is_some());
+        self.searcher
+            .link()
+            .tell_workers(Payload::encode(&WorkerSetup { classes, report_missing }));
         self.cache = layout.spec().clone();
         Ok(())
     }
@@ -218,13 +220,13 @@ impl SchedulerConnector for StoreScheduler {
         let (mut gone, mut access) = (Vec::new(), done.then_some(Ok(())));
         for note in outcome.notes().iter().flat_map(Payload::decode) {
             match note {
-                Note::Gone(names) => gone.extend(names.into_iter().map(ObjectName::from_bytes)),
-                Note::StillDamaged(heads) => {
+                JobNote::Gone(names) => gone.extend(names.into_iter().map(ObjectName::from_bytes)),
+                JobNote::StillDamaged(heads) => {
                     for head in heads {
                         damaged.insert(ObjectName::from_bytes(head));
                     }
                 }
-                Note::CannotRead(error) => access = Some(Err(error.context("on a rank"))),
+                JobNote::CannotRead(error) => access = Some(Err(error.context("on a rank"))),
             }
         }
         health.job_ended(kind, epoch, access);

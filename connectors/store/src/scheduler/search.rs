@@ -15,7 +15,7 @@ use super::health::Health;
 use super::legacy::{LegacyObjects, LegacyProbe};
 use crate::client::{Caller, Client};
 use crate::format::marks::Stretch;
-use crate::format::{Class, Classes, Entry, Found, Header, MAX_HEADER_BYTES};
+use crate::format::{Class, Classes, Entry, Header, MAX_HEADER_BYTES, ParsedHeader};
 use crate::{ObjectName, Read};
 
 /// Enough for the header of all but the widest engines.
@@ -274,15 +274,15 @@ impl Searcher {
         for ((((point, _), class), head), header) in addresses.into_iter().zip(heads).zip(headers) {
             let content = match header {
                 None => continue,
-                Some(Found::Header(_)) if self.damaged.contains(head) => None,
-                Some(Found::Header(header)) => {
+                Some(ParsedHeader::Header(_)) if self.damaged.contains(head) => None,
+                Some(ParsedHeader::Header(header)) => {
                     Entry::read(&self.classes[class], head, point, header).map(FoundEntry::Whole)
                 }
-                Some(Found::Newer) => {
+                Some(ParsedHeader::Newer) => {
                     self.link.count("objects_newer", 1);
                     Some(FoundEntry::Newer)
                 }
-                Some(Found::Cut | Found::Damaged) => None,
+                Some(ParsedHeader::Incomplete | ParsedHeader::Damaged) => None,
             };
             if !matches!(content, Some(FoundEntry::Whole(_))) {
                 self.note_absent(head);
@@ -299,12 +299,13 @@ impl Searcher {
 
     /// Reads the headers of objects. A header that is longer than the first read is read again with
     /// a larger range.
-    async fn headers(&self, names: &[ObjectName]) -> Result<Vec<Option<Found>>> {
-        let mut headers: Vec<_> = names.iter().map(|_| Some(Found::Cut)).collect();
+    async fn headers(&self, names: &[ObjectName]) -> Result<Vec<Option<ParsedHeader>>> {
+        let mut headers: Vec<_> = names.iter().map(|_| Some(ParsedHeader::Incomplete)).collect();
         let mut len = FIRST_READ_BYTES;
         while len <= MAX_HEADER_BYTES {
-            let cut: Vec<_> =
-                (0..names.len()).filter(|at| headers[*at] == Some(Found::Cut)).collect();
+            let cut: Vec<_> = (0..names.len())
+                .filter(|at| headers[*at] == Some(ParsedHeader::Incomplete))
+                .collect();
             let reads: Vec<_> = cut.iter().map(|at| Read::new(names[*at], 0..len)).collect();
             for (at, bytes) in cut.into_iter().zip(self.get(&reads).await?) {
                 headers[at] = bytes.map(|bytes| Header::parse(names[at], &bytes));
@@ -339,7 +340,7 @@ impl Caller for Searcher {
         self.link.count(counter, amount);
     }
 
-    fn called_off(&self) -> impl Future<Output = ()> + Send {
+    fn cancelled(&self) -> impl Future<Output = ()> + Send {
         self.closed.cancelled()
     }
 }

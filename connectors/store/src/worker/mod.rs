@@ -19,8 +19,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::client::Client;
 use crate::directory::Evictions;
-use crate::format::{Class, Classes, Place, StoredRow};
-use crate::orders::{Briefing, Note, SaveOrder};
+use crate::format::{Class, Classes, PartLocation, StoredRow};
+use crate::messages::{JobNote, SaveOrder, WorkerSetup};
 use crate::{ObjectName, Read};
 
 const CONCURRENT_LOADS: usize = 4;
@@ -32,18 +32,18 @@ struct RankState {
     client: Arc<Client>,
     batch_bytes: u64,
     evictions: Evictions,
-    tells_of_losses: bool,
+    report_missing: bool,
     classes: Classes,
     /// Where each stored part lies on this rank, if it does: by class, then by part.
-    places: Arc<[Vec<Option<Place>>]>,
+    locations: Arc<[Vec<Option<PartLocation>>]>,
 }
 
 impl RankState {
     /// Tells the scheduler connector that the store no longer has these objects, if it asked.
     fn report_missing_objects(&self, job: &Job, gone: impl IntoIterator<Item = ObjectName>) {
         let mut gone = gone.into_iter().peekable();
-        if self.tells_of_losses && gone.peek().is_some() {
-            job.note(Payload::encode(&Note::Gone(gone.map(|name| *name.as_bytes()).collect())));
+        if self.report_missing && gone.peek().is_some() {
+            job.note(Payload::encode(&JobNote::Gone(gone.map(|name| *name.as_bytes()).collect())));
         }
     }
 
@@ -70,7 +70,8 @@ impl RankState {
     /// The group of the row `stored`, and its place in a buffer that holds an object's body from
     /// the byte `start` on. It is `None` if this rank does not have that row.
     fn row(&self, class: usize, stored: &StoredRow, start: u64) -> Option<(GroupId, Row)> {
-        let Place { holding, group, rows } = self.places.get(class)?.get(stored.part)?.as_ref()?;
+        let PartLocation { holding, group, rows } =
+            self.locations.get(class)?.get(stored.part)?.as_ref()?;
         let row = || Row::new(*holding, stored.row - rows.start, stored.bytes.start - start);
         rows.contains(&stored.row).then(|| (*group, row()))
     }
@@ -100,16 +101,16 @@ impl StoreWorker {
         context: &WorkerContext,
     ) -> Result<Self> {
         let (client, closed) = (Arc::new(client), CancellationToken::new());
-        let (classes, places, tells_of_losses) = Default::default();
+        let (classes, locations, report_missing) = Default::default();
         Ok(Self {
             rank: RankState {
                 id: context.rank(),
                 client,
                 batch_bytes,
                 evictions,
-                tells_of_losses,
+                report_missing,
                 classes,
-                places,
+                locations,
             },
             holdings: Vec::new(),
             runtime: context.runtime()?,
@@ -121,8 +122,8 @@ impl StoreWorker {
     }
 
     fn place_parts(&mut self) {
-        self.rank.places =
-            self.rank.classes.iter().map(|class| class.places(&self.holdings)).collect();
+        self.rank.locations =
+            self.rank.classes.iter().map(|class| class.locations(&self.holdings)).collect();
     }
 }
 
@@ -166,8 +167,8 @@ impl WorkerConnector for StoreWorker {
 
     fn message(&mut self, _: SourceId, message: &Payload) {
         match message.decode() {
-            Ok(Briefing { classes, tells_of_losses }) => {
-                (self.rank.classes, self.rank.tells_of_losses) = (classes, tells_of_losses)
+            Ok(WorkerSetup { classes, report_missing }) => {
+                (self.rank.classes, self.rank.report_missing) = (classes, report_missing)
             }
             Err(error) => tracing::error!(%error, "the store's classes did not reach a rank"),
         }

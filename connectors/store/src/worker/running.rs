@@ -13,7 +13,7 @@ use tracing::Instrument;
 
 use crate::client::Caller;
 use crate::delivery::INLINE_BYTES;
-use crate::orders::Note;
+use crate::messages::JobNote;
 
 /// A load or a save, as the caller of the store's [`Client`](crate::client::Client).
 pub(super) struct RunningJob<J> {
@@ -21,7 +21,7 @@ pub(super) struct RunningJob<J> {
     weak: WeakJob<J>,
     /// Cancelled when the worker connector is dropped.
     closed: CancellationToken,
-    insists_since: Option<Instant>,
+    ignores_backoff_since: Option<Instant>,
 }
 
 /// A handle on a job for a backend's thread, which may hang in a read. The job can end without
@@ -42,12 +42,12 @@ impl<J: Deref<Target = Job> + Send + Sync + 'static> RunningJob<J> {
     pub(super) fn new(job: J, closed: CancellationToken) -> Self {
         let job = Arc::new(job);
         let weak = WeakJob(Arc::new(RwLock::new(Arc::downgrade(&job))));
-        Self { weak, job, closed, insists_since: None }
+        Self { weak, job, closed, ignores_backoff_since: None }
     }
 
     /// Makes the job call the store even if an earlier job has just timed out.
     pub(super) fn ignoring_backoff(self) -> Self {
-        Self { insists_since: Some(kvrelay_core::time::now()), ..self }
+        Self { ignores_backoff_since: Some(kvrelay_core::time::now()), ..self }
     }
 
     pub(super) fn orders<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
@@ -66,7 +66,7 @@ impl<J: Deref<Target = Job> + Send + Sync + 'static> RunningJob<J> {
     ) -> Result<()> {
         let _permit = tokio::select! {
             biased;
-            () = self.called_off() => return Err(error!(Stopped, "the job was cancelled")),
+            () = self.cancelled() => return Err(error!(Stopped, "the job was cancelled")),
             permit = permits.acquire() => permit,
         };
         work.instrument(self.span().clone()).await
@@ -111,15 +111,15 @@ impl<J: Deref<Target = Job> + Send + Sync> Caller for RunningJob<J> {
         self.job.count(counter, amount);
     }
 
-    async fn called_off(&self) {
+    async fn cancelled(&self) {
         self.closed.run_until_cancelled(self.until_stop_requested()).await;
     }
 
-    fn insists_since(&self) -> Option<Instant> {
-        self.insists_since
+    fn ignores_backoff_since(&self) -> Option<Instant> {
+        self.ignores_backoff_since
     }
 
     fn cannot_read(&self, error: &Error) {
-        self.note(Payload::encode(&Note::CannotRead(error.clone())));
+        self.note(Payload::encode(&JobNote::CannotRead(error.clone())));
     }
 }

@@ -14,8 +14,8 @@ use kvrelay_core::{GroupId, Result, error};
 
 use super::running::RunningJob;
 use super::{RankState, rows_of_group};
-use crate::format::{Class, Entry, Found, Header, MAX_HEADER_BYTES, Object, marks};
-use crate::orders::SaveOrder;
+use crate::format::{Class, Entry, Header, MAX_HEADER_BYTES, Object, ParsedHeader, marks};
+use crate::messages::SaveOrder;
 use crate::{ObjectName, Read, Write};
 
 /// An object that this rank is to write, unless the store has it already.
@@ -55,8 +55,8 @@ pub(super) async fn run(
         let Some(index) = class.writers.iter().position(|writer| *writer == rank.id) else {
             continue;
         };
-        let covered = match &order.rival {
-            Some(rival) => is_intact(rank, job, class, rival).await?,
+        let covered = match &order.existing {
+            Some(existing) => is_intact(rank, job, class, existing).await?,
             None => false,
         };
         if !covered {
@@ -99,8 +99,8 @@ async fn save(
             (Stored::Other(header), Some((order, 0))) => {
                 let (class, ours) = (rank.class(order.class)?, &order.entry);
                 match Entry::read(class, ours.head(), ours.tokens.end, header) {
-                    // `run` has already found the order's own rival to be incomplete.
-                    Some(other) if order.rival.as_ref() != Some(&other) => {
+                    // `run` has already found the order's own `existing` entry to be incomplete.
+                    Some(other) if order.existing.as_ref() != Some(&other) => {
                         !is_intact(rank, job, class, &other).await?
                     }
                     _ => true,
@@ -154,8 +154,8 @@ async fn inspect(
         None => Stored::Nothing,
         Some(bytes) if object.is_sound(&bytes) => Stored::Sound,
         Some(bytes) => match Header::parse(object.name, &bytes) {
-            Found::Header(header) if !object.heads(&bytes) => Stored::Other(header),
-            Found::Newer => Stored::Newer,
+            ParsedHeader::Header(header) if !object.matches_header(&bytes) => Stored::Other(header),
+            ParsedHeader::Newer => Stored::Newer,
             _ => Stored::Damaged,
         },
     };

@@ -12,7 +12,7 @@ use kvrelay_core::{GroupId, Result};
 use crate::Read;
 use crate::client::READS_PER_CALL;
 use crate::format::Object;
-use crate::orders::LoadOrder;
+use crate::messages::LoadOrder;
 use crate::worker::RankState;
 
 /// Small enough that an extent is still in the processor's cache when it is checked and copied.

@@ -17,7 +17,7 @@ use receiver::{BatchReceiver, LoadFailures, ObjectFault};
 use super::RankState;
 use super::running::RunningJob;
 use crate::ObjectName;
-use crate::orders::{LoadOrder, Note};
+use crate::messages::{JobNote, LoadOrder};
 
 /// The most calls to the store that one load has under way. They share its `batch_bytes`.
 const MAX_CALLS: u64 = 4;
@@ -84,7 +84,7 @@ async fn report_faults(
     }
     if let Err(error) = rank.client.delete(job, &damaged).await {
         tracing::debug!(%error, "damaged objects were not deleted");
-        job.note(Payload::encode(&Note::StillDamaged(entries_with(rank, job, &damaged)?)));
+        job.note(Payload::encode(&JobNote::StillDamaged(entries_with(rank, job, &damaged)?)));
     }
     result
 }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::batches::{Extent, Fetch, ObjectToLoad};
 use crate::ObjectName;
-use crate::format::{Found, Header, Object};
+use crate::format::{Header, Object, ParsedHeader};
 use crate::worker::rows_of_group;
 use crate::worker::running::WeakJob;
 
@@ -32,8 +32,8 @@ impl ObjectFault {
     /// The fault of an object that has failed its check, and whose bytes start with `front`.
     fn of(object: &Object, front: &[u8]) -> Self {
         match Header::parse(object.name, front) {
-            Found::Header(_) if !object.heads(front) => Self::Replaced,
-            Found::Newer => Self::Newer,
+            ParsedHeader::Header(_) if !object.matches_header(front) => Self::Replaced,
+            ParsedHeader::Newer => Self::Newer,
             _ => Self::Damaged,
         }
     }
@@ -94,7 +94,7 @@ impl BatchReceiver {
             }
             (Some(Fetch::Extent(extent)), Some(bytes), Some(front)) => {
                 let object = &extent.source.object;
-                if object.vouches_for(front, &extent.bytes, bytes) {
+                if object.verifies(front, &extent.bytes, bytes) {
                     return self.job.with(|job| self.write(job, &extent, bytes));
                 }
                 self.record_fault(&extent.source, ObjectFault::of(object, front));
