@@ -2,20 +2,17 @@
 
 use kvrelay_core::connector::{Gauge, Link, Metric};
 
-const COUNTERS: [(&str, Metric); 2] = [
+/// Each counter, with its metric's name and help.
+const COUNTERS: [(&str, &str, &str); 2] = [
     (
         "evictions",
-        Metric::new(
-            "kvrelay_evictions_total",
-            "Entries or objects that a tier deleted to make room.",
-        ),
+        "kvrelay_evictions_total",
+        "Entries or objects that a tier deleted to make room.",
     ),
     (
         "prompts_cut_short",
-        Metric::new(
-            "kvrelay_offload_prompts_cut_short_total",
-            "Prompts whose tail found no room in host memory.",
-        ),
+        "kvrelay_offload_prompts_cut_short_total",
+        "Prompts whose tail found no room in host memory.",
     ),
 ];
 const CAPACITY: Metric =
@@ -25,8 +22,8 @@ const USED: Metric =
 
 /// Registers the metrics, and returns the gauge of the bytes in use.
 pub(crate) fn export(link: &Link, budget: u64) -> Gauge {
-    for (counter, metric) in COUNTERS {
-        link.export(counter, metric);
+    for (counter, name, help) in COUNTERS {
+        link.export(counter, Metric::new(name, help));
     }
     link.gauge(CAPACITY).set(budget);
     link.gauge(USED)

@@ -16,7 +16,7 @@ use crate::{BlockStore, Delivery, ObjectName, Read, Write};
 pub(crate) const READS_PER_CALL: usize = 256;
 /// A delivery can be very large, so its deadline restarts each time this many bytes have arrived.
 const BYTES_PER_DEADLINE: u64 = 2 << 20;
-const GET: &str = "get";
+const GET: &str = "the store's get";
 
 /// The job or lookup on whose behalf the store is called.
 pub(crate) trait Caller: Sync {
@@ -132,7 +132,7 @@ impl Client {
         if !writes.is_empty() {
             let count = writes.len() as u64;
             let bytes = writes.iter().map(|write| write.bytes.len() as u64).sum();
-            self.call(caller, "put", async { self.store.put(writes).await }).await?;
+            self.call(caller, "the store's put", async { self.store.put(writes).await }).await?;
             caller.count("objects_written", count);
             caller.count("store_bytes_written", bytes);
         }
@@ -143,7 +143,7 @@ impl Client {
         if names.is_empty() {
             return Ok(());
         }
-        self.call(caller, "delete", async { self.store.delete(names).await }).await
+        self.call(caller, "the store's delete", async { self.store.delete(names).await }).await
     }
 
     /// Waits for `retry_after`.
@@ -167,11 +167,11 @@ impl Client {
     async fn call<T>(
         &self,
         caller: &impl Caller,
-        operation: &str,
+        name: &str,
         call: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let now = time::now();
-        self.call_from(|| now, caller, operation, call).await
+        self.call_from(|| now, caller, name, call).await
     }
 
     /// Runs `call` with a deadline of `timeout` after `start()`, which may move forward meanwhile.
@@ -179,7 +179,7 @@ impl Client {
         &self,
         start: impl Fn() -> Instant + Sync,
         caller: &impl Caller,
-        operation: &str,
+        name: &str,
         call: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         // A load that was already queued at the timeout is skipped too, or each queued load would
@@ -209,30 +209,19 @@ impl Client {
         };
         // The backend's own error kind is not passed on. `Panicked` would put the connector out of
         // service for good, and `Stopped` would not count as a failure.
-        let (counter, error) = match answer {
+        let error = match answer {
             Ok(Ok(Ok(value))) => return Ok(value),
-            Ok(Ok(Err(cause))) => {
-                ("store_errors", error!(Unavailable, "the store's {operation}").with_source(cause))
-            }
-            Ok(Err(_)) => (
-                "store_errors",
-                error!(Unavailable, "the store's {operation}: the backend panicked"),
-            ),
+            Ok(Ok(Err(cause))) => error!(Unavailable, "{name}").with_source(cause),
+            Ok(Err(_)) => error!(Unavailable, "{name}: the backend panicked"),
             Err(deadline) => {
                 let mut last = self.last_timeout.lock();
                 *last = (*last).max(Some(deadline));
-                let timeout = self.timeout;
-                (
-                    "store_timeouts",
-                    error!(
-                        TimedOut,
-                        "the store's {operation}: no answer within io_timeout_s, {timeout:?}"
-                    ),
-                )
+                error!(TimedOut, "{name}: no answer within io_timeout_s, {:?}", self.timeout)
             }
         };
-        caller.count(counter, 1);
-        if operation == GET || error.kind() == ErrorKind::TimedOut {
+        let timed_out = error.kind() == ErrorKind::TimedOut;
+        caller.count(if timed_out { "store_timeouts" } else { "store_errors" }, 1);
+        if name == GET || timed_out {
             caller.cannot_read(&error);
         }
         Err(error)

@@ -127,13 +127,11 @@ impl StoreConnector {
 
     fn client(&self, evictions: Evictions) -> Result<Client> {
         let store = match &self.source {
-            StoreSource::At(location) => location.open().map_err(|error| error.context("url"))?,
-            StoreSource::Capped(location, bytes) => {
-                directory::open(location, Some(*bytes), evictions)
-                    .map_err(|error| error.context("url"))?
-            }
-            StoreSource::Given(store) => store.clone(),
+            StoreSource::At(location) => location.open(),
+            StoreSource::Capped(url, bytes) => directory::open(url, Some(*bytes), evictions),
+            StoreSource::Given(store) => Ok(store.clone()),
         };
+        let store = store.map_err(|error| error.context("url"))?;
         Ok(Client::new(store, self.io_timeout, self.retry_after))
     }
 }

@@ -47,14 +47,12 @@ impl Attempt {
         let points = self.points.advance(request, computed, available, cache, chunk);
         let order = |point: u32, index: usize| {
             let (class, namespace) = (&searcher.classes[index], searcher.namespace);
-            let existing =
-                match self.lookup.as_ref().and_then(|lookup| lookup.found.get(&(point, index))) {
-                    None => None,
-                    Some(FoundEntry::Whole(entry)) if self.needs_check((point, index)) => {
-                        Some(entry)
-                    }
-                    Some(_) => return None,
-                };
+            let address = (point, index);
+            let existing = match self.lookup.as_ref().and_then(|it| it.found.get(&address)) {
+                None => None,
+                Some(FoundEntry::Whole(entry)) if self.needs_check(address) => Some(entry),
+                Some(_) => return None,
+            };
             let tokens = worth_keeping(cache, class, point, chunk, available)?;
             let marks = searcher.marks_of((request, Keys::Current), class, &tokens);
             let entry = Entry::ours(class, class.head(namespace, request.key(point)?), tokens);

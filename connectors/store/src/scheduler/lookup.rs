@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use kvrelay_core::connector::{RequestView, Runtime};
+use kvrelay_core::connector::RequestView;
 use kvrelay_core::{Coverage, Key};
 use tokio::sync::oneshot::error::TryRecvError;
 use tokio::sync::oneshot::{self, Receiver};
@@ -34,12 +34,11 @@ impl StoreLookup {
     pub(super) fn start(
         request: &RequestView,
         searcher: &Searcher,
-        runtime: &Runtime,
         tracker: Option<&EventTracker>,
     ) -> Self {
         Self {
             request_end: request_end(request),
-            running: query_chunks((request, Keys::Current), searcher, runtime, tracker),
+            running: query_chunks((request, Keys::Current), searcher, tracker),
             keys: Keys::Current,
             legacy_is_next: false,
             found: BTreeMap::new(),
@@ -68,7 +67,6 @@ impl StoreLookup {
         &mut self,
         request: &RequestView,
         searcher: &Searcher,
-        runtime: &Runtime,
         mut tracker: Option<&mut EventTracker>,
     ) {
         let Some((began, running)) = &mut self.running else { return };
@@ -93,10 +91,10 @@ impl StoreLookup {
         let points: Vec<_> =
             points.filter_map(|at| Some((at, self.keys.at(request, at)?))).collect();
         self.running = if !points.is_empty() {
-            Some(spawn_query(Query::Snapshots(points), searcher, runtime, tracker))
+            Some(spawn_query(Query::Snapshots(points), searcher, tracker))
         } else if std::mem::take(&mut self.legacy_is_next) {
             self.keys = Keys::Legacy;
-            query_chunks((request, self.keys), searcher, runtime, tracker)
+            query_chunks((request, self.keys), searcher, tracker)
         } else {
             None
         };
@@ -107,7 +105,6 @@ impl StoreLookup {
 fn query_chunks(
     (request, keys): (&RequestView, Keys),
     searcher: &Searcher,
-    runtime: &Runtime,
     tracker: Option<&EventTracker>,
 ) -> Option<(Sequence, Receiver<QueryResult>)> {
     let (len, chunk) = (request.tokens().len() as u32, searcher.chunk);
@@ -120,7 +117,7 @@ fn query_chunks(
     }
     let legacy = searcher.legacy.as_ref().filter(|_| keys == Keys::Current);
     let legacy = legacy.and_then(|legacy| legacy.probe(request, searcher));
-    Some(spawn_query(Query::Chunks { ends, stretches, legacy }, searcher, runtime, tracker))
+    Some(spawn_query(Query::Chunks { ends, stretches, legacy }, searcher, tracker))
 }
 
 fn request_end(request: &RequestView) -> (u32, Option<Key>) {
@@ -131,12 +128,11 @@ fn request_end(request: &RequestView) -> (u32, Option<Key>) {
 fn spawn_query(
     query: Query,
     searcher: &Searcher,
-    runtime: &Runtime,
     tracker: Option<&EventTracker>,
 ) -> (Sequence, Receiver<QueryResult>) {
     let (mut reply, result) = oneshot::channel();
     let searcher = if tracker.is_some() { searcher.noting_absences() } else { searcher.clone() };
-    runtime.spawn(async move {
+    searcher.runtime.clone().spawn(async move {
         let _permit = tokio::select! {
             biased;
             () = reply.closed() => return,

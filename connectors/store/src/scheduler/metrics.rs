@@ -2,116 +2,80 @@
 
 use kvrelay_core::connector::{Link, Metric};
 
-const COUNTERS: [(&str, Metric); 17] = [
+/// Each counter, with its metric's name and help.
+const COUNTERS: [(&str, &str, &str); 17] = [
     (
         "evictions",
-        Metric::new(
-            "kvrelay_evictions_total",
-            "Entries or objects that a tier deleted to make room.",
-        ),
+        "kvrelay_evictions_total",
+        "Entries or objects that a tier deleted to make room.",
     ),
     (
         "store_bytes_read",
-        Metric::new(
-            "kvrelay_store_read_bytes_total",
-            "Bytes read from the store, with headers and checks.",
-        ),
+        "kvrelay_store_read_bytes_total",
+        "Bytes read from the store, with headers and checks.",
     ),
     (
         "store_bytes_written",
-        Metric::new(
-            "kvrelay_store_written_bytes_total",
-            "Bytes written to the store, with headers.",
-        ),
+        "kvrelay_store_written_bytes_total",
+        "Bytes written to the store, with headers.",
     ),
-    (
-        "objects_written",
-        Metric::new("kvrelay_store_objects_written_total", "Objects written to the store."),
-    ),
-    (
-        "store_errors",
-        Metric::new("kvrelay_store_errors_total", "Calls to the store that failed or panicked."),
-    ),
+    ("objects_written", "kvrelay_store_objects_written_total", "Objects written to the store."),
+    ("store_errors", "kvrelay_store_errors_total", "Calls to the store that failed or panicked."),
     (
         "store_timeouts",
-        Metric::new("kvrelay_store_timeouts_total", "Calls to the store that passed io_timeout_s."),
+        "kvrelay_store_timeouts_total",
+        "Calls to the store that passed io_timeout_s.",
     ),
     (
         "store_calls_skipped",
-        Metric::new(
-            "kvrelay_store_calls_skipped_total",
-            "Calls not made, within retry_after_s of a timeout.",
-        ),
+        "kvrelay_store_calls_skipped_total",
+        "Calls not made, within retry_after_s of a timeout.",
     ),
     (
         "lookups_failed",
-        Metric::new(
-            "kvrelay_store_lookup_failures_total",
-            "Lookups that a fault of the store turned into a miss.",
-        ),
+        "kvrelay_store_lookup_failures_total",
+        "Lookups that a fault of the store turned into a miss.",
     ),
     (
         "probes_failed",
-        Metric::new(
-            "kvrelay_store_probe_failures_total",
-            "Probes that found the store still failing.",
-        ),
+        "kvrelay_store_probe_failures_total",
+        "Probes that found the store still failing.",
     ),
     (
         "offers_withheld",
-        Metric::new(
-            "kvrelay_store_offers_withheld_total",
-            "Hits that were not offered, because a rank had failed to read the store.",
-        ),
+        "kvrelay_store_offers_withheld_total",
+        "Hits that were not offered, because a rank had failed to read the store.",
     ),
     (
         "objects_damaged",
-        Metric::new(
-            "kvrelay_store_objects_damaged_total",
-            "Times that a damaged object was found.",
-        ),
+        "kvrelay_store_objects_damaged_total",
+        "Times that a damaged object was found.",
     ),
     (
         "objects_newer",
-        Metric::new(
-            "kvrelay_store_objects_newer_total",
-            "Times that an object of a newer format was found.",
-        ),
+        "kvrelay_store_objects_newer_total",
+        "Times that an object of a newer format was found.",
     ),
     (
         "older_objects_refused",
-        Metric::new(
-            "kvrelay_store_older_objects_refused_total",
-            "Lookups that passed over objects without a fingerprint, which other weights have taken as theirs.",
-        ),
+        "kvrelay_store_older_objects_refused_total",
+        "Lookups that passed over objects without a fingerprint, which other weights have taken as theirs.",
     ),
     (
         "objects_lost",
-        Metric::new(
-            "kvrelay_store_objects_lost_total",
-            "Objects that went or were replaced between a lookup and its load.",
-        ),
+        "kvrelay_store_objects_lost_total",
+        "Objects that went or were replaced between a lookup and its load.",
     ),
     (
         "entries_incomplete",
-        Metric::new(
-            "kvrelay_store_entries_incomplete_total",
-            "Entries that a lookup found with an object missing or truncated.",
-        ),
+        "kvrelay_store_entries_incomplete_total",
+        "Entries that a lookup found with an object missing or truncated.",
     ),
-    (
-        "saves_shed",
-        Metric::new(
-            "kvrelay_store_saves_shed_total",
-            "Saves not made, because too many were open.",
-        ),
-    ),
+    ("saves_shed", "kvrelay_store_saves_shed_total", "Saves not made, because too many were open."),
     (
         "entries_retracted",
-        Metric::new(
-            "kvrelay_store_entries_retracted_total",
-            "Entries announced as removed only to stay within max_announced_entries.",
-        ),
+        "kvrelay_store_entries_retracted_total",
+        "Entries announced as removed only to stay within max_announced_entries.",
     ),
 ];
 
@@ -121,7 +85,7 @@ pub(super) const PRIVATE: Metric = Metric::new(
 );
 
 pub(super) fn export(link: &Link) {
-    for (counter, metric) in COUNTERS {
-        link.export(counter, metric);
+    for (counter, name, help) in COUNTERS {
+        link.export(counter, Metric::new(name, help));
     }
 }

@@ -18,7 +18,7 @@ use events::{EntryEvents, EventTracker};
 use health::Epoch;
 use kvrelay_core::connector::{
     Finish, Gauge, Intent, JobResult, Load, Lookup, Offer, Outcome, Parting, Progress, RequestView,
-    Runtime, Save, SchedulerConnector, SchedulerContext, Task,
+    Save, SchedulerConnector, SchedulerContext, Task,
 };
 use kvrelay_core::events::Medium;
 use kvrelay_core::geometry::CacheLayout;
@@ -54,7 +54,6 @@ struct Memo {
 pub(crate) struct StoreScheduler {
     cache: CacheSpec,
     searcher: Searcher,
-    runtime: Runtime,
     attempts: Attempts<Attempt>,
     open_saves: usize,
     tracker: Option<EventTracker>,
@@ -74,8 +73,7 @@ impl StoreScheduler {
         let (runtime, closed) = (context.runtime()?, CancellationToken::new());
         let mut scheduler = Self {
             cache: context.cache().clone(),
-            searcher: Searcher::new(client, chunk, context.link(), runtime.clone(), closed.clone()),
-            runtime,
+            searcher: Searcher::new(client, chunk, context.link(), runtime, closed.clone()),
             attempts: Attempts::default(),
             open_saves: 0,
             tracker: context.event_emitter(Medium::Storage).map(tracker),
@@ -115,12 +113,8 @@ impl StoreScheduler {
         self.open_saves += batches.len();
         let save = |(coverage, batch): (Coverage, Vec<SaveOrder>)| {
             let events = batch.iter().filter_map(|SaveOrder { class, entry, .. }| {
-                Some(self.tracker.as_ref()?.describe(
-                    (request, Keys::Current),
-                    &self.searcher,
-                    *class,
-                    entry,
-                ))
+                let tracker = self.tracker.as_ref()?;
+                Some(tracker.describe((request, Keys::Current), &self.searcher, *class, entry))
             });
             let heads = batch.iter().map(|order| order.entry.head()).collect();
             let memo = Memo { heads, events: events.collect(), ..self.memo(JobKind::Save) };
@@ -146,9 +140,8 @@ impl SchedulerConnector for StoreScheduler {
     fn attach(&mut self, layout: &CacheLayout, _: &[Payload]) -> Result<()> {
         self.searcher.classes = Class::all_of(layout, self.searcher.chunk)?;
         let (classes, report_missing) = (self.searcher.classes.clone(), self.tracker.is_some());
-        self.searcher
-            .link()
-            .tell_workers(Payload::encode(&WorkerSetup { classes, report_missing }));
+        let setup = WorkerSetup { classes, report_missing };
+        self.searcher.link().tell_workers(Payload::encode(&setup));
         self.cache = layout.spec().clone();
         Ok(())
     }
@@ -158,17 +151,16 @@ impl SchedulerConnector for StoreScheduler {
     }
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
-        let (searcher, runtime) = (&self.searcher, &self.runtime);
+        let searcher = &self.searcher;
         let Attempt { lookup, offer_withheld, .. } =
             self.attempts.current(request, Attempt::restart);
         let epoch = searcher.health.epoch();
         if lookup.as_ref().is_some_and(|old| !old.is_for(request) || old.is_outdated(epoch)) {
             *lookup = None;
         }
-        let lookup = lookup.get_or_insert_with(|| {
-            StoreLookup::start(request, searcher, runtime, self.tracker.as_ref())
-        });
-        lookup.advance(request, searcher, runtime, self.tracker.as_mut());
+        let lookup = lookup
+            .get_or_insert_with(|| StoreLookup::start(request, searcher, self.tracker.as_ref()));
+        lookup.advance(request, searcher, self.tracker.as_mut());
         if lookup.is_pending() {
             Lookup::pending()
         } else if lookup.coverage.is_empty() {
@@ -208,6 +200,7 @@ impl SchedulerConnector for StoreScheduler {
     }
 
     fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
+        // No more tokens are computed, but the final recurrent state is available only now.
         let saves = self.keep(request, 0, finish.available());
         self.attempts.remove(request.id());
         saves.into_iter().fold(Parting::default(), Parting::with_save)

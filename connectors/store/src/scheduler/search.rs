@@ -99,6 +99,7 @@ pub(super) struct Searcher {
     pub(super) health: Arc<Health>,
     pub(super) damaged: DamagedEntries,
     link: Link,
+    pub(super) runtime: Runtime,
     closed: CancellationToken,
     pub(super) permits: Arc<Semaphore>,
     pub(super) chunk: u32,
@@ -119,12 +120,13 @@ impl Searcher {
         closed: CancellationToken,
     ) -> Self {
         let (client, permits) = (Arc::new(client), Arc::new(Semaphore::new(CONCURRENT_SEARCHES)));
-        let health = Health::new(client.clone(), link.clone(), runtime, closed.clone());
+        let health = Health::new(client.clone(), link.clone(), runtime.clone(), closed.clone());
         Self {
             client,
             health,
             damaged: DamagedEntries::default(),
             link,
+            runtime,
             closed,
             permits,
             chunk,
