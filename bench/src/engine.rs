@@ -4,8 +4,8 @@ use std::thread;
 use std::time::Duration;
 
 use kvrelay::{
-    BlockId, Coverage, Ending, Farewell, LoadResult, Prompt, RankId, Request, Scheduler, Stack,
-    TransferParams, Worker,
+    BlockId, Coverage, FinishReason, FinishedRequest, LoadResult, Prompt, RankId, Request,
+    Scheduler, Stack, TransferParams, Worker,
 };
 use serde_json::{Value, json};
 
@@ -45,7 +45,11 @@ impl<'a> Engine<'a> {
     }
 
     /// Declares the pool's KV as that of the prompt `text`, and sends its jobs off.
-    pub(crate) fn compute(&mut self, text: u32, params: TransferParams) -> Outcome<Farewell> {
+    pub(crate) fn compute(
+        &mut self,
+        text: u32,
+        params: TransferParams,
+    ) -> Outcome<FinishedRequest> {
         self.compute_in(self.pool.table.clone(), text, params)
     }
 
@@ -55,13 +59,14 @@ impl<'a> Engine<'a> {
         table: Vec<BlockId>,
         text: u32,
         params: TransferParams,
-    ) -> Outcome<Farewell> {
+    ) -> Outcome<FinishedRequest> {
         let tables = vec![table];
         let (request, _) = self.admit(text, params, 0)?;
         let _pins = self.scheduler.computed(&request, TOKENS as u32, &tables, &[])?;
-        let farewell = self.scheduler.request_finished(request, Ending::Completed, &tables, &[]);
+        let finished =
+            self.scheduler.request_finished(request, FinishReason::Completed, &tables, &[]);
         self.step();
-        Ok(farewell)
+        Ok(finished)
     }
 
     /// The time from a request's arrival to the verdict on its load, which must bring `tokens`.

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use kvrelay::geometry::{Attention, Layer, Placement, RankLayout};
 use kvrelay::memory::{Host, HostBuffer, RankMemory};
 use kvrelay::{
-    BlockId, CacheIdentity, CacheSpec, Coverage, Dtype, Ending, Group, GroupId, Prompt, RankId,
-    Retention, Scheduler, Stack, TransferParams, Worker,
+    BlockId, CacheIdentity, CacheSpec, Coverage, Dtype, FinishReason, Group, GroupId, Prompt,
+    RankId, Retention, Scheduler, Stack, TransferParams, Worker,
 };
 use serde_json::json;
 
@@ -82,9 +82,9 @@ impl Timed {
         let hit = scheduler.local_hit(&request, &Coverage::new())?;
         let _nothing = scheduler.start_load(&request, hit, tables)?;
         let _pins = scheduler.computed(&request, prompt.len() as u32, tables, &[])?;
-        let farewell = scheduler.request_finished(request, Ending::Completed, tables, &[]);
+        let finished = scheduler.request_finished(request, FinishReason::Completed, tables, &[]);
         self.step();
-        Ok(farewell.kv_transfer_params.ok_or("the prefiller gave no handle")?.to_json())
+        Ok(finished.kv_transfer_params.ok_or("the prefiller gave no handle")?.to_json())
     }
 
     fn decode(&mut self, prompt: &[u32], params: &str) -> Outcome<()> {
@@ -105,8 +105,9 @@ impl Timed {
             self.step();
             self.time(|it, _| it.append_tokens(&request, &[7]))?;
         }
-        let usage = self
-            .time(|it, tables| it.request_finished(request, Ending::Completed, tables, &[]).usage);
+        let usage = self.time(|it, tables| {
+            it.request_finished(request, FinishReason::Completed, tables, &[]).usage
+        });
         self.settle();
 
         let loaded = usage.map_or(0, |usage| usage.external_kv_transfer);

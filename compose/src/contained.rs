@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use kvrelay_core::connector::{
-    Connector, Context, Finish, Intent, Link, Load, Lookup, Outcome, Parting, Progress,
+    Connector, Context, FinishActions, FinishInfo, Intent, Link, Load, Lookup, Outcome, Progress,
     RequestView, Save, SchedulerConnector, SchedulerContext, Status, Task, WorkerConnector,
     WorkerContext,
 };
@@ -159,7 +159,11 @@ impl SchedulerConnector for Contained<dyn SchedulerConnector> {
         self.call("computed", |side| side.computed(request, progress)).unwrap_or_default()
     }
 
-    fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
+    fn request_finished(
+        &mut self,
+        request: &RequestView,
+        finish: &FinishInfo<'_>,
+    ) -> FinishActions {
         self.call("request_finished", |side| side.request_finished(request, finish))
             .unwrap_or_default()
     }

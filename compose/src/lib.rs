@@ -53,8 +53,8 @@
 //!     step_until_idle(&mut scheduler, &mut worker);
 //!     let _pins = scheduler.computed(&request, 300, &tables, &[])?;
 //!     step_until_idle(&mut scheduler, &mut worker);
-//!     let farewell = scheduler.request_finished(request, Ending::Completed, &tables, &[]);
-//!     assert_eq!(farewell.usage.unwrap().external_kv_transfer, loaded);
+//!     let finished = scheduler.request_finished(request, FinishReason::Completed, &tables, &[]);
+//!     assert_eq!(finished.usage.unwrap().external_kv_transfer, loaded);
 //! }
 //! # Ok::<(), Error>(())
 //! ```
@@ -81,9 +81,21 @@ pub use messages::{FailedLoad, Hello, LoadId, Pin, Report, Step};
 pub use multi::MultiConnector;
 pub use relay::{Admission, BlockManager, Relay};
 pub use scheduler::{
-    BlockTables, Ending, Farewell, Finished, Health, Hit, LoadResult, Phase, Pins, Request,
-    Scheduler, SchedulerBuilder, Snapshot, Started, Stats, Usage, Verdict,
+    BlockTables, FinishReason, FinishedRequest, FinishedTransfers, Health, Hit, LoadResult, Phase,
+    Pins, Request, Scheduler, SchedulerBuilder, Snapshot, Started, Stats, Usage, Verdict,
 };
 pub use settings::FailurePolicy;
 pub use stack::Stack;
 pub use worker::{Fence, Worker};
+
+// A type alias would break `use kvrelay::Ending::*`, and a re-export cannot be deprecated.
+#[doc(no_inline)]
+pub use crate::FinishReason as Ending;
+
+/// The former name of [`FinishedRequest`].
+#[deprecated(note = "renamed to `FinishedRequest`")]
+pub type Farewell = FinishedRequest;
+
+/// The former name of [`FinishedTransfers`].
+#[deprecated(note = "renamed to `FinishedTransfers`")]
+pub type Finished = FinishedTransfers;

@@ -1,6 +1,6 @@
 use kvrelay_core::connector::{
-    Capabilities, Connector, Finish, Intent, Load, Lookup, Outcome, Parting, Progress, RequestView,
-    Save, SchedulerConnector, SchedulerContext, Task, WorkerConnector, WorkerContext,
+    Capabilities, Connector, FinishActions, FinishInfo, Intent, Load, Lookup, Outcome, Progress,
+    RequestView, Save, SchedulerConnector, SchedulerContext, Task, WorkerConnector, WorkerContext,
 };
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::job::{LoadJob, SaveJob};
@@ -129,12 +129,16 @@ impl SchedulerConnector for Children<dyn SchedulerConnector> {
         saves
     }
 
-    fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
-        let mut parting = Parting::default();
+    fn request_finished(
+        &mut self,
+        request: &RequestView,
+        finish: &FinishInfo<'_>,
+    ) -> FinishActions {
+        let mut actions = FinishActions::default();
         for child in &mut self.0 {
-            parting.add_child(child.source, child.request_finished(request, finish));
+            actions.add_child(child.source, child.request_finished(request, finish));
         }
-        parting
+        actions
     }
 
     fn job_ended(&mut self, outcome: Outcome) {

@@ -6,16 +6,16 @@ use std::collections::{BTreeMap, HashMap};
 use kvrelay::connector::{Placeholder, Status};
 use kvrelay::events::EventOptions;
 use kvrelay::{
-    BlockId, BlockTables, CacheSpec, Coverage, Ending, ErrorKind, FailurePolicy, GroupId, Hit,
-    LoadId, LoadResult, Phase, Pins, Prompt, Report, Request, Result, Scheduler, Snapshot, Stack,
-    Step, TransferParams, ensure, error,
+    BlockId, BlockTables, CacheSpec, Coverage, ErrorKind, FailurePolicy, FinishReason, GroupId,
+    Hit, LoadId, LoadResult, Phase, Pins, Prompt, Report, Request, Result, Scheduler, Snapshot,
+    Stack, Step, TransferParams, ensure, error,
 };
 use pyo3::FromPyObject;
 use pyo3::pybacked::PyBackedBytes;
 
 use crate::description;
 use crate::weights::Weights;
-use crate::wire::Greeting;
+use crate::wire::Handshake;
 
 /// vLLM's stand-in for a block that a window or a state has left.
 const NULL_BLOCK: u32 = 0;
@@ -75,12 +75,12 @@ impl Bridge {
     /// With `hash_block_size`, the scheduler makes cache events for vLLM's hashes of that many tokens.
     pub(crate) fn start(
         config: &str,
-        greetings: Vec<Greeting>,
+        handshakes: Vec<Handshake>,
         hash_block_size: Option<u32>,
     ) -> Result<Self> {
-        let first = greetings.first().ok_or_else(|| error!(Config, "no worker has a KV cache"))?;
+        let first = handshakes.first().ok_or_else(|| error!(Config, "no worker has a KV cache"))?;
         ensure!(
-            greetings.iter().all(|rank| rank.cache.is_opaque() == first.cache.is_opaque()),
+            handshakes.iter().all(|rank| rank.cache.is_opaque() == first.cache.is_opaque()),
             Config,
             "kvrelay does not support opaque attention pages on some pipeline stages only"
         );
@@ -96,7 +96,7 @@ impl Bridge {
             builder = builder.events(EventOptions::default().block_size(tokens));
         }
         Ok(Self {
-            driver: builder.build(greetings.into_iter().map(|rank| rank.hello).collect())?,
+            driver: builder.build(handshakes.into_iter().map(|rank| rank.hello).collect())?,
             requests: HashMap::new(),
             hits: HashMap::new(),
             parked: HashMap::new(),
@@ -226,7 +226,7 @@ impl Bridge {
     pub(crate) fn finish(
         &mut self,
         progress: &Progress,
-        ending: Ending,
+        reason: FinishReason,
     ) -> Result<Option<TransferParams>> {
         self.collect();
         self.advance(progress, &[])?;
@@ -234,9 +234,9 @@ impl Bridge {
         let Some(request) = self.requests.remove(&progress.name) else { return Ok(None) };
         let ran = matches!(self.driver.phase(&request)?, Phase::Running(_));
         let states = if ran { progress.snapshots() } else { Vec::new() };
-        let farewell = self.driver.request_finished(request, ending, &progress.tables, &states);
-        self.pin(farewell.pins);
-        Ok(farewell.kv_transfer_params)
+        let ended = self.driver.request_finished(request, reason, &progress.tables, &states);
+        self.pin(ended.pins);
+        Ok(ended.kv_transfer_params)
     }
 
     pub(crate) fn reset(&mut self, weights: Weights) {

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::mem::take;
 
 use kvrelay::connector::Placeholder;
-use kvrelay::{Ending, Prompt, Result, TransferParams};
+use kvrelay::{FinishReason, Prompt, Result, TransferParams};
 use kvrelay_metrics::BufferedRecorder;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -59,11 +59,11 @@ impl Scheduler {
     fn new(
         py: Python<'_>,
         config: &str,
-        greetings: Vec<PyBackedBytes>,
+        handshakes: Vec<PyBackedBytes>,
         hash_block_size: Option<u32>,
     ) -> PyResult<Self> {
         let samples = BufferedRecorder::default();
-        let start = || Bridge::start(config, decode_all(&greetings)?, hash_block_size);
+        let start = || Bridge::start(config, decode_all(&handshakes)?, hash_block_size);
         let bridge = Slot::fill(py, || metrics::with_local_recorder(&samples, start))?;
         Ok(Self { bridge, samples })
     }
@@ -148,8 +148,8 @@ impl Scheduler {
         progress: Progress,
         completed: bool,
     ) -> PyResult<Option<String>> {
-        let ending = if completed { Ending::Completed } else { Ending::Aborted };
-        self.bridge.with(py, |bridge| Ok(bridge.finish(&progress, ending)?.map(|it| it.to_json())))
+        let reason = if completed { FinishReason::Completed } else { FinishReason::Aborted };
+        self.bridge.with(py, |bridge| Ok(bridge.finish(&progress, reason)?.map(|it| it.to_json())))
     }
 
     fn reset(&self, py: Python<'_>, same_weights: Option<bool>) -> PyResult<()> {

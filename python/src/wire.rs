@@ -8,7 +8,7 @@ use crate::description::Cache;
 
 /// Only a worker sees the attention backends, so the scheduler learns the cache from it.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Greeting {
+pub(crate) struct Handshake {
     pub(crate) cache: Cache,
     pub(crate) hello: Hello,
 }

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 use crate::description;
 use crate::slot::Slot;
-use crate::wire::{self, Greeting};
+use crate::wire::{self, Handshake};
 
 /// The requests whose loads failed, those whose loads were short, and the latter's bad blocks.
 type Failures = (Vec<String>, Vec<String>, Vec<u32>);
@@ -92,9 +92,9 @@ impl Worker {
         Slot::fill(py, || Rank::start(config, description, rank, gpu, tensors)).map(Self)
     }
 
-    fn greeting(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+    fn handshake(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
         self.0.with(py, |rank| {
-            wire::encode(&Greeting { cache: rank.cache.clone(), hello: rank.driver.hello() })
+            wire::encode(&Handshake { cache: rank.cache.clone(), hello: rank.driver.hello() })
         })
     }
 

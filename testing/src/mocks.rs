@@ -44,8 +44,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use kvrelay::connector::{
-    Capabilities, Connector, Finish, Intent, Load, Lookup, Outcome, Parting, Progress, RequestView,
-    Save, SchedulerConnector, SchedulerContext, Task, WorkerConnector, WorkerContext,
+    Capabilities, Connector, FinishActions, FinishInfo, Intent, Load, Lookup, Outcome, Progress,
+    RequestView, Save, SchedulerConnector, SchedulerContext, Task, WorkerConnector, WorkerContext,
 };
 use kvrelay::geometry::CacheLayout;
 use kvrelay::job::{LoadJob, SaveJob};
@@ -87,7 +87,7 @@ mock! {
         fn lookup(&mut self, request: &RequestView) -> Lookup;
         fn start_load<'a>(&mut self, request: &RequestView, load: &Load<'a>) -> Result<Task>;
         fn computed<'a>(&mut self, request: &RequestView, progress: &Progress<'a>) -> Vec<Save>;
-        fn request_finished<'a>(&mut self, request: &RequestView, finish: &Finish<'a>) -> Parting;
+        fn request_finished<'a>(&mut self, request: &RequestView, finish: &FinishInfo<'a>) -> FinishActions;
         fn job_ended(&mut self, outcome: Outcome);
         fn reset(&mut self, identity: &CacheIdentity);
     }

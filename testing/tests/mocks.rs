@@ -6,7 +6,7 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use kvrelay::connector::{Intent, JobResult, Lookup, Offer, Parting, Status, Task};
+use kvrelay::connector::{FinishActions, Intent, JobResult, Lookup, Offer, Status, Task};
 use kvrelay::geometry::{Attention, Layer, Placement, RankLayout};
 use kvrelay::memory::{Device, DeviceKind, Direction, Host, HostBuffer, RankMemory};
 use kvrelay::plan::{Fabric, Packing};
@@ -72,7 +72,7 @@ impl Engine {
         }
     }
 
-    fn serve(&mut self, params: TransferParams) -> Farewell {
+    fn serve(&mut self, params: TransferParams) -> FinishedRequest {
         let tables = vec![Vec::from_iter((0..3).map(BlockId::new))];
         let prompt = Prompt::new([7; TOKENS as usize]);
         let request = self.scheduler.add_request("chat", prompt, params).unwrap();
@@ -89,9 +89,10 @@ impl Engine {
         }
         let _pins = self.scheduler.computed(&request, TOKENS, &tables, &[]).unwrap();
         self.step();
-        let farewell = self.scheduler.request_finished(request, Ending::Completed, &tables, &[]);
+        let finished =
+            self.scheduler.request_finished(request, FinishReason::Completed, &tables, &[]);
         self.step();
-        farewell
+        finished
     }
 
     #[track_caller]
@@ -107,7 +108,7 @@ impl Engine {
 fn a_load_that_fails_on_the_device_is_recomputed_with_the_calls_in_order() {
     let (mut decider, order) = (MockSchedulerConnector::new(), &mut Sequence::new());
     let last_word = TransferParams::default().with_flag("in_order", true);
-    let parting = Parting::default().with_params(last_word.clone());
+    let actions = FinishActions::default().with_params(last_word.clone());
     decider.expect_attach().once().in_sequence(order).returning(|_, _| Ok(()));
     decider.expect_add_request().once().in_sequence(order).returning(|_| Intent::default());
     let offer = Lookup::from(Offer::new(cache().needs(32)));
@@ -126,7 +127,7 @@ fn a_load_that_fails_on_the_device_is_recomputed_with_the_calls_in_order() {
         .in_sequence(order)
         .withf(|request, progress| (request.attempt(), progress.tokens()) == (1, 0..TOKENS))
         .returning(|_, _| Vec::new());
-    decider.expect_request_finished().once().in_sequence(order).return_once(|_, _| parting);
+    decider.expect_request_finished().once().in_sequence(order).return_once(|_, _| actions);
 
     let (mut mover, (keep, kept)) = (MockWorkerConnector::new(), mpsc::channel());
     mover.expect_attach().once().returning(move |pools| {

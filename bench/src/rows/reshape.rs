@@ -8,9 +8,9 @@ use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use kvrelay::connector::{
-    Capabilities, Connector, Finish, Intent, Load, Lookup, Offer, Outcome as JobOutcome, Parting,
-    Progress, RequestView, Save, SchedulerConnector, SchedulerContext, Task, WorkerConnector,
-    WorkerContext,
+    Capabilities, Connector, FinishActions, FinishInfo, Intent, Load, Lookup, Offer,
+    Outcome as JobOutcome, Progress, RequestView, Save, SchedulerConnector, SchedulerContext, Task,
+    WorkerConnector, WorkerContext,
 };
 use kvrelay::geometry::{CacheLayout, PageOrder};
 use kvrelay::job::{LoadJob, SaveJob};
@@ -153,8 +153,8 @@ impl SchedulerConnector for Reshaper {
         Vec::new()
     }
 
-    fn request_finished(&mut self, _: &RequestView, _: &Finish<'_>) -> Parting {
-        Parting::default()
+    fn request_finished(&mut self, _: &RequestView, _: &FinishInfo<'_>) -> FinishActions {
+        FinishActions::default()
     }
 
     fn job_ended(&mut self, _: JobOutcome) {}

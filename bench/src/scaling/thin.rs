@@ -10,8 +10,8 @@ use std::time::Duration;
 use kvrelay::geometry::Attention;
 use kvrelay::memory::{Host, HostBuffer, RankMemory};
 use kvrelay::{
-    Admission, BlockId, BlockManager, CacheIdentity, CacheSpec, Dtype, Ending, Group, GroupId, Hit,
-    Pin, Prompt, Relay, Request, RequestId, Retention, Stack, TransferParams,
+    Admission, BlockId, BlockManager, CacheIdentity, CacheSpec, Dtype, FinishReason, Group,
+    GroupId, Hit, Pin, Prompt, Relay, Request, RequestId, Retention, Stack, TransferParams,
 };
 use serde_json::Value;
 
@@ -166,8 +166,8 @@ impl Thin {
     /// Returns the orders for a decoder, which carry a handle if there is one.
     pub(super) fn finish(&mut self, all: Vec<Served>) -> Outcome<Vec<Order>> {
         let finish = |Served { request, order }| {
-            let farewell = self.relay.finish(request, Ending::Completed, &[])?;
-            Ok(Order { params: farewell.kv_transfer_params.unwrap_or_default(), ..order })
+            let finished = self.relay.finish(request, FinishReason::Completed, &[])?;
+            Ok(Order { params: finished.kv_transfer_params.unwrap_or_default(), ..order })
         };
         let orders = all.into_iter().map(finish).collect();
         self.relay.poll();

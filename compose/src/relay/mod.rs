@@ -11,8 +11,8 @@ use kvrelay_core::memory::RankMemory;
 use kvrelay_core::{CacheSpec, Error, Prompt, RankId, RequestId, Result, TransferParams, ensure};
 
 use crate::{
-    Ending, Farewell, LoadResult, Phase, Pin, Request, Scheduler, SchedulerBuilder, Snapshot,
-    Stack, Worker,
+    FinishReason, FinishedRequest, LoadResult, Phase, Pin, Request, Scheduler, SchedulerBuilder,
+    Snapshot, Stack, Worker,
 };
 
 /// Whether a request can run, as [`Relay::admit`] answers. The enum is exhaustive, because an engine must handle every case.
@@ -152,18 +152,18 @@ impl<B: BlockManager> Relay<B> {
     pub fn finish(
         &mut self,
         request: Request,
-        ending: Ending,
+        reason: FinishReason,
         states: &[Snapshot],
-    ) -> Result<Farewell> {
+    ) -> Result<FinishedRequest> {
         let had_blocks = self.scheduler.phase(&request)?.has_blocks();
         let id = request.id();
         let tables = TablesOf(&self.blocks, id);
-        let mut farewell = self.scheduler.request_finished(request, ending, &tables, states);
-        self.pin(std::mem::take(&mut farewell.pins));
+        let mut ended = self.scheduler.request_finished(request, reason, &tables, states);
+        self.pin(std::mem::take(&mut ended.pins));
         if had_blocks {
             self.free(id);
         }
-        Ok(farewell)
+        Ok(ended)
     }
 
     /// Starts the transfers that earlier calls have asked for, and takes in those that have ended.

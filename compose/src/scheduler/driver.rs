@@ -19,7 +19,7 @@ use super::jobs::{JobEvent, Purpose};
 use super::loads::Loads;
 use super::request::{Phase, RequestState};
 use super::requests::{Request, Requests};
-use super::results::{Ending, Farewell, Finished, Started};
+use super::results::{FinishReason, FinishedRequest, FinishedTransfers, Started};
 use super::saves::Saves;
 use super::shared::Shared;
 use super::stats::{Health, Stats};
@@ -162,7 +162,7 @@ impl Scheduler {
     }
 
     /// The tokens that each connector is loading, for an engine that counts a hit as it starts.
-    /// What in fact arrives is in [`Farewell::usage`].
+    /// What in fact arrives is in [`FinishedRequest::usage`].
     pub fn tokens_under_way(&self, load: LoadId) -> BTreeMap<String, u64> {
         self.loads.tokens_under_way(load, &self.shared)
     }
@@ -198,16 +198,16 @@ impl Scheduler {
     pub fn request_finished(
         &mut self,
         request: Request,
-        ending: Ending,
+        reason: FinishReason,
         tables: &dyn BlockTables,
         states: &[Snapshot],
-    ) -> Farewell {
+    ) -> FinishedRequest {
         match self.requests.remove(request) {
-            Ok(mut request) => self.finish(&mut request, ending, Some((tables, states))),
+            Ok(mut request) => self.finish(&mut request, reason, Some((tables, states))),
             Err(error) => {
                 self.shared.metrics.count_refused_call(&error);
                 kvrelay_core::error_limited!(%error, "a request could not be finished");
-                Farewell::default()
+                FinishedRequest::default()
             }
         }
     }
@@ -215,21 +215,25 @@ impl Scheduler {
     /// Lets a prefiller free what it keeps for a request that this engine has refused to admit.
     pub fn reject(&mut self, params: TransferParams) {
         if let Ok(request) = self.add_request("rejected", Prompt::new([0]), params) {
-            let _no_blocks = self.request_finished(request, Ending::Aborted, &(), &[]);
+            let _no_blocks = self.request_finished(request, FinishReason::Aborted, &(), &[]);
         }
     }
 
     fn finish(
         &mut self,
         request: &mut RequestState,
-        ending: Ending,
+        reason: FinishReason,
         blocks: Option<(&dyn BlockTables, &[Snapshot])>,
-    ) -> Farewell {
+    ) -> FinishedRequest {
         let _entered = request.span.clone().entered();
         let shared = &mut self.shared;
-        let kv_transfer_params = self.saves.request_finished(ending, blocks, request, shared);
+        let kv_transfer_params = self.saves.request_finished(reason, blocks, request, shared);
         self.loads.end_attempt("the request has finished", request, shared);
-        Farewell { pins: shared.holds.take_pins(), kv_transfer_params, usage: request.usage.take() }
+        FinishedRequest {
+            pins: shared.holds.take_pins(),
+            kv_transfer_params,
+            usage: request.usage.take(),
+        }
     }
 
     fn event_block_size(&self) -> Option<u32> {
@@ -268,9 +272,9 @@ impl Scheduler {
     }
 
     /// The loads that have ended, and the pins that come off.
-    pub fn get_finished(&mut self) -> Finished {
+    pub fn get_finished(&mut self) -> FinishedTransfers {
         self.catch_up();
-        Finished {
+        FinishedTransfers {
             loads: self.loads.take_verdicts(&mut self.requests),
             unpins: self.shared.holds.take_unpins(),
             aborted: std::mem::take(&mut self.aborted),
@@ -340,7 +344,7 @@ impl Scheduler {
             if request.phase().has_blocks() {
                 self.aborted.push(request.view.id());
             }
-            let _no_pins = self.finish(&mut request, Ending::Aborted, None);
+            let _no_pins = self.finish(&mut request, FinishReason::Aborted, None);
         }
         while let Some(due) = self.next_deadline()
             && due <= self.now()
@@ -446,7 +450,7 @@ impl Scheduler {
     /// Starts no more jobs, and stops those that still run after `within`. The drain is over when
     /// [`has_pending_work`](Self::has_pending_work) is false.
     ///
-    /// A transfer that cannot be cancelled keeps the drain from ending. The engine may drop the
+    /// A transfer that cannot be cancelled keeps the drain from reason. The engine may drop the
     /// drivers all the same, and the memory that the transfer writes to then stays allocated.
     pub fn drain(&mut self, within: Duration) {
         self.shared.draining = true;

@@ -49,5 +49,5 @@ pub use hit::Hit;
 pub use holds::Pins;
 pub use request::Phase;
 pub use requests::Request;
-pub use results::{Ending, Farewell, Finished, LoadResult, Started, Verdict};
+pub use results::{FinishReason, FinishedRequest, FinishedTransfers, LoadResult, Started, Verdict};
 pub use stats::{Health, Stats, Usage};

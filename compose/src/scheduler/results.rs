@@ -53,7 +53,7 @@ pub struct Verdict {
 #[derive(Debug, Default)]
 #[must_use = "the engine must act on every verdict and unpin"]
 #[non_exhaustive]
-pub struct Finished {
+pub struct FinishedTransfers {
     /// One verdict for each load that has ended, also for requests that have finished since.
     pub loads: Vec<Verdict>,
     /// Pins to take off. The last block of a load or a save comes first, so that the engine's LRU
@@ -63,10 +63,10 @@ pub struct Finished {
     pub(crate) aborted: Vec<RequestId>,
 }
 
-/// Why a request has finished.
+/// Why a request has finished. The former name, `Ending`, still works.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Ending {
+pub enum FinishReason {
     /// The request ran to its end. Only such a request is handed off.
     Completed,
     /// The request was aborted, or failed.
@@ -78,7 +78,7 @@ pub enum Ending {
 #[derive(Debug, Default)]
 #[must_use = "the engine must put the pins on before it frees the request's blocks"]
 #[non_exhaustive]
-pub struct Farewell {
+pub struct FinishedRequest {
     /// The blocks that saves and leases still have to read.
     pub pins: Pins,
     /// What to return to the router, after a prefill that is handed off.

@@ -13,7 +13,7 @@ use super::blocks::{BlockFinder, BlockTables, Snapshot, coverage_of};
 use super::holds::{Hold, PoolShare};
 use super::jobs::{EndedJob, NewJob, Purpose};
 use super::request::RequestState;
-use super::results::Ending;
+use super::results::FinishReason;
 use super::shared::Shared;
 use crate::messages::{JobId, JobKind};
 
@@ -120,7 +120,7 @@ impl Saves {
     /// `blocks` are its tables and final recurrent states, unless its handle was dropped.
     pub(super) fn request_finished(
         &mut self,
-        ending: Ending,
+        reason: FinishReason,
         blocks: Option<(&dyn BlockTables, &[Snapshot])>,
         request: &mut RequestState,
         shared: &mut Shared,
@@ -150,7 +150,7 @@ impl Saves {
             },
         };
         let handoff = request.handoff.map(|point| point.resume).filter(|resume| {
-            ending == Ending::Completed
+            reason == FinishReason::Completed
                 && shared.accepts_jobs()
                 && readable.coverage.covers(&shared.cache.needs(*resume))
         });
@@ -161,7 +161,7 @@ impl Saves {
         let answer = root.request_finished(&request.view, &driver::finish(available, handoff));
         let FinishAnswer { saves, params } = FinishAnswer::new(root.source, answer);
         self.start_all(saves, &readable, request, shared);
-        if ending == Ending::Completed && params.is_empty() {
+        if reason == FinishReason::Completed && params.is_empty() {
             count_missed_handoff(request, shared);
         }
         (!params.is_empty()).then_some(params)

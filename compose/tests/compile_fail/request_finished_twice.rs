@@ -1,8 +1,8 @@
-use kvrelay::{Ending, Request, Scheduler};
+use kvrelay::{FinishReason, Request, Scheduler};
 
 fn finish(scheduler: &mut Scheduler, request: Request) {
-    let _ = scheduler.request_finished(request, Ending::Completed, &(), &[]);
-    let _ = scheduler.request_finished(request, Ending::Aborted, &(), &[]);
+    let _ = scheduler.request_finished(request, FinishReason::Completed, &(), &[]);
+    let _ = scheduler.request_finished(request, FinishReason::Aborted, &(), &[]);
 }
 
 fn main() {}

@@ -20,7 +20,7 @@ fn copy(save: SaveJob, mut load: LoadJob, packing: &Packing, buffer: &mut [u8]) 
 
 fn finish(scheduler: &mut Scheduler, request: Request, group: &Group, block: KernelBlockId) {
     let state = Snapshot::new(GroupId::new(0), group.logical_block(block), 16);
-    let _ = scheduler.request_finished(request, Ending::Completed, &(), &[state]);
+    let _ = scheduler.request_finished(request, FinishReason::Completed, &(), &[state]);
 }
 
 fn pull(job: &mut LoadJob, peer: &CacheLayout, ours: &RankLayout, at: RemoteBlockId) -> Result<()> {

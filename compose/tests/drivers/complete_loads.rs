@@ -32,7 +32,7 @@ fn write(rig: &Rig, (job, rank): (&mut LoadJob, usize), call: Call, first: u32) 
 }
 
 /// Runs a load of eight tokens, in which every rank makes `calls` and reports success.
-fn load_by(calls: [(Call, u32); 2]) -> (Rig, kvrelay::Finished) {
+fn load_by(calls: [(Call, u32); 2]) -> (Rig, kvrelay::FinishedTransfers) {
     let mut rig = Rig::new(DENSE);
     rig.a.offer(0..8);
     let _request = rig.loading(9);

@@ -8,7 +8,7 @@ use pretty_assertions::assert_eq;
 use crate::rig::*;
 use crate::script::Script;
 
-/// Takes `a` through every hook of both halves, for as long as it lives.
+/// Takes `a` through every hook on the scheduler and the workers, for as long as it lives.
 fn exercise_a(rig: &mut Rig) {
     rig.a.offer(0..4);
     rig.a.state().link.as_ref().unwrap().tell_workers(Payload::default());

@@ -14,22 +14,22 @@ use pretty_assertions::assert_eq;
 use crate::rig::*;
 
 mock! {
-    Decider {}
-    impl SchedulerConnector for Decider {
+    SchedulerSide {}
+    impl SchedulerConnector for SchedulerSide {
         fn attach(&mut self, layout: &CacheLayout, ranks: &[Payload]) -> Result<()>;
         fn add_request(&mut self, request: &RequestView) -> Intent;
         fn lookup(&mut self, request: &RequestView) -> Lookup;
         fn start_load<'a>(&mut self, request: &RequestView, load: &Load<'a>) -> Result<Task>;
         fn computed<'a>(&mut self, request: &RequestView, progress: &Progress<'a>) -> Vec<Save>;
-        fn request_finished<'a>(&mut self, request: &RequestView, finish: &Finish<'a>) -> Parting;
+        fn request_finished<'a>(&mut self, request: &RequestView, finish: &FinishInfo<'a>) -> FinishActions;
         fn job_ended(&mut self, outcome: Outcome);
         fn reset(&mut self, identity: &CacheIdentity);
     }
 }
 
 mock! {
-    Mover {}
-    impl WorkerConnector for Mover {
+    WorkerSide {}
+    impl WorkerConnector for WorkerSide {
         fn attach(&mut self, pools: &Pools) -> Result<Payload>;
         fn load(&mut self, job: LoadJob);
         fn save(&mut self, job: SaveJob);
@@ -38,10 +38,11 @@ mock! {
 }
 
 /// Expects each hook once. The drivers would contain a mock's complaint like any other panic, so
-/// each half signs off in its last call, which it reaches only if all before it came in order.
+/// each mock counts itself as done in its last call, which it reaches only if all the calls before
+/// came in order.
 #[derive(Clone, Debug, Default)]
 struct Strict {
-    signed_off: Arc<Mutex<usize>>,
+    done: Arc<Mutex<usize>>,
 }
 
 impl Connector for Strict {
@@ -54,61 +55,61 @@ impl Connector for Strict {
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
-        let (mut half, order) = (MockDecider::new(), &mut Sequence::new());
-        let (link, source, signed_off) =
-            (context.link(), context.source(), self.signed_off.clone());
+        let (mut side, order) = (MockSchedulerSide::new(), &mut Sequence::new());
+        let (link, source, done) = (context.link(), context.source(), self.done.clone());
         let own = vec![Payload::encode(&source); RANKS];
-        half.expect_attach()
+        side.expect_attach()
             .once()
             .in_sequence(order)
             .withf(move |_, ranks| ranks == own)
             .returning(|_, _| Ok(()));
-        half.expect_add_request().once().in_sequence(order).returning(move |_| {
+        side.expect_add_request().once().in_sequence(order).returning(move |_| {
             link.tell_workers(Payload::encode(&source));
             Intent::default()
         });
-        half.expect_lookup()
+        side.expect_lookup()
             .once()
             .in_sequence(order)
             .returning(|_| Offer::new(cover([(0, 0..4), (1, 0..4)])).into());
-        half.expect_start_load().once().in_sequence(order).returning(|_, _| Ok(Task::default()));
-        half.expect_job_ended().once().in_sequence(order).return_const(());
-        half.expect_lookup().once().in_sequence(order).returning(|_| Lookup::miss());
-        half.expect_computed().once().in_sequence(order).returning(|_, _| Vec::new());
-        half.expect_request_finished()
+        side.expect_start_load().once().in_sequence(order).returning(|_, _| Ok(Task::default()));
+        side.expect_job_ended().once().in_sequence(order).return_const(());
+        side.expect_lookup().once().in_sequence(order).returning(|_| Lookup::miss());
+        side.expect_computed().once().in_sequence(order).returning(|_, _| Vec::new());
+        side.expect_request_finished()
             .once()
             .in_sequence(order)
             .withf(|_, finish| *finish.available() == cover([(0, 0..9), (1, 5..9)]))
             .returning(|_, finish| {
-                Parting::default().with_save(Save::new(finish.available().clone(), Task::default()))
+                FinishActions::default()
+                    .with_save(Save::new(finish.available().clone(), Task::default()))
             });
-        half.expect_job_ended()
+        side.expect_job_ended()
             .once()
             .in_sequence(order)
             .withf(|outcome| *outcome.result() == JobResult::Done)
             .return_const(());
-        half.expect_reset().once().in_sequence(order).returning(move |_| *signed_off.lock() += 1);
-        Ok(Box::new(half))
+        side.expect_reset().once().in_sequence(order).returning(move |_| *done.lock() += 1);
+        Ok(Box::new(side))
     }
 
     fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
-        let (mut half, order) = (MockMover::new(), &mut Sequence::new());
-        let (own, signed_off) = (Payload::encode(&context.source()), self.signed_off.clone());
-        half.expect_attach().once().in_sequence(order).return_const(Ok(own.clone()));
-        half.expect_message()
+        let (mut side, order) = (MockWorkerSide::new(), &mut Sequence::new());
+        let (own, done) = (Payload::encode(&context.source()), self.done.clone());
+        side.expect_attach().once().in_sequence(order).return_const(Ok(own.clone()));
+        side.expect_message()
             .once()
             .in_sequence(order)
             .withf(move |_, message| *message == own)
             .return_const(());
-        half.expect_load()
+        side.expect_load()
             .once()
             .in_sequence(order)
             .returning(|job| job.finish(Err(error!(Unavailable, "next, please"))));
-        half.expect_save().once().in_sequence(order).returning(move |job| {
+        side.expect_save().once().in_sequence(order).returning(move |job| {
             job.finish(Ok(()));
-            *signed_off.lock() += 1;
+            *done.lock() += 1;
         });
-        Ok(Box::new(half))
+        Ok(Box::new(side))
     }
 }
 
@@ -133,6 +134,6 @@ fn every_child_sees_every_hook_bare_and_nested() {
         assert_eq!(rig.collect().unpins.len(), 5 * children);
         rig.scheduler.reset(identity());
         assert_eq!(rig.unhealthy(), [""; 0]);
-        assert_eq!(std::mem::take(&mut *strict.signed_off.lock()), children * (1 + RANKS));
+        assert_eq!(std::mem::take(&mut *strict.done.lock()), children * (1 + RANKS));
     }
 }

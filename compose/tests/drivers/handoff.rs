@@ -1,6 +1,6 @@
 //! The drivers' part in a handoff: what a prefiller holds, and what a decoder counts.
 
-use kvrelay::{BlockId, Ending, GroupId, Request, Retention, Snapshot, TransferParams};
+use kvrelay::{BlockId, FinishReason, GroupId, Request, Retention, Snapshot, TransferParams};
 use pretty_assertions::assert_eq;
 
 use crate::rig::*;
@@ -24,9 +24,9 @@ fn the_window_that_a_decoder_needs_is_held_after_the_engine_frees_it() {
     let mut slid: Vec<Vec<_>> =
         tables(0).into_iter().map(|table| table.into_iter().map(Some).collect()).collect();
     slid[1][..2].fill(None);
-    let farewell = rig.scheduler.request_finished(request, Ending::Completed, &slid, &[]);
-    assert_eq!(blocks(&farewell.pins), [0, 1, 2, 11, 12]);
-    assert_eq!(farewell.kv_transfer_params.unwrap().to_json(), r#"{"resume":11}"#);
+    let finished = rig.scheduler.request_finished(request, FinishReason::Completed, &slid, &[]);
+    assert_eq!(blocks(&finished.pins), [0, 1, 2, 11, 12]);
+    assert_eq!(finished.kv_transfer_params.unwrap().to_json(), r#"{"resume":11}"#);
     assert_eq!(blocks(&rig.collect().unpins), [12, 11]);
     rig.step();
     assert_eq!(rig.b.save_on(0)[11..], [4, STALE, STALE, STALE]);
@@ -39,9 +39,9 @@ fn a_prefiller_with_recurrent_state_stops_where_the_decoder_resumes() {
         assert_eq!(request.stop_at(), 8);
         rig.compute(&request, position);
         let state = Snapshot::new(GroupId::new(1), BlockId::new(20), position);
-        let farewell =
-            rig.scheduler.request_finished(request, Ending::Completed, &tables(0), &[state]);
-        assert_eq!((blocks(&farewell.pins), rig.scheduler.stats().handoffs_missed), (pins, missed));
+        let finished =
+            rig.scheduler.request_finished(request, FinishReason::Completed, &tables(0), &[state]);
+        assert_eq!((blocks(&finished.pins), rig.scheduler.stats().handoffs_missed), (pins, missed));
     }
 }
 
@@ -72,7 +72,9 @@ fn a_prefill_that_will_not_be_handed_off_gives_its_window_back() {
         let (mut rig, request) = prefill(WINDOWED, 12);
         assert_eq!(rig.compute(&request, 12), [11, 12]);
         match way {
-            "abort" => assert_eq!(rig.finish(request, Ending::Aborted).kv_transfer_params, None),
+            "abort" => {
+                assert_eq!(rig.finish(request, FinishReason::Aborted).kv_transfer_params, None)
+            }
             "preempt" => rig.scheduler.preempt(&request).unwrap(),
             _ => rig.scheduler.reset(identity()),
         }

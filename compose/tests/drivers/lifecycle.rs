@@ -6,7 +6,7 @@ use kvrelay::ErrorKind::{Config, Misuse, Stopped};
 use kvrelay::FailurePolicy::Recompute;
 use kvrelay::LoadResult::Complete;
 use kvrelay::connector::JobResult::Discarded;
-use kvrelay::{Coverage, Ending, Prompt, Scheduler, Stack, TransferParams, Worker};
+use kvrelay::{Coverage, FinishReason, Prompt, Scheduler, Stack, TransferParams, Worker};
 use pretty_assertions::{assert_eq, assert_ne};
 
 use crate::rig::*;
@@ -18,7 +18,7 @@ fn a_reused_name_is_a_new_request() {
     rig.a.offer(0..4);
     let old = rig.loading(5);
     let old_id = old.id();
-    let _aborted = rig.finish(old, Ending::Aborted);
+    let _aborted = rig.finish(old, FinishReason::Aborted);
     let new = rig.add(5);
     let _pinned = rig.admit(&new, 5);
     rig.step();
@@ -44,7 +44,7 @@ fn a_handle_or_a_hit_from_elsewhere_is_refused() {
     let (mut rig, mut other) = (Rig::new(DENSE), Rig::new(DENSE));
     let (ours, sibling, theirs) = (rig.add(5), rig.add(5), other.add(5));
     assert_eq!(rig.scheduler.lookup(&theirs, &Coverage::new()).unwrap_err().kind(), Misuse);
-    let _ignored = rig.finish(theirs, Ending::Completed);
+    let _ignored = rig.finish(theirs, FinishReason::Completed);
     assert_eq!(rig.a.state().finished.len(), 0);
 
     let hits = [rig.hit(&sibling), rig.hit(&ours)];
@@ -109,7 +109,7 @@ fn a_reset_calls_off_loads_changes_keys_and_saves_nothing_old() {
 
     rig.b.want_save(0..4);
     assert_eq!(rig.compute(&running, 9), [0; 0]);
-    assert!(rig.finish(running, Ending::Completed).pins.is_empty());
+    assert!(rig.finish(running, FinishReason::Completed).pins.is_empty());
     rig.assert_idle();
 }
 

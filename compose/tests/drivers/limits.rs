@@ -1,7 +1,7 @@
 //! `max_load_tokens` and `max_offload_tokens`.
 
 use kvrelay::connector::JobResult::Discarded;
-use kvrelay::{Ending, TransferParams};
+use kvrelay::{FinishReason, TransferParams};
 use pretty_assertions::assert_eq;
 
 use crate::rig::*;
@@ -58,6 +58,6 @@ fn nothing_beyond_the_limit_is_saved_but_all_is_handed_off() {
     assert_eq!(rig.b.state().available, cover([(0, 0..5)]));
 
     rig.b.want_save(8..12);
-    assert_eq!(blocks(&rig.finish(request, Ending::Completed).pins), [0, 1, 2]);
+    assert_eq!(blocks(&rig.finish(request, FinishReason::Completed).pins), [0, 1, 2]);
     assert_eq!(rig.b.state().outcomes, [Discarded, Discarded]);
 }

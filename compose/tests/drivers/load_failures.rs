@@ -1,10 +1,10 @@
-//! Loads that fail, are taken over, end short or are called off.
+//! Loads that fail, are taken over, end short or are cancelled.
 
 use kvrelay::ErrorKind::{Misuse, Stopped, Unavailable};
 use kvrelay::FailurePolicy::{Fail, Recompute};
 use kvrelay::LoadResult::{Complete, Short};
 use kvrelay::connector::JobResult;
-use kvrelay::{Ending, FailurePolicy, error};
+use kvrelay::{FailurePolicy, FinishReason, error};
 use pretty_assertions::assert_eq;
 
 use crate::rig::*;
@@ -199,7 +199,7 @@ fn a_request_that_leaves_while_loading_keeps_its_pins_and_gets_one_verdict() {
         rig.a.offer(0..8);
         let request = rig.loading(9);
         match way {
-            "abort" => assert_eq!(rig.finish(request, Ending::Aborted).usage, None),
+            "abort" => assert_eq!(rig.finish(request, FinishReason::Aborted).usage, None),
             "preempt" => rig.scheduler.preempt(&request).unwrap(),
             _ => drop(request),
         }

@@ -151,9 +151,9 @@ fn hand_off(from: Cache, to: Cache) {
     prefiller.computed(&request, stop, &[]).unwrap();
     let state = Snapshot::new(GroupId::new(0), BlockId::new(SLOT as u32), stop);
     let states = Vec::from_iter(from.group.is_recurrent().then_some(state));
-    let farewell = prefiller.finish(request, Ending::Completed, &states).unwrap();
+    let finished = prefiller.finish(request, FinishReason::Completed, &states).unwrap();
 
-    let request = decoder.add_request("d", prompt, farewell.kv_transfer_params.unwrap()).unwrap();
+    let request = decoder.add_request("d", prompt, finished.kv_transfer_params.unwrap()).unwrap();
     while decoder.admit(&request).unwrap() == Admission::Pending {
         prefiller.poll();
         decoder.poll();

@@ -2,7 +2,7 @@
 
 use std::error::Error as _;
 
-use kvrelay::{Ending, FailurePolicy, LoadResult, Operation, Phase, Request};
+use kvrelay::{FailurePolicy, FinishReason, LoadResult, Operation, Phase, Request};
 use pretty_assertions::assert_eq;
 
 use crate::rig::*;
@@ -62,7 +62,7 @@ fn the_verdict_of_an_earlier_attempt_is_not_awaited() {
     assert_eq!(phase(&mut rig, &request), Phase::Loading(second));
 
     rig.step();
-    let _no_pins = rig.finish(request, Ending::Aborted);
+    let _no_pins = rig.finish(request, FinishReason::Aborted);
     rig.a.deliver();
     let finished = rig.collect();
     assert_eq!((finished.loads[0].load, finished.loads[0].awaited), (second, false));

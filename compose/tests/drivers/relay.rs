@@ -115,9 +115,9 @@ impl Engine {
 
     fn complete(&mut self, request: Request, tokens: u32) -> [u64; 4] {
         self.relay.computed(&request, tokens, &[]).unwrap();
-        let farewell = self.relay.finish(request, Ending::Completed, &[]).unwrap();
-        assert!(farewell.pins.is_empty());
-        by_source(&farewell.usage.unwrap())
+        let finished = self.relay.finish(request, FinishReason::Completed, &[]).unwrap();
+        assert!(finished.pins.is_empty());
+        by_source(&finished.usage.unwrap())
     }
 }
 
@@ -143,7 +143,7 @@ fn a_save_keeps_its_blocks_past_the_finish() {
     engine.a.want_save(0..4);
     engine.relay.computed(&request, 28, &[]).unwrap();
     engine.b.want_save(4..8);
-    let _ = engine.relay.finish(request, Ending::Completed, &[]).unwrap();
+    let _ = engine.relay.finish(request, FinishReason::Completed, &[]).unwrap();
 
     let next = engine.add(32);
     assert_eq!((engine.turn(&next), engine.taken()), (Admission::NoRoom, vec![0, 1]));
@@ -168,7 +168,7 @@ fn a_failed_load_starts_over_or_fails_the_request_by_the_policy() {
             }
             ("fail", Admission::Failed(error)) => {
                 assert_eq!(error.to_string(), "a: rank 0: the disk is gone");
-                let _ = engine.relay.finish(request, Ending::Aborted, &[]).unwrap();
+                let _ = engine.relay.finish(request, FinishReason::Aborted, &[]).unwrap();
             }
             other => panic!("{other:?}"),
         }
@@ -223,7 +223,7 @@ fn misuse_is_an_error_that_leaves_the_blocks_right() {
     let (ours, theirs) = (engine.add(4), other.add(4));
     assert_eq!((ours.id(), engine.turn(&ours)), (theirs.id(), Admission::Ready(0)));
     assert_eq!(engine.relay.admit(&theirs).unwrap_err().kind(), ErrorKind::Misuse);
-    let error = engine.relay.finish(theirs, Ending::Aborted, &[]).unwrap_err();
+    let error = engine.relay.finish(theirs, FinishReason::Aborted, &[]).unwrap_err();
     assert_eq!((error.kind(), engine.taken()), (ErrorKind::Misuse, vec![0]));
 
     engine.relay.blocks_mut().gives_too_few = true;
@@ -259,7 +259,7 @@ fn blocks_that_an_abort_frees_keep_the_engine_awake() {
     let request = engine.add(9);
     assert_eq!(engine.turn(&request), Admission::Ready(0));
     assert_eq!(engine.relay.max_sleep(), Duration::MAX);
-    let _farewell = engine.relay.finish(request, kvrelay::Ending::Aborted, &[]).unwrap();
+    let _farewell = engine.relay.finish(request, kvrelay::FinishReason::Aborted, &[]).unwrap();
     assert_eq!(engine.relay.max_sleep(), Duration::ZERO);
 }
 

@@ -49,12 +49,12 @@ pub(crate) fn blocks(pins: &[Pin]) -> Vec<u32> {
 }
 
 /// The one verdict's result.
-pub(crate) fn verdict(finished: &Finished) -> LoadResult {
+pub(crate) fn verdict(finished: &FinishedTransfers) -> LoadResult {
     let [verdict] = &finished.loads[..] else { panic!("not one verdict: {finished:?}") };
     verdict.result.clone()
 }
 
-pub(crate) fn failure(finished: &Finished) -> (ErrorKind, FailurePolicy) {
+pub(crate) fn failure(finished: &FinishedTransfers) -> (ErrorKind, FailurePolicy) {
     match verdict(finished) {
         LoadResult::Failed(error, policy) => (error.kind(), policy),
         other => panic!("the load did not fail: {other:?}"),
@@ -62,7 +62,7 @@ pub(crate) fn failure(finished: &Finished) -> (ErrorKind, FailurePolicy) {
 }
 
 #[track_caller]
-pub(crate) fn assert_nothing(finished: Finished) {
+pub(crate) fn assert_nothing(finished: FinishedTransfers) {
     assert!(finished.loads.is_empty() && finished.unpins.is_empty(), "{finished:?}");
 }
 
@@ -255,14 +255,14 @@ impl Rig {
         blocks(&self.scheduler.computed(request, tokens, &tables(0), &[]).unwrap())
     }
 
-    pub(crate) fn finish(&mut self, request: Request, ending: Ending) -> Farewell {
+    pub(crate) fn finish(&mut self, request: Request, ending: FinishReason) -> FinishedRequest {
         self.scheduler.request_finished(request, ending, &tables(0), &[])
     }
 
     /// Computes the rest of the prompt, finishes, and returns its tokens [`by_source`].
     pub(crate) fn complete(&mut self, request: Request) -> [u64; 4] {
         self.compute(&request, request.stop_at());
-        by_source(&self.finish(request, Ending::Completed).usage.unwrap())
+        by_source(&self.finish(request, FinishReason::Completed).usage.unwrap())
     }
 
     pub(crate) fn begin_step(&mut self) -> Vec<Fence> {
@@ -280,7 +280,7 @@ impl Rig {
     }
 
     /// Carries the ranks' reports to the scheduler.
-    pub(crate) fn collect(&mut self) -> Finished {
+    pub(crate) fn collect(&mut self) -> FinishedTransfers {
         for report in self.workers.iter_mut().filter_map(Worker::take_report) {
             self.scheduler.handle_report(carried(&report));
         }

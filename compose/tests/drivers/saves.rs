@@ -1,7 +1,7 @@
 //! Saves: their holds, their fence and their budget.
 
 use kvrelay::connector::JobResult::{Discarded, Done, Failed};
-use kvrelay::{BlockId, Ending, ErrorKind, GroupId, RegionId, Snapshot, error};
+use kvrelay::{BlockId, ErrorKind, FinishReason, GroupId, RegionId, Snapshot, error};
 use pretty_assertions::assert_eq;
 use serde_json::json;
 
@@ -21,7 +21,7 @@ fn a_save_pins_at_once_and_reads_only_after_its_step() {
     rig.end_step(fences);
 
     assert_eq!(rig.b.save_on(1), [3, 4, 5, 6, 7, 8]);
-    assert!(rig.finish(request, Ending::Aborted).pins.is_empty());
+    assert!(rig.finish(request, FinishReason::Aborted).pins.is_empty());
     assert_nothing(rig.collect());
     assert_eq!(rig.b.save_on(0), [STALE; 6]);
     assert_eq!(blocks(&rig.collect().unpins), [1, 0]);
@@ -38,8 +38,9 @@ fn a_save_at_the_finish_waits_for_the_last_step_that_computed() {
     let fences = rig.begin_step();
     rig.a.state().wanted_saves.push(cover([(0, 0..6), (1, 5..6)]));
     let state = Snapshot::new(GroupId::new(1), BlockId::new(20), 6);
-    let farewell = rig.scheduler.request_finished(request, Ending::Completed, &tables(0), &[state]);
-    assert_eq!(blocks(&farewell.pins), [0, 1, 20]);
+    let finished =
+        rig.scheduler.request_finished(request, FinishReason::Completed, &tables(0), &[state]);
+    assert_eq!(blocks(&finished.pins), [0, 1, 20]);
     rig.step();
     assert!(rig.a.state().saves.is_empty());
     rig.memory[0].write(1, 20, [1, 2, 3, 4]);
@@ -54,7 +55,7 @@ fn a_save_of_a_local_hit_waits_for_the_step_that_may_be_computing_it() {
     let hit = rig.scheduler.lookup(&request, &cover([(0, 0..8)])).unwrap().unwrap();
     assert_eq!(rig.scheduler.start_load(&request, hit, &tables(0)).unwrap().load, None);
     rig.a.want_save(0..4);
-    assert_eq!(blocks(&rig.finish(request, Ending::Aborted).pins), [0]);
+    assert_eq!(blocks(&rig.finish(request, FinishReason::Aborted).pins), [0]);
     let fences = rig.begin_step();
     assert!(rig.a.state().saves.is_empty());
     rig.memory[0].write(0, 0, [1, 2, 3, 4]);
@@ -97,7 +98,7 @@ fn past_the_budget_a_save_waits_while_its_request_lives() {
     assert_eq!(blocks(&rig.collect().unpins), [1, 0]);
     assert_eq!((rig.compute(&request, 26), rig.scheduler.stats().saves_dropped), (vec![2, 3], 0));
 
-    assert!(rig.finish(request, Ending::Completed).pins.is_empty());
+    assert!(rig.finish(request, FinishReason::Completed).pins.is_empty());
     assert_eq!(rig.a.state().outcomes, [Done, Discarded]);
     assert_eq!(
         (rig.scheduler.stats().saves_dropped, rig.connector("a").counters["saves_dropped"]),
@@ -166,7 +167,7 @@ fn the_rest_of_a_page_can_be_read_raw_only_once_the_request_has_finished() {
         rig.compute(&request, 2);
         rig.a.want_save(0..2);
         if finished {
-            assert_eq!(blocks(&rig.finish(request, Ending::Completed).pins), [0]);
+            assert_eq!(blocks(&rig.finish(request, FinishReason::Completed).pins), [0]);
         } else {
             assert_eq!(rig.compute(&request, 2), [0]);
         }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvrelay::connector::{
-    Capabilities, Connector, Finish, Intent, JobResult, Lease, Link, Load, Lookup, Offer, Outcome,
-    Parting, Progress, RequestView, Save, SchedulerConnector, SchedulerContext, Task,
-    WorkerConnector, WorkerContext,
+    Capabilities, Connector, FinishActions, FinishInfo, Intent, JobResult, Lease, Link, Load,
+    Lookup, Offer, Outcome, Progress, RequestView, Save, SchedulerConnector, SchedulerContext,
+    Task, WorkerConnector, WorkerContext,
 };
 use kvrelay::geometry::{CacheLayout, RankLayout};
 use kvrelay::job::{InFlight, LoadJob, SaveJob};
@@ -255,15 +255,20 @@ impl SchedulerConnector for Script {
         state.take_saves()
     }
 
-    fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
+    fn request_finished(
+        &mut self,
+        request: &RequestView,
+        finish: &FinishInfo<'_>,
+    ) -> FinishActions {
         let mut state = self.enter("request_finished");
         state.finished.push(request.name().to_owned());
-        let parting = state.take_saves().into_iter().fold(Parting::default(), Parting::with_save);
-        let Some(resume) = finish.handoff().filter(|_| state.hands_off) else { return parting };
+        let actions =
+            state.take_saves().into_iter().fold(FinishActions::default(), FinishActions::with_save);
+        let Some(resume) = finish.handoff().filter(|_| state.hands_off) else { return actions };
         let needs = state.layout.as_ref().unwrap().spec().needs(resume);
         let (save, lease) = state.link.as_ref().unwrap().lease(needs, Task::default(), LEASE_LIFE);
         state.lease = Some(lease);
-        parting.with_save(save).with_params(TransferParams::default().with_number("resume", resume))
+        actions.with_save(save).with_params(TransferParams::default().with_number("resume", resume))
     }
 
     fn job_ended(&mut self, outcome: Outcome) {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use kvrelay_core::connector::{
-    Background, Finish, Intent, JobResult, Link, Load, Lookup, Offer, Outcome, Parting,
+    Background, FinishActions, FinishInfo, Intent, JobResult, Link, Load, Lookup, Offer, Outcome,
     Placeholder, Progress, RequestView, Runtime, Save, SchedulerConnector, SchedulerContext,
     Status, Task,
 };
@@ -173,7 +173,7 @@ impl HandoffScheduler {
         }
     }
 
-    fn grant(&self, request: &RequestView, tokens: u32) -> Result<Parting> {
+    fn grant(&self, request: &RequestView, tokens: u32) -> Result<FinishActions> {
         let (description, lease) = (self.lease_server.description()?, Nonce::random()?);
         let prefix = request
             .key_without_digests(tokens)
@@ -211,7 +211,7 @@ impl HandoffScheduler {
             _ => ClientCall::Unnamed { prefix, requests: request.id()..=self.newest_request },
         };
         self.lease_server.grant(lease, prefix, call, hold);
-        Ok(Parting::default().with_save(save).with_params(params))
+        Ok(FinishActions::default().with_save(save).with_params(params))
     }
 }
 
@@ -283,10 +283,14 @@ impl SchedulerConnector for HandoffScheduler {
         Vec::new()
     }
 
-    fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
+    fn request_finished(
+        &mut self,
+        request: &RequestView,
+        finish: &FinishInfo<'_>,
+    ) -> FinishActions {
         self.claims.remove(&request.id());
         let Some(tokens) = finish.handoff().filter(|_| self.settings.role != Role::Consumer) else {
-            return Parting::default();
+            return FinishActions::default();
         };
         self.grant(request, tokens)
             .inspect_err(|error| kvrelay_core::warn_limited!(%error, "no lease could be granted"))

@@ -2,7 +2,7 @@
 //! metrics and a check of each machine's memory.
 
 use kvrelay_core::connector::{
-    Finish, Intent, Load, Lookup, Outcome, Parting, Progress, RequestView, Save,
+    FinishActions, FinishInfo, Intent, Load, Lookup, Outcome, Progress, RequestView, Save,
     SchedulerConnector, SchedulerContext, Task,
 };
 use kvrelay_core::events::Medium;
@@ -64,7 +64,11 @@ impl SchedulerConnector for OffloadScheduler {
         self.tier.computed(request, progress)
     }
 
-    fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
+    fn request_finished(
+        &mut self,
+        request: &RequestView,
+        finish: &FinishInfo<'_>,
+    ) -> FinishActions {
         self.tier.request_finished(request, finish)
     }
 

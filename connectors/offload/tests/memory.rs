@@ -96,8 +96,8 @@ fn overload(
         settle(&mut scheduler, &mut worker);
         let _ = scheduler.computed(&request, tokens, &tables, &[])?;
         settle(&mut scheduler, &mut worker);
-        let farewell = scheduler.request_finished(request, Ending::Completed, &tables, &[]);
-        loaded += farewell.usage.map_or(0, |usage| usage.external_kv_transfer);
+        let finished = scheduler.request_finished(request, FinishReason::Completed, &tables, &[]);
+        loaded += finished.usage.map_or(0, |usage| usage.external_kv_transfer);
         settle(&mut scheduler, &mut worker);
     }
     let peak = PEAK.load(Relaxed) - before;

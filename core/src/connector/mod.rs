@@ -75,9 +75,9 @@
 //!         vec![Save::new(first_chunk(), Task::new(&Some(key)).with_memo(key))]
 //!     }
 //!
-//!     fn request_finished(&mut self, _: &RequestView, _: &Finish<'_>) -> Parting {
+//!     fn request_finished(&mut self, _: &RequestView, _: &FinishInfo<'_>) -> FinishActions {
 //!         // The driver keeps the blocks of a running save pinned, so nothing is left to do.
-//!         Parting::default()
+//!         FinishActions::default()
 //!     }
 //!
 //!     fn job_ended(&mut self, mut outcome: Outcome) {
@@ -111,10 +111,10 @@ use dyn_clone::DynClone;
 pub use link::{Lease, Link, SourceStatus, Status};
 pub use lookup::{Load, Lookup, Offer};
 pub use metric::{Gauge, Metric};
-pub use request::{Finish, Intent, Progress, RequestView};
+pub use request::{FinishInfo, Intent, Progress, RequestView};
 pub use runtime::{Background, Runtime};
 pub use single_group::{Prefix, SingleGroup, SingleGroupConnector, SingleGroupScheduler};
-pub use task::{JobResult, Outcome, Parting, Save, Task};
+pub use task::{FinishActions, JobResult, Outcome, Save, Task};
 
 use crate::geometry::CacheLayout;
 use crate::job::{LoadJob, SaveJob};
@@ -122,6 +122,14 @@ pub use crate::key::Placeholder;
 use crate::memory::Pools;
 pub use crate::tier::{SavePoints, split_into_saves};
 use crate::{CacheIdentity, Payload, Result, SourceId};
+
+/// The former name of [`FinishInfo`].
+#[deprecated(note = "renamed to `FinishInfo`")]
+pub type Finish<'a> = FinishInfo<'a>;
+
+/// The former name of [`FinishActions`].
+#[deprecated(note = "renamed to `FinishActions`")]
+pub type Parting = FinishActions;
 
 /// A checked configuration that builds a scheduler connector and worker connectors, like
 /// the two roles of a vLLM connector. Clones share no cached data.
@@ -186,7 +194,8 @@ pub trait SchedulerConnector: Send {
     fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save>;
 
     /// The request has ended, in whatever state. Called once, for all groups together.
-    fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting;
+    fn request_finished(&mut self, request: &RequestView, finish: &FinishInfo<'_>)
+    -> FinishActions;
 
     /// A task has ended on every rank, or will never run.
     fn job_ended(&mut self, outcome: Outcome);

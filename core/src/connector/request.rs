@@ -113,7 +113,7 @@ pub struct Intent {
 
 impl Intent {
     /// The connector will lease the request's KV to a decoder. The driver then tells the engine where to
-    /// stop, and holds what the decoder will need until [`Finish::handoff`].
+    /// stop, and holds what the decoder will need until [`FinishInfo::handoff`].
     pub fn hand_off() -> Self {
         Self { hand_off: true, ..Self::default() }
     }
@@ -160,12 +160,12 @@ impl<'a> Progress<'a> {
 
 /// The argument of `request_finished`: which of the request's KV can still be saved or handed off.
 #[derive(Debug)]
-pub struct Finish<'a> {
+pub struct FinishInfo<'a> {
     pub(crate) available: &'a Coverage,
     pub(crate) handoff: Option<u32>,
 }
 
-impl<'a> Finish<'a> {
+impl<'a> FinishInfo<'a> {
     /// What can still be saved, in every group. It is empty for a request that never ran.
     pub fn available(&self) -> &'a Coverage {
         self.available

@@ -6,8 +6,9 @@ use std::ops::Range;
 use dyn_clone::DynClone;
 
 use super::{
-    Capabilities, Connector, Finish, Intent, Load, Lookup, Offer, Outcome, Parting, Progress,
-    RequestView, Save, SchedulerConnector, SchedulerContext, Task, WorkerConnector, WorkerContext,
+    Capabilities, Connector, FinishActions, FinishInfo, Intent, Load, Lookup, Offer, Outcome,
+    Progress, RequestView, Save, SchedulerConnector, SchedulerContext, Task, WorkerConnector,
+    WorkerContext,
 };
 use crate::geometry::CacheLayout;
 use crate::{CacheIdentity, Coverage, GroupId, Payload, Result, SingleGroupProof};
@@ -127,9 +128,9 @@ impl SchedulerConnector for Adapter {
         saves.into_iter().map(|(tokens, task)| Save::new(coverage(tokens), task)).collect()
     }
 
-    fn request_finished(&mut self, request: &RequestView, _: &Finish<'_>) -> Parting {
+    fn request_finished(&mut self, request: &RequestView, _: &FinishInfo<'_>) -> FinishActions {
         self.0.request_finished(request);
-        Parting::default()
+        FinishActions::default()
     }
 
     fn job_ended(&mut self, outcome: Outcome) {

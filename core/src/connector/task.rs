@@ -57,12 +57,12 @@ impl Save {
 /// `kv_transfer_params` for the router. The default has none.
 #[derive(Debug, Default)]
 #[non_exhaustive]
-pub struct Parting {
+pub struct FinishActions {
     pub(crate) saves: Vec<Save>,
     pub(crate) params: TransferParams,
 }
 
-impl Parting {
+impl FinishActions {
     /// Adds a save or a lease.
     #[must_use]
     pub fn with_save(mut self, save: Save) -> Self {

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::{ConnectorData, Memo};
-use crate::connector::{Intent, Load, Lookup, Parting, Save, Task};
+use crate::connector::{FinishActions, Intent, Load, Lookup, Save, Task};
 use crate::{Coverage, Error, Payload, SourceId, TransferParams};
 
 /// Whether a connector will lease the request's KV to a decoder.
@@ -101,7 +101,7 @@ pub struct LeaseTerms {
     pub longest_life: Duration,
 }
 
-/// The contents of a [`Parting`].
+/// The contents of a [`FinishActions`].
 #[derive(Debug)]
 pub struct FinishAnswer {
     /// The last saves and leases.
@@ -111,8 +111,8 @@ pub struct FinishAnswer {
 }
 
 impl FinishAnswer {
-    /// Opens `parting`.
-    pub fn new(root: SourceId, parting: Parting) -> Self {
-        Self { saves: SourcedSave::all(root, parting.saves), params: parting.params }
+    /// Opens `actions`.
+    pub fn new(root: SourceId, actions: FinishActions) -> Self {
+        Self { saves: SourcedSave::all(root, actions.saves), params: actions.params }
     }
 }

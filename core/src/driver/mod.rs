@@ -23,7 +23,7 @@ pub use request::OwnedRequest;
 
 pub use crate::config::syntax::syntax_error;
 pub use crate::connector::context::EngineContext;
-use crate::connector::{Finish, JobResult, Outcome, Progress};
+use crate::connector::{FinishInfo, JobResult, Outcome, Progress};
 pub use crate::events::queue::EventQueue;
 pub use crate::job::state::{JobEnd, JobOrder, StopSwitch};
 use crate::job::{LoadJob, Piece, SaveJob};
@@ -37,8 +37,8 @@ pub fn progress(tokens: Range<u32>, available: &Coverage) -> Progress<'_> {
 }
 
 /// The argument of a connector's `request_finished`.
-pub fn finish(available: &Coverage, handoff: Option<u32>) -> Finish<'_> {
-    Finish { available, handoff }
+pub fn finish(available: &Coverage, handoff: Option<u32>) -> FinishInfo<'_> {
+    FinishInfo { available, handoff }
 }
 
 /// The argument of a connector's `job_ended`.

@@ -314,7 +314,7 @@ impl Part {
                 ensure!(
                     kernel.is_multiple_of(each),
                     Config,
-                    "tokens_per_state {each} does not divide the block_size {kernel}"
+                    "tokens_per_state {each} does not divide the kernel block size {kernel}"
                 );
                 group.block_size() / each
             }

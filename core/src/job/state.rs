@@ -69,7 +69,7 @@ pub(super) struct Progress {
     report: Option<Box<dyn FnOnce(JobEnd) + Send>>,
 }
 
-/// JobState by a job, its submitted copies and its [`InFlight`](super::InFlight) guards. The job is
+/// Shared by a job, its submitted copies and its [`InFlight`](super::InFlight) guards. The job is
 /// reported as ended when the last of them has let go of this.
 pub(super) struct JobState {
     pub(super) memory: RankMemory,

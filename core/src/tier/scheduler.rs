@@ -9,8 +9,8 @@ use foldhash::HashSet;
 use super::index::{Entry, Index, id_of};
 use super::{Attempts, EvictionOrder, Packings, SavePoints, split_into_saves, split_load};
 use crate::connector::{
-    Finish, Gauge, Intent, JobResult, Link, Load, Lookup, Offer, Outcome, Parting, Progress,
-    RequestView, Save, SchedulerConnector, SchedulerContext, Task,
+    FinishActions, FinishInfo, Gauge, Intent, JobResult, Link, Load, Lookup, Offer, Outcome,
+    Progress, RequestView, Save, SchedulerConnector, SchedulerContext, Task,
 };
 use crate::events::{EventEmitter, Medium, PendingAnnouncement};
 use crate::geometry::CacheLayout;
@@ -248,13 +248,17 @@ impl SchedulerConnector for TierScheduler {
         self.keep(request, progress.tokens().end, progress.available())
     }
 
-    fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
+    fn request_finished(
+        &mut self,
+        request: &RequestView,
+        finish: &FinishInfo<'_>,
+    ) -> FinishActions {
         // No more tokens are computed, but the final recurrent state is available only now.
         let saves = self.keep(request, 0, finish.available());
         if let Some(mut attempt) = self.attempts.remove(request.id()) {
             attempt.unpin(&mut self.index);
         }
-        saves.into_iter().fold(Parting::default(), Parting::with_save)
+        saves.into_iter().fold(FinishActions::default(), FinishActions::with_save)
     }
 
     fn job_ended(&mut self, mut outcome: Outcome) {

@@ -90,11 +90,11 @@ fn bad_descriptions_are_refused() {
         ),
         (
             vec![(0, page(0, 64).tokens_per_state(3))],
-            "layer `0`, part `p`: tokens_per_state 3 does not divide the block_size 4",
+            "layer `0`, part `p`: tokens_per_state 3 does not divide the kernel block size 4",
         ),
         (
             vec![(0, page(0, 64).tokens_per_state(0))],
-            "layer `0`, part `p`: tokens_per_state 0 does not divide the block_size 4",
+            "layer `0`, part `p`: tokens_per_state 0 does not divide the kernel block size 4",
         ),
         (vec![(3, page(0, 64))], "layer `0` is in group 3, and the cache has 3 groups"),
     ] {

@@ -53,7 +53,7 @@ fn main() -> Result<()> {
         };
         println!("{name}: the model computes tokens {resume}..300");
         relay.computed(&request, 300, &[])?;
-        let _farewell = relay.finish(request, Ending::Completed, &[])?;
+        let _farewell = relay.finish(request, FinishReason::Completed, &[])?;
     }
     Ok(())
 }

@@ -7,8 +7,9 @@ use kvrelay::geometry::{Attention, PageOrder};
 use kvrelay::memory::{Host, RankMemory};
 pub(crate) use kvrelay::{Admission, Request as Handle};
 use kvrelay::{
-    BlockId, BlockManager, CacheIdentity, CacheSpec, Coverage, Dtype, Ending, Group, GroupId, Hit,
-    MultiConnector, Pin, Prompt, Relay, RequestId, Retention, Scheduler, Stack, TransferParams,
+    BlockId, BlockManager, CacheIdentity, CacheSpec, Coverage, Dtype, FinishReason, Group, GroupId,
+    Hit, MultiConnector, Pin, Prompt, Relay, RequestId, Retention, Scheduler, Stack,
+    TransferParams,
 };
 #[cfg(feature = "nixl")]
 use kvrelay_nixl as _;
@@ -115,12 +116,12 @@ impl Kv {
     }
 
     pub(crate) fn finish(&mut self, handle: Handle, error: Option<String>) -> Result<Ended> {
-        let ending = if error.is_none() { Ending::Completed } else { Ending::Aborted };
-        let farewell = self.0.finish(handle, ending, &[])?;
-        let usage = farewell.usage.unwrap_or_default();
+        let ending = if error.is_none() { FinishReason::Completed } else { FinishReason::Aborted };
+        let finished = self.0.finish(handle, ending, &[])?;
+        let usage = finished.usage.unwrap_or_default();
         Ok(Ended {
             error,
-            kv_transfer_params: serde_json::to_value(farewell.kv_transfer_params)?,
+            kv_transfer_params: serde_json::to_value(finished.kv_transfer_params)?,
             usage: crate::Usage {
                 prompt_tokens: usage.prompt_tokens,
                 local_compute: usage.local_compute,

@@ -57,7 +57,7 @@ class ConnectorWorker:
         if self._gpu is not None:
             torch.cuda.synchronize(self._gpu)
         self._weights.record()
-        return Handshake(self.driver.greeting())
+        return Handshake(self.driver.handshake())
 
     def begin_step(self, step: Step) -> None:
         # With speculative decoding, vLLM 0.32 calls `wait_for_save` only on the last pipeline

@@ -138,11 +138,11 @@ class Engine:
             raise
 
     def handshake(self):
-        greetings = {
+        handshakes = {
             (rank.place.stage, rank.place.tp_rank): rank.connector.get_handshake_metadata()
             for rank in self.ranks
         }
-        self.connector.set_xfer_handshake_metadata_pp_aware(across_processes(greetings))
+        self.connector.set_xfer_handshake_metadata_pp_aware(across_processes(handshakes))
 
     def add(self, prompt, params=None, *, max_tokens=2, sampling=None, **fields):
         extra = {"kv_transfer_params": params}

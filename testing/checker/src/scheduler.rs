@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvrelay::connector::{
-    Finish, Intent, JobResult, Lease, Link, Load, Lookup, Offer, Outcome, Parting, Progress,
-    RequestView, Save, SchedulerConnector, SchedulerContext, Status, Task,
+    FinishActions, FinishInfo, Intent, JobResult, Lease, Link, Load, Lookup, Offer, Outcome,
+    Progress, RequestView, Save, SchedulerConnector, SchedulerContext, Status, Task,
 };
 use kvrelay::geometry::CacheLayout;
 use kvrelay::plan::Packing;
@@ -272,7 +272,11 @@ impl SchedulerConnector for CheckingScheduler {
         saves
     }
 
-    fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
+    fn request_finished(
+        &mut self,
+        request: &RequestView,
+        finish: &FinishInfo<'_>,
+    ) -> FinishActions {
         self.just_made = 0..0;
         let mut saves = Vec::new();
         // An attempt that never computed has no fence, and may share blocks that are being written.
@@ -293,7 +297,7 @@ impl SchedulerConnector for CheckingScheduler {
         self.attempts.remove(&request.id());
         self.outstanding.lock().finish_request(request.id());
         self.forget_if_over(request.id());
-        saves.into_iter().fold(Parting::default(), Parting::with_save)
+        saves.into_iter().fold(FinishActions::default(), FinishActions::with_save)
     }
 
     fn job_ended(&mut self, mut outcome: Outcome) {

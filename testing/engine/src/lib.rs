@@ -28,8 +28,8 @@ use std::collections::BTreeMap;
 pub use control::{NewRequest, PromptSpec, QueuePoint, RequestOptions, RequestState};
 use kvrelay::registry::Registry;
 use kvrelay::{
-    Ending, Health, Hello, Hit, LoadId, MultiConnector, Pins, Request, Result, Scheduler, Stack,
-    Stats, TransferParams, Usage,
+    FinishReason, Health, Hello, Hit, LoadId, MultiConnector, Pins, Request, Result, Scheduler,
+    Stack, Stats, TransferParams, Usage,
 };
 use pool::Pool;
 use rank::Work;
@@ -264,19 +264,19 @@ impl Engine {
             return;
         };
         let ending = if matches!(outcome, RequestOutcome::Completed(_)) {
-            Ending::Completed
+            FinishReason::Completed
         } else {
-            Ending::Aborted
+            FinishReason::Aborted
         };
         if stage == Stage::Running && self.shape.config.audit {
             self.checks.extend(sequence.audit());
         }
         let states = if stage == Stage::Running { sequence.final_states() } else { Vec::new() };
-        let farewell = self.scheduler.request_finished(request, ending, &sequence, &states);
-        pin(&mut self.pool, farewell.pins);
+        let finished = self.scheduler.request_finished(request, ending, &sequence, &states);
+        pin(&mut self.pool, finished.pins);
         sequence.release(&mut self.pool);
-        let outcome = if ending == Ending::Completed {
-            RequestOutcome::Completed(farewell.kv_transfer_params)
+        let outcome = if ending == FinishReason::Completed {
+            RequestOutcome::Completed(finished.kv_transfer_params)
         } else {
             outcome
         };

@@ -10,7 +10,7 @@ use kvrelay::connector::Status;
 use kvrelay::geometry::{Attention, Layer, PageOrder, Placement, RankLayout};
 use kvrelay::memory::{Device, Host, HostBuffer, RankMemory};
 use kvrelay::{
-    BlockId, CacheIdentity, CacheSpec, Coverage, Dtype, Ending, Error, Group, GroupId, Hit,
+    BlockId, CacheIdentity, CacheSpec, Coverage, Dtype, Error, FinishReason, Group, GroupId, Hit,
     LoadResult, ManualClock, Prompt, RankId, Request, Retention, Scheduler, Stack, TransferParams,
     Verdict, Worker,
 };
@@ -276,9 +276,10 @@ impl Engine {
             cached.copy_from_slice(&kv);
         }
         let _pins = self.scheduler.computed(&request, tokens.len() as u32, &tables, &[]).unwrap();
-        let farewell = self.scheduler.request_finished(request, Ending::Completed, &tables, &[]);
+        let finished =
+            self.scheduler.request_finished(request, FinishReason::Completed, &tables, &[]);
         self.step();
-        farewell.kv_transfer_params
+        finished.kv_transfer_params
     }
 
     /// Serves an admitted request to its end, and returns how many tokens it loaded. A failed load

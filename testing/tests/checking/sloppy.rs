@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kvrelay::{
-    BlockId, Coverage, Ending, Fence, GroupId, LoadId, LoadResult, ManualClock, Pins, Prompt,
+    BlockId, Coverage, Fence, FinishReason, GroupId, LoadId, LoadResult, ManualClock, Pins, Prompt,
     RankId, Report, Request, Scheduler, Stack, Step, Worker,
 };
 
@@ -155,7 +155,7 @@ impl Engine {
         }
         for mut active in std::mem::take(&mut self.active) {
             if active.name == "aborted" && active.position.is_some() {
-                self.finish(active, Ending::Aborted);
+                self.finish(active, FinishReason::Aborted);
                 continue;
             }
             self.schedule(&mut active);
@@ -166,7 +166,7 @@ impl Engine {
             if active.load.is_none() && active.position == Some(active.len) {
                 self.slide(&mut active);
                 if active.len == active.last_len {
-                    self.finish(active, Ending::Completed);
+                    self.finish(active, FinishReason::Completed);
                     continue;
                 }
                 self.scheduler.append_tokens(&active.request, &[self.steps]).unwrap();
@@ -332,7 +332,7 @@ impl Engine {
         (active.position, active.load) = (None, None);
     }
 
-    fn finish(&mut self, mut active: Active, ending: Ending) {
+    fn finish(&mut self, mut active: Active, ending: FinishReason) {
         // Nothing is allocated before the pins are on.
         let tables = active.tables.clone();
         self.free(&mut active);
@@ -340,9 +340,8 @@ impl Engine {
             (Some(Quirk::DropsAHandle), "second") => drop(active.request),
             (Some(Quirk::ForgetsARequest), "second") => std::mem::forget(active.request),
             _ => {
-                let farewell =
-                    self.scheduler.request_finished(active.request, ending, &tables, &[]);
-                self.pin(farewell.pins);
+                let ended = self.scheduler.request_finished(active.request, ending, &tables, &[]);
+                self.pin(ended.pins);
             }
         }
     }

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvrelay::connector::{
-    Capabilities, Connector, Finish, Intent, JobResult, Link, Load, Lookup, Offer, Outcome,
-    Parting, Progress, RequestView, Save, SchedulerConnector, SchedulerContext, Task,
+    Capabilities, Connector, FinishActions, FinishInfo, Intent, JobResult, Link, Load, Lookup,
+    Offer, Outcome, Progress, RequestView, Save, SchedulerConnector, SchedulerContext, Task,
     WorkerConnector, WorkerContext,
 };
 use kvrelay::geometry::CacheLayout;
@@ -280,8 +280,8 @@ impl SchedulerConnector for Index {
             .collect()
     }
 
-    fn request_finished(&mut self, _: &RequestView, _: &Finish<'_>) -> Parting {
-        Parting::default()
+    fn request_finished(&mut self, _: &RequestView, _: &FinishInfo<'_>) -> FinishActions {
+        FinishActions::default()
     }
 
     fn job_ended(&mut self, mut outcome: Outcome) {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use kvrelay::config::Json;
 use kvrelay::connector::{
-    Capabilities, Connector, Finish, Intent, Load, Lookup, Outcome, Parting, Progress, RequestView,
-    Save, SchedulerConnector, SchedulerContext, Task, WorkerConnector, WorkerContext,
+    Capabilities, Connector, FinishActions, FinishInfo, Intent, Load, Lookup, Outcome, Progress,
+    RequestView, Save, SchedulerConnector, SchedulerContext, Task, WorkerConnector, WorkerContext,
 };
 use kvrelay::geometry::CacheLayout;
 use kvrelay::registry::{FromConfig, Role};
@@ -129,10 +129,14 @@ impl SchedulerConnector for Half {
         }
     }
 
-    fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
+    fn request_finished(
+        &mut self,
+        request: &RequestView,
+        finish: &FinishInfo<'_>,
+    ) -> FinishActions {
         match self.flaw {
-            Some(Flaw::DropsTheFinishOfHybridModels) if self.is_hybrid => Parting::default(),
-            Some(Flaw::NeverReleasesAnUnusedClaim) if decodes(request) => Parting::default(),
+            Some(Flaw::DropsTheFinishOfHybridModels) if self.is_hybrid => FinishActions::default(),
+            Some(Flaw::NeverReleasesAnUnusedClaim) if decodes(request) => FinishActions::default(),
             Some(Flaw::PairsOnlyWithEqualBlocks) if finish.handoff().is_some() => {
                 let block_size =
                     TransferParams::default().with_text("block_size", &self.block_size);

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use kvrelay::{Coverage, Ending, Prompt, TransferParams};
+use kvrelay::{Coverage, FinishReason, Prompt, TransferParams};
 use kvrelay_testing_handoff::engine::{Admitted, Engine, GROUP, pair, prompt};
 use pretty_assertions::assert_eq;
 use serde_json::json;
@@ -58,7 +58,7 @@ fn an_abort_releases_at_every_stage() {
             }
         }
         let _no_pins =
-            decoder.scheduler.request_finished(admitted.request, Ending::Aborted, &(), &[]);
+            decoder.scheduler.request_finished(admitted.request, FinishReason::Aborted, &(), &[]);
         decoder.until_unpinned();
         prefiller.until_unpinned();
         assert_eq!(prefiller.counter("leases_expired"), 0, "{stage}");

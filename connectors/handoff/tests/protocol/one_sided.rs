@@ -12,7 +12,7 @@ use async_trait::async_trait;
 use kvrelay::memory::HostBuffer;
 use kvrelay::plan::Fabric;
 use kvrelay::registry::Role;
-use kvrelay::{Coverage, Ending, Result, Stack};
+use kvrelay::{Coverage, FinishReason, Result, Stack};
 use kvrelay_handoff::{
     Channel, HandoffConfig, HandoffConnector, Read, RemoteRank, StoppedRead, Transport,
     TransportContext,
@@ -125,7 +125,7 @@ fn a_read_that_cannot_be_cancelled_keeps_its_blocks_in_quarantine_until_it_stops
         decoder.clock.advance(Duration::from_secs(1));
         assert!(decoder.verdict().is_err());
         let _no_pins =
-            decoder.scheduler.request_finished(admitted.request, Ending::Aborted, &(), &[]);
+            decoder.scheduler.request_finished(admitted.request, FinishReason::Aborted, &(), &[]);
 
         // The prefiller need not wait for it.
         prefiller.until_unpinned();

@@ -17,8 +17,8 @@ use attempt::Attempt;
 use events::{EntryEvents, EventTracker};
 use health::Epoch;
 use kvrelay_core::connector::{
-    Finish, Gauge, Intent, JobResult, Load, Lookup, Offer, Outcome, Parting, Progress, RequestView,
-    Save, SchedulerConnector, SchedulerContext, Task,
+    FinishActions, FinishInfo, Gauge, Intent, JobResult, Load, Lookup, Offer, Outcome, Progress,
+    RequestView, Save, SchedulerConnector, SchedulerContext, Task,
 };
 use kvrelay_core::events::Medium;
 use kvrelay_core::geometry::CacheLayout;
@@ -199,11 +199,15 @@ impl SchedulerConnector for StoreScheduler {
         probe.into_iter().chain(saves).collect()
     }
 
-    fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
+    fn request_finished(
+        &mut self,
+        request: &RequestView,
+        finish: &FinishInfo<'_>,
+    ) -> FinishActions {
         // No more tokens are computed, but the final recurrent state is available only now.
         let saves = self.keep(request, 0, finish.available());
         self.attempts.remove(request.id());
-        saves.into_iter().fold(Parting::default(), Parting::with_save)
+        saves.into_iter().fold(FinishActions::default(), FinishActions::with_save)
     }
 
     fn job_ended(&mut self, mut outcome: Outcome) {

@@ -25,17 +25,17 @@ fn serve(url: &str, texts: &[u64], before: impl FnMut(u64)) -> RunReport {
     report
 }
 
-/// A prompt is written and hits, and misses while the server is harmed. Then another is written
+/// A prompt is written and hits, and misses while the server is failed. Then another is written
 /// and hits.
-fn outage<S: Server>(server: &mut S, name: &str, harm: fn(&mut S), heal: fn(&mut S)) -> RunReport {
-    let (mut harmed, mut waited) = (Instant::now(), Duration::MAX);
+fn outage<S: Server>(server: &mut S, name: &str, fail: fn(&mut S), heal: fn(&mut S)) -> RunReport {
+    let (mut failed, mut waited) = (Instant::now(), Duration::MAX);
     let report = serve(&server.url(name), &[1, 1, 1, 2, 2], |request| match request {
         2 => {
-            harm(server);
-            harmed = Instant::now();
+            fail(server);
+            failed = Instant::now();
         }
         3 => {
-            waited = harmed.elapsed();
+            waited = failed.elapsed();
             heal(server);
             server.wait_until_ready();
             std::thread::sleep(RETRY_AFTER);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use kvrelay::{BlockId, CacheIdentity, Ending, Prompt, TransferParams};
+use kvrelay::{BlockId, CacheIdentity, FinishReason, Prompt, TransferParams};
 use pretty_assertions::assert_eq;
 
 use crate::paused::{Engine, Map, identity};
@@ -32,7 +32,7 @@ async fn serve(engine: &mut Engine, prompt: Prompt, kv: u8) -> Vec<u8> {
     let bytes = engine.replace_kv(0, &vec![0; loaded]);
     engine.replace_kv(0, &[bytes.clone(), vec![kv; len - loaded]].concat());
     let _pins = engine.scheduler.computed(&request, len as u32, &tables, &[]).unwrap();
-    let _pins = engine.scheduler.request_finished(request, Ending::Completed, &tables, &[]);
+    let _pins = engine.scheduler.request_finished(request, FinishReason::Completed, &tables, &[]);
     engine.steps().await;
     bytes
 }

@@ -156,7 +156,7 @@ impl Engine {
         drop(self.scheduler.start_load(&request, hit, &tables).unwrap());
         self.steps().await;
         drop(self.scheduler.computed(&request, 9, &tables, &[]).unwrap());
-        drop(self.scheduler.request_finished(request, Ending::Completed, &tables, &[]));
+        drop(self.scheduler.request_finished(request, FinishReason::Completed, &tables, &[]));
         self.steps().await;
         skipped
     }

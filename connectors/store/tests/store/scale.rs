@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use kvrelay::{BlockId, Coverage, Ending, LoadResult, Prompt, Request, TransferParams};
+use kvrelay::{BlockId, Coverage, FinishReason, LoadResult, Prompt, Request, TransferParams};
 
 use crate::paused::Engine;
 
@@ -40,7 +40,7 @@ async fn ten_thousand_requests_load_one_chunk_into_their_own_blocks() {
     let hit = engine.hit(&writer).await;
     drop(engine.scheduler.start_load(&writer, hit, &table).unwrap());
     drop(engine.scheduler.computed(&writer, tokens + 1, &table, &[]).unwrap());
-    drop(engine.scheduler.request_finished(writer, Ending::Completed, &table, &[]));
+    drop(engine.scheduler.request_finished(writer, FinishReason::Completed, &table, &[]));
     settle(&mut engine).await;
     engine.replace_kv(0, &vec![0; kv.len()]);
 

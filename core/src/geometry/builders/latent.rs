@@ -39,7 +39,7 @@ impl Latent {
         ensure!(
             each > 0 && tokens.is_multiple_of(each),
             Config,
-            "tokens_per_state {each} does not divide the block_size {tokens}"
+            "tokens_per_state {each} does not divide the kernel block size {tokens}"
         );
         let states = u64::from(tokens / each);
         let part = place

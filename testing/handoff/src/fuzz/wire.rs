@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use kvrelay::Ending;
+use kvrelay::FinishReason;
 use kvrelay_core::connector::Status;
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::plan::RemoteBlocks;
@@ -232,7 +232,8 @@ fn load(decoder: &mut Engine) -> bool {
     let admitted = decoder.admit(prompt(1), &params(lab::handle(lease).sign(SECRET)));
     (decoder.idle)();
     let loaded = decoder.load(&admitted);
-    let _no_pins = decoder.scheduler.request_finished(admitted.request, Ending::Aborted, &(), &[]);
+    let _no_pins =
+        decoder.scheduler.request_finished(admitted.request, FinishReason::Aborted, &(), &[]);
     decoder.until_unpinned();
     decoder.assert_free_blocks_untouched();
     loaded == Ok(39)

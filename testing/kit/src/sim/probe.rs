@@ -6,8 +6,9 @@ use std::panic::resume_unwind;
 use std::sync::Arc;
 
 use kvrelay::connector::{
-    Capabilities, Connector, Finish, Intent, Link, Load, Lookup, Outcome, Parting, Progress,
-    RequestView, Save, SchedulerConnector, SchedulerContext, Task, WorkerConnector, WorkerContext,
+    Capabilities, Connector, FinishActions, FinishInfo, Intent, Link, Load, Lookup, Outcome,
+    Progress, RequestView, Save, SchedulerConnector, SchedulerContext, Task, WorkerConnector,
+    WorkerContext,
 };
 use kvrelay::geometry::CacheLayout;
 use kvrelay::job::{LoadJob, SaveJob};
@@ -143,7 +144,11 @@ impl SchedulerConnector for ProbedScheduler {
         self.call("computed", |inner| inner.computed(request, progress))
     }
 
-    fn request_finished(&mut self, request: &RequestView, finish: &Finish<'_>) -> Parting {
+    fn request_finished(
+        &mut self,
+        request: &RequestView,
+        finish: &FinishInfo<'_>,
+    ) -> FinishActions {
         self.call("request_finished", |inner| inner.request_finished(request, finish))
     }
 

@@ -143,7 +143,7 @@ impl Engine {
             .map(|(id, block)| Snapshot::new(id, BlockId::new(block), (block + 1) * BLOCK))
             .collect();
         drop(self.scheduler.computed(&request, 41, &tables, &snapshots).unwrap());
-        drop(self.scheduler.request_finished(request, Ending::Completed, &tables, &[]));
+        drop(self.scheduler.request_finished(request, FinishReason::Completed, &tables, &[]));
         skipped
     }
 
