@@ -7,6 +7,9 @@ use kvrelay_core::{Result, error};
 use serde::{Deserialize, Serialize};
 
 /// vLLM's `kv_load_failure_policy`: what an engine does with a request whose load has failed.
+///
+/// `Fail` also refuses a request that asks for a remote prefill and gets none. The default is
+/// `Recompute`, except in the vLLM plugin, which keeps vLLM's `Fail`.
 // Exhaustive, because an engine must handle every case.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]

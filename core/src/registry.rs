@@ -32,7 +32,8 @@ pub enum Role {
 
 /// A connector that is built from its `kv_connector_extra_config`.
 ///
-/// A plugin that only sets up a connector of another type, as a transport does, names that as `Built`.
+/// `Built` is the type that [`from_config`](Self::from_config) returns, usually `Self`. A transport
+/// builds another type: `NixlConnector` implements `FromConfig<HandoffConnector>`.
 pub trait FromConfig<Built = Self>: Sized + 'static {
     /// The connector's config keys. Give the type `#[serde(deny_unknown_fields)]`, so that a typo is an error.
     type Config: DeserializeOwned;

@@ -36,8 +36,7 @@ pub(super) struct ActiveLoad {
     /// The hit's length, and how much of that the engine's own cache gives.
     tokens: u32,
     local_tokens: u32,
-    /// What the engine's own blocks supply.
-    local: Coverage,
+    from_prefix_cache: Coverage,
     /// The least that a short load must deliver, or `None` if the load may not end short.
     shortest: Option<u32>,
     /// The blocks to write, which `hold` pins.
@@ -75,9 +74,9 @@ impl ActiveLoad {
             request_name: request.view.name().to_owned(),
             tokens: hit.tokens(),
             local_tokens: hit.local_tokens(),
-            local: hit.shared(),
+            from_prefix_cache: hit.shared(),
             shortest: may_be_short.then(|| request.media.first_computable_token()),
-            hold: shared.holds.take(&pieces),
+            hold: shared.holds.acquire(&pieces),
             pieces,
             offers: hit.offers,
             jobs: BTreeMap::new(),
@@ -88,6 +87,10 @@ impl ActiveLoad {
         load.start_jobs(missing, request, shared);
         load.start_zeroing(shared);
         load
+    }
+
+    pub(super) fn has_verdict(&self) -> bool {
+        self.deadline.is_none()
     }
 
     pub(super) fn has_jobs(&self) -> bool {
@@ -220,7 +223,7 @@ impl ActiveLoad {
         match (assignment, job.failure) {
             (None, None) => {}
             (None, Some(failure)) => self.fail(failure, shared),
-            (Some(assignment), None) if self.deadline.is_some() => {
+            (Some(assignment), None) if !self.has_verdict() => {
                 self.delivered.push((assignment, job.memo));
             }
             (Some(_), None) => {
@@ -348,7 +351,7 @@ impl ActiveLoad {
 
     fn whole_blocks_delivered(&self, cache: &CacheSpec) -> u32 {
         let delivered: Vec<_> = self.delivered.iter().map(|(job, _)| &job.coverage).collect();
-        let mut tokens = hit::resume_point(cache, &self.local, &delivered, self.tokens);
+        let mut tokens = hit::resume_point(cache, &self.from_prefix_cache, &delivered, self.tokens);
         while cache.groups().any(|(_, group)| !tokens.is_multiple_of(group.block_size())) {
             tokens -= cache.resume_step();
         }

@@ -450,7 +450,7 @@ impl Scheduler {
     /// Starts no more jobs, and stops those that still run after `within`. The drain is over when
     /// [`has_pending_work`](Self::has_pending_work) is false.
     ///
-    /// A transfer that cannot be cancelled keeps the drain from reason. The engine may drop the
+    /// A transfer that cannot be cancelled keeps the drain from ending. The engine may drop the
     /// drivers all the same, and the memory that the transfer writes to then stays allocated.
     pub fn drain(&mut self, within: Duration) {
         self.shared.draining = true;

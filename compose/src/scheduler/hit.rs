@@ -2,7 +2,8 @@ use kvrelay_core::driver::{self, SourcedOffer};
 use kvrelay_core::{CacheSpec, Coverage, RequestId, hit};
 
 /// The result of a lookup: how many of a request's tokens need not be computed, and which of them
-/// must be loaded. Connectors keep what they have offered from eviction until the hit is dropped.
+/// must be loaded. Connectors keep what they have offered from eviction until the hit is dropped,
+/// or until the load that is started from the hit has ended.
 #[derive(Debug)]
 pub struct Hit {
     /// The request and the number of its attempt, so that an outdated hit can be refused.

@@ -1,6 +1,6 @@
 //! Holds: the one way in which blocks are protected from reuse.
 //!
-//! A hold is a list of pins that a load, a save or a lease owns. Taking a hold queues its pins for
+//! A hold is a list of pins that a load, a save or a lease owns. Acquiring a hold queues its pins for
 //! the engine, and releasing the hold queues the same blocks as unpins.
 
 use std::collections::hash_map::Entry;
@@ -126,7 +126,7 @@ pub(super) struct Holds {
 }
 
 impl Holds {
-    pub(super) fn take(&mut self, pieces: &[Piece]) -> Hold {
+    pub(super) fn acquire(&mut self, pieces: &[Piece]) -> Hold {
         let mut hold = Hold::default();
         self.extend(&mut hold, pieces);
         hold
@@ -146,6 +146,7 @@ impl Holds {
         self.unpins.extend(hold.0.into_iter().rev());
     }
 
+    /// The pins that the engine has yet to put on.
     pub(super) fn take_pins(&mut self) -> Pins {
         Pins(std::mem::take(&mut self.pins))
     }
@@ -162,8 +163,8 @@ impl Holds {
         self.pinned
     }
 
-    /// Takes a hold for a save, if `budget` has room. A block that several saves hold counts once.
-    pub(super) fn take_for_save(
+    /// Acquires a hold for a save, if `budget` has room. A block that several saves hold counts once.
+    pub(super) fn acquire_for_save(
         &mut self,
         cache: &CacheSpec,
         pieces: &[Piece],
@@ -181,7 +182,7 @@ impl Holds {
             }
             return None;
         }
-        Some(self.take(pieces))
+        Some(self.acquire(pieces))
     }
 
     pub(super) fn release_save(&mut self, cache: &CacheSpec, hold: Hold) {

@@ -179,7 +179,7 @@ impl Jobs {
         let id = JobId(self.last_id);
         let (payload, memo) = driver::split_task(task);
         let blocks = pieces.iter().map(|piece| piece.blocks().len()).sum();
-        let gauges = purpose.transfer().map(|transfer| metrics.hold(source, transfer, blocks));
+        let gauges = purpose.transfer().map(|transfer| metrics.track_job(source, transfer, blocks));
         let running = RunningJob {
             purpose,
             source,

@@ -121,7 +121,7 @@ impl Loads {
         requests: &mut Requests,
         shared: &mut Shared,
     ) {
-        while let Some((&id, load)) = self.active.iter().find(|(_, load)| load.deadline.is_some())
+        while let Some((&id, load)) = self.active.iter().find(|(_, load)| !load.has_verdict())
             && load.deadline <= Some(now)
         {
             shared.metrics.loads_timed_out.increment();

@@ -6,7 +6,7 @@ use kvrelay_core::{Result, TransferParams, ensure};
 /// What a decoder knows of the media behind a request's tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Media {
-    /// The request has its own, or needs none.
+    /// This engine has the request's media, or the prompt has none.
     Here,
     /// Only the prefiller has them. Their last placeholder ends at this token.
     OnPrefiller { end: u32 },

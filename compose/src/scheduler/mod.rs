@@ -1,7 +1,7 @@
 //! The driver beside the engine's scheduler.
 //!
 //! [`Scheduler`] has the public calls. Each call goes to one of the parts below, which own their
-//! state and return events for the scheduler to pass on. A module uses only those in lower rows.
+//! state and return events for the scheduler to pass on. A module never uses one in a higher row.
 //!
 //! | Modules | Job |
 //! |---|---|
@@ -9,14 +9,16 @@
 //! | `lookup`, `loads`, `saves` | Finding a hit; running loads; running saves and leases |
 //! | `active_load`, `refusal` | One load's jobs and verdict; requests that must not run |
 //! | `requests`, `request` | Each request's tokens and phase |
-//! | `shared` | The parts that all of the above use: |
+//! | `shared` | `Shared`, which bundles the parts in the next two rows |
 //! | `connectors`, `jobs` | The stack; the jobs on the ranks, joined from their reports |
 //! | `holds`, `metrics` | Pinned blocks; counts |
 //! | The rest | Plain values, such as [`Hit`] and [`Verdict`] |
 //!
 //! A loaded block goes this way. `lookup` turns the connectors' offers into a `Hit`. In
 //! `start_load`, `Loads::start` pins the engine's blocks in `Holds`, and `Jobs` puts one job for
-//! each connector into the next step. `Jobs::poll` returns `JobEvent::Ended` when every rank has
+//! each connector into the next step. On each rank, `worker::launcher` hands the job to its worker
+//! connector, which submits the copies. The rank reports the job once the connector has finished it
+//! and its last copy has stopped. `Jobs::poll` returns `JobEvent::Ended` when every rank has
 //! reported a job. After the load's last job, `Loads` queues the verdict and releases the hold,
 //! and `get_finished` gives the engine both the verdict and the unpins.
 

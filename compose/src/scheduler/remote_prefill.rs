@@ -1,5 +1,5 @@
 //! Whether a request got the remote prefill that it asked for. Output stays right when a transfer
-//! silently fails, so only this count can show it.
+//! silently fails, so only the count `remote_prefills_missed` and its warning can show that.
 
 use kvrelay_core::{Error, SourceId, TransferParams, error};
 

@@ -56,10 +56,11 @@ impl Phase {
 pub(super) struct Attempt {
     /// The load that is writing to the request's blocks.
     pub(super) load: Option<LoadId>,
-    /// Any load has ended, and the engine may compute.
+    /// The load, if there was one, has ended, and the engine may compute.
     pub(super) running: bool,
     pub(super) lookup_wait: Option<LookupWait>,
-    /// How many tokens are final, and the step after which they all are.
+    /// How many tokens are final, and the step after which they all are. While the request
+    /// loads, `position` is the length of its hit.
     pub(super) position: u32,
     pub(super) final_after: StepId,
     /// Where each attention group's blocks hold real KV.

@@ -212,8 +212,8 @@ impl Saves {
         };
         let budget = budget(shared);
         let hold = match save.lease {
-            Some(_) => Some(shared.holds.take(&pieces)),
-            None => shared.holds.take_for_save(&shared.cache, &pieces, budget),
+            Some(_) => Some(shared.holds.acquire(&pieces)),
+            None => shared.holds.acquire_for_save(&shared.cache, &pieces, budget),
         };
         let Some(hold) = hold else { return Some(save) };
         let job = NewJob {

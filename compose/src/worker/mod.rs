@@ -76,7 +76,8 @@ impl Worker {
         self.links.set_waker(waker);
     }
 
-    /// Takes a step before its forward pass, and starts its loads. A repeated step is ignored.
+    /// Takes a step before its forward pass, and starts its loads once every earlier step has
+    /// ended. A repeated step is ignored.
     pub fn begin_step(&mut self, mut step: Step) -> Fence {
         if step.id <= self.last_step {
             return Fence::new(None, &self.launcher);

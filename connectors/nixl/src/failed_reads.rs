@@ -1,7 +1,7 @@
 //! Finds out when a read that NIXL has failed has also stopped writing, so that its memory can be
 //! reused.
 //!
-//! An error from NIXL does not prove that:
+//! An error from NIXL does not prove that the writes have stopped, because:
 //!
 //! - A post that fails midway abandons the operations that it has already issued.
 //! - After a disconnect, NIXL fails all other reads from that peer without asking the backend.
@@ -42,7 +42,8 @@ impl WriteMechanism {
     pub(crate) fn new(backends: &[String], ucx: &UcxSettings, has_rdma: bool) -> Self {
         match backends {
             [only] if only == UCX && !has_rdma && !ucx.may_emulate() => Self::ThisProcess,
-            // NIXL also takes UCX's refusal to emulate a read for a disconnect.
+            // NIXL also reports a disconnect when UCX refuses to emulate a read, so with emulation
+            // off a disconnect proves nothing.
             [only] if only == UCX => Self::UcxEndpoint {
                 cancels_on_disconnect: ucx.handles_peer_failure() && ucx.may_emulate(),
             },

@@ -84,7 +84,7 @@ impl Buffers {
     }
 
     async fn save(self: Arc<Self>, job: SaveJob, packings: Packings) {
-        // A new buffer may have to be pinned, which takes too long for the runtime's threads.
+        // A new buffer may have to be page-locked, which takes too long for the runtime's threads.
         let (permit, buffers) = (self.allocating.acquire().await, self.clone());
         let submitted = tokio::task::spawn_blocking(move || {
             let copies = job.span().in_scope(|| buffers.submit_reads(&job, &packings));

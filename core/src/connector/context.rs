@@ -7,7 +7,8 @@ use crate::driver::LinkReceiver;
 use crate::events::{EventEmitter, Medium};
 use crate::{CacheSpec, Clock, RankId, Result, SourceId};
 
-/// What all the connectors of one driver share, from which the driver makes its root's context.
+/// The engine id, cache, clock and runtime that all the connectors of one driver share. The
+/// outermost connector's context is built from this.
 #[derive(Debug)]
 pub struct EngineContext {
     id: String,

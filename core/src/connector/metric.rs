@@ -34,7 +34,7 @@ impl Metric {
     }
 }
 
-/// A metric that goes up and down.
+/// A metric that goes up and down. Get one from [`Link::gauge`](super::Link::gauge).
 #[derive(Clone, Debug)]
 pub struct Gauge(metrics::Gauge);
 

@@ -64,12 +64,13 @@ pub fn piece(
     Piece::new(id, group, tokens, blocks)
 }
 
-/// The job for `order`. An invalid order gives none, and is reported as failed.
+/// The load job for `order`. An invalid order gives none, and is reported as failed.
 pub fn load_job(order: JobOrder) -> Option<LoadJob> {
     LoadJob::new(order)
 }
 
-/// The same for a save. `sealed` says that the request has finished, so nothing writes its blocks.
+/// The save job for `order`. An invalid order gives none, and is reported as failed.
+/// `sealed` says that the request has finished, so nothing writes its blocks.
 pub fn save_job(order: JobOrder, sealed: bool) -> Option<SaveJob> {
     SaveJob::new(order, sealed)
 }

@@ -153,7 +153,8 @@ impl<B: Send> Completion for Submitted<B> {
         match self.effect {
             Effect::Wrote(..) => self.job.is_cancelled(),
             Effect::Read(_) => self.job.is_cancelled() || self.sender.is_closed(),
-            // Blocks that a failed load has left half written must be zeroed whatever happens.
+            // Zeroing clears what lies outside a load's tokens in its first and last blocks. That
+            // is little, so it is never cancelled.
             Effect::Zeroed => false,
         }
     }

@@ -222,6 +222,7 @@ impl Job {
         self.state.progress.lock().end.notes.push(note);
     }
 
+    /// Records the result. Dropping the [`JobState`] sends the report, after the last copy.
     pub(super) fn finish(mut self, result: Result<()>) {
         self.finished = true;
         if let Err(error) = result {

@@ -14,7 +14,8 @@ use crate::{GroupId, RankId, RemoteBlockId, Result, ensure, error};
 /// A larger page is never staged.
 const MAX_PAGE_BYTES: u64 = 1 << 30;
 
-/// What kind of network reads the runs, which decides what a run costs beside its bytes.
+/// Whether a transport streams its bytes, as TCP does, or posts a descriptor for each contiguous
+/// run, as RDMA does. The planner prices a run by this, and a stream writes only to host memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fabric {
@@ -62,7 +63,8 @@ pub struct Share {
     pub shards: Range<u32>,
 }
 
-/// What it takes to move some tokens along a route when no two blocks are neighbours.
+/// How to read some tokens from a peer, directly or through a staging buffer, and how many bytes
+/// and runs that takes. [`Route::cost`] works it out as if no two blocks were adjacent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Cost {

@@ -18,7 +18,7 @@ use crate::{CacheIdentity, CacheSpec, Coverage, GroupId, Payload, Result, ensure
 
 type Entries = Vec<Arc<Entry>>;
 
-/// The entries that a task pins until it ends.
+/// The entries that a task pins, which keeps them from eviction until the task ends.
 enum Memo {
     /// Each with the cache event to publish once it is saved.
     Saving(Vec<(Option<PendingAnnouncement>, Arc<Entry>)>),
@@ -216,6 +216,7 @@ impl SchedulerConnector for TierScheduler {
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
         let mut found = Entries::new();
+        // This goes on past a missing chunk, since the driver decides which ranges make a hit.
         for start in (0..request.tokens().len() as u32).step_by(self.chunk as usize) {
             let Some(chunk_start) = request.key(start) else { break };
             let ends = self.index.tails(chunk_start).into_iter().chain([start + self.chunk]);

@@ -225,8 +225,8 @@ impl Engine {
         !self.checks.is_empty()
     }
 
-    /// Call it when nothing has moved for too long. The first call stops leaving room for saves.
-    /// Otherwise it fails every request.
+    /// Call this when nothing has moved for too long. If admission reserves room for saves, this
+    /// stops that. If not, this fails every request.
     pub fn give_up_waiting(&mut self) {
         if !std::mem::take(&mut self.reserves_for_saves) {
             let keys: Vec<_> = self.active.keys().copied().collect();

@@ -14,7 +14,7 @@ impl Engine {
     /// The next batch, unless there is nothing to do. Every rank must execute it before
     /// [`complete`](Self::complete) and any other call.
     pub fn schedule(&mut self) -> Result<Option<Batch>> {
-        let due = self.keys(|active| active.abort_after == Some(0));
+        let due = self.requests_where(|active| active.abort_after == Some(0));
         for key in due {
             self.finish(key, RequestOutcome::Aborted);
         }
@@ -25,10 +25,10 @@ impl Engine {
             tokens_left: self.shape.config.max_step_tokens.get_u32(),
         };
         let mut has_room = true;
-        for key in self.keys(|active| active.stage == Stage::Running) {
+        for key in self.requests_where(|active| active.stage == Stage::Running) {
             has_room &= self.run(key, &mut pending)?;
         }
-        for key in self.keys(|active| active.stage == Stage::Waiting) {
+        for key in self.requests_where(|active| active.stage == Stage::Waiting) {
             if !has_room || pending.tokens_left == 0 {
                 break;
             }
@@ -48,7 +48,7 @@ impl Engine {
         Ok((changes_the_pool || !batch.first.is_empty()).then_some(batch))
     }
 
-    fn keys(&self, wanted: impl Fn(&Active) -> bool) -> Vec<u64> {
+    fn requests_where(&self, wanted: impl Fn(&Active) -> bool) -> Vec<u64> {
         self.active.iter().filter(|(_, active)| wanted(active)).map(|(key, _)| *key).collect()
     }
 
@@ -130,7 +130,7 @@ impl Engine {
     }
 
     fn preempt_youngest(&mut self) -> Result<()> {
-        let running = self.keys(|active| active.stage == Stage::Running);
+        let running = self.requests_where(|active| active.stage == Stage::Running);
         let victim = running.into_iter().rfind(|key| !self.in_batch.contains(key));
         victim.map_or(Ok(()), |key| self.start_over(key))
     }

@@ -160,7 +160,7 @@ impl Puller {
 /// The reads that one job makes from one prefill rank.
 struct RankPull<'a> {
     puller: &'a Puller,
-    /// The reads of one task take turns at it, and none holds the lock while it waits.
+    /// Shared by the load's concurrent reads. The lock is never held across an await.
     job: &'a Mutex<LoadJob>,
     stop: &'a StopSignal,
     from: &'a LeaseRef,
@@ -202,14 +202,14 @@ impl RankPull<'_> {
         }
         // `Route::stages` cuts a range by bytes, so convert the limit on runs into a limit on
         // bytes.
-        let max_stage_bytes =
+        let max_read_bytes =
             route.buffer_bytes(&tokens) / cost.runs.div_ceil(RUNS_PER_READ).max(1);
         if cost.staged {
-            let stages = route.stages(tokens, max_stage_bytes.min(STAGE_BYTES));
-            try_join_all(stages.map(|tokens| self.read_staged(route, tokens, remote))).await?;
+            let ranges = route.stages(tokens, max_read_bytes.min(STAGE_BYTES));
+            try_join_all(ranges.map(|tokens| self.read_staged(route, tokens, remote))).await?;
         } else {
-            let stages = route.stages(tokens, max_stage_bytes);
-            try_join_all(stages.map(|tokens| self.read_direct(route, tokens, remote))).await?;
+            let ranges = route.stages(tokens, max_read_bytes);
+            try_join_all(ranges.map(|tokens| self.read_direct(route, tokens, remote))).await?;
         }
         Ok(())
     }
@@ -291,7 +291,7 @@ impl RankPull<'_> {
             destination,
             self.stop.clone(),
         );
-        let bytes = self.count(read.runs());
+        let bytes = self.count_pulled(read.runs());
         let task =
             tokio::spawn(async move { (channel.read(read).await, permit) }.in_current_span());
         task.map(move |ended| {
@@ -308,7 +308,7 @@ impl RankPull<'_> {
     }
 
     /// Adds `runs` to the counters, and returns their total size.
-    fn count(&self, runs: &[Run]) -> u64 {
+    fn count_pulled(&self, runs: &[Run]) -> u64 {
         let (job, bytes) = (self.job.lock(), runs.iter().map(|run| run.len).sum());
         job.count("bytes_pulled", bytes);
         job.count("runs_pulled", runs.len() as u64);

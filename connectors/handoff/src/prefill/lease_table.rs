@@ -33,8 +33,8 @@ impl ClientCall {
             (Self::Named(ours), Self::Named(theirs)) => ours == theirs,
             (
                 Self::Unnamed { prefix, requests: ours },
-                Self::Unnamed { prefix: same, requests },
-            ) => prefix == same && ours.start() <= requests.end() && requests.start() <= ours.end(),
+                Self::Unnamed { prefix: their_prefix, requests },
+            ) => prefix == their_prefix && ours.start() <= requests.end() && requests.start() <= ours.end(),
             _ => false,
         }
     }
@@ -59,7 +59,7 @@ impl<Hold> LeaseEntry<Hold> {
     }
 
     /// Whether the lease ran out although a decoder was expected to release it.
-    fn has_expired(&self, now: Instant) -> bool {
+    fn counts_as_expired(&self, now: Instant) -> bool {
         !self.is_valid(now) && !self.surplus
     }
 }
@@ -69,7 +69,8 @@ impl<Hold> LeaseEntry<Hold> {
 pub(super) struct LeaseTable<Hold> {
     duration: Duration,
     max_duration: Duration,
-    /// How much longer a surplus lease lasts, in case it belongs to another call after all.
+    /// The most time that a lease has left once it is marked as surplus. This is not zero, in case
+    /// the lease belongs to another call after all.
     surplus_wait: Duration,
     leases: HashMap<Nonce, LeaseEntry<Hold>>,
 }
@@ -150,14 +151,14 @@ impl<Hold> LeaseTable<Hold> {
     /// Ends the leases that have run out, and returns how many of them a decoder was expected to
     /// release.
     pub(super) fn expire(&mut self, now: Instant) -> u64 {
-        let expired = self.leases.values().filter(|lease| lease.has_expired(now)).count();
+        let expired = self.leases.values().filter(|lease| lease.counts_as_expired(now)).count();
         self.leases.retain(|_, lease| lease.is_valid(now));
         expired as u64
     }
 
     /// Ends a lease regardless of its claims, and returns whether it had expired.
     pub(super) fn revoke(&mut self, lease: Nonce, now: Instant) -> bool {
-        self.leases.remove(&lease).is_some_and(|lease| lease.has_expired(now))
+        self.leases.remove(&lease).is_some_and(|lease| lease.counts_as_expired(now))
     }
 
     pub(super) fn clear(&mut self) {

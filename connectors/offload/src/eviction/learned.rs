@@ -127,9 +127,9 @@ impl Learned {
 impl Eviction for Learned {
     fn used(&mut self, prefix: &[Use]) {
         let (turn, classes) = self.classify(prefix);
-        let mut peers = [0.0f32; CLASSES];
+        let mut entries_in_class = [0.0f32; CLASSES];
         for (class, _) in &classes {
-            peers[usize::from(*class)] += 1.0;
+            entries_in_class[usize::from(*class)] += 1.0;
         }
         let mut ended_turn = Some(turn);
         for (entry, (class, uses)) in prefix.iter().zip(classes).rev() {
@@ -137,7 +137,7 @@ impl Eviction for Learned {
                 self.unwatch(old, !entry.repeated);
             }
             // A prompt's entries are reused together, so n of them count as only √n observations.
-            let weight = peers[usize::from(class)].sqrt().recip();
+            let weight = entries_in_class[usize::from(class)].sqrt().recip();
             self.reuse.watch(class, weight);
             self.stamp += 1;
             let (stamp, epoch, ended_turn) = (self.stamp, self.epoch, ended_turn.take());

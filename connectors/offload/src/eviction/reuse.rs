@@ -92,11 +92,11 @@ fn around(counts: &ByAge, age: usize) -> f32 {
 /// later age. This is the Gittins index.
 fn worth(chances: &ByAge) -> ByAge {
     from_fn(|age| {
-        let (mut waiting, mut held, mut best) = (1.0, 0.0, 0.0f32);
+        let (mut not_reused, mut epochs_kept, mut best) = (1.0, 0.0, 0.0f32);
         for chance in &chances[age..] {
-            held += waiting;
-            waiting *= 1.0 - chance;
-            best = best.max((1.0 - waiting) / held);
+            epochs_kept += not_reused;
+            not_reused *= 1.0 - chance;
+            best = best.max((1.0 - not_reused) / epochs_kept);
         }
         best
     })

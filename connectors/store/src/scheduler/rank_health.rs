@@ -40,8 +40,9 @@ impl RankHealth {
         self.error().is_none() && !self.failure.as_ref().is_some_and(|failure| failure.repeated)
     }
 
-    /// Why the connector is unhealthy. A probe needs a request, so with none running the error
-    /// ends with the pause, although offers may still wait for a probe.
+    /// The error to report: during the pause, or while a probe runs and nothing has succeeded since.
+    /// A probe needs a request, so an idle engine looks healthy after the pause, even though the
+    /// store offers nothing until a probe has succeeded.
     pub(super) fn error(&self) -> Option<&Error> {
         let failure = self.failure.as_ref()?;
         (failure.paused || (self.probe_is_running && !failure.recovered)).then_some(&failure.error)

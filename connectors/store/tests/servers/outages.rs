@@ -25,8 +25,8 @@ fn serve(url: &str, texts: &[u64], before: impl FnMut(u64)) -> RunReport {
     report
 }
 
-/// A prompt is written and hits, and misses while the server is failed. Then another is written
-/// and hits.
+/// Saves a prompt and hits it, checks that it misses during an outage, then saves and hits a
+/// second prompt after the recovery.
 fn outage<S: Server>(server: &mut S, name: &str, fail: fn(&mut S), heal: fn(&mut S)) -> RunReport {
     let (mut failed, mut waited) = (Instant::now(), Duration::MAX);
     let report = serve(&server.url(name), &[1, 1, 1, 2, 2], |request| match request {

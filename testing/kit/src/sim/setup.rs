@@ -117,7 +117,8 @@ impl Setup {
         }
         let mut config: EngineConfig = Json::parse(&keys.to_string())?.read()?;
         let demand = PoolDemand { longest_request: longest, concurrency: REQUESTS_PER_POOL };
-        // With a pool of a given size, admission does not wait for saves that may be stalled.
+        // Fix `num_blocks` at the size that the engine would choose. Admission then reserves no room
+        // for saves, so a stalled save cannot block it.
         config.num_blocks =
             Some(Bounded::new(CacheShape::new(&model, &config, demand)?.num_blocks.into())?);
         let mut shape = CacheShape::new(&model, &config, demand)?;
