@@ -206,7 +206,12 @@ impl Metrics {
     }
 
     /// Counts a job and its `blocks` as held, until the guards are dropped.
-    pub(super) fn track_job(&self, source: SourceId, kind: Transfer, blocks: usize) -> Vec<GaugeGuard> {
+    pub(super) fn track_job(
+        &self,
+        source: SourceId,
+        kind: Transfer,
+        blocks: usize,
+    ) -> Vec<GaugeGuard> {
         let Some(connector) = self.connectors.get(source.index()) else { return Vec::new() };
         let (jobs, held_blocks) = &connector.holds[kind as usize];
         vec![GaugeGuard::add(jobs, 1), GaugeGuard::add(held_blocks, blocks)]

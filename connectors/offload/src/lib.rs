@@ -121,7 +121,7 @@ impl Connector for OffloadingConnector {
         Ok(Box::new(scheduler::OffloadScheduler::new(self, context)))
     }
 
-    fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
-        Ok(Box::new(worker::OffloadWorker::new(self.chunk, context)?))
+    fn worker(&self, _: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
+        Ok(Box::new(worker::OffloadWorker::start(self.chunk)?))
     }
 }

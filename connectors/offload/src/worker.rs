@@ -1,46 +1,78 @@
 //! The worker connector. It keeps one rank's buffers, and submits their copies to the executor.
+//!
+//! One thread submits loads and another submits saves, so that the engine's thread does no work for
+//! each chunk, and a load never waits while a save allocates. Neither needs the tokio runtime,
+//! which an engine may have lent and may not be driving.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
 
-use kvrelay_core::connector::{Runtime, WorkerConnector, WorkerContext};
-use kvrelay_core::job::{LoadJob, PendingCopy, SaveJob};
+use futures_executor::block_on;
+use kvrelay_core::connector::WorkerConnector;
+use kvrelay_core::job::{LoadJob, SaveJob};
 use kvrelay_core::memory::{CopyBuffer, Machine, Pools};
 use kvrelay_core::tier::{BufferId, EntryCopy, Packings};
 use kvrelay_core::{Payload, Result, SourceId, ensure, error};
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 
 use crate::spares::Spares;
 
-/// Each job is a task on the runtime, so that the engine's thread does no work for each chunk.
+/// Sending to a thread fails only if the thread has panicked. The job is then dropped, which
+/// reports it as failed.
 pub(crate) struct OffloadWorker {
     packings: Packings,
-    buffers: Arc<Buffers>,
-    runtime: Runtime,
+    loads: Sender<(LoadJob, Packings)>,
+    saves: Sender<SaveWork>,
+}
+
+/// Frees keep their order with saves, because the scheduler counts a freed buffer's bytes as room
+/// for the next save.
+enum SaveWork {
+    Save(Box<SaveJob>, Packings),
+    Free(BufferId),
 }
 
 /// A buffer of the tier, with the tokens that it holds. Running loads share it.
 type FilledBuffer = (Range<u32>, Arc<CopyBuffer>);
 
+#[derive(Default)]
 struct Buffers {
     filled: Mutex<HashMap<BufferId, FilledBuffer>>,
     spares: Spares,
-    /// Has one permit, so that saves take one blocking thread in all, and keep their order.
-    allocating: Semaphore,
 }
 
 impl OffloadWorker {
-    pub(crate) fn new(chunk: u32, context: &WorkerContext) -> Result<Self> {
-        let buffers = Buffers {
-            filled: Mutex::default(),
-            spares: Spares::default(),
-            allocating: Semaphore::new(1),
-        };
-        let runtime = context.runtime()?;
-        Ok(Self { packings: Packings::new(chunk), buffers: Arc::new(buffers), runtime })
+    pub(crate) fn start(chunk: u32) -> Result<Self> {
+        let for_loads = Arc::new(Buffers::default());
+        let for_saves = for_loads.clone();
+        let loads = start_thread("offload-load", move |(job, packings): (LoadJob, _)| {
+            let result = for_loads.load(&job, &packings);
+            job.finish(result);
+        })?;
+        let saves = start_thread("offload-save", move |work| match work {
+            SaveWork::Save(job, packings) => {
+                let result = job.span().in_scope(|| for_saves.save(&job, &packings));
+                job.finish(result);
+            }
+            SaveWork::Free(id) => for_saves.free(id),
+        })?;
+        Ok(Self { packings: Packings::new(chunk), loads, saves })
     }
+}
+
+/// A thread that calls `work` for each message, and ends when the sender is dropped.
+fn start_thread<T: Send + 'static>(
+    name: &str,
+    work: impl FnMut(T) + Send + 'static,
+) -> Result<Sender<T>> {
+    let (sender, messages) = mpsc::channel();
+    std::thread::Builder::new()
+        .name(format!("kvrelay-{name}"))
+        .spawn(move || messages.into_iter().for_each(work))
+        .map_err(|cause| error!(Unavailable, "cannot start a thread").with_source(cause))?;
+    Ok(sender)
 }
 
 impl WorkerConnector for OffloadWorker {
@@ -50,65 +82,37 @@ impl WorkerConnector for OffloadWorker {
     }
 
     fn load(&mut self, job: LoadJob) {
-        let (buffers, packings) = (self.buffers.clone(), self.packings.clone());
-        self.runtime.spawn(async move {
-            let result = buffers.submit_writes(&job, &packings).await;
-            job.finish(result);
-        });
+        let _ = self.loads.send((job, self.packings.clone()));
     }
 
     fn save(&mut self, job: SaveJob) {
-        self.runtime.spawn(self.buffers.clone().save(job, self.packings.clone()));
+        let _ = self.saves.send(SaveWork::Save(Box::new(job), self.packings.clone()));
     }
 
     fn message(&mut self, _: SourceId, message: &Payload) {
         match message.decode() {
-            Ok(id) => self.buffers.free(id),
+            Ok(id) => {
+                let _ = self.saves.send(SaveWork::Free(id));
+            }
             Err(error) => kvrelay_core::error_limited!(%error, "a buffer could not be freed"),
         }
     }
 }
 
 impl Buffers {
-    /// Nothing awaits the copies: a load's job ends after its last copy, and fails if one does.
-    async fn submit_writes(&self, job: &LoadJob, packings: &Packings) -> Result<()> {
+    /// Nothing waits for the copies: a load's job ends after its last copy, and fails if one does.
+    fn load(&self, job: &LoadJob, packings: &Packings) -> Result<()> {
         for EntryCopy { buffer, group, tokens, .. } in job.payload().decode::<Vec<_>>()? {
             let filled = self.filled.lock().get(&buffer).cloned();
             let (stored, buffer) = filled
                 .ok_or_else(|| error!(Unavailable, "this rank has no copy of tokens {tokens:?}"))?;
             job.submit_write(packings.get(group)?, tokens, buffer, stored)?;
-            // A long prompt has thousands of chunks, and other tasks share this thread.
-            tokio::task::coop::consume_budget().await;
         }
         Ok(())
     }
 
-    async fn save(self: Arc<Self>, job: SaveJob, packings: Packings) {
-        // A new buffer may have to be page-locked, which takes too long for the runtime's threads.
-        let (permit, buffers) = (self.allocating.acquire().await, self.clone());
-        let submitted = tokio::task::spawn_blocking(move || {
-            let copies = job.span().in_scope(|| buffers.submit_reads(&job, &packings));
-            (job, copies)
-        });
-        // After a panic or the runtime's end the job has been dropped, which has failed it.
-        let Ok((job, copies)) = submitted.await else { return };
-        drop(permit);
-
-        let keep_buffers = async {
-            for (EntryCopy { buffer: id, tokens, .. }, copy) in copies? {
-                let buffer = Arc::new(copy.await?);
-                self.filled.lock().insert(id, (tokens, buffer));
-            }
-            Ok(())
-        };
-        job.finish(keep_buffers.await);
-    }
-
-    fn submit_reads(
-        &self,
-        job: &SaveJob,
-        packings: &Packings,
-    ) -> Result<Vec<(EntryCopy, PendingCopy<CopyBuffer>)>> {
+    /// Submits every copy before it waits, so that a buffer is allocated while the last one fills.
+    fn save(&self, job: &SaveJob, packings: &Packings) -> Result<()> {
         let mut copies = Vec::new();
         for entry in job.payload().decode::<Vec<EntryCopy>>()? {
             ensure!(!job.stop_requested(), Stopped, "the job was cancelled");
@@ -121,7 +125,11 @@ impl Buffers {
             let copy = job.submit_read(packing, entry.tokens.clone(), buffer)?;
             copies.push((entry, copy));
         }
-        Ok(copies)
+        for (EntryCopy { buffer: id, tokens, .. }, copy) in copies {
+            let buffer = Arc::new(block_on(copy)?);
+            self.filled.lock().insert(id, (tokens, buffer));
+        }
+        Ok(())
     }
 
     fn free(&self, id: BufferId) {

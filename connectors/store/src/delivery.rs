@@ -70,7 +70,11 @@ impl Delivery {
             self = match bytes <= INLINE_BYTES {
                 true => hand_over(),
                 false => tokio::task::spawn_blocking(hand_over).await.map_err(|cause| {
-                    error!(Unavailable, "the task that checks and copies the store's bytes did not finish").with_source(cause)
+                    error!(
+                        Unavailable,
+                        "the task that checks and copies the store's bytes did not finish"
+                    )
+                    .with_source(cause)
                 })?,
             };
             if self.reads().is_empty() {

@@ -93,6 +93,12 @@ impl CheckedCopy {
         Self { effect: Effect::Read(task.bytes()), task }
     }
 
+    /// Puts the copy ahead of the tiers' saves.
+    pub(super) fn for_peer(mut self) -> Self {
+        self.task.serves_peer = true;
+        self
+    }
+
     pub(super) fn zero(job: &Arc<JobState>, copies: Vec<StridedCopy>) -> Self {
         Self { task: task(job, CopyKind::Zero, copies, None), effect: Effect::Zeroed }
     }
@@ -137,7 +143,7 @@ fn task(
     copies: Vec<StridedCopy>,
     area: Option<WriteArea>,
 ) -> CopyTask {
-    CopyTask { kind, job: Arc::as_ptr(job).addr(), copies, area }
+    CopyTask { kind, job: Arc::as_ptr(job).addr(), copies, area, serves_peer: false }
 }
 
 /// The executor's side of a [`PendingCopy`].

@@ -48,7 +48,7 @@ impl SaveJob {
         tokens: Range<u32>,
         buffer: B,
     ) -> Result<PendingCopy<B>> {
-        self.submit(buffer, |bytes| self.packed_copies(packing, tokens, bytes))
+        self.submit(buffer, |bytes| self.check_packed(packing, tokens, bytes))
     }
 
     /// Starts to copy `tokens` of `group` into `rows` of `buffer`.
@@ -59,24 +59,25 @@ impl SaveJob {
         rows: &[Row],
         buffer: B,
     ) -> Result<PendingCopy<B>> {
-        self.submit(buffer, |bytes| self.row_copies(group, tokens, rows, bytes))
+        self.submit(buffer, |bytes| self.check_rows(group, tokens, rows, bytes))
     }
 
     /// Starts to copy raw runs, each a region, an offset and a length, end to end into `buffer`.
     ///
     /// This serves a peer that has planned the runs itself, so a run outside the job's pieces is
-    /// an error. Once the request has finished, the pieces' whole kernel pages may be read.
+    /// an error. Once the request has finished, the pieces' whole kernel pages may be read. The
+    /// peer is waiting, so the copy goes ahead of other saves' queued copies.
     pub fn submit_read_runs<B: DerefMut<Target: AsMut<[u8]>> + Send + 'static>(
         &self,
         runs: impl IntoIterator<Item = (RegionId, u64, u64)>,
         buffer: B,
     ) -> Result<PendingCopy<B>> {
-        self.submit(buffer, |bytes| self.run_copies(runs, bytes))
+        self.submit(buffer, |bytes| self.check_runs(runs, bytes))
     }
 
     /// Like [`submit_read`](Self::submit_read), but blocks until the copy is done.
     pub fn read(&self, packing: &Packing, tokens: Range<u32>, buffer: &mut [u8]) -> Result<()> {
-        self.run(buffer, |bytes| self.packed_copies(packing, tokens, bytes))
+        self.run(buffer, |bytes| self.check_packed(packing, tokens, bytes))
     }
 
     /// Like [`submit_read_rows`](Self::submit_read_rows), but blocks until the copy is done.
@@ -87,7 +88,7 @@ impl SaveJob {
         rows: &[Row],
         buffer: &mut [u8],
     ) -> Result<()> {
-        self.run(buffer, |bytes| self.row_copies(group, tokens, rows, bytes))
+        self.run(buffer, |bytes| self.check_rows(group, tokens, rows, bytes))
     }
 
     /// Like [`submit_read_runs`](Self::submit_read_runs), but blocks until the copy is done.
@@ -96,7 +97,7 @@ impl SaveJob {
         runs: impl IntoIterator<Item = (RegionId, u64, u64)>,
         buffer: &mut [u8],
     ) -> Result<()> {
-        self.run(buffer, |bytes| self.run_copies(runs, bytes))
+        self.run(buffer, |bytes| self.check_runs(runs, bytes))
     }
 
     /// Ends the job on this rank, as soon as its submitted copies have stopped. An error cancels
@@ -108,11 +109,11 @@ impl SaveJob {
     fn submit<B: DerefMut<Target: AsMut<[u8]>> + Send + 'static>(
         &self,
         buffer: B,
-        copies: impl FnOnce(&mut [u8]) -> Result<Vec<StridedCopy>>,
+        check: impl FnOnce(&mut [u8]) -> Result<CheckedCopy>,
     ) -> Result<PendingCopy<B>> {
         // Boxed first, because the bytes may lie inside `B` and must not move.
         let mut owner = Box::new(buffer);
-        let copy = CheckedCopy::save(&self.job.state, copies(B::deref_mut(&mut owner).as_mut())?);
+        let copy = check(B::deref_mut(&mut owner).as_mut())?;
         // SAFETY: the copy is this job's, and writes bytes borrowed exclusively from `owner`.
         Ok(unsafe { copy.submit(&self.job.state, owner) })
     }
@@ -120,44 +121,45 @@ impl SaveJob {
     fn run(
         &self,
         buffer: &mut [u8],
-        copies: impl FnOnce(&mut [u8]) -> Result<Vec<StridedCopy>>,
+        check: impl FnOnce(&mut [u8]) -> Result<CheckedCopy>,
     ) -> Result<()> {
-        let copy = CheckedCopy::save(&self.job.state, copies(buffer)?);
+        let copy = check(buffer)?;
         // SAFETY: the copy is this job's, and writes the buffer that we borrow exclusively.
         unsafe { copy.run(&self.job.state) }
     }
 
-    fn packed_copies(
+    fn check_packed(
         &self,
         packing: &Packing,
         tokens: Range<u32>,
         buffer: &mut [u8],
-    ) -> Result<Vec<StridedCopy>> {
+    ) -> Result<CheckedCopy> {
         let cache = End::Cache(self.job.blocks(&packing.layout, packing.group, &tokens)?);
         let target = End::target(buffer, packing.blocks(&tokens));
-        self.job.memory().copies(&packing.pack, &tokens, cache, target)
+        let copies = self.job.memory().copies(&packing.pack, &tokens, cache, target)?;
+        Ok(CheckedCopy::save(&self.job.state, copies))
     }
 
-    fn row_copies(
+    fn check_rows(
         &self,
         group: GroupId,
         tokens: Range<u32>,
         rows: &[Row],
         buffer: &mut [u8],
-    ) -> Result<Vec<StridedCopy>> {
+    ) -> Result<CheckedCopy> {
         let memory = self.job.memory();
         let cache = End::Cache(self.job.blocks(memory.layout(), group, &tokens)?);
         let checked = Rows::new(memory.layout(), group, rows, &tokens, buffer.len() as u64)?;
         let moves = self.plans.get_or_compile(rows, buffer.len(), || checked.pack())?;
         let target = End::target(buffer, Blocks::Rows { first_token: tokens.start });
-        memory.copies(&moves, &tokens, cache, target)
+        Ok(CheckedCopy::save(&self.job.state, memory.copies(&moves, &tokens, cache, target)?))
     }
 
-    fn run_copies(
+    fn check_runs(
         &self,
         runs: impl IntoIterator<Item = (RegionId, u64, u64)>,
         buffer: &mut [u8],
-    ) -> Result<Vec<StridedCopy>> {
+    ) -> Result<CheckedCopy> {
         let pages = self.pages.get_or_init(|| self.list_pages());
         let (mut copies, mut filled) = (Vec::new(), 0);
         let (address, room) = (buffer.as_mut_ptr() as usize, buffer.len() as u64);
@@ -180,7 +182,7 @@ impl SaveJob {
             copies.push(StridedCopy::new(region, src, address + filled as usize, len));
             filled += len;
         }
-        Ok(copies)
+        Ok(CheckedCopy::save(&self.job.state, copies).for_peer())
     }
 
     fn list_pages(&self) -> Vec<(RegionId, u64, u64)> {

@@ -242,6 +242,26 @@ fn a_load_on_an_accelerator_ends_while_earlier_saves_are_stuck() {
 }
 
 #[test]
+fn a_read_for_a_peer_goes_ahead_of_queued_saves() {
+    let rank = Rank::new(DeviceKind::Other);
+    let ((save, _saved), (lease, _leased)) = (rank.save(0..96), rank.save(100..101));
+    let saving = rank.read(&save, 0..96);
+    let mut running = rank.next_calls(2);
+
+    let run = (crate::RegionId::new(0), 100 * BLOCK_BYTES, BLOCK_BYTES);
+    let serving = lease.submit_read_runs([run], buffer(1)).unwrap();
+    running.remove(0).answer(Answer::Skip);
+    let call = rank.next_call();
+    assert_eq!(call.bytes, BLOCK_BYTES);
+    call.answer(Answer::Skip);
+    wait(serving).unwrap();
+
+    skip_all(running);
+    rank.next_call().answer(Answer::Skip);
+    wait(saving).unwrap();
+}
+
+#[test]
 fn a_running_save_in_host_memory_yields_to_a_load_but_does_not_starve() {
     let rank = Rank::new(DeviceKind::Host);
     let threads = host_copy_threads();

@@ -202,8 +202,7 @@ impl RankPull<'_> {
         }
         // `Route::stages` cuts a range by bytes, so convert the limit on runs into a limit on
         // bytes.
-        let max_read_bytes =
-            route.buffer_bytes(&tokens) / cost.runs.div_ceil(RUNS_PER_READ).max(1);
+        let max_read_bytes = route.buffer_bytes(&tokens) / cost.runs.div_ceil(RUNS_PER_READ).max(1);
         if cost.staged {
             let ranges = route.stages(tokens, max_read_bytes.min(STAGE_BYTES));
             try_join_all(ranges.map(|tokens| self.read_staged(route, tokens, remote))).await?;

@@ -34,7 +34,11 @@ impl ClientCall {
             (
                 Self::Unnamed { prefix, requests: ours },
                 Self::Unnamed { prefix: their_prefix, requests },
-            ) => prefix == their_prefix && ours.start() <= requests.end() && requests.start() <= ours.end(),
+            ) => {
+                prefix == their_prefix
+                    && ours.start() <= requests.end()
+                    && requests.start() <= ours.end()
+            }
             _ => false,
         }
     }

@@ -7,7 +7,6 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use futures_util::future::try_join_all;
 use kvrelay_core::job::SaveJob;
 use kvrelay_core::plan::Row;
 use kvrelay_core::{GroupId, Result, error};
@@ -121,8 +120,26 @@ async fn build(job: &RunningJob<SaveJob>, objects: Vec<NewObject>) -> Result<Vec
     let allocate = |new: NewObject| Ok((new.object.blank()?, new));
     let blanks: Result<Vec<_>> =
         job.off_runtime(size, move || objects.into_iter().map(allocate).collect()).await?;
-    let filled = try_join_all(blanks?.into_iter().map(|(bytes, new)| new.fill(job, bytes))).await?;
-    let seal = |(object, bytes): (Object, Vec<u8>)| Write::new(object.name, object.seal(bytes));
+    let mut filled = blanks?;
+    // An object's buffer goes to one group's copy at a time. All objects' copies are submitted before
+    // any is awaited, since the executor would do each small one on this I/O thread otherwise.
+    let rows = filled.iter().flat_map(|(_, new)| &new.rows);
+    for group in rows.map(|(group, _)| *group).collect::<BTreeSet<_>>() {
+        let mut copies = Vec::new();
+        for (bytes, new) in &mut filled {
+            let rows = rows_of_group(&new.rows, group);
+            if !rows.is_empty() {
+                let buffer = std::mem::take(bytes);
+                copies
+                    .push((bytes, job.submit_read_rows(group, new.tokens.clone(), &rows, buffer)?));
+            }
+        }
+        for (bytes, copy) in copies {
+            *bytes = copy.await?;
+        }
+    }
+    let seal =
+        |(bytes, new): (Vec<u8>, NewObject)| Write::new(new.object.name, new.object.seal(bytes));
     job.off_runtime(size, move || filled.into_iter().map(seal).collect()).await
 }
 
@@ -183,18 +200,5 @@ impl NewObject {
             error!(Misuse, "this rank lacks a part that the scheduler says it has")
         })?;
         Ok(Self { object, tokens: order.entry.tokens.clone(), rows })
-    }
-
-    async fn fill(
-        self,
-        job: &RunningJob<SaveJob>,
-        mut bytes: Vec<u8>,
-    ) -> Result<(Object, Vec<u8>)> {
-        let groups: BTreeSet<_> = self.rows.iter().map(|(group, _)| *group).collect();
-        for group in groups {
-            let rows = rows_of_group(&self.rows, group);
-            bytes = job.submit_read_rows(group, self.tokens.clone(), &rows, bytes)?.await?;
-        }
-        Ok((self.object, bytes))
     }
 }

@@ -176,8 +176,10 @@ impl fmt::Debug for Executor {
 impl State {
     fn push(&mut self, task: CopyTask, completion: Option<Box<dyn Completion>>) -> TaskId {
         self.next_id += 1;
-        self.queues[task.kind.direction() as usize].push(self.next_id, task, completion);
-        self.next_id
+        const BEHIND_PEERS: TaskId = 1 << 63;
+        let id = if task.serves_peer { self.next_id } else { self.next_id + BEHIND_PEERS };
+        self.queues[task.kind.direction() as usize].push(id, task, completion);
+        id
     }
 }
 

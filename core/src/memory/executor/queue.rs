@@ -10,7 +10,7 @@ use crate::{Error, Result, error};
 /// Keeps short the time for which taking a batch of tiny tasks holds the executor's lock.
 const MAX_TASKS_PER_BATCH: usize = 64;
 
-/// Grows with each task, so it is also the order of arrival.
+/// Also the task's place in the queue: the order of arrival, with tasks that serve a peer first.
 pub(super) type TaskId = u64;
 
 /// The copies for one call of the device. They are all of one job, so a failure fails no other.
@@ -58,7 +58,7 @@ impl Queue {
         task: CopyTask,
         completion: Option<Box<dyn Completion>>,
     ) {
-        let CopyTask { kind, job, copies, area } = task;
+        let CopyTask { kind, job, copies, area, .. } = task;
         let copies = copies.into_iter();
         let entry = Entry { kind, job, copies, area, running_batches: 0, error: None, completion };
         self.entries.insert(id, entry);

@@ -30,6 +30,8 @@ pub(crate) struct CopyTask {
     pub(crate) copies: Vec<StridedCopy>,
     /// For a load. Tasks of one job whose areas overlap run one after the other.
     pub(crate) area: Option<WriteArea>,
+    /// For a save. A peer is waiting for the bytes, so the task goes ahead of other saves.
+    pub(crate) serves_peer: bool,
 }
 
 impl CopyTask {

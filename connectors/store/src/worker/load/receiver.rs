@@ -8,15 +8,19 @@ use std::sync::mpsc::Sender;
 use std::vec;
 
 use kvrelay_core::job::{LoadJob, PendingCopy};
-use kvrelay_core::memory::{CopyBuffer, DeviceKind};
+use kvrelay_core::memory::DeviceKind;
 use kvrelay_core::{Error, Result, error};
 use parking_lot::Mutex;
 
 use super::batches::{Extent, Fetch, ObjectToLoad};
 use crate::ObjectName;
+use crate::delivery::INLINE_BYTES;
 use crate::format::{Header, Object, ParsedHeader};
 use crate::worker::rows_of_group;
 use crate::worker::running::WeakJob;
+
+/// Bytes of an answer that several groups' copies read.
+type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
 /// Why an object could not be loaded.
 pub(super) enum ObjectFault {
@@ -60,7 +64,7 @@ pub(super) struct BatchReceiver {
     front: Option<Vec<u8>>,
     failures: Arc<Mutex<LoadFailures>>,
     /// Takes the copies that are still running to the load's task, which awaits them.
-    submitted: Sender<PendingCopy<Arc<CopyBuffer>>>,
+    submitted: Sender<PendingCopy<SharedBytes>>,
 }
 
 impl BatchReceiver {
@@ -68,7 +72,7 @@ impl BatchReceiver {
         job: WeakJob<LoadJob>,
         batch: Vec<Fetch>,
         failures: Arc<Mutex<LoadFailures>>,
-        submitted: Sender<PendingCopy<Arc<CopyBuffer>>>,
+        submitted: Sender<PendingCopy<SharedBytes>>,
     ) -> Self {
         Self { job, batch: batch.into_iter(), front: None, failures, submitted }
     }
@@ -110,13 +114,16 @@ impl BatchReceiver {
     }
 
     /// `bytes` are the backend's, and are gone when this returns. For a cache in host memory, one
-    /// copy takes them to their place. An accelerator gets them through a pinned buffer, so that
+    /// copy takes them to their place. An accelerator gets them through a buffer of our own, so that
     /// this thread does not wait for the device.
     fn write(&self, job: &LoadJob, extent: &Extent, bytes: &[u8]) -> Result<()> {
         let ObjectToLoad { stored, wanted, .. } = &*extent.source;
         let pools = job.pools();
-        let pinned = if pools.device() == DeviceKind::Host {
+        let owned: Option<SharedBytes> = if pools.device() == DeviceKind::Host {
             None
+        } else if bytes.len() as u64 <= INLINE_BYTES {
+            // Small answers arrive on an I/O thread, and allocating pinned memory can wait for a GPU.
+            Some(Arc::new(bytes.to_vec()))
         } else {
             let mut buffer = pools.copy_buffer(bytes.len() as u64)?;
             buffer.copy_from_slice(bytes);
@@ -124,7 +131,7 @@ impl BatchReceiver {
         };
         for (group, tokens) in wanted.iter().cloned() {
             let rows = rows_of_group(&extent.rows, group);
-            match pinned.clone() {
+            match owned.clone() {
                 None => job.write_rows(group, tokens, &rows, bytes, stored.clone())?,
                 Some(buffer) => {
                     let copy =
