@@ -144,3 +144,19 @@ async fn damage_that_cannot_be_deleted_fails_one_load_and_hits_once_it_is_repair
     assert_eq!([engine.serve().await, engine.serve().await], [0, 8]);
     assert_eq!(engine.scheduler.stats().failed_loads, 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn after_a_delete_times_out_another_engines_repair_hits_at_once() {
+    let (mut engine, store) = warm_engine().await;
+    let sound = store.objects.lock().clone();
+    for bytes in store.objects.lock().values_mut() {
+        *bytes.last_mut().unwrap() ^= 1;
+    }
+    store.deletes_hang.store(true, Relaxed);
+    engine.fail_a_load(IO_TIMEOUT).await;
+
+    *store.objects.lock() = sound;
+    engine.wait(RETRY_AFTER).await;
+    engine.replace_kv(0, &[0; 8]);
+    assert_eq!((engine.serve().await, engine.replace_kv(0, &[0; 8])), (8, b"computed".to_vec()));
+}

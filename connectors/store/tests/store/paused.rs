@@ -24,6 +24,8 @@ pub(crate) struct Map {
     /// Deliveries fail, as on a rank that cannot reach the store. Lookups still succeed.
     pub(crate) refuses_loads: AtomicBool,
     pub(crate) read_only: AtomicBool,
+    /// A delete is never answered.
+    pub(crate) deletes_hang: AtomicBool,
     stuck: Mutex<Vec<Delivery>>,
 }
 
@@ -53,6 +55,9 @@ impl BlockStore for Map {
     }
 
     async fn delete(&self, _: &[ObjectName]) -> Result<()> {
+        if self.deletes_hang.load(Ordering::Relaxed) {
+            return std::future::pending().await;
+        }
         assert!(self.read_only.load(Ordering::Relaxed), "nothing is damaged");
         Err(error!(Unavailable, "read-only file system"))
     }

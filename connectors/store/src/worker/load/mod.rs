@@ -10,7 +10,7 @@ use std::sync::{Arc, mpsc};
 use batches::{Batches, Fetch};
 use futures_util::future::{join_all, try_join_all};
 use kvrelay_core::job::LoadJob;
-use kvrelay_core::{Payload, Result, error};
+use kvrelay_core::{ErrorKind, Payload, Result, error};
 use parking_lot::Mutex;
 use receiver::{BatchReceiver, LoadFailures, ObjectFault};
 
@@ -84,7 +84,11 @@ async fn report_faults(
     }
     if let Err(error) = rank.client.delete(job, &damaged).await {
         tracing::debug!(%error, "damaged objects were not deleted");
-        job.note(Payload::encode(&JobNote::StillDamaged(entries_with(rank, job, &damaged)?)));
+        // Only a refusal shows that the objects stay. After a timeout or a cancellation they may be
+        // gone, and the scheduler would then ignore the sound ones that another engine writes.
+        if !matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Stopped) {
+            job.note(Payload::encode(&JobNote::StillDamaged(entries_with(rank, job, &damaged)?)));
+        }
     }
     result
 }
