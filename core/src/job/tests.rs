@@ -244,7 +244,7 @@ fn a_load_on_an_accelerator_ends_while_earlier_saves_are_stuck() {
 #[test]
 fn a_read_for_a_peer_goes_ahead_of_queued_saves() {
     let rank = Rank::new(DeviceKind::Other);
-    let ((save, _saved), (lease, _leased)) = (rank.save(0..96), rank.save(100..101));
+    let ((save, saved), (lease, leased)) = (rank.save(0..96), rank.save(100..101));
     let saving = rank.read(&save, 0..96);
     let mut running = rank.next_calls(2);
 
@@ -255,10 +255,14 @@ fn a_read_for_a_peer_goes_ahead_of_queued_saves() {
     assert_eq!(call.bytes, BLOCK_BYTES);
     call.answer(Answer::Skip);
     wait(serving).unwrap();
+    lease.finish(Ok(()));
+    assert_eq!(leased.end().bytes, BLOCK_BYTES);
 
     skip_all(running);
     rank.next_call().answer(Answer::Skip);
     wait(saving).unwrap();
+    save.finish(Ok(()));
+    assert_eq!(saved.end().bytes, 96 * BLOCK_BYTES);
 }
 
 #[test]
