@@ -10,6 +10,7 @@
 
 mod channel;
 mod connectivity;
+mod exit;
 mod failed_reads;
 mod file_limit;
 mod library;

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::connectivity::{Connectivity, Hardware};
+use crate::exit::ExitGuard;
 use crate::failed_reads::WriteMechanism;
 use crate::loaded_agents::LoadedAgents;
 use crate::remote_agent::{ReadSpan, post, prepare, wait};
@@ -107,7 +108,7 @@ impl NixlDescriptor for Region {
 /// A started agent and its registered memory. Fields drop in order, so the memory is deregistered
 /// before it can be freed.
 pub(crate) struct LocalAgent {
-    _registrations: Vec<RegistrationHandle>,
+    registrations: Vec<RegistrationHandle>,
     pub(crate) agent: Agent,
     pub(crate) loaded_agents: LoadedAgents,
     pub(crate) connectivity: Connectivity,
@@ -121,6 +122,16 @@ pub(crate) struct LocalAgent {
     gpu_scratch: Option<DeviceBuffer>,
     #[cfg(test)]
     pub(crate) posts: std::sync::atomic::AtomicUsize,
+    exit_guard: ExitGuard,
+}
+
+impl Drop for LocalAgent {
+    fn drop(&mut self) {
+        if !self.exit_guard.start_closing() {
+            let registrations = std::mem::take(&mut self.registrations);
+            std::mem::forget((registrations, self.agent.clone(), self.pools.clone()));
+        }
+    }
 }
 
 impl LocalAgent {
@@ -169,7 +180,7 @@ impl LocalAgent {
             connectivity: Some(connectivity.clone()),
         };
         let local = Self {
-            _registrations: registrations,
+            registrations,
             loaded_agents: LoadedAgents::new(agent.clone()),
             agent,
             write_mechanism: WriteMechanism::new(&backends, &ucx, connectivity.rdma),
@@ -181,6 +192,7 @@ impl LocalAgent {
             gpu_scratch,
             #[cfg(test)]
             posts: 0.into(),
+            exit_guard: ExitGuard::new(),
         };
         Ok((local, description))
     }

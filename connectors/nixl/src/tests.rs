@@ -60,7 +60,7 @@ fn engine(describe: impl Fn(Vec<u8>) -> Vec<u8> + Send + Sync + 'static) -> Engi
 }
 
 /// An engine with the keys in `extra`, and its agent.
-fn inspected(extra: Value) -> (Engine, Arc<LocalAgent>) {
+pub(crate) fn inspected(extra: Value) -> (Engine, Arc<LocalAgent>) {
     let opened = Arc::new(OnceLock::new());
     let slot = opened.clone();
     let engine = engine_over(extra, move |transport| {

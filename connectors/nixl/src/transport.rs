@@ -116,7 +116,9 @@ impl Transport for NixlTransport {
     fn register_buffer(&self, buffer: &HostBuffer) -> Result<Box<dyn Any + Send + Sync>> {
         let _device = self.local.pools.enter_device()?;
         let (address, bytes) = (buffer.as_ptr() as usize, buffer.size());
-        Ok(Box::new(register(&self.local.agent, MemoryLocation::Host, address, bytes)?))
+        let registration = register(&self.local.agent, MemoryLocation::Host, address, bytes)?;
+        // A registration keeps NIXL's agent open, so it must end before `LocalAgent` does.
+        Ok(Box::new((registration, self.local.clone())))
     }
 
     async fn connect(&self, peer: &RemoteRank) -> Result<Box<dyn Channel>> {

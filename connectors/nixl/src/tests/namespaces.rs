@@ -210,7 +210,8 @@ fn be_decoder(test: &str, network: Network, folder: &Path) {
         drop(decoder);
         go_on();
     }
-    assert!(prefiller.wait().unwrap().success());
+    let status = prefiller.wait().unwrap();
+    assert!(status.success(), "the prefiller ended with {status}");
 }
 
 #[track_caller]
