@@ -5,6 +5,8 @@
 //! ones.
 
 mod hugging_face;
+#[cfg(test)]
+mod tests;
 pub mod text_file;
 
 use std::path::Path;
@@ -23,6 +25,8 @@ pub type Width = Bounded<1, 65_536>;
 pub type Tokens = Bounded<1, { 1 << 24 }>;
 /// A number of layers.
 pub type Count = Bounded<1, MAX_LAYERS>;
+/// How many tokens a drafter proposes in a step.
+pub type SpeculativeTokens = Bounded<1, 64>;
 
 /// The value 1, for a field's default.
 pub fn one<const MAX: u64>() -> Bounded<1, MAX> {
@@ -69,8 +73,10 @@ pub struct AttentionLayer {
     pub kv_heads: Heads,
     /// Elements in one head.
     pub head_dim: Width,
-    /// The sliding window in tokens. Without one, attention is full.
+    /// The sliding window in tokens. Without a window or a chunk, attention is full.
     pub window: Option<Tokens>,
+    /// Chunked-local attention: a token sees only its own run of this many tokens.
+    pub chunk: Option<Tokens>,
 }
 
 /// A layer of multi-head latent attention, whose compressed state every rank holds in full.
@@ -172,7 +178,27 @@ impl LayerKind {
                 ));
             }
         };
+        if let Self::Attention(AttentionLayer { window: Some(_), chunk: Some(_), .. }) = layer {
+            let error = error!(Config, "a layer has a `window` or a `chunk`, but not both");
+            return Err(entry.locate("chunk", error));
+        }
         Ok((layer, count))
+    }
+
+    /// Reads the list `key` of `parent`, and writes out each `count` and `repeat`.
+    fn read_list(parent: &Json, key: &str, entries: Vec<Json>, repeat: Count) -> Result<Vec<Self>> {
+        let entries = entries
+            .into_iter()
+            .enumerate()
+            .map(|(index, entry)| Self::read(entry.at(parent.path_of(&format!("{key}[{index}]")))));
+        let entries = entries.collect::<Result<Vec<_>>>()?;
+        let total = entries.iter().map(|(_, count)| count).sum::<u64>() * repeat.get();
+        check_layer_count(total).map_err(|error| parent.locate(key, error))?;
+        let pattern: Vec<_> = entries
+            .into_iter()
+            .flat_map(|(layer, count)| std::iter::repeat_n(layer, count as usize))
+            .collect();
+        Ok(pattern.repeat(repeat.get() as usize))
     }
 }
 
@@ -187,6 +213,27 @@ pub struct InlineModel {
     layers: Vec<Json>,
     #[serde(default = "Count::of::<1>")]
     repeat: Count,
+    drafter: Option<InlineDrafter>,
+}
+
+/// A drafter for speculative decoding, such as MTP or EAGLE.
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields, expecting = "a drafter")]
+struct InlineDrafter {
+    layers: Vec<Json>,
+    /// How many tokens are drafted in a step.
+    #[serde(default = "SpeculativeTokens::of::<1>")]
+    speculative_tokens: SpeculativeTokens,
+}
+
+/// A drafter for speculative decoding, such as MTP or EAGLE.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Drafter {
+    /// The draft layers that keep a cache. Their KV for a token depends on the next token too.
+    pub layers: Vec<LayerKind>,
+    /// How many tokens are drafted in a step.
+    pub speculative_tokens: SpeculativeTokens,
 }
 
 /// A model's name, KV type and layers.
@@ -198,6 +245,8 @@ pub struct Model {
     pub dtype: KvDtype,
     /// The layers that keep a cache, in order.
     pub layers: Vec<LayerKind>,
+    /// The drafter, whose layers are not among `layers`.
+    pub drafter: Option<Drafter>,
 }
 
 impl Model {
@@ -207,18 +256,13 @@ impl Model {
             return Self::from_config_file(&folder.join(path))
                 .map_err(|error| json.locate("", error));
         }
-        let InlineModel { name, dtype, layers, repeat } = json.read()?;
-        let entries = layers.into_iter().enumerate().map(|(index, entry)| {
-            LayerKind::read(entry.at(json.path_of(&format!("layers[{index}]"))))
+        let InlineModel { name, dtype, layers, repeat, drafter } = json.read()?;
+        let layers = LayerKind::read_list(json, "layers", layers, repeat)?;
+        let drafter = drafter.map(|InlineDrafter { layers, speculative_tokens }| {
+            LayerKind::read_list(json, "drafter.layers", layers, one())
+                .map(|layers| Drafter { layers, speculative_tokens })
         });
-        let entries = entries.collect::<Result<Vec<_>>>()?;
-        let total = entries.iter().map(|(_, count)| count).sum::<u64>() * repeat.get();
-        check_layer_count(total).map_err(|error| json.locate("layers", error))?;
-        let pattern: Vec<_> = entries
-            .into_iter()
-            .flat_map(|(layer, count)| std::iter::repeat_n(layer, count as usize))
-            .collect();
-        Ok(Self { name, dtype, layers: pattern.repeat(repeat.get() as usize) })
+        Ok(Self { name, dtype, layers, drafter: drafter.transpose()? })
     }
 
     /// Reads a Hugging Face `config.json`.

@@ -97,7 +97,7 @@ pub(super) fn full_attention(config: &Section, defaults: Defaults) -> Result<Att
             share(config, ("hidden_size", hidden_size.get()), ("num_attention_heads", heads))?
         }
     };
-    Ok(AttentionLayer { kv_heads, head_dim, window: None })
+    Ok(AttentionLayer { kv_heads, head_dim, window: None, chunk: None })
 }
 
 /// Divides `total` evenly among `heads`. Each comes with the name of its key, for the error.
@@ -148,6 +148,7 @@ fn layers(
         return Err(config.locate("sliding_window", error));
     }
     let full = full_attention(config, defaults)?;
-    let layer = |slides| AttentionLayer { window: window.filter(|_| slides), ..full };
+    let local = AttentionLayer { window, ..full };
+    let layer = |slides| if slides { local } else { full };
     Ok(sliding.into_iter().map(layer).map(LayerKind::Attention).collect())
 }

@@ -50,7 +50,8 @@ pub(super) fn read(text: &str) -> Result<Model> {
     };
     let layers = read_layers(&language_model, dtype)?;
     let name = root.get::<String>("_name_or_path")?.filter(|name| !name.is_empty());
-    Ok(Model { name: name.unwrap_or_else(|| family.model_type.to_owned()), dtype, layers })
+    let name = name.unwrap_or_else(|| family.model_type.to_owned());
+    Ok(Model { name, dtype, layers, drafter: None })
 }
 
 fn dtype(config: &Section) -> Result<Option<KvDtype>> {

@@ -19,12 +19,13 @@ fn full(kv_heads: u64, head_dim: u64) -> LayerKind {
         kv_heads: n(kv_heads),
         head_dim: n(head_dim),
         window: None,
+        chunk: None,
     })
 }
 
 fn sliding(kv_heads: u64, head_dim: u64, window: u64) -> LayerKind {
     let (kv_heads, head_dim, window) = (n(kv_heads), n(head_dim), Some(n(window)));
-    LayerKind::Attention(AttentionLayer { kv_heads, head_dim, window })
+    LayerKind::Attention(AttentionLayer { kv_heads, head_dim, window, chunk: None })
 }
 
 fn mla(state_bytes: u64) -> LayerKind {
@@ -98,10 +99,14 @@ fn nemotron(order: Value) -> Value {
 #[test]
 fn llama_derives_what_it_omits() {
     let (name, layers) = ("llama-3.1-70b".to_owned(), vec![full(8, 128); 80]);
-    assert_eq!(read(LLAMA).unwrap(), Model { name, dtype: KvDtype::Bf16, layers });
+    assert_eq!(read(LLAMA).unwrap(), Model { name, dtype: KvDtype::Bf16, layers, drafter: None });
 
-    let expected =
-        Model { name: "llama".into(), dtype: KvDtype::F16, layers: vec![full(32, 128); 32] };
+    let expected = Model {
+        name: "llama".into(),
+        dtype: KvDtype::F16,
+        layers: vec![full(32, 128); 32],
+        drafter: None,
+    };
     assert_eq!(model(&llama_2_7b()), expected);
     for changes in [
         json!({"head_dim": null, "num_key_value_heads": null, "dtype": null, "_name_or_path": ""}),
@@ -209,7 +214,7 @@ fn gpt_oss_alternates_with_or_without_a_list() {
     let config = json!({"model_type": "gpt_oss", "num_hidden_layers": 24, "hidden_size": 2880,
         "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128});
     let layers = [sliding(8, 64, 128), full(8, 64)].repeat(12);
-    let expected = Model { name: "gpt_oss".into(), dtype: KvDtype::Bf16, layers };
+    let expected = Model { name: "gpt_oss".into(), dtype: KvDtype::Bf16, layers, drafter: None };
     assert_eq!(model(&config), expected);
     let types = ["sliding_attention", "full_attention"].repeat(12);
     assert_eq!(model(&with(&config, json!({"layer_types": types}))), expected);
