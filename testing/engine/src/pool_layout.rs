@@ -214,6 +214,7 @@ impl PoolLayout {
                     .tokens_per_state(layer.tokens_per_state.get_u32())
                     .parts(group, place);
             }
+            LayerKind::Ring(_) => return Err(error!(Config, "cannot run a ring")),
             LayerKind::Mamba2(layer) => Recurrent::mamba2(
                 layer.heads.get_u32(),
                 layer.head_dim.get_u32(),

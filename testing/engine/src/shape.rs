@@ -67,6 +67,7 @@ impl Content {
                 tokens_per_state: layer.tokens_per_state.get(),
                 align: layer.page_align.get(),
             },
+            LayerKind::Ring(_) => return Err(error!(Config, "cannot run a ring")),
             LayerKind::Mamba2(layer) => {
                 let group = heads("groups", layer.groups, layer.state_size.get())?;
                 Self::State {

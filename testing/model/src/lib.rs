@@ -4,6 +4,7 @@
 //! This crate is a part of `kvrelay-testing`. Depend on that crate, whose paths are the stable
 //! ones.
 
+mod dtype;
 mod hugging_face;
 #[cfg(test)]
 mod tests;
@@ -12,8 +13,10 @@ pub mod text_file;
 use std::path::Path;
 
 use kvrelay::config::{Bounded, Json};
-use kvrelay::{Dtype, Result, Retention, ensure, error};
+use kvrelay::{Result, Retention, ensure, error};
 use serde::{Deserialize, Serialize};
+
+pub use self::dtype::{KvDtype, StateDtype};
 
 const MAX_LAYERS: u64 = 1024;
 
@@ -33,37 +36,6 @@ pub fn one<const MAX: u64>() -> Bounded<1, MAX> {
     Bounded::of::<1>()
 }
 
-/// The element type of a model's KV.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
-#[serde(rename_all = "lowercase")]
-pub enum KvDtype {
-    /// 16-bit brain float.
-    #[default]
-    Bf16,
-    /// 16-bit float.
-    F16,
-    /// 32-bit float.
-    F32,
-    /// 8-bit float, E4M3.
-    Fp8,
-    /// 8-bit float, E5M2.
-    #[serde(rename = "fp8_e5m2")]
-    Fp8E5m2,
-}
-
-impl From<KvDtype> for Dtype {
-    fn from(dtype: KvDtype) -> Self {
-        match dtype {
-            KvDtype::Bf16 => Self::Bf16,
-            KvDtype::F16 => Self::F16,
-            KvDtype::F32 => Self::F32,
-            KvDtype::Fp8 => Self::Fp8,
-            KvDtype::Fp8E5m2 => Self::Fp8E5m2,
-        }
-    }
-}
-
 /// An attention layer, which keeps K and V for each token and head.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
@@ -73,8 +45,12 @@ pub struct AttentionLayer {
     pub kv_heads: Heads,
     /// Elements in one head.
     pub head_dim: Width,
+    /// Elements in one head of V, if not `head_dim`.
+    pub value_dim: Option<Width>,
     /// The sliding window in tokens. Without a window or a chunk, attention is full.
     pub window: Option<Tokens>,
+    /// How many of the first tokens stay in sight beside the window.
+    pub sinks: Option<Tokens>,
     /// Chunked-local attention: a token sees only its own run of this many tokens.
     pub chunk: Option<Tokens>,
 }
@@ -86,6 +62,9 @@ pub struct AttentionLayer {
 pub struct MlaLayer {
     /// The size of one state.
     pub state_bytes: Width,
+    /// The size of one state in an 8-bit cache. With this key, `state_bytes` is the size in a
+    /// 16-bit cache. Without it, the size does not depend on the dtype.
+    pub fp8_state_bytes: Option<Width>,
     /// How many tokens are compressed into one state.
     #[serde(default = "Width::of::<1>")]
     pub tokens_per_state: Width,
@@ -111,6 +90,12 @@ pub struct Mamba2Layer {
     pub groups: Heads,
     /// The convolution's width. Its state keeps one row fewer.
     pub conv_kernel: Bounded<2, 64>,
+    /// The type of the convolution state.
+    #[serde(default = "StateDtype::usual_conv")]
+    pub conv_dtype: StateDtype,
+    /// The type of the temporal state, unless an engine overrides it.
+    #[serde(default = "StateDtype::usual_temporal")]
+    pub temporal_dtype: StateDtype,
 }
 
 /// A Gated DeltaNet layer, which keeps a convolution state and a recurrent state.
@@ -128,6 +113,24 @@ pub struct GdnLayer {
     pub value_dim: Width,
     /// The convolution's width. Its state keeps one row fewer.
     pub conv_kernel: Bounded<2, 64>,
+    /// The type of the convolution state.
+    #[serde(default = "StateDtype::usual_conv")]
+    pub conv_dtype: StateDtype,
+    /// The type of the temporal state, unless an engine overrides it.
+    #[serde(default = "StateDtype::usual_temporal")]
+    pub temporal_dtype: StateDtype,
+}
+
+/// A circular buffer of the tokens that a compressor has not yet merged into one state. Every rank
+/// holds it in full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct RingLayer {
+    /// How many tokens the compressor merges, and so how many slots the buffer has.
+    pub period: Tokens,
+    /// The size of one slot.
+    pub state_bytes: Width,
 }
 
 /// One layer that keeps a cache.
@@ -141,6 +144,8 @@ pub enum LayerKind {
     Mamba2(Mamba2Layer),
     /// Gated DeltaNet.
     Gdn(GdnLayer),
+    /// A compressor's circular buffer.
+    Ring(RingLayer),
 }
 
 impl LayerKind {
@@ -150,7 +155,7 @@ impl LayerKind {
             Self::Attention(AttentionLayer { window, .. }) | Self::Mla(MlaLayer { window, .. }) => {
                 window.map_or(Retention::Full, |window| Retention::Window(window.get_u32()))
             }
-            Self::Mamba2(_) | Self::Gdn(_) => Retention::Recurrent,
+            Self::Mamba2(_) | Self::Gdn(_) | Self::Ring(_) => Retention::Recurrent,
         }
     }
 
@@ -164,6 +169,7 @@ impl LayerKind {
             Mla,
             Mamba2,
             Gdn,
+            Ring,
         }
         let count = entry.take::<Count>("count")?.map_or(1, Bounded::get);
         let layer = match entry.take("kind")? {
@@ -171,18 +177,31 @@ impl LayerKind {
             Some(Kind::Mla) => Self::Mla(entry.read()?),
             Some(Kind::Mamba2) => Self::Mamba2(entry.read()?),
             Some(Kind::Gdn) => Self::Gdn(entry.read()?),
+            Some(Kind::Ring) => Self::Ring(entry.read()?),
             None => {
                 return Err(entry.locate(
                     "",
-                    error!(Config, "missing key `kind`: attention, mla, mamba2 or gdn"),
+                    error!(Config, "missing key `kind`: attention, mla, mamba2, gdn or ring"),
                 ));
             }
         };
-        if let Self::Attention(AttentionLayer { window: Some(_), chunk: Some(_), .. }) = layer {
-            let error = error!(Config, "a layer has a `window` or a `chunk`, but not both");
-            return Err(entry.locate("chunk", error));
+        match layer.conflict() {
+            Some((key, rule)) => Err(entry.locate(key, error!(Config, "{rule}"))),
+            None => Ok((layer, count)),
         }
-        Ok((layer, count))
+    }
+
+    /// A key that does not go with the layer's other keys, and the rule that it breaks.
+    fn conflict(&self) -> Option<(&'static str, &'static str)> {
+        match self {
+            Self::Attention(AttentionLayer { window: Some(_), chunk: Some(_), .. }) => {
+                Some(("chunk", "a layer has a `window` or a `chunk`, but not both"))
+            }
+            Self::Attention(AttentionLayer { window: None, sinks: Some(_), .. }) => {
+                Some(("sinks", "a layer with `sinks` needs a `window`"))
+            }
+            _ => None,
+        }
     }
 
     /// Reads the list `key` of `parent`, and writes out each `count` and `repeat`.

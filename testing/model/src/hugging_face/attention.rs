@@ -81,6 +81,7 @@ pub(super) fn deepseek(config: &Section, dtype: KvDtype) -> Result<Vec<LayerKind
         state_bytes,
         tokens_per_state: one(),
         page_align: one(),
+        fp8_state_bytes: None,
         window: None,
     });
     listed_or(config, &[("full_attention", layer)], LLAMA.layers, |_| layer)
@@ -97,7 +98,14 @@ pub(super) fn full_attention(config: &Section, defaults: Defaults) -> Result<Att
             share(config, ("hidden_size", hidden_size.get()), ("num_attention_heads", heads))?
         }
     };
-    Ok(AttentionLayer { kv_heads, head_dim, window: None, chunk: None })
+    Ok(AttentionLayer {
+        kv_heads,
+        head_dim,
+        window: None,
+        chunk: None,
+        value_dim: None,
+        sinks: None,
+    })
 }
 
 /// Divides `total` evenly among `heads`. Each comes with the name of its key, for the error.

@@ -48,6 +48,8 @@ pub(super) fn nemotron_h(config: &Section, _: KvDtype) -> Result<Vec<LayerKind>>
         head_dim: config.number("mamba_head_dim", 64)?,
         state_size: config.number("ssm_state_size", 128)?,
         groups: config.number(config.spelling("mamba_n_groups", "n_groups"), 8)?,
+        conv_dtype: crate::StateDtype::Bf16,
+        temporal_dtype: crate::StateDtype::F32,
         conv_kernel: config.number(config.spelling("mamba_d_conv", "conv_kernel"), 4)?,
     }));
     let names = [&mamba2_names(mamba, attention)[..], &[("mlp", None), ("moe", None)]].concat();
@@ -70,6 +72,8 @@ fn gdn_hybrid(config: &Section, defaults: Defaults) -> Result<Vec<LayerKind>> {
         value_heads: config.number("linear_num_value_heads", 32)?,
         key_dim: config.number("linear_key_head_dim", 128)?,
         value_dim: config.number("linear_value_head_dim", 128)?,
+        conv_dtype: crate::StateDtype::Bf16,
+        temporal_dtype: crate::StateDtype::F32,
         conv_kernel: config.number("linear_conv_kernel_dim", 4)?,
     });
     let period: Count = config.number("full_attention_interval", 4)?;
@@ -86,6 +90,8 @@ fn mamba2_hybrid(config: &Section, defaults: Defaults) -> Result<Vec<LayerKind>>
         head_dim: mamba2_head_dim(config, defaults, heads)?,
         state_size: config.number("mamba_d_state", 256)?,
         groups: config.number("mamba_n_groups", 1)?,
+        conv_dtype: crate::StateDtype::Bf16,
+        temporal_dtype: crate::StateDtype::F32,
         conv_kernel: config.number("mamba_d_conv", 4)?,
     });
     let indices: Vec<u64> = config.get("attn_layer_indices")?.unwrap_or_default();

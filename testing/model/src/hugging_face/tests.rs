@@ -20,22 +20,45 @@ fn full(kv_heads: u64, head_dim: u64) -> LayerKind {
         head_dim: n(head_dim),
         window: None,
         chunk: None,
+        value_dim: None,
+        sinks: None,
     })
 }
 
 fn sliding(kv_heads: u64, head_dim: u64, window: u64) -> LayerKind {
     let (kv_heads, head_dim, window) = (n(kv_heads), n(head_dim), Some(n(window)));
-    LayerKind::Attention(AttentionLayer { kv_heads, head_dim, window, chunk: None })
+    LayerKind::Attention(AttentionLayer {
+        kv_heads,
+        head_dim,
+        window,
+        chunk: None,
+        value_dim: None,
+        sinks: None,
+    })
 }
 
 fn mla(state_bytes: u64) -> LayerKind {
     let state_bytes = n(state_bytes);
-    LayerKind::Mla(MlaLayer { state_bytes, tokens_per_state: n(1), page_align: n(1), window: None })
+    LayerKind::Mla(MlaLayer {
+        state_bytes,
+        tokens_per_state: n(1),
+        page_align: n(1),
+        fp8_state_bytes: None,
+        window: None,
+    })
 }
 
 fn mamba2(heads: u64, head_dim: u64, state_size: u64, groups: u64) -> LayerKind {
     let (heads, head_dim, state_size, groups) = (n(heads), n(head_dim), n(state_size), n(groups));
-    LayerKind::Mamba2(Mamba2Layer { heads, head_dim, state_size, groups, conv_kernel: n(4) })
+    LayerKind::Mamba2(Mamba2Layer {
+        heads,
+        head_dim,
+        state_size,
+        groups,
+        conv_dtype: crate::StateDtype::Bf16,
+        temporal_dtype: crate::StateDtype::F32,
+        conv_kernel: n(4),
+    })
 }
 
 fn gdn(value_heads: u64) -> LayerKind {
@@ -44,6 +67,8 @@ fn gdn(value_heads: u64) -> LayerKind {
         value_heads: n(value_heads),
         key_dim: n(128),
         value_dim: n(128),
+        conv_dtype: crate::StateDtype::Bf16,
+        temporal_dtype: crate::StateDtype::F32,
         conv_kernel: n(4),
     })
 }

@@ -3,7 +3,9 @@
 use kvrelay::Stack;
 use kvrelay::config::Json;
 use kvrelay::registry::Registry;
-use kvrelay_testing_model::{AttentionLayer, Count, GdnLayer, InlineModel, Mamba2Layer, MlaLayer};
+use kvrelay_testing_model::{
+    AttentionLayer, Count, GdnLayer, InlineModel, Mamba2Layer, MlaLayer, RingLayer,
+};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -30,12 +32,15 @@ impl Scenario {
 
 fn model() -> Value {
     let mut described = part::<InlineModel>();
-    described["properties"]["layers"]["items"] = json!({"oneOf": [
+    let layers = json!({"oneOf": [
         layer::<AttentionLayer>("attention"),
         layer::<MlaLayer>("mla"),
         layer::<Mamba2Layer>("mamba2"),
         layer::<GdnLayer>("gdn"),
+        layer::<RingLayer>("ring"),
     ]});
+    described["properties"]["drafter"]["properties"]["layers"]["items"] = layers.clone();
+    described["properties"]["layers"]["items"] = layers;
     let path = json!({"type": "string", "description": "The path of a Hugging Face config.json."});
     json!({"oneOf": [path, described]})
 }
