@@ -1,4 +1,4 @@
-"""Scheduler-side time inside a connector, under vLLM 0.35's real scheduler.
+"""Scheduler-side time inside a connector, under vLLM's real scheduler.
 
 A request is a remote prefill, an offload miss and save, and 16 decode steps. vLLM's own stack has
 no workers here, since its offloading needs a GPU: each of its jobs is reported done in its step.
@@ -19,9 +19,7 @@ os.environ["VLLM_NIXL_SIDE_CHANNEL_HOST"] = "127.0.0.1"
 logging.disable(logging.WARNING)
 
 import conftest  # noqa: F401
-import model
 from configs import connector, multi
-from engine import Engine, text
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import (
     MultiKVConnectorWorkerMetadata,
 )
@@ -29,6 +27,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
     OffloadingWorkerMetadata,
 )
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+
+from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness.engine import Engine, text
 
 WARM_UP_ROUNDS, ROUNDS = 3, 15
 DECODE_STEPS = 16

@@ -15,7 +15,14 @@ ROOT = Path(vllm.__file__).parent
 CONNECTORS = "distributed/kv_transfer/kv_connector/"
 TIERING = "v1/kv_offload/tiering/"
 # What vLLM's factory gives to each tier itself, and not from the tier's config.
-_NOT_KEYS = {"self", "offloading_spec", "primary_kv_view", "tier_type", "backpressure_detector"}
+_NOT_KEYS = {
+    "parent_ctx",
+    "self",
+    "offloading_spec",
+    "primary_kv_view",
+    "tier_type",
+    "backpressure_detector",
+}
 
 
 def _nodes(*patterns, skip=()):

@@ -3,14 +3,21 @@
 Add `"kv_connector_module_path": "kvrelay.vllm"` to `--kv-transfer-config`.
 """
 
+import functools
 import inspect
-from typing import NoReturn
+import sys
+from typing import TYPE_CHECKING
 
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-
-import kvrelay
-from kvrelay.vllm._config import unknown_connector as _unknown_connector
-from kvrelay.vllm._connector import Connector as _Connector
+if TYPE_CHECKING:
+    from kvrelay.vllm._classes import (
+        MultiConnector,
+        NixlConnector,
+        NixlPullConnector,
+        OffloadingConnector,
+        SimpleCPUOffloadConnector,
+        StoreConnector,
+        TcpConnector,
+    )
 
 __all__ = [
     "MultiConnector",
@@ -23,52 +30,36 @@ __all__ = [
 ]
 
 
-class MultiConnector(_Connector):
-    """A stack of kvrelay's connectors, in order of preference."""
+@functools.cache
+def _load() -> None:
+    """Checks the installed vLLM, and only then imports the code that relies on it."""
+    from kvrelay.vllm._releases import check
+
+    check()
+    from kvrelay.vllm._classes import register
+
+    globals().update(register())
 
 
-class NixlConnector(_Connector):
-    """Prefill-to-decode handoff over NIXL."""
+def __getattr__(name: str) -> type:
+    if not name.startswith("_"):
+        from kvrelay.vllm._config import unknown_connector
+        from kvrelay.vllm._internals.connector import KVConnectorFactory
 
-
-class NixlPullConnector(_Connector):
-    """vLLM's other name for `NixlConnector`."""
-
-
-class TcpConnector(_Connector):
-    """Prefill-to-decode handoff over TCP."""
-
-
-class OffloadingConnector(_Connector):
-    """A tier in host memory."""
-
-
-class SimpleCPUOffloadConnector(_Connector):
-    """A tier in host memory or a directory, with the keys of vLLM's connector of this name."""
-
-
-class StoreConnector(_Connector):
-    """A tier in a directory, Valkey or S3."""
-
-
-def __getattr__(name: str) -> NoReturn:
-    # vLLM's factory replaces an AttributeError with its own message, so it gets our error, which
-    # lists the valid names. Any other caller, such as `hasattr` or an import, relies on getting an
-    # AttributeError.
-    frame = inspect.currentframe()
-    caller = frame.f_back if frame else None
-    if caller and caller.f_globals.get("__name__") == KVConnectorFactory.__module__:
-        raise _unknown_connector(name)
+        _load()
+        if isinstance(kind := globals().get(name), type):
+            return kind
+        # vLLM's factory replaces an AttributeError with its own message, so it gets our error,
+        # which lists the valid names. Any other caller, such as `hasattr` or an import, relies on
+        # getting an AttributeError.
+        frame = inspect.currentframe()
+        caller = frame.f_back if frame else None
+        if caller and caller.f_globals.get("__name__") == KVConnectorFactory.__module__:
+            raise unknown_connector(name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-def _register(name: str) -> None:
-    # A vendor's wheel may link more connectors than those above. Give each a class.
-    globals().setdefault(name, type(name, (_Connector,), {"__module__": __name__}))
-    # vLLM looks a MultiConnector's children up in its own registry, to see that they support HMA.
-    if name not in KVConnectorFactory._registry:
-        KVConnectorFactory.register_connector(name, __name__, name)
-
-
-for _name in kvrelay.connectors():
-    _register(_name)
+# `python -m kvrelay.vllm` must set vLLM's environment before vLLM is imported. While Python imports
+# the package for that command, `sys.argv[0]` is "-m".
+if not (sys.argv[:1] == ["-m"] and {__name__, f"-m{__name__}"} & {*sys.orig_argv}):
+    _load()

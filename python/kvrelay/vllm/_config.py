@@ -128,7 +128,7 @@ def _connector(given: Any, path: str, vllm_config: Any, policies: dict[str, Any]
             _connector(child, f"{path}connectors[{index}].", vllm_config, policies)
             for index, child in enumerate(children)
         ]
-        extra = extra | {"connectors": children}
+        extra = _keys.apply(_keys.MULTI, extra, path) | {"connectors": children}
     elif kind == "OffloadingConnector":
         kind, extra = _tiers.offloading(extra, path, vllm_config)
     elif kind == "SimpleCPUOffloadConnector":

@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 
 from kvrelay import Error
-from kvrelay.vllm import _policy, _versions
-from kvrelay.vllm._callers import calling_scheduler
+from kvrelay.vllm import _policy, _releases
 from kvrelay.vllm._config import registers_memory, translate
+from kvrelay.vllm._internals.callers import calling_scheduler
+from kvrelay.vllm._internals.connector import KVConnectorBase_V1, SupportsHMA, cache_access
+from kvrelay.vllm._internals.groups import groups
 from kvrelay.vllm._messages import Handshake, Reports, Step
 from kvrelay.vllm._metrics import PromMetrics, Stats
 from kvrelay.vllm._scheduler import ConnectorScheduler
@@ -20,12 +21,13 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     """A whole stack as one vLLM connector. The config says which connectors it holds."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        _versions.check_version()
+        _releases.check()
         super().__init__(vllm_config, role, kv_cache_config)
-        self._groups = _versions.groups(kv_cache_config)
+        self._groups = groups(kv_cache_config)
         check_support(vllm_config, self._groups)
         self._vllm_scheduler = calling_scheduler()
         if self._vllm_scheduler is not None:
+            _releases.warn_if_untested()
             _policy.inherit(vllm_config, self._vllm_scheduler.vllm_config)
         self._config = translate(vllm_config)
         self._scheduler_side: ConnectorScheduler | None = None
@@ -47,10 +49,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        from vllm.config.kv_transfer import KVCacheAccess
-
-        registers = registers_memory(kv_transfer_config)
-        return KVCacheAccess.REGISTERS if registers else KVCacheAccess.IN_PROCESS
+        return cache_access(registers_memory(kv_transfer_config))
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:

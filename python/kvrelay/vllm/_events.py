@@ -6,14 +6,15 @@ They leave `ownership` empty, because Dynamo drops an event with an owner that i
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored
-from vllm.v1.core.kv_cache_utils import (
+from kvrelay.vllm._internals.events import (
+    AllBlocksCleared,
+    BlockRemoved,
+    BlockStored,
     generate_block_hash_extra_keys,
     maybe_convert_block_hash,
     to_event_extra_keys,
 )
-
-from kvrelay.vllm._versions import Group
+from kvrelay.vllm._internals.groups import Group
 
 if TYPE_CHECKING:
     from kvrelay._native import _Event

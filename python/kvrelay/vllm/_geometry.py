@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from kvrelay import Error
+from kvrelay.vllm._internals.groups import Group
 from kvrelay.vllm._parts import Layer, Part, attention_parts, recurrent_parts
-from kvrelay.vllm._versions import Group
 
 
 def describe(

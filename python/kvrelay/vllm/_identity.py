@@ -9,7 +9,7 @@ from typing import Any
 from kvrelay import Error
 from kvrelay.vllm._checkpoint import fingerprint, local_path
 from kvrelay.vllm._config import Config
-from kvrelay.vllm._versions import logger
+from kvrelay.vllm._log import logger
 
 _CACHE_DTYPES = {
     "fp8": "fp8",
@@ -137,6 +137,8 @@ def _of_settings(vllm_config: Any) -> dict[str, str]:
         # `src/weights.rs` sets this one when a reset finds other weights.
         "updates in memory": "",
     }
+    if window_dtype := getattr(vllm_config.cache_config, "sliding_window_cache_dtype", None):
+        found["sliding_window_cache_dtype"] = str(window_dtype)
     # A function's repr does not show what it has changed, so hash the config that it produced.
     if callable(model.hf_overrides):
         found["--hf-overrides"] = _digest(_without_provenance(model.hf_config.to_dict()))

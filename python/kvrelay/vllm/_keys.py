@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvrelay import Error
-from kvrelay.vllm._versions import logger
+from kvrelay.vllm._log import logger
 
 EXTRA = "kv_connector_extra_config"
 Rule = Callable[[Any], Any]
@@ -110,11 +110,20 @@ CONNECTOR: dict[str, Rule] = {
     "engine_id": _kept,
     "kv_load_failure_policy": _kept,
     "kv_buffer_device": _kept,
+    # vLLM itself checks the sums, and reads this key only on the outermost connector.
+    "enable_kv_checksum": _ignored,
     "kv_port": _ignored,
     "enable_permute_local_kv": _ignored,
 }
 
-MULTI: dict[str, Rule] = {"connectors": _kept}
+MULTI: dict[str, Rule] = {
+    "connectors": _kept,
+    "load_policy": _only(
+        lambda policy: policy == "range_aware",
+        "kvrelay's stack always takes each range of a hit from the first child that has it. "
+        "Remove the key",
+    ),
+}
 
 PULL_INSTEAD = (
     'in kvrelay the decoder always pulls. Write "kv_connector": "NixlConnector" without '
@@ -162,6 +171,10 @@ OFFLOADING: dict[str, Rule] = {
         lambda count: _whole(count) < 2,
         "kvrelay saves a chunk the first time that it is computed. Remove the key, and leave "
         'eviction_policy at "learned", which evicts first what is least likely to be used again',
+    ),
+    "store_trigger": _only(
+        lambda trigger: trigger == "on_compute",
+        "kvrelay saves a chunk as soon as it has been computed. Remove the key",
     ),
     "fs_backend": _only(
         lambda backend: backend == "gds",
@@ -213,6 +226,13 @@ SIMPLE_CPU_OFFLOAD: dict[str, Rule] = {
         "kvrelay sizes a tier in bytes, for any layout. Remove the key, and give cpu_bytes_to_use"
     ),
     **dict.fromkeys(
-        ("cpu_hugepage_block_size", "disk_buffer_slots", "lazy_offload", "use_page_cache"), _ignored
+        (
+            "canonical_kv",
+            "cpu_hugepage_block_size",
+            "disk_buffer_slots",
+            "lazy_offload",
+            "use_page_cache",
+        ),
+        _ignored,
     ),
 }

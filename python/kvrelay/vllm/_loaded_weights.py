@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from vllm.model_executor.parameter import SharedWeightParameter
 
-from kvrelay.vllm._callers import calling_model_runner
+from kvrelay.vllm._internals.callers import calling_model_runner
+from kvrelay.vllm._internals.worker import partitions_of
 
 
 class LoadedWeights:
@@ -42,8 +42,8 @@ def _checksum(model: torch.nn.Module) -> bytes:
 
 
 def _plain_tensors(weight: Any) -> Iterator[torch.Tensor]:
-    if isinstance(weight, SharedWeightParameter):
-        inner = list(weight.partitions.values())
+    if (partitions := partitions_of(weight)) is not None:
+        inner = partitions
     elif is_traceable_wrapper_subclass(weight):
         inner = [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
     else:

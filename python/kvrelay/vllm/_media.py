@@ -11,15 +11,12 @@ import re
 from typing import Any
 
 import torch
-from vllm.distributed.ec_transfer.ec_connector.utils import PlaceholderMetadataResolver
-from vllm.multimodal.hasher import MultiModalHasher
 
-from kvrelay.vllm import _versions
-from kvrelay.vllm._versions import logger
+from kvrelay.vllm._internals.media import EncoderInputs, digest_of_inputs, is_clients_uuid
+from kvrelay.vllm._log import logger
 
 _TRUST_UUIDS = "KVRELAY_TRUST_MEDIA_UUIDS"
 _COUNTER = re.compile(r"renderer\d+-mm-\d+-")
-_DIGEST = re.compile(r"[0-9a-f]{64}|[0-9a-f]{128}")
 
 
 class Media:
@@ -33,8 +30,7 @@ class Media:
             and settings.mm_processor_cache_gb == 0
             and not vllm_config.cache_config.enable_prefix_caching
         )
-        self._may_lack_inputs = settings is not None and settings.allow_missing_mm_embeddings
-        self._metadata = PlaceholderMetadataResolver(vllm_config.model_config)
+        self._inputs = EncoderInputs(vllm_config)
         self._trust_uuids = os.environ.get(_TRUST_UUIDS) == "1"
 
     def placeholder(self, item: Any, tokens: Any, nonce: str) -> tuple[int, int, str]:
@@ -58,8 +54,8 @@ class Media:
             return str(item.identifier)
         # A uuid is the same on the prefiller and the decoder, so it can be in the key. A counter
         # differs between them, so it cannot.
-        is_uuid = _is_clients_uuid(own) and not _COUNTER.search(own)
-        if self._has_inputs(item) and (digest := _digest_of_inputs(item)):
+        is_uuid = is_clients_uuid(own) and not _COUNTER.search(own)
+        if self._inputs.are_in(item) and (digest := digest_of_inputs(item)):
             # Keep the uuid in the key too. vLLM's encoder cache goes by uuid, so the model may get
             # an earlier item's embeddings and not those of these inputs.
             name = f"{item.identifier} " if is_uuid else item.identifier.removesuffix(own)
@@ -71,40 +67,11 @@ class Media:
         )
         return f"unknown {nonce} {item.identifier if is_uuid else ''}"
 
-    def _has_inputs(self, item: Any) -> bool:
-        """Whether the scheduler has the item's real encoder inputs, and so can hash them."""
-        # vLLM's shared-memory cache leaves an address in place of the inputs.
-        if not item.data or "monotonic_id" in item.data:
-            return False
-        if any(field.data is None for field in item.data.values()):
-            return False
-        # An item whose embeddings come from an encoder instance holds only their shape.
-        if _versions.release() != "0.32" and item.is_metadata_only:
-            return False
-        shape_fields = self._metadata.fields_for(item.modality) if self._may_lack_inputs else set()
-        return not item.data.keys() <= shape_fields
-
     def _names_content(self, mm_hash: str) -> bool:
         """Whether `mm_hash` can be trusted to stand for the same content in every process."""
         if _COUNTER.search(mm_hash):
             return False
-        return self._trust_uuids if _is_clients_uuid(mm_hash) else not self._numbered
-
-
-def _is_clients_uuid(mm_hash: str) -> bool:
-    """vLLM 0.35 gives a uuid a prefix. On 0.32, whatever does not look like a hash is a uuid."""
-    if _versions.release() == "0.32":
-        return not _DIGEST.fullmatch(mm_hash)
-    return mm_hash.startswith("uuid:")
-
-
-def _digest_of_inputs(item: Any) -> str | None:
-    """A hash of the encoder's inputs, which already reflect the processor and its kwargs."""
-    try:
-        return str(MultiModalHasher.hash_kwargs("sha256", **item.data.get_data()))
-    except TypeError:
-        # The hasher converts tensors to NumPy, which lacks some of torch's dtypes.
-        return None
+        return self._trust_uuids if is_clients_uuid(mm_hash) else not self._numbered
 
 
 def _follows_from(is_embed: torch.Tensor, tokens: Any) -> bool:

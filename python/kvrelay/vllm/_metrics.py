@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import prometheus_client
-from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+
+from kvrelay.vllm._internals.connector import (
     KVConnectorPromMetrics,
     KVConnectorStats,
 )

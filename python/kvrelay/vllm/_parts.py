@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-from kvrelay.vllm import _versions
+from kvrelay.vllm._internals.groups import state_alignment
+from kvrelay.vllm._internals.layers import cpu_instruction_set, is_conv_state_dim_first, modules
+from kvrelay.vllm._releases import release
 
 # A cell is the last axis of vLLM's cache tensor: the elements of one head for one token. These
 # backends keep K and then V in each cell.
@@ -62,7 +63,7 @@ class Layer:
 
     @property
     def module(self) -> Any:
-        return self.vllm_config.compilation_config.static_forward_context.get(self.name)
+        return modules(self.vllm_config).get(self.name)
 
     def shards(self, held: int, distinct: int | None = None) -> Shards:
         """The shards of this rank, which has `held` of them.
@@ -123,7 +124,7 @@ def _opaque_page(layer: Layer, backend: str, shards: Shards, group_kernel_size: 
         shards,
         token=[(layer.kernel_blocks // kernel_blocks, kernel_blocks * kernel_stride)],
         channel=[(kernel_blocks, kernel_stride), *inside, (cell * element, 1)],
-        packing=f"vLLM {_versions.release()} {backend} {cache_dtype} {order} {tokens}",
+        packing=f"vLLM {release()} {backend} {cache_dtype} {order} {tokens}",
     )
 
 
@@ -133,15 +134,7 @@ def _backend(layer: Layer) -> str:
     name = str(layer.module.get_attn_backend().get_name())
     if name != "CPU_ATTN":
         return name
-    from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
-
-    config = layer.vllm_config
-    isa = _get_attn_isa(
-        config.model_config.dtype,
-        layer.tensor.shape[2],
-        layer.spec.head_size,
-        config.cache_config.cache_dtype,
-    )
+    isa = cpu_instruction_set(layer.vllm_config, layer.tensor.shape[2], layer.spec.head_size)
     return f"{name}/{isa}"
 
 
@@ -191,7 +184,7 @@ def recurrent_parts(layer: Layer) -> list[Part]:
     if known and (parts := _conv_and_temporal(layer, kind, dim_first)):
         return parts
     packing = (
-        f"vLLM {_versions.release()} {type(layer.module).__name__} on {layer.tensor.device.type} "
+        f"vLLM {release()} {type(layer.module).__name__} on {layer.tensor.device.type} "
         f"{'DS' if dim_first else 'SD'} {spec.shapes} {spec.dtypes}"
     )
     shards = layer.shards(1, 1 if spec.tp_replicated else None)
@@ -228,7 +221,7 @@ def _conv_and_temporal(layer: Layer, kind: str, dim_first: bool) -> list[Part] |
         parts.append(Part(name, _FLOATS[conv_dtype], inset, shards, [], shard, channel))
         inset += held * width * step
 
-    alignment = _versions.state_alignment(layer.spec)
+    alignment = state_alignment(layer.spec)
     inset = math.ceil(channels * rows * element / alignment) * alignment
     element, width = temporal_dtype.itemsize, head_dim * state_dim
     # The CPU's GDN kernels order a head's state differently. Another name stops it from pairing

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from kvrelay.vllm._keys import refused
-from kvrelay.vllm._versions import logger
+from kvrelay.vllm._log import logger
 
 KEY = "kv_load_failure_policy"
 

@@ -1,14 +1,10 @@
-"""Ends one request with an error, whatever `kv_load_failure_policy` says.
-
-vLLM gives a connector no hook for that. But its scheduler keeps a collection of waiting requests
-whose grammars did not compile, and fails them at the end of the step. A refused request is added to
-that collection.
-"""
+"""Ends one request with an error, whatever `kv_load_failure_policy` says."""
 
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from kvrelay.vllm import _versions
+from kvrelay.vllm._internals.requests import allow_waiting
+from kvrelay.vllm._internals.scheduler import fail_waiting_request
 
 
 class Refusals:
@@ -28,12 +24,6 @@ class Refusals:
         reason = self._reasons.get(request)
         if reason is None:
             return False
-        failing = self._scheduler.grammar_compile_error_reqs
-        _versions.allow_waiting(request)
-        if _versions.release() == "0.32":
-            failing.add(request.request_id)
-        else:
-            from vllm.outputs import RequestError
-
-            failing[request.request_id] = RequestError(code="kv_transfer_error", message=reason)
+        allow_waiting(request)
+        fail_waiting_request(self._scheduler, request.request_id, reason)
         return True

@@ -4,17 +4,14 @@ import hashlib
 import json
 import re
 import uuid
-from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.distributed.kv_transfer.kv_connector import utils as connector_utils
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
-from kvrelay.vllm import _versions
 from kvrelay.vllm._adapters import Adapters
+from kvrelay.vllm._internals import requests
 from kvrelay.vllm._media import Media
 
 _NONCE = "kvrelay_nonce"
@@ -69,16 +66,17 @@ class Prompts:
         self._vllm_config = vllm_config
 
     def read(self, request: Any) -> Prompt:
-        tokens, lora, nonce = request._all_token_ids, request.lora_request, _nonce_of(request)
+        tokens, lora, nonce = requests.tokens_of(request), request.lora_request, _nonce_of(request)
         adapter = self._adapters.identify(lora, nonce) if lora else None
         if adapter and adapter.replaces_another:
             # vLLM's prefix cache identifies an adapter only by name and path, so it could serve the
             # old weights' KV, which tiers would then save under the new keys.
-            _hash_as_if(request, cache_salt=json.dumps([adapter.weights, request.cache_salt]))
+            salt = json.dumps([adapter.weights, request.cache_salt])
+            requests.hash_as_if(request, cache_salt=salt)
         placeholders = [self._media.placeholder(it, tokens, nonce) for it in request.mm_features]
         items = zip(placeholders, request.mm_features, strict=True)
         as_in_vllm = all(digest.endswith(item.identifier) for (*_, digest), item in items)
-        if not placeholders and (delta := _position_delta(self._vllm_config, request)):
+        if not placeholders and (delta := requests.position_delta(self._vllm_config, request)):
             as_in_vllm = False
             # The delta replaces media that the decoder lacks. As a placeholder, it is in turn
             # replaced by the prefiller's list of media when a handoff has one.
@@ -88,7 +86,7 @@ class Prompts:
         without_nonce = [(start, end, text.replace(nonce, "")) for start, end, text in placeholders]
         names = [adapter.key if adapter else "", *(digest for _, _, digest in placeholders)]
         return Prompt(
-            tokens=(tokens if isinstance(tokens, array) else array("i", tokens)).tobytes(),
+            tokens=tokens.tobytes(),
             salt=request.cache_salt or None,
             adapter=adapter.key if adapter else None,
             adapter_digest=adapter.weights if adapter else None,
@@ -103,7 +101,7 @@ class Prompts:
         return (
             self._vllm_config.model_config.uses_mrope
             and not request.mm_features
-            and _position_delta(self._vllm_config, request) is None
+            and requests.position_delta(self._vllm_config, request) is None
         )
 
 
@@ -121,47 +119,6 @@ def _nonce_of(request: Any) -> str:
     )
 
 
-def hash_with(request: Any, placeholders: list[tuple[int, int, str]]) -> None:
-    """Makes vLLM compute the request's block hashes from `placeholders`, and not its own media."""
-    features = [
-        MultiModalFeatureSpec(None, "image", digest, PlaceholderRange(start, max(1, end - start)))
-        for start, end, digest in placeholders
-    ]
-    _hash_as_if(request, mm_features=features)
-
-
-def _hash_as_if(request: Any, **fields: Any) -> None:
-    """Recomputes the request's block hashes as if it had `fields`.
-
-    The fields are set only while hashing, so the model still gets the request's own values.
-    """
-    hasher = request._block_hasher
-    if hasher is None:
-        return
-
-    def hash_new_blocks(request: Any) -> Any:
-        own = {name: vars(request)[name] for name in fields}
-        vars(request).update(fields)
-        try:
-            return hasher(request)
-        finally:
-            vars(request).update(own)
-
-    request._block_hasher = hash_new_blocks
-    request.block_hashes.clear()
-    request.update_block_hashes()
-
-
-def _position_delta(vllm_config: Any, request: Any) -> int | None:
-    """The shift of M-RoPE positions for a decoder that lacks the prompt's media, from 0.35 on."""
-    if _versions.release() == "0.32" or not request.kv_transfer_params:
-        return None
-    delta: int | None = connector_utils.get_transferred_mrope_position_delta(
-        vllm_config, request.sampling_params
-    )
-    return delta
-
-
 def _other_inputs(request: Any) -> Iterator[tuple[int, str]]:
     if request.prompt_embeds is not None:
         yield 0, _digest_of_embeddings(request)
@@ -172,7 +129,7 @@ def _other_inputs(request: Any) -> Iterator[tuple[int, str]]:
 
 def _digest_of_embeddings(request: Any) -> str:
     digest = hashlib.sha256(request.prompt_embeds.contiguous().view(torch.uint8).numpy())
-    digest.update(bytes(_versions.prompt_is_token_ids(request) or ()))
+    digest.update(bytes(request.prompt_is_token_ids or ()))
     return f"embeddings {digest.hexdigest()}"
 
 
@@ -237,19 +194,7 @@ class TrackedRequest:
         The decoder needs the recurrent state at exactly that position, and a state cannot be
         rewound.
         """
-        request = self.request
-        if request.prompt_token_ids is not None:
-            request.prompt_token_ids = type(request.prompt_token_ids)(
-                request.prompt_token_ids[:tokens]
-            )
-        if request.prompt_embeds is not None:
-            request.prompt_embeds = request.prompt_embeds[:tokens]
-        if (mask := _versions.prompt_is_token_ids(request)) is not None:
-            request.prompt_is_token_ids = mask[:tokens]
-        del request._all_token_ids[tokens:]
-        del request.block_hashes[tokens // hash_block_size :]
-        request.num_prompt_tokens = tokens
-        request.max_tokens = 1
+        requests.cut_prompt(self.request, tokens, hash_block_size)
         # The token that vLLM samples after the cut is not the real prompt's next token, so it must
         # not enter the keys.
         self._tokens_sent = None

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvrelay.vllm import _versions
+from kvrelay.vllm._internals.requests import allow_waiting
 
 
 class WeightCheck:
@@ -32,7 +32,7 @@ class WeightCheck:
 
         Call it from a lookup, which must then return None.
         """
-        self._deferred.setdefault(request, _versions.allow_waiting(request))
+        self._deferred.setdefault(request, allow_waiting(request))
         if not self._asked:
             self._asked, self._question = True, self._resets
 

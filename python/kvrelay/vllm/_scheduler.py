@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
-from vllm.v1.request import RequestStatus
-
 from kvrelay import _native
-from kvrelay.vllm import _versions
 from kvrelay.vllm._config import HANDOFFS, Config, kinds_by_name
 from kvrelay.vllm._events import Events
+from kvrelay.vllm._internals import connector, requests
+from kvrelay.vllm._internals.groups import Group
+from kvrelay.vllm._internals.scheduler import Blocks
+from kvrelay.vllm._log import logger
 from kvrelay.vllm._messages import Step
 from kvrelay.vllm._refusals import Refusals
 from kvrelay.vllm._requests import (
@@ -21,23 +21,16 @@ from kvrelay.vllm._requests import (
     Prompts,
     TrackedRequest,
     asks_for,
-    hash_with,
     params_of,
 )
 from kvrelay.vllm._resets import WeightCheck
-from kvrelay.vllm._versions import Group, logger
 
 # Reading a block table takes time in proportion to its length. So while a request decodes, its
 # progress is reported to the driver only once in this many tokens.
 _DECODE_STRIDE = 256
-_COMPLETED = (
-    RequestStatus.FINISHED_STOPPED,
-    RequestStatus.FINISHED_LENGTH_CAPPED,
-    RequestStatus.FINISHED_REPETITION,
-)
-_SOURCES = dict.fromkeys(HANDOFFS, CacheHitSource.P2P) | {
-    "OffloadingConnector": CacheHitSource.HOST,
-    "StoreConnector": CacheHitSource.DISK,
+_SOURCES = dict.fromkeys(HANDOFFS, "P2P") | {
+    "OffloadingConnector": "HOST",
+    "StoreConnector": "DISK",
 }
 
 
@@ -46,9 +39,8 @@ class ConnectorScheduler:
         self, config: Config, groups: list[Group], scheduler: Any, handshakes: list[bytes]
     ) -> None:
         self.handshakes = handshakes
-        self._manager = scheduler.kv_cache_manager
-        self._pool = self._manager.block_pool
-        hash_size = self._pool.hash_block_size if self._pool.enable_kv_cache_events else None
+        self._blocks = Blocks(scheduler)
+        hash_size = self._blocks.hash_block_size if self._blocks.events_enabled else None
         self._events = Events(groups, hash_size) if hash_size else None
         self.driver = _native.Scheduler(config.to_json(), handshakes, hash_size)
         self._kinds = dict(kinds_by_name(config.stack))
@@ -83,8 +75,8 @@ class ConnectorScheduler:
         stop_at = self.driver.add_request(request.request_id, prompt, params_of(request))
         self._hash_as_in_keys(request, prompt)
         tracked = self._requests[request.request_id] = TrackedRequest(request, prompt.for_decoder)
-        if stop_at < request.num_prompt_tokens and not _versions.must_compute_prompt(request):
-            tracked.stop_after(stop_at, self._pool.hash_block_size)
+        if stop_at < request.num_prompt_tokens and not requests.must_compute_prompt(request):
+            tracked.stop_after(stop_at, self._blocks.hash_block_size)
         if self._events:
             self._events.remember(request)
             self.driver.set_block_hashes(request.request_id, request.block_hashes)
@@ -99,7 +91,9 @@ class ConnectorScheduler:
         if tracked is None:
             return 0
         tracked.hit_tokens = (local, 0)
-        may_load = not _versions.must_compute_prompt(request)
+        if requests.has_failed_load(request) and self._is_refused_after_failure(tracked, local):
+            return None
+        may_load = not requests.must_compute_prompt(request)
         hit = self.driver.lookup(request.request_id, tracked.take_new_tokens(), local, may_load)
         if hit is None and (reason := self.driver.take_refusal()):
             self._refusals.add(request, reason)
@@ -118,16 +112,16 @@ class ConnectorScheduler:
         if external:
             self._keep_window_heads_uncached(request.request_id, local, local + external)
         elif local + promised > request.num_computed_tokens > 0:
-            _correct_sources(request, local)
+            requests.correct_sources(request, local)
 
     def hit_sources(self, external: int) -> dict[Any, int]:
         """Divides the `external` tokens of the request just admitted among vLLM's sources."""
-        sources: Counter[Any] = Counter()
+        sources: Counter[str] = Counter()
         for name, tokens in self._last_admission.items():
             kind = self._kinds.get(name) or self._kinds.get(name.rpartition("#")[0], "")
-            sources[_SOURCES.get(kind, CacheHitSource.EXTERNAL_UNSPECIFIED)] += tokens
-        sources[CacheHitSource.EXTERNAL_UNSPECIFIED] += external - sources.total()
-        return dict(+sources)
+            sources[_SOURCES.get(kind, "EXTERNAL_UNSPECIFIED")] += tokens
+        sources["EXTERNAL_UNSPECIFIED"] += external - sources.total()
+        return connector.hit_sources(+sources)
 
     def step(self, output: Any) -> Step:
         scheduled = output.num_scheduled_tokens
@@ -172,7 +166,7 @@ class ConnectorScheduler:
         settled = computed > 0 and request.num_in_flight_tokens == 0
         states = self._running_states(tables, computed) if settled else []
         progress = tracked.progress(computed, tables, states)
-        params = self.driver.finish(progress, request.status in _COMPLETED)
+        params = self.driver.finish(progress, requests.is_completed(request))
         self._apply_pins()
         return json.loads(params) | tracked.for_decoder if params else None
 
@@ -187,6 +181,17 @@ class ConnectorScheduler:
     def take_events(self) -> list[Any]:
         return self._events.translate(self.driver.take_events()) if self._events else []
 
+    def _is_refused_after_failure(self, tracked: TrackedRequest, local: int) -> bool:
+        """Ends a request that cannot do without its failed load, with that failure as the reason.
+
+        vLLM allows no second load, but a lookup that may not load would give that as the reason.
+        """
+        request = tracked.request
+        self.driver.lookup(request.request_id, tracked.take_new_tokens(), local, True)
+        if reason := self.driver.take_refusal():
+            self._refusals.add(request, reason)
+        return self._refusals.end_if_refused(request)
+
     def _hash_as_in_keys(self, request: Any, prompt: Prompt) -> None:
         """Makes vLLM's block hashes tell apart all the media that kvrelay's keys do.
 
@@ -198,9 +203,9 @@ class ConnectorScheduler:
             in_keys = self.driver.placeholders(request.request_id)
         if in_keys == prompt.placeholders:
             if prompt.for_prefix_cache is not None:
-                hash_with(request, prompt.for_prefix_cache)
+                requests.hash_with(request, prompt.for_prefix_cache)
             return
-        hash_with(request, in_keys)
+        requests.hash_with(request, in_keys)
         if self._prompts.lacks_positions(request):
             self._refuse(
                 request,
@@ -224,7 +229,7 @@ class ConnectorScheduler:
         decoding = request.num_computed_tokens >= request.num_prompt_tokens
         if decoding and not offered and 0 <= computed - tracked.declared < _DECODE_STRIDE:
             return None
-        tables = self._manager.get_block_ids(name)
+        tables = self._blocks.tables(name)
         # A block that is no longer in the table may have gone to another request in this step.
         states = [state for state in offered if state[1] in tables[state[0]]]
         return tracked.progress(computed, tables, states)
@@ -238,7 +243,7 @@ class ConnectorScheduler:
             for index, group in enumerate(self._groups)
             if group.recurrent
             for block in tables[index][(position - 1) // group.block_size :][:1]
-            if block != self._pool.null_block.block_id
+            if block != self._blocks.null_id
         ]
 
     def _keep_window_heads_uncached(self, name: str, local: int, resume: int) -> None:
@@ -250,21 +255,12 @@ class ConnectorScheduler:
         for index, group in enumerate(self._groups):
             start = resume - group.window + 1 if group.window else 0
             if start > local and start % group.block_size:
-                manager = self._manager.coordinator.single_type_managers[index]
-                manager.num_cached_block[name] = start // group.block_size + 1
+                self._blocks.keep_uncached(name, index, start // group.block_size + 1)
 
     def _apply_pins(self) -> None:
         """Applies the driver's new pins and unpins to the reference counts of vLLM's blocks."""
         pins, unpins = self.driver.take_pins()
-        blocks = self._pool.blocks
         if pins:
-            self._pool.touch([blocks[block] for block in pins])
+            self._blocks.pin(pins)
         if unpins:
-            self._pool.free_blocks([blocks[block] for block in unpins])
-
-
-def _correct_sources(request: Any, local: int) -> None:
-    """Corrects vLLM's count of external tokens after a short load, which has the whole hit."""
-    if request.prefill_stats is not None and request.num_preemptions == 0:
-        external = request.num_computed_tokens - local
-        request.prefill_stats.set(request.num_prompt_tokens, local, external)
+            self._blocks.unpin(unpins)

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
-
 from kvrelay import Error
 from kvrelay.vllm._config import registers_memory
-from kvrelay.vllm._versions import Group, is_non_causal
+from kvrelay.vllm._internals.groups import Group, is_non_causal
+from kvrelay.vllm._internals.layers import is_prefix_lm, modules
 
 _POLICIES = ("FullAttention", "SlidingWindow", "Mamba")
 _DRAFTERS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
@@ -58,10 +57,10 @@ def _in_cache(groups: list[Group]) -> Iterator[str]:
 def _not_causal(config: Any, groups: list[Group]) -> Iterator[str]:
     """If a token attends to later ones, two prompts with the same prefix have different KV."""
     model = config.model_config
-    layers = config.compilation_config.static_forward_context.values()
+    layers = modules(config).values()
     specs = (spec for group in groups for spec in group.specs.values())
     signs = {
-        "a prefix LM": any(isinstance(layer, PrefillPrefixLMAttention) for layer in layers)
+        "a prefix LM": any(map(is_prefix_lm, layers))
         or any(map(is_non_causal, specs))
         or "PrefixLM" in str(config.scheduler_config.scheduler_cls),
         "is_causal is false in the model's config": any(

@@ -10,7 +10,7 @@ from typing import Any
 from kvrelay import Error
 from kvrelay.vllm import _keys
 from kvrelay.vllm._keys import EXTRA, refused
-from kvrelay.vllm._versions import logger
+from kvrelay.vllm._log import logger
 
 Tier = tuple[str, dict[str, Any]]
 

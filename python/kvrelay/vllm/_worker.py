@@ -3,15 +3,15 @@
 from typing import Any
 
 import torch
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from kvrelay import Error, _native
 from kvrelay.vllm._config import Config
 from kvrelay.vllm._geometry import describe
 from kvrelay.vllm._identity import digests, identity
+from kvrelay.vllm._internals.connector import KVConnectorTransferResults
+from kvrelay.vllm._internals.groups import Group
 from kvrelay.vllm._loaded_weights import LoadedWeights
 from kvrelay.vllm._messages import Handshake, Reports, Step
-from kvrelay.vllm._versions import Group
 
 
 def _gpu_of(tensors: dict[str, torch.Tensor]) -> int | None:

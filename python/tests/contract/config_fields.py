@@ -11,6 +11,12 @@ ROUNDING = "changes KV by rounding only, as TP and the batch do"
 NO_EFFECT = "does not change the KV of given tokens"
 BY_FIELD = "is classified field by field"
 
+# The newest release no longer has these.
+REMOVED = """
+    disable_cascade_attn user_specified_mamba_block_size mamba_cache_mode
+    simple_cpu_offload_num_blocks indexer_tp_shard_min_rows
+"""
+
 CLASSIFIED = {
     "VllmConfig": {
         BY_FIELD: "model_config cache_config load_config attention_config lora_config",
@@ -28,6 +34,7 @@ CLASSIFIED = {
             observability_config logging_config profiler_config kv_transfer_config
             kv_events_config ec_events_config ec_transfer_config ec_manager_config
             reasoning_config instance_id weight_transfer_config watchdog_config shutdown_timeout
+            model_share_config
         """,
     },
     "ModelConfig": {
@@ -38,7 +45,7 @@ CLASSIFIED = {
             hf_overrides model_class_overrides model_impl
         """,
         LAYOUT: "disable_sliding_window",
-        ROUNDING: "enforce_eager",
+        ROUNDING: "enforce_eager disable_cascade_attn",
         NO_EFFECT: """
             runner convert tokenizer tokenizer_mode trust_remote_code seed is_submodel_config
             word_embeddings_untied_by_checkpoint allowed_local_media_path allowed_media_domains
@@ -52,7 +59,7 @@ CLASSIFIED = {
         """,
     },
     "CacheConfig": {
-        IDENTITY: "cache_dtype",
+        IDENTITY: "cache_dtype sliding_window_cache_dtype",
         LAYOUT: """
             block_size kv_cache_layout sliding_window kv_cache_dtype_skip_layers
             mamba_page_size_padded skip_page_size_padded mamba_block_size mamba_cache_dtype
@@ -70,7 +77,8 @@ CLASSIFIED = {
             kv_cache_max_concurrency hash_block_size cache_hit_alignment_tokens
             kv_sharing_fast_prefill kv_cache_memory_bytes enable_extensible_kv_cache
             kv_offloading_size kv_offloading_backend _block_size_resolved
-            _extensible_kv_cache_resolved
+            _extensible_kv_cache_resolved user_specified_mamba_block_size mamba_cache_mode
+            simple_cpu_offload_num_blocks
         """,
     },
     "LoadConfig": {
@@ -79,6 +87,7 @@ CLASSIFIED = {
             safetensors_load_strategy safetensors_prefetch_num_threads
             safetensors_prefetch_block_size model_loader_extra_config device ignore_patterns
             use_tqdm_on_load pt_load_map_location shuffle_safetensors_files
+            release_weight_page_cache
         """,
     },
     "AttentionConfig": {
@@ -94,6 +103,7 @@ CLASSIFIED = {
             sparse_mla_shard_q_mode sparse_mla_shard_q_min_tokens minimax_m3_indexer_cp
             sparse_mla_force_mqa sparse_mla_prefill_workspace_factor flex_attn_block_m
             flex_attn_block_n flex_attn_q_block_size flex_attn_kv_block_size
+            flashinfer_paged_backend indexer_tp_shard_min_rows
         """,
     },
     "MultiModalConfig": {
@@ -113,7 +123,7 @@ CLASSIFIED = {
             language_model_only limit_per_prompt mm_processor_cache_type
             mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name mm_encoder_only
             mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin skip_mm_profiling
-            mm_tensor_ipc mm_ipc_gpu_memory_gb
+            mm_tensor_ipc mm_ipc_gpu_memory_gb mm_encoder_fp8_scale_save_every_wrap
         """,
     },
     "LoRAConfig": {

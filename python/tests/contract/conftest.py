@@ -2,20 +2,20 @@
 
 import os
 
-os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
-os.environ["OMP_NUM_THREADS"] = "1"
+# Importing the plugin imports vLLM, which picks its platform once.
+os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 
 import pytest
-from vllm.platforms.cpu import CpuPlatform
 
-# It would turn off async scheduling, and look for the kernels.
-CpuPlatform.check_and_update_config = classmethod(lambda *_: None)
+from kvrelay.vllm._harness.platform import use_cpu
+
+use_cpu()
 
 
 @pytest.fixture
 def start():
     """Starts engines. At the end each must come to rest with every block free."""
-    from engine import Engine
+    from kvrelay.vllm._harness.engine import Engine
 
     engines = []
 

@@ -1,5 +1,8 @@
 """Requests with pictures, for a model that has no encoder."""
 
+import hashlib
+import re
+
 import torch
 from vllm.multimodal.inputs import (
     MultiModalFeatureSpec,
@@ -9,9 +12,16 @@ from vllm.multimodal.inputs import (
     PlaceholderRange,
 )
 
+from kvrelay.vllm._internals.media import UUID_PREFIX
+
 
 def picture(identifier, *, at=3, length=9, is_embed=None, **inputs):
-    """The fields of a request with one picture. Each of `inputs` becomes a tensor of that value."""
+    """The fields of a request with one picture. Each of `inputs` becomes a tensor of that value.
+
+    A plain word as the `identifier`, such as "cat", stands for a hash of the content.
+    """
+    if not UUID_PREFIX and re.fullmatch("[a-z]{2,}", identifier):
+        identifier = hashlib.sha256(identifier.encode()).hexdigest()
     field = MultiModalSharedField(batch_size=1)
     elements = {
         name: MultiModalFieldElem(torch.full((3, 8, 8), value, dtype=torch.bfloat16), field)

@@ -2,14 +2,14 @@
 
 import logging
 
-import model
 import pytest
 from configs import consumer, multi, store
-from engine import text
 from vllm import logger as vllm_logger
 from vllm.config import KVTransferConfig
 
 import kvrelay
+from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness.engine import text
 
 PROMPT = text(333)
 POLICY = "kv_load_failure_policy"

@@ -1,9 +1,10 @@
 """Loads that fail. A request that ran on their blocks would fail the model's check."""
 
-import model
 import pytest
 from configs import consumer, multi, offload, producer, store
-from engine import SAMPLED_TOKEN, text
+
+from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness.engine import SAMPLED_TOKEN, text
 
 PROMPT = text(333)
 COLD = (333, 0, 0)

@@ -3,13 +3,13 @@
 import socket
 from unittest import mock
 
-import model
 import pytest
 from configs import consumer, multi, offload, producer, store
-from deployment import Deployment
-from engine import text
 
 import kvrelay
+from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness.deployment import Deployment
+from kvrelay.vllm._harness.engine import text
 
 PROMPT = text(333)
 HANDED_OFF = (1, 0, 332)

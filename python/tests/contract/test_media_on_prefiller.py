@@ -3,14 +3,18 @@
 from types import SimpleNamespace
 from unittest import mock
 
-import engine
-import model
 import pytest
 from configs import connector, consumer, offload, producer, store
-from engine import text
 from media import picture, without_encoder
+from releases import TELLS_CLIENTS_WHY, needs_position_deltas
 from vllm.config import ModelConfig
 from vllm.v1.engine import EngineCoreOutput
+
+from kvrelay.vllm import _refusals
+from kvrelay.vllm._harness import engine
+from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness.engine import text
+from kvrelay.vllm._internals.scheduler import fail_waiting_request
 
 PROMPT = text(333)
 COLD = (333, 0, 0)
@@ -62,13 +66,13 @@ def start_decoder(start):
 
 
 def error_of(decoder, *args, **options):
-    """The message that the client gets for a request that must never run."""
-    with mock.patch(
-        "vllm.v1.core.sched.scheduler.EngineCoreOutput", wraps=EngineCoreOutput
-    ) as output:
+    """The message for a request that must never run. The client gets it, if vLLM can tell it."""
+    outputs = mock.patch("vllm.v1.core.sched.scheduler.EngineCoreOutput", wraps=EngineCoreOutput)
+    failing = mock.patch.object(_refusals, "fail_waiting_request", wraps=fail_waiting_request)
+    with outputs as output, failing as fail:
         answer = decoder.serve(*args, **options)
     assert (answer.finish, answer.ran) == ("error", [])
-    return output.call_args.kwargs["error"].message
+    return output.call_args.kwargs["error"].message if TELLS_CLIENTS_WHY else fail.call_args.args[2]
 
 
 @pytest.mark.parametrize("layers", [model.FULL, model.WINDOW, model.GDN])
@@ -159,10 +163,15 @@ def test_a_preempted_request_that_has_lost_the_pictures_kv_ends(prefill, start_d
     assert (answer.finish, min(ran.start for ran in answer.ran)) == ("error", 332)
 
 
-def test_m_rope_needs_a_dummy_or_the_prefillers_position_delta(prefill, start_decoder):
+def test_m_rope_needs_a_dummy(prefill, start_decoder):
     decoder = start_decoder(prefix_caching=False)
-    params = [prefill(picture("photo")) for _ in range(3)]
+    params = [prefill(picture("photo")) for _ in range(2)]
     with mock.patch.object(ModelConfig, "uses_mrope", True):
         assert "M-RoPE" in error_of(decoder, PROMPT, params[0])
-    assert decoder.serve(PROMPT, params[1] | {"mrope_position_delta": -4}).sources == HANDED_OFF
-    assert decoder.serve(PROMPT, params[2], **picture("dummy")).sources == HANDED_OFF
+    assert decoder.serve(PROMPT, params[1], **picture("dummy")).sources == HANDED_OFF
+
+
+@needs_position_deltas
+def test_the_prefillers_position_delta_does_instead_of_a_dummy(prefill, start_decoder):
+    params = prefill(picture("photo")) | {"mrope_position_delta": -4}
+    assert start_decoder(prefix_caching=False).serve(PROMPT, params).sources == HANDED_OFF

@@ -3,13 +3,11 @@
 import dataclasses
 import json
 
-import model
 import pytest
 import torch
-from config_fields import CLASSIFIED
+from config_fields import CLASSIFIED, REMOVED
 from configs import consumer, offload, producer, store
-from deployment import Deployment, model_config
-from engine import text
+from releases import IS_NEWEST
 from safetensors.torch import save_file
 from vllm import config as vllm_configs
 from vllm.config import AttentionConfig, LoRAConfig, MultiModalConfig
@@ -17,6 +15,9 @@ from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 
 import kvrelay
 from kvrelay.vllm._config import translate
+from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness.deployment import Deployment, model_config
+from kvrelay.vllm._harness.engine import text
 from kvrelay.vllm._identity import digests
 
 PROMPT = text(333)
@@ -123,7 +124,9 @@ def test_what_a_function_in_hf_overrides_has_changed_is_in_a_digest(monkeypatch)
 def test_every_field_of_vllms_config_is_classified(name):
     fields = {field.name for field in dataclasses.fields(getattr(vllm_configs, name))}
     listed = " ".join(CLASSIFIED[name].values()).split()
-    assert sorted(listed) == sorted(fields)
+    assert sorted(field for field in listed if field in fields) == sorted(fields)
+    if IS_NEWEST:
+        assert set(listed) - fields <= set(REMOVED.split())
 
 
 class PrefixLM(model.Attention):

@@ -1,8 +1,9 @@
 """With speculation, vLLM 0.32 never calls `wait_for_save` on a pipeline stage before the last."""
 
-import model
 from configs import consumer, multi, offload, producer
-from engine import text
+
+from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness.engine import text
 
 
 def test_a_stage_that_is_never_asked_to_save_still_saves_and_loads(start):

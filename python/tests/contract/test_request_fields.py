@@ -21,11 +21,13 @@ _REQUESTS = {
     "listed by their own fields": "sampling_params pooling_params lora_request mm_features",
     "neither loaded nor saved": "resumable streaming_queue",
     "never saved": "spec_token_ids",
+    "only for auxiliary outputs, which are refused at start-up": "aux_objects",
     "only for caches that are refused at start-up": "replay_start",
     "where embeddings come from, and not what they are": "ec_transfer_params",
     "derived from fields in the key": """
         block_hashes _block_hasher _prompt_embeds_per_block_hashes mrope_position_delta""",
-    "whether a cache is read": "prefix_cache_hit_limit skip_reading_prefix_cache kv_hints",
+    "whether a cache is read": """
+        prefix_cache_hit_limit skip_reading_prefix_cache has_failed_kv_load kv_hints""",
     "which tokens are generated": """
         max_tokens structured_output_request reasoning_ended reasoning_parser_kwargs""",
     "routing and scheduling": """
@@ -76,6 +78,8 @@ CLASSIFIED = {
         "in the key: the identifier if it names the content, or else the data": """
             identifier mm_hash data is_metadata_only""",
         "whether a cache is read": "skip_mm_cache",
+        "where a worker finds the same item's inputs": """
+            encoder_input_is_fallback shm_encoder_input_source""",
     },
     PlaceholderRange: {"in the key": "offset length is_embed"},
 }

@@ -3,25 +3,25 @@ process of its own as far as kvrelay can tell, and they share a store."""
 
 from types import SimpleNamespace
 
-import deployment
-import engine
-import model
 import pytest
 import torch
 from configs import consumer, producer, store
-from engine import text
 from media import picture, without_encoder
+from releases import content_hash, needs_position_deltas, uuid
 from vllm import PoolingParams
 from vllm.config import MultiModalConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import Request
 
+from kvrelay.vllm._harness import deployment, engine
+from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness.engine import text
 from kvrelay.vllm._requests import Prompts
 
 PROMPT = text(333)
 COLD = (333, 0, 0)
 WARM = (13, 0, 320)
-FIRST_PICTURE = "uuid:renderer0-mm-1-image-0"
+FIRST_PICTURE = uuid("renderer0-mm-1-image-0")
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def sources_on_replicas(replica, *requests):
     return [replica().serve(PROMPT, **fields).sources for fields in requests]
 
 
-@pytest.mark.parametrize("identifier", [FIRST_PICTURE, "uuid:a-clients-own"])
+@pytest.mark.parametrize("identifier", [FIRST_PICTURE, uuid("a-clients-own")])
 def test_a_picture_without_a_content_hash_goes_by_its_pixels(replica, identifier):
     colours = [picture(identifier, pixel_values=colour) for colour in (1, 2, 1)]
     assert sources_on_replicas(replica, *colours) == [COLD, COLD, WARM]
@@ -55,7 +55,7 @@ def test_a_number_that_vllm_has_hashed_with_processor_kwargs_is_no_content_hash(
         it.config.model_config.multimodal_config = MultiModalConfig(mm_processor_cache_gb=0)
         # The model has no encoder, so vLLM would not start with that config.
         it.connector._scheduler._prompts = Prompts(it.config, fingerprint_adapters=True)
-    colours = [picture("content:" + "0" * 64, pixel_values=colour) for colour in (1, 2)]
+    colours = [picture(content_hash("0"), pixel_values=colour) for colour in (1, 2)]
     sources = [it.serve(PROMPT, **one).sources for it, one in zip(engines, colours, strict=True)]
     assert sources == [COLD, COLD]
 
@@ -68,7 +68,7 @@ def test_a_picture_is_handed_off_although_its_numbers_differ(start, monkeypatch,
 
     monkeypatch.setattr(engine, "prefix_hashes", hashes)
     prefiller, decoder = (without_encoder(start(model.FULL, it)) for it in (producer(), consumer()))
-    first, second = (picture(f"uuid:renderer0-mm-{n}-image-0", **inputs) for n in (1, 2))
+    first, second = (picture(uuid(f"renderer0-mm-{n}-image-0"), **inputs) for n in (1, 2))
     params = prefiller.ask(PROMPT, {"do_remote_decode": True}, max_tokens=1, **first).params
     prefiller.step()
     assert decoder.ask(PROMPT, params, **second).sources == (1, 0, 332)
@@ -81,6 +81,7 @@ def test_a_mask_that_the_tokens_do_not_give_is_in_the_key(replica):
     assert sources == [COLD, COLD, WARM]
 
 
+@needs_position_deltas
 def test_a_shift_of_positions_is_in_the_key(replica):
     shifts = [{"params": {"mrope_position_delta": delta}} for delta in (7, 0)]
     assert sources_on_replicas(replica, *shifts, {}) == [COLD, COLD, WARM]
@@ -89,8 +90,8 @@ def test_a_shift_of_positions_is_in_the_key(replica):
 @pytest.mark.parametrize(
     "requests",
     [
-        [picture("uuid:a", pixel_values=colour) for colour in (1, 2)],
-        [{"params": {"mrope_position_delta": 7}}, {}],
+        [picture(uuid("a"), pixel_values=colour) for colour in (1, 2)],
+        pytest.param([{"params": {"mrope_position_delta": 7}}, {}], marks=needs_position_deltas),
     ],
     ids=["uuid", "shift"],
 )
@@ -101,7 +102,7 @@ def test_vllms_own_cache_gives_tiers_no_kv_of_another_key_to_save(replica, reque
 
 
 def test_a_uuid_stays_in_the_key_since_the_encoder_cache_goes_by_it(replica):
-    named = [picture(name, pixel_values=1) for name in ("uuid:a", "uuid:b")]
+    named = [picture(name, pixel_values=1) for name in (uuid("a"), uuid("b"))]
     assert sources_on_replicas(replica, *named) == [COLD, COLD]
 
 
@@ -119,13 +120,15 @@ def test_token_types_are_in_the_key():
 def test_names_that_stand_for_their_content_keep_the_keys_that_stores_hold(monkeypatch, tmp_path):
     rows = torch.tensor([True, True, False] * 3)
     tokens = [1, 2, 3, *[8, 8, 9] * 3, 4]
-    assert read(tokens, **picture("content:ab", is_embed=rows, pixel_values=1)).placeholders == [
-        (3, 12, "image 9 content:ab")
-    ]
+    assert read(
+        tokens, **picture(content_hash("1"), is_embed=rows, pixel_values=1)
+    ).placeholders == [(3, 12, f"image 9 {content_hash('1')}")]
     assert read(lora_request=LoRARequest("sql", 1, "/elsewhere")).adapter == '["sql", "/elsewhere"]'
 
     monkeypatch.setenv("KVRELAY_TRUST_MEDIA_UUIDS", "1")
-    assert read(**picture("uuid:a", pixel_values=1)).placeholders == [(3, 12, "image 9 uuid:a")]
+    assert read(**picture(uuid("a"), pixel_values=1)).placeholders == [
+        (3, 12, f"image 9 {uuid('a')}")
+    ]
     assert "renderer" not in read(**picture(FIRST_PICTURE)).placeholders[0][2]
     assert read(**adapter(tmp_path, "first")).adapter == f'["sql", "{tmp_path}"]'
 

@@ -2,11 +2,13 @@
 
 import time
 
-import model
 import pytest
 from configs import consumer, multi, offload, producer, store
-from engine import PATIENCE_S, text
+from releases import COUNTS_HITS_BY_SOURCE
 from vllm.v1.core.sched.interface import PauseState
+
+from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness.engine import PATIENCE_S, text
 
 PROMPT, OTHER = text(333), text(333, seed=1)
 COLD, WARM, HANDED_OFF = (333, 0, 0), (13, 0, 320), (1, 0, 332)
@@ -34,7 +36,7 @@ def test_with_the_same_weights_an_engine_goes_on_sharing(start, tmp_path, async_
     reset(engine)
     reset(engine)
     assert engine.serve(PROMPT).sources == WARM
-    assert engine.hit_sources == {"disk": 320}
+    assert engine.hit_sources == ({"disk": 320} if COUNTS_HITS_BY_SOURCE else {})
     assert engine.serve(OTHER).sources == COLD
     assert start(model.FULL, store(tmp_path)).serve(OTHER).sources == WARM
     assert is_private(engine) == 0

@@ -2,11 +2,12 @@
 
 from collections import Counter
 
-import model
 from configs import multi, offload, store
-from engine import text
 from test_telemetry import with_events
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
+
+from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness.engine import text
 
 
 def test_tier_events_have_no_owner_and_each_removal_has_its_own_store(start, tmp_path):

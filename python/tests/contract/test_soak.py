@@ -3,10 +3,11 @@
 import os
 import random
 
-import model
 import pytest
 from configs import consumer, multi, offload, producer, store
-from engine import text
+
+from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness.engine import text
 
 MODELS = [model.FULL, model.WINDOW, model.GDN, model.MAMBA2, model.MLA, model.OPAQUE]
 SEEDS = range(*map(int, os.environ.get("KVRELAY_SOAK_SEEDS", "0:6").split(":")))

@@ -2,18 +2,18 @@
 
 from types import SimpleNamespace
 
-import model
 import pytest
-import vllm
+import torch
 from configs import connector, consumer, multi, offload, producer, store
-from deployment import Deployment
-from engine import text
-from vllm.config.kv_transfer import KVCacheAccess
+from vllm.config import kv_transfer
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.v1.core.single_type_kv_cache_manager import ChunkedLocalAttentionManager
 
 import kvrelay
+from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness import planning
+from kvrelay.vllm._harness.deployment import Deployment
+from kvrelay.vllm._harness.engine import text
 
 
 @pytest.mark.parametrize(
@@ -62,15 +62,23 @@ def test_hma_stays_on_with_children_that_vllm_does_not_know(tmp_path):
     stack = multi(store(tmp_path), multi(producer()))
     config = Deployment(model.WINDOW, stack).vllm_config()
     assert not config.scheduler_config.disable_hybrid_kv_cache_manager
-    assert config.kv_transfer_config.kv_cache_access() == KVCacheAccess.IN_PROCESS
-    config = Deployment(model.WINDOW, multi(stack, producer("NixlConnector"))).vllm_config()
-    assert config.kv_transfer_config.kv_cache_access() == KVCacheAccess.REGISTERS
+
+
+@pytest.mark.skipif(not hasattr(kv_transfer, "KVCacheAccess"), reason="this vLLM does not ask")
+def test_vllm_is_told_whether_the_caches_memory_is_registered(tmp_path):
+    def access(stack):
+        return Deployment(model.WINDOW, stack).vllm_config().kv_transfer_config.kv_cache_access()
+
+    stack = multi(store(tmp_path), multi(producer()))
+    assert access(stack) == kv_transfer.KVCacheAccess.IN_PROCESS
+    assert access(multi(stack, producer("NixlConnector"))) == kv_transfer.KVCacheAccess.REGISTERS
 
 
 class Chunked(model.Attention):
-    def config(self, *args):
-        spec = super().config(*args).spec
-        return ChunkedLocalAttentionManager.layer_config(spec, attention_chunk_size=64)
+    def config(self, place, block_size, caching):
+        page = {"num_kv_heads": 2, "head_size": 16, "dtype": torch.bfloat16}
+        page["block_size"] = block_size
+        return planning.attention("ChunkedLocalAttention", page, attention_chunk_size=64)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +94,7 @@ class Chunked(model.Attention):
 def test_what_is_not_supported_is_refused_by_name(layers, section, key, value, cause):
     deployment = Deployment(layers, producer("NixlConnector"))
     config = deployment.vllm_config()
-    [cache_config] = deployment.cache_configs(config)
+    _, [cache_config] = deployment.cache_configs(config)
     setattr(getattr(config, section, config), key, value)
     with pytest.raises(kvrelay.Error, match=cause):
         KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
@@ -95,11 +103,3 @@ def test_what_is_not_supported_is_refused_by_name(layers, section, key, value, c
 def test_opaque_pages_on_one_pipeline_stage_only_are_refused(start):
     with pytest.raises(kvrelay.Error, match="some pipeline stages only"):
         start((model.Recurrent(),) * 3 + model.OPAQUE[:1], offload(), pp=2)
-
-
-def test_an_untested_version_needs_the_users_word(start, monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.36.1")
-    with pytest.raises(kvrelay.Error, match=r"0.32 and 0.35, and this is 0\.36\.1"):
-        start(model.FULL, offload())
-    monkeypatch.setenv("KVRELAY_ALLOW_UNTESTED_VLLM", "1")
-    assert start(model.FULL, offload()).serve(text(10)).finish == "length"

@@ -1,10 +1,8 @@
 """Our events and metrics, out of vLLM's own."""
 
-import model
 import msgspec
 import prometheus_client
 from configs import multi, offload, store
-from engine import text
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored, KVEventBatch
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
@@ -12,6 +10,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorProm,
 )
 from vllm.lora.request import LoRARequest
+
+from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness.engine import text
 
 PROMPT = text(333)
 

@@ -1,13 +1,15 @@
 """Offload and store under vLLM's scheduler."""
 
-import model
 import pytest
 import torch
 from configs import offload, store
-from deployment import model_config
-from engine import text
+from releases import COUNTS_HITS_BY_SOURCE
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+
+from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness.deployment import model_config
+from kvrelay.vllm._harness.engine import text
 
 PROMPT = text(333)
 COLD, WARM = (333, 0, 0), (13, 0, 320)
@@ -21,7 +23,7 @@ def test_offload_serves_what_the_engine_has_forgotten(start, layers, async_sched
     assert engine.serve(PROMPT).sources == COLD
     engine.empty_own_cache()
     assert engine.serve(PROMPT, max_tokens=300).sources == WARM
-    assert engine.hit_sources == {"host": 320}
+    assert engine.hit_sources == ({"host": 320} if COUNTS_HITS_BY_SOURCE else {})
 
 
 @pytest.mark.parametrize("layers", MODELS[:4])

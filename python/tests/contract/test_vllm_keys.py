@@ -5,17 +5,18 @@ import json
 import re
 from pathlib import Path
 
-import model
 import pytest
 import vllm_source
 from configs import connector, consumer, multi, offload, producer
-from deployment import Deployment
-from engine import text
+from releases import newest_only
 from vllm.config import KVTransferConfig
 
 import kvrelay
 import kvrelay.vllm
 from kvrelay.vllm._config import registers_memory, translate
+from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness.deployment import Deployment
+from kvrelay.vllm._harness.engine import text
 
 PROMPT = text(333)
 COLD, HANDED_OFF, ONE_CHUNK = (333, 0, 0), (1, 0, 332), (77, 0, 256)
@@ -248,6 +249,7 @@ def test_every_key_in_vllms_source_is_handled(sections):
     vllm_source.check_every_key_is_handled(sections)
 
 
+@newest_only
 def test_every_rule_is_for_a_key_that_the_search_of_vllms_source_finds(sections):
     unfound = {key for theirs, ours in sections.values() for key in ours - theirs}
     assert unfound == {"StoreConnector", "TcpConnector"}

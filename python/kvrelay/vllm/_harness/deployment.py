@@ -1,4 +1,4 @@
-"""vLLM's own configs and cache planning, for a model of `model.py`."""
+"""vLLM's own configs and cache planning, for a model of `layers.py`."""
 
 import copy
 import json
@@ -6,9 +6,8 @@ import tempfile
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from configs import patient
-from model import HEAD_SIZE, KV_HEADS
 from vllm.config import (
     CacheConfig,
     DeviceConfig,
@@ -18,13 +17,15 @@ from vllm.config import (
     SchedulerConfig,
     VllmConfig,
 )
-from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, get_kv_cache_configs
+
+from kvrelay.vllm._harness import planning
+from kvrelay.vllm._harness.layers import HEAD_SIZE, KV_HEADS, Layer, Model, Place
 
 MAX_TOKENS = 2048
 
 
 @cache
-def model_config():
+def model_config() -> Any:
     settings = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -39,17 +40,11 @@ def model_config():
         return ModelConfig(model=folder, skip_tokenizer_init=True, dtype="bfloat16")
 
 
-@dataclass(frozen=True)
-class Place:
-    tp: int
-    tp_rank: int
-    stage: int
-
-
 @dataclass
 class Deployment:
-    model: tuple
-    transfer: dict
+    model: Model
+    transfer: dict[str, Any]
+    """The `kv_transfer_config`. `module` and `policy` are defaults for two of its keys."""
     block_size: int = 16
     kernel_block_size: int | None = None
     layout: str = "LBHNC"
@@ -62,9 +57,9 @@ class Deployment:
     max_tokens: int = MAX_TOKENS
     module: str | None = "kvrelay.vllm"
     policy: str = "recompute"
-    other: dict = field(default_factory=dict)
+    other: dict[str, Any] = field(default_factory=dict)
 
-    def vllm_config(self):
+    def vllm_config(self) -> Any:
         config = VllmConfig(
             model_config=copy.copy(model_config()),
             device_config=DeviceConfig("cpu"),
@@ -84,34 +79,33 @@ class Deployment:
                 enable_chunked_prefill=True,
                 async_scheduling=self.async_scheduling,
             ),
-            kv_transfer_config=KVTransferConfig(
-                kv_connector_module_path=self.module,
-                kv_load_failure_policy=self.policy,
-                **patient(self.transfer),
-            ),
+            kv_transfer_config=self._transfer_config(),
             **self.other,
         )
         config.model_config.max_model_len = min(
             self.max_tokens, self.num_blocks * self.block_size // 3
         )
         config.cache_config.kv_cache_layout = self.layout
+        if self.prefix_caching and hasattr(config.cache_config, "mamba_cache_mode"):
+            config.cache_config.mamba_cache_mode = "align"
         config.cache_config.num_gpu_blocks = self.num_blocks
         config.compilation_config.static_forward_context.update(
             {name: layer.module() for name, layer in self.layers().items()}
         )
         return config
 
-    def places(self):
+    def places(self) -> list[Place]:
         return [Place(self.tp, rank, stage) for stage in range(self.pp) for rank in range(self.tp)]
 
-    def layers(self, place=None):
+    def layers(self, place: Place | None = None) -> dict[str, Layer]:
         return {
             f"model.layers.{index}.mixer": layer
             for index, layer in enumerate(self.model)
             if place is None or index * self.pp // len(self.model) == place.stage
         }
 
-    def cache_configs(self, vllm_config):
+    def cache_configs(self, vllm_config: Any) -> tuple[Any, list[Any]]:
+        """The `KVCacheConfig` of the scheduler, and those of the ranks."""
         layers = [
             {
                 name: layer.config(place, self.block_size, self.prefix_caching)
@@ -119,5 +113,12 @@ class Deployment:
             }
             for place in self.places()
         ]
-        groups = get_global_kv_cache_groups(vllm_config, layers)
-        return get_kv_cache_configs(vllm_config, layers, [1 << 30] * len(layers), groups)
+        return planning.plan(vllm_config, layers)
+
+    def _transfer_config(self) -> Any:
+        given = copy.deepcopy(self.transfer)
+        if isinstance(extra := given.setdefault("kv_connector_extra_config", {}), dict):
+            # A busy machine must not turn a hit into a lookup that has timed out.
+            extra.setdefault("lookup_timeout_s", 60)
+        defaults = {"kv_connector_module_path": self.module, "kv_load_failure_policy": self.policy}
+        return KVTransferConfig(**defaults | given)

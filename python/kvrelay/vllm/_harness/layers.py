@@ -2,30 +2,58 @@
 value that a real model would read. It indexes vLLM's tensors by their shapes alone."""
 
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 from types import SimpleNamespace
+from typing import Any, Protocol
 
 import torch
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
-from vllm.v1.core.single_type_kv_cache_manager import (
-    FullAttentionManager,
-    MambaManager,
-    SlidingWindowManager,
-)
-from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
+
+from kvrelay.vllm._harness import planning
+from kvrelay.vllm._harness.checks import require
 
 KV_HEADS = 2
 HEAD_SIZE = 16
 PRIME = 32749
 
 
-def prefix_hashes(request, tokens):
+@dataclass(frozen=True)
+class Place:
+    """Where a rank is in its engine."""
+
+    tp: int
+    tp_rank: int
+    stage: int
+
+
+class Layer(Protocol):
+    def module(self) -> Any:
+        """Stands in for the layer's `torch.nn.Module`, with what the plugin reads from it."""
+
+    def config(self, place: Place, block_size: int, caching: bool) -> Any:
+        """The layer's cache on one rank, as the layer would declare it to vLLM."""
+
+    def forward(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        place: Place,
+        table: list[int],
+        block_size: int,
+        hashes: torch.Tensor,
+        start: int,
+    ) -> None:
+        """Checks the KV of the tokens before `start`, and writes that of the others."""
+
+
+def prefix_hashes(request: Any, token_ids: Iterable[int]) -> torch.Tensor:
     """One for each token, of all that its KV depends on."""
     lora = request.lora_request
     seed = zlib.crc32(repr((request.cache_salt, lora and lora.lora_name)).encode())
-    tokens = list(tokens)
+    tokens = list(token_ids)
     for item in request.mm_features:
         tokens[item.mm_position.offset] += zlib.crc32(item.identifier.encode())
     if request.prompt_embeds is not None:
@@ -35,13 +63,13 @@ def prefix_hashes(request, tokens):
     return torch.tensor(list(chain)[1:])
 
 
-def _values(hashes, name, heads, width):
+def _values(hashes: torch.Tensor, name: str, heads: list[int], width: int) -> torch.Tensor:
     """`[position, head, channel]`, and never 0 or negative."""
     mixed = hashes[:, None, None] + 977 * torch.tensor(heads)[:, None] + 13 * torch.arange(width)
     return ((mixed + zlib.crc32(name.encode())) % PRIME + 1).to(torch.int16)
 
 
-def _held(total, place):
+def _held(total: int, place: Place) -> list[int]:
     first = place.tp_rank * total // place.tp
     return list(range(first, first + max(1, total // place.tp)))
 
@@ -52,24 +80,32 @@ class Attention:
     backend: str = "FLASH_ATTN"
 
     @property
-    def heads(self):
+    def heads(self) -> int:
         return 1 if "MLA" in self.backend else KV_HEADS
 
-    def module(self):
+    def module(self) -> Any:
         backend = SimpleNamespace(get_name=lambda: self.backend)
         return SimpleNamespace(get_attn_backend=lambda: backend)
 
-    def config(self, place, block_size, _caching):
-        common = {"block_size": block_size, "head_size": HEAD_SIZE, "dtype": torch.bfloat16}
+    def config(self, place: Place, block_size: int, caching: bool) -> Any:
+        page = {"block_size": block_size, "head_size": HEAD_SIZE, "dtype": torch.bfloat16}
         if "MLA" in self.backend:
-            spec = MLAAttentionSpec(num_kv_heads=1, max_tp_shards=1, **common)
-        else:
-            spec = AttentionSpec(num_kv_heads=len(_held(KV_HEADS, place)), **common)
+            return planning.latent_attention(page | {"num_kv_heads": 1, "max_tp_shards": 1})
+        page["num_kv_heads"] = len(_held(KV_HEADS, place))
         if self.window:
-            return SlidingWindowManager.layer_config(spec, sliding_window=self.window)
-        return FullAttentionManager.layer_config(spec)
+            return planning.attention("SlidingWindow", page, sliding_window=self.window)
+        return planning.attention("FullAttention", page)
 
-    def forward(self, name, tensor, place, table, block_size, hashes, start):
+    def forward(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        place: Place,
+        table: list[int],
+        block_size: int,
+        hashes: torch.Tensor,
+        start: int,
+    ) -> None:
         cache = tensor.view(torch.int16)
         blocks, heads, kernel, width = cache.shape
         if self.backend == "SECRET":
@@ -80,7 +116,8 @@ class Attention:
         expected = _values(hashes[first:], name, _held(self.heads, place), width)
         old, new = slots[: start - first], slots[start - first :]
         wrong = (cache[old // kernel, :, old % kernel] != expected[: len(old)]).flatten(1).any(1)
-        assert not wrong.any(), f"{name} has wrong KV at {positions[: len(old)][wrong].tolist()}"
+        at = positions[: len(old)][wrong].tolist()
+        require(not at, f"{name} has wrong KV for {len(at)} tokens, first at {at[:8]}")
         cache[new // kernel, :, new % kernel] = expected[len(old) :]
 
 
@@ -92,26 +129,27 @@ class Recurrent:
     rows = 3
     width = 4
 
-    def module(self):
+    def module(self) -> Any:
         name = "QwenGatedDeltaNetAttention" if self.kind == "GDN_ATTN" else "MambaMixer2"
         return type(name, (), {"norm": SimpleNamespace(n_groups=1)})()
 
-    def projections(self):
+    def projections(self) -> dict[str, int]:
         return {"q": 2, "k": 2, "v": 4} if self.kind == "GDN_ATTN" else {"x": 4, "b": 1, "c": 1}
 
-    def config(self, place, block_size, caching):
+    def config(self, place: Place, block_size: int, caching: bool) -> Any:
         channels = self.width * sum(len(_held(n, place)) for n in self.projections().values())
         conv = (channels, self.rows) if is_conv_state_dim_first() else (self.rows, channels)
-        spec = MambaSpec(
-            block_size=block_size if caching else 2048,
-            shapes=(conv, (len(_held(4, place)), self.width, self.width)),
-            dtypes=(torch.bfloat16, torch.float32),
-            page_size_padded=Attention().config(place, block_size, caching).spec.page_size_bytes,
-            mamba_type=MambaAttentionBackendEnum[self.kind],
-        )
-        return MambaManager.layer_config(spec, enable_prefix_caching=caching)
+        attention = planning.spec_of(Attention().config(place, block_size, caching))
+        page = {
+            "block_size": block_size if caching else 2048,
+            "shapes": (conv, (len(_held(4, place)), self.width, self.width)),
+            "dtypes": (torch.bfloat16, torch.float32),
+            "page_size_padded": attention.page_size_bytes,
+            "mamba_type": MambaAttentionBackendEnum[self.kind],
+        }
+        return planning.recurrent(page, caching)
 
-    def _state(self, name, place, prefix):
+    def _state(self, name: str, place: Place, prefix: torch.Tensor) -> torch.Tensor:
         conv = torch.cat(
             [
                 _values(prefix, name + part, _held(total, place), self.width * self.rows)
@@ -123,24 +161,35 @@ class Recurrent:
         conv = conv if is_conv_state_dim_first() else conv.T
         return torch.cat([conv.flatten(), temporal.flatten()])
 
-    def forward(self, name, tensor, place, table, block_size, hashes, start):
+    def forward(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        place: Place,
+        table: list[int],
+        block_size: int,
+        hashes: torch.Tensor,
+        start: int,
+    ) -> None:
         pages = tensor.view(torch.int16)[:, 0, 0]
         if start:
             expected = self._state(name, place, hashes[start - 1 : start])
             found = pages[table[(start - 1) // block_size]]
-            assert torch.equal(found, expected), f"{name} has a wrong state at {start}"
+            require(torch.equal(found, expected), f"{name} has a wrong state at {start}")
         pages[table[(len(hashes) - 1) // block_size]] = self._state(name, place, hashes[-1:])
 
 
 class DeltaProduct(Recurrent):
     """It looks like a gated delta net, and is not."""
 
-    def module(self):
+    def module(self) -> Any:
         return SimpleNamespace()
 
-    def projections(self):
+    def projections(self) -> dict[str, int]:
         return {"v0": 4, "v1": 4, "v2": 4, "k0": 2, "k1": 2, "k2": 2, "q": 2}
 
+
+Model = tuple[Layer, ...]
 
 FULL = (Attention(), Attention())
 WINDOW = (Attention(), Attention(window=45), Attention(window=45), Attention())

@@ -1,0 +1,46 @@
+"""vLLM's scheduler, its cache manager and its block pool."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class Blocks:
+    """The blocks of one scheduler's cache, and the requests' tables of them."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._manager = scheduler.kv_cache_manager
+        self._pool = self._manager.block_pool
+        self.hash_block_size: int = self._pool.hash_block_size
+        self.events_enabled: bool = self._pool.enable_kv_cache_events
+        self.null_id: int = self._pool.null_block.block_id
+
+    def tables(self, request_id: str) -> Sequence[list[int]]:
+        """The request's block table in each group."""
+        tables: Sequence[list[int]] = self._manager.get_block_ids(request_id)
+        return tables
+
+    def pin(self, ids: list[int]) -> None:
+        self._pool.touch([self._pool.blocks[block] for block in ids])
+
+    def unpin(self, ids: list[int]) -> None:
+        self._pool.free_blocks([self._pool.blocks[block] for block in ids])
+
+    def keep_uncached(self, request_id: str, group: int, count: int) -> None:
+        """Keeps the request's first `count` blocks in a group out of vLLM's prefix cache."""
+        self._manager.coordinator.single_type_managers[group].num_cached_block[request_id] = count
+
+
+def fail_waiting_request(scheduler: Any, request_id: str, reason: str) -> None:
+    """Has vLLM end a waiting request with an error, at the end of this step.
+
+    vLLM gives a connector no hook for that. But its scheduler keeps a collection of waiting
+    requests whose grammars did not compile, and fails those. The client gets `reason` from vLLM
+    0.33 on.
+    """
+    failing = scheduler.grammar_compile_error_reqs
+    if isinstance(failing, set):
+        failing.add(request_id)
+    else:
+        from vllm.outputs import RequestError
+
+        failing[request_id] = RequestError(code="kv_transfer_error", message=reason)

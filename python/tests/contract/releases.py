@@ -1,0 +1,29 @@
+"""Marks for the tests that need an ability which an older release of vLLM lacks."""
+
+import importlib.util
+
+import pytest
+import vllm.outputs
+from vllm.distributed.kv_transfer.kv_connector import utils
+
+from kvrelay.vllm import _releases
+from kvrelay.vllm._internals.media import UUID_PREFIX
+
+IS_NEWEST = _releases.release() == "{}.{}".format(*_releases.NEWEST)
+COUNTS_HITS_BY_SOURCE = importlib.util.find_spec("vllm.v1.metrics.cache_hit_source") is not None
+TELLS_CLIENTS_WHY = hasattr(vllm.outputs, "RequestError")
+
+newest_only = pytest.mark.skipif(not IS_NEWEST, reason="it is about the newest vLLM's source")
+needs_position_deltas = pytest.mark.skipif(
+    not hasattr(utils, "get_transferred_mrope_position_delta"),
+    reason="this vLLM passes no M-RoPE position delta to a decoder",
+)
+
+
+def uuid(name):
+    """A client's uuid, or vLLM's counter, as it reaches the scheduler."""
+    return f"{UUID_PREFIX or ''}{name}"
+
+
+def content_hash(digit):
+    return ("content:" if UUID_PREFIX else "") + digit * 64
