@@ -82,7 +82,8 @@ impl Bridge {
         ensure!(
             handshakes.iter().all(|rank| rank.cache.is_opaque() == first.cache.is_opaque()),
             Config,
-            "kvrelay does not support opaque attention pages on some pipeline stages only"
+            "kvrelay does not support opaque attention pages on some pipeline stages only \
+             (set `legacy_packings` to false in kv_connector_extra_config)"
         );
         let (described, cache) = (first.cache.clone(), first.cache.spec()?);
         let stack = Stack::from_json(config, &cache)?;

@@ -13,23 +13,30 @@ pub(crate) struct Cache {
     weights_version: String,
     dtype: Dtype,
     digests: BTreeMap<String, String>,
+    /// The drafter's name, lookahead and holdback.
+    #[serde(default)]
+    drafter: Option<(String, u16, u16)>,
     num_blocks: u32,
+    resume_step: u32,
     groups: Vec<Group>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Group {
-    recurrent: bool,
-    window: Option<u32>,
+    retention: Retention,
+    /// The tokens that one rank keeps of a block.
     block_size: u32,
     kernel_block_size: u32,
+    dcp: u32,
+    interleave: u32,
+    /// Set for recurrent groups, and for every group of a legacy description with opaque pages.
     opaque: bool,
 }
 
 impl Cache {
     pub(crate) fn is_opaque(&self) -> bool {
-        self.groups.iter().any(|group| group.opaque && !group.recurrent)
+        self.groups.iter().any(|group| group.opaque && group.retention != Retention::Recurrent)
     }
 
     pub(crate) fn has_digest(&self, name: &str) -> bool {
@@ -38,26 +45,25 @@ impl Cache {
 
     /// The identity, with those of its digests whose names are `wanted`.
     pub(crate) fn identity(&self, wanted: impl Fn(&str) -> bool) -> CacheIdentity {
-        let identity =
+        let mut identity =
             CacheIdentity::new(&self.model, self.dtype).weights_version(&self.weights_version);
+        if let Some((name, lookahead, holdback)) = &self.drafter {
+            identity = identity.drafter(name, *lookahead, *holdback);
+        }
         let digests = self.digests.iter().filter(|(name, _)| wanted(name));
         digests.fold(identity, |identity, (name, digest)| identity.digest(name, digest))
     }
 
     pub(crate) fn spec(&self) -> Result<CacheSpec> {
         let groups = self.groups.iter().map(|group| group.build(self.num_blocks));
-        CacheSpec::new(self.identity(|_| true), Vec::from_iter(groups))
+        CacheSpec::new(self.identity(|_| true), Vec::from_iter(groups))?
+            .resuming_at_multiples_of(self.resume_step)
     }
 }
 
 impl Group {
     fn build(&self, num_blocks: u32) -> kvrelay::Group {
-        let retention = match self.window {
-            _ if self.recurrent => Retention::Recurrent,
-            Some(tokens) => Retention::Window(tokens),
-            None => Retention::Full,
-        };
-        let group = kvrelay::Group::new(retention, self.block_size, num_blocks)
+        let group = kvrelay::Group::new(self.retention, self.block_size, num_blocks)
             .with_kernel_blocks(self.kernel_block_size);
         if self.opaque { group.with_opaque_pages() } else { group }
     }
@@ -67,6 +73,8 @@ impl Group {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Rank {
     pub(crate) cache: Cache,
+    #[allow(dead_code)]
+    dcp_rank: u32,
     /// The address and size of each.
     pub(crate) regions: Vec<(usize, u64)>,
     layers: Vec<Layer>,
@@ -96,6 +104,7 @@ struct Part {
     /// The shards that this rank holds, and those of the whole model.
     shards: (u32, u32, u32),
     packing: Option<String>,
+    tokens_per_state: u32,
     token: Splits,
     shard: Splits,
     channel: Splits,
@@ -121,7 +130,8 @@ impl Part {
         let (first, end, total) = self.shards;
         let mut part =
             geometry::Part::new(&self.name, self.dtype, region, offset, layer.block_stride)
-                .shards(first..end, total);
+                .shards(first..end, total)
+                .tokens_per_state(self.tokens_per_state);
         let axes = [
             (Axis::Token, &self.token),
             (Axis::Shard, &self.shard),

@@ -34,6 +34,7 @@ class Config:
     model_name: str
     weights_version: str
     fingerprint_model: bool
+    legacy_packings: bool
 
     def to_json(self) -> str:
         return json.dumps(self.stack)
@@ -44,10 +45,10 @@ def translate(vllm_config: Any) -> Config:
     extra = dict(given.kv_connector_extra_config)
     model_name = _take_text(extra, "model_name") or vllm_config.model_config.model
     weights_version = _take_text(extra, "weights_version")
-    fingerprint_model = extra.pop("fingerprint_model", True)
-    if not isinstance(fingerprint_model, bool):
-        raise _keys.refused(f"{_EXTRA}.fingerprint_model", fingerprint_model, "write true or false")
-    return Config(_stack(vllm_config, extra), model_name, weights_version, fingerprint_model)
+    fingerprint_model = _take_switch(extra, "fingerprint_model")
+    legacy_packings = _take_switch(extra, "legacy_packings")
+    stack = _stack(vllm_config, extra)
+    return Config(stack, model_name, weights_version, fingerprint_model, legacy_packings)
 
 
 def kinds_by_name(connector: Any) -> Iterator[tuple[str, str]]:
@@ -84,6 +85,14 @@ def _take_text(extra: dict[str, Any], key: str) -> str:
     if not isinstance(value, str | None):
         raise Error(f"{_EXTRA}.{key}: it is {json.dumps(value)}, and must be a string")
     return value or ""
+
+
+def _take_switch(extra: dict[str, Any], key: str) -> bool:
+    """A key that is true unless it is given."""
+    value = extra.pop(key, True)
+    if not isinstance(value, bool):
+        raise _keys.refused(f"{_EXTRA}.{key}", value, "write true or false")
+    return value
 
 
 def _stack(vllm_config: Any, extra: dict[str, Any]) -> dict[str, Any]:

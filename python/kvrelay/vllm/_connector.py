@@ -23,7 +23,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         _releases.check()
         super().__init__(vllm_config, role, kv_cache_config)
-        self._groups = groups(kv_cache_config)
+        self._groups = groups(vllm_config, kv_cache_config)
         check_support(vllm_config, self._groups)
         self._vllm_scheduler = calling_scheduler()
         if self._vllm_scheduler is not None:

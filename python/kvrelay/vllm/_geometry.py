@@ -1,14 +1,20 @@
 """Describes one worker's cache from vLLM's specs and its tensors' strides."""
 
 import json
+import math
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from kvrelay import Error
+from kvrelay.vllm import _legacy
+from kvrelay.vllm._context_parallel import check_layer, dcp_rank, interleave
 from kvrelay.vllm._internals.groups import Group
-from kvrelay.vllm._parts import Layer, Part, attention_parts, recurrent_parts
+from kvrelay.vllm._log import logger
+from kvrelay.vllm._packings import attention_parts
+from kvrelay.vllm._parts import Layer, Part
+from kvrelay.vllm._recurrent import recurrent_parts
 
 
 def describe(
@@ -17,40 +23,42 @@ def describe(
     num_blocks: int,
     groups: list[Group],
     tensors: dict[str, torch.Tensor],
+    legacy_packings: bool,
 ) -> str:
     """The JSON that `src/description.rs` reads."""
-    layers = [_layers_of(group, vllm_config, num_blocks, tensors) for group in groups]
-    regions = _regions([layer.tensor for members in layers for layer in members])
+    legacy = legacy_packings and _legacy.was_supported(vllm_config, groups)
+    layers = [_layers_of(group, vllm_config, num_blocks, tensors, legacy) for group in groups]
     kernel_sizes = [
         _kernel_block_size(group, members, vllm_config)
         for group, members in zip(groups, layers, strict=True)
     ]
-    placed: list[tuple[int, Layer, list[Part]]] = [
-        (index, layer, recurrent_parts(layer) if group.recurrent else attention_parts(layer, size))
-        for index, (group, size) in enumerate(zip(groups, kernel_sizes, strict=True))
-        for layer in layers[index]
+    placed = [
+        (index, layer, _parts(layer, groups[index], kernel_sizes[index]))
+        for index, members in enumerate(layers)
+        for layer in members
     ]
-    # If any attention layer is opaque, mark every group so. All ranks must describe the groups
-    # alike, and a pipeline stage that has no layer of a group cannot tell whether it is opaque.
-    opaque = any(
-        part.packing for index, _, parts in placed for part in parts if not groups[index].recurrent
-    )
+    regions = _regions([view for _, it, _ in placed for view in (it.tensor, it.kernel_view)])
+    opaque = [(index, part) for index, _, parts in placed for part in parts if part.packing]
+    if opaque and legacy:
+        logger.info(
+            "kvrelay copies pages packed as `%s` only whole, as its earlier releases did. Setting "
+            "`legacy_packings` to false may let this engine pair with more",
+            opaque[0][1].packing,
+        )
+    # In a legacy description, one opaque attention layer marks every group.
+    all_opaque = any(not groups[index].recurrent for index, _ in opaque)
     cache = identity | {
         "num_blocks": num_blocks,
+        "resume_step": _resume_step(vllm_config, groups),
         "groups": [
-            {
-                "recurrent": group.recurrent,
-                "window": group.window,
-                "block_size": group.block_size,
-                "kernel_block_size": size,
-                "opaque": opaque or group.recurrent,
-            }
+            _group(group, size, vllm_config) | {"opaque": all_opaque or group.recurrent}
             for group, size in zip(groups, kernel_sizes, strict=True)
         ],
     }
     return json.dumps(
         {
             "cache": cache,
+            "dcp_rank": dcp_rank(vllm_config.parallel_config),
             "regions": [(region.start, len(region)) for region in regions],
             "layers": [_layer(layer, index, parts, regions) for index, layer, parts in placed],
         }
@@ -58,8 +66,10 @@ def describe(
 
 
 def _layers_of(
-    group: Group, vllm_config: Any, num_blocks: int, tensors: dict[str, torch.Tensor]
+    group: Group, vllm_config: Any, num_blocks: int, tensors: dict[str, torch.Tensor], legacy: bool
 ) -> list[Layer]:
+    if group.rebuilt:
+        return []
     by_address: dict[int, Layer] = {}
     for name, spec in group.specs.items():
         tensor = tensors.get(name)
@@ -70,9 +80,18 @@ def _layers_of(
                 f"and must be a tensor of [kernel block, head, token, cell] in {num_blocks} blocks"
             )
         # A layer that shares another's KV has the same tensor.
-        layer = Layer(name, spec, tensor, len(tensor) // num_blocks, vllm_config)
+        layer = Layer(name, spec, tensor, num_blocks, vllm_config, legacy)
         by_address.setdefault(tensor.data_ptr(), layer)
     return list(by_address.values())
+
+
+def _parts(layer: Layer, group: Group, kernel_block_size: int) -> list[Part]:
+    if group.recurrent:
+        return recurrent_parts(layer)
+    parts = attention_parts(layer, kernel_block_size)
+    if group.dcp > 1:
+        check_layer(layer, group, kernel_block_size, parts)
+    return parts
 
 
 def _kernel_block_size(group: Group, layers: list[Layer], vllm_config: Any) -> int:
@@ -80,10 +99,48 @@ def _kernel_block_size(group: Group, layers: list[Layer], vllm_config: Any) -> i
 
     The logical size is always correct too, since each part's strides describe its kernel blocks.
     """
-    splits = {layer.kernel_blocks for layer in layers}
+    splits = {layer.pages[0] for layer in layers}
     if len(splits) != 1 or vllm_config.parallel_config.pipeline_parallel_size > 1:
-        return group.block_size
-    return group.block_size // splits.pop()
+        return group.rank_block_size
+    return group.rank_block_size // splits.pop()
+
+
+def _group(group: Group, kernel_block_size: int, vllm_config: Any) -> dict[str, Any]:
+    retention: str | dict[str, int] = "Full"
+    if group.recurrent:
+        retention = "Recurrent"
+    elif group.rebuilt:
+        # A window of one token needs no earlier KV.
+        retention = {"Window": 1}
+    elif group.window:
+        retention = {"Window": group.window}
+    elif group.chunk:
+        retention = {"ChunkedLocal": group.chunk}
+    return {
+        "retention": retention,
+        "block_size": group.rank_block_size,
+        "kernel_block_size": kernel_block_size,
+        "dcp": 1 if group.rebuilt else group.dcp,
+        "interleave": interleave(vllm_config.parallel_config),
+    }
+
+
+def _resume_step(vllm_config: Any, groups: list[Group]) -> int:
+    """The number that a hit's length must be a multiple of, for vLLM to rebuild what is not moved.
+
+    A ring is empty wherever all compressed layers have completed a state. vLLM replays a window
+    only from the end of a block, where it also takes a ring to be empty.
+    """
+    rebuilt = {group.policy for group in groups if group.rebuilt}
+    if not rebuilt:
+        return 1
+    moved = [group for group in groups if not group.rebuilt and not group.recurrent]
+    ratio = math.lcm(*(spec.tokens_per_state for it in moved for spec in it.specs.values()))
+    # A pipeline stage knows only its own layers' ratios.
+    whole_model = vllm_config.parallel_config.pipeline_parallel_size == 1
+    if rebuilt == {"CircularBuffer"} and whole_model and ratio > 1:
+        return ratio
+    return math.lcm(*(group.block_size for group in groups if not group.recurrent))
 
 
 def _regions(tensors: list[torch.Tensor]) -> list[range]:
@@ -111,6 +168,6 @@ def _layer(layer: Layer, group: int, parts: list[Part], regions: list[range]) ->
         "group": group,
         "region": region,
         "offset": address - regions[region].start,
-        "block_stride": layer.kernel_blocks * layer.strides[0],
+        "block_stride": layer.block_stride,
         "parts": [asdict(part) for part in parts],
     }

@@ -40,7 +40,9 @@ class ConnectorWorker:
         # The scheduler takes the identity from rank 0, so only that rank reads the model's files.
         model = identity(vllm_config, config)
         model["digests"] = digests(vllm_config, config) if rank == 0 else {}
-        description = describe(vllm_config, model, num_blocks, groups, tensors)
+        description = describe(
+            vllm_config, model, num_blocks, groups, tensors, config.legacy_packings
+        )
         self._gpu = _gpu_of(tensors)
         self.driver = _native.Worker(
             config.to_json(), description, rank, self._gpu, list(tensors.values())

@@ -1,7 +1,5 @@
 """What vLLM is told, and what is refused, before any request."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from configs import connector, consumer, multi, offload, producer, store
@@ -86,8 +84,6 @@ class Chunked(model.Attention):
     [
         (model.FULL, "parallel_config", "decode_context_parallel_size", 2, "context parallelism"),
         (model.FULL, "model_config", "enable_sleep_mode", True, "sleep mode"),
-        (model.FULL, "", "speculative_config", SimpleNamespace(method="eagle3"), "`eagle3`"),
-        (model.GDN, "", "speculative_config", SimpleNamespace(method="ngram"), "recurrent"),
         ((Chunked(),), "", "speculative_config", None, "ChunkedLocalAttention"),
     ],
 )

@@ -5,9 +5,11 @@ import json
 import tempfile
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm.config import (
     CacheConfig,
     DeviceConfig,
@@ -17,9 +19,12 @@ from vllm.config import (
     SchedulerConfig,
     VllmConfig,
 )
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvrelay.vllm._harness import planning
 from kvrelay.vllm._harness.layers import HEAD_SIZE, KV_HEADS, Layer, Model, Place
+from kvrelay.vllm._internals.groups import groups
 
 MAX_TOKENS = 2048
 
@@ -50,6 +55,11 @@ class Deployment:
     layout: str = "LBHNC"
     tp: int = 1
     pp: int = 1
+    pcp: int = 1
+    dcp: int = 1
+    interleave: int = 1
+    speculation: Any = None
+    """Its `config(model_config, parallel_config)` gives vLLM's `SpeculativeConfig`."""
     num_blocks: int = 400
     prefix_caching: bool = True
     async_scheduling: bool = False
@@ -58,14 +68,18 @@ class Deployment:
     module: str | None = "kvrelay.vllm"
     policy: str = "recompute"
     other: dict[str, Any] = field(default_factory=dict)
+    _drafts: int = field(default=0, init=False)
 
     def vllm_config(self) -> Any:
+        model = copy.copy(model_config())
+        parallel = ParallelConfig(tensor_parallel_size=self.tp, pipeline_parallel_size=self.pp)
+        drafter = self.speculation and {
+            "speculative_config": self.speculation.config(model, parallel)
+        }
         config = VllmConfig(
-            model_config=copy.copy(model_config()),
+            model_config=model,
             device_config=DeviceConfig("cpu"),
-            parallel_config=ParallelConfig(
-                tensor_parallel_size=self.tp, pipeline_parallel_size=self.pp
-            ),
+            parallel_config=parallel,
             cache_config=CacheConfig(
                 block_size=self.block_size,
                 enable_prefix_caching=self.prefix_caching,
@@ -80,8 +94,14 @@ class Deployment:
                 async_scheduling=self.async_scheduling,
             ),
             kv_transfer_config=self._transfer_config(),
-            **self.other,
+            **(drafter or {}) | self.other,
         )
+        # vLLM would check these against the model's config, which is the same for all layers here.
+        parallel.decode_context_parallel_size = self.dcp
+        parallel.prefill_context_parallel_size = self.pcp
+        parallel.cp_kv_cache_interleave_size = self.interleave
+        parallel.world_size *= self.pcp
+        self._drafts = config.num_speculative_tokens
         config.model_config.max_model_len = min(
             self.max_tokens, self.num_blocks * self.block_size // 3
         )
@@ -89,19 +109,34 @@ class Deployment:
         if self.prefix_caching and hasattr(config.cache_config, "mamba_cache_mode"):
             config.cache_config.mamba_cache_mode = "align"
         config.cache_config.num_gpu_blocks = self.num_blocks
-        config.compilation_config.static_forward_context.update(
-            {name: layer.module() for name, layer in self.layers().items()}
-        )
+        for name, layer in self.layers().items():
+            module = config.compilation_config.static_forward_context[name] = layer.module()
+            module.is_draft_layer, module.num_spec = layer.draft, self._drafts
         return config
 
     def places(self) -> list[Place]:
-        return [Place(self.tp, rank, stage) for stage in range(self.pp) for rank in range(self.tp)]
+        """In the order of vLLM's ranks."""
+        return [
+            Place(
+                self.tp,
+                tp_rank,
+                stage,
+                pcp_rank=pcp_rank,
+                dcp=self.dcp,
+                dcp_rank=(pcp_rank if self.pcp > 1 else tp_rank) % self.dcp,
+                interleave=self.interleave,
+                drafts=self._drafts,
+            )
+            for stage, pcp_rank, tp_rank in product(range(self.pp), range(self.pcp), range(self.tp))
+        ]
 
     def layers(self, place: Place | None = None) -> dict[str, Layer]:
+        """The layers of the rank at `place`, or all. A drafter's are on the last pipeline stage."""
+        of_target = sum(not layer.draft for layer in self.model)
         return {
             f"model.layers.{index}.mixer": layer
             for index, layer in enumerate(self.model)
-            if place is None or index * self.pp // len(self.model) == place.stage
+            if place is None or min(index * self.pp // of_target, self.pp - 1) == place.stage
         }
 
     def cache_configs(self, vllm_config: Any) -> tuple[Any, list[Any]]:
@@ -114,6 +149,25 @@ class Deployment:
             for place in self.places()
         ]
         return planning.plan(vllm_config, layers)
+
+    def worker_config(self, vllm_config: Any, rank: int) -> Any:
+        config = copy.copy(vllm_config)
+        config.parallel_config = copy.copy(config.parallel_config)
+        config.parallel_config.rank = rank
+        return config
+
+    def allocate(self, worker_config: Any, cache_config: Any) -> dict[str, torch.Tensor]:
+        """One rank's cache, as a tensor for each layer."""
+        kernel_sizes = [
+            group.rank_block_size
+            if group.recurrent
+            else self.kernel_block_size or group.rank_block_size
+            for group in groups(worker_config, cache_config)
+        ]
+        tensors: dict[str, torch.Tensor] = allocate_kv_cache(
+            cache_config, torch.device("cpu"), KVCacheLayout[self.layout], kernel_sizes
+        )
+        return tensors
 
     def _transfer_config(self) -> Any:
         given = copy.deepcopy(self.transfer)

@@ -54,10 +54,11 @@ class Answer:
 
 
 class Engine:
+    deployment_class = Deployment
     rank_class = Rank
 
     def __init__(self, model: Model, transfer: dict[str, Any], **settings: Any) -> None:
-        deployment = Deployment(model, transfer, **settings)
+        deployment = self.deployment_class(model, transfer, **settings)
         config = self.config = deployment.vllm_config()
         cache_config, of_ranks = deployment.cache_configs(config)
         self.ranks = [

@@ -27,9 +27,19 @@ class Place:
     tp: int
     tp_rank: int
     stage: int
+    pcp_rank: int = 0
+    dcp: int = 1
+    dcp_rank: int = 0
+    interleave: int = 1
+    drafts: int = 0
+    """The number of draft tokens in a step of speculative decoding."""
 
 
 class Layer(Protocol):
+    @property
+    def draft(self) -> bool:
+        """Whether it is a drafter's layer."""
+
     def module(self) -> Any:
         """Stands in for the layer's `torch.nn.Module`, with what the plugin reads from it."""
 
@@ -63,21 +73,40 @@ def prefix_hashes(request: Any, token_ids: Iterable[int]) -> torch.Tensor:
     return torch.tensor(list(chain)[1:])
 
 
-def _values(hashes: torch.Tensor, name: str, heads: list[int], width: int) -> torch.Tensor:
+def values(hashes: torch.Tensor, name: str, heads: list[int], width: int) -> torch.Tensor:
     """`[position, head, channel]`, and never 0 or negative."""
     mixed = hashes[:, None, None] + 977 * torch.tensor(heads)[:, None] + 13 * torch.arange(width)
     return ((mixed + zlib.crc32(name.encode())) % PRIME + 1).to(torch.int16)
 
 
-def _held(total: int, place: Place) -> list[int]:
+def held_shards(total: int, place: Place) -> list[int]:
     first = place.tp_rank * total // place.tp
     return list(range(first, first + max(1, total // place.tp)))
+
+
+def slots_of(
+    tokens: torch.Tensor, table: list[int], block_size: int, place: Place, sharded: bool
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Those of `tokens` that this rank keeps, with the block of each and its index in that block.
+
+    If the layer is `sharded`, DCP deals a block's tokens out to its ranks, `interleave` at a time.
+    """
+    ranks, run = (place.dcp, place.interleave) if sharded else (1, 1)
+    tokens = tokens[tokens % block_size // run % ranks == place.dcp_rank % ranks]
+    within = tokens % block_size
+    offsets = within // (run * ranks) * run + within % run
+    return tokens, torch.tensor(table, dtype=torch.long)[tokens // block_size], offsets
 
 
 @dataclass(frozen=True)
 class Attention:
     window: int | None = None
     backend: str = "FLASH_ATTN"
+    chunk: int | None = None
+    """Makes it chunked-local attention."""
+    draft: bool = False
+    sharded: bool = True
+    """Whether DCP shards its tokens."""
 
     @property
     def heads(self) -> int:
@@ -89,12 +118,26 @@ class Attention:
 
     def config(self, place: Place, block_size: int, caching: bool) -> Any:
         page = {"block_size": block_size, "head_size": HEAD_SIZE, "dtype": torch.bfloat16}
+        cache = self._cache(page | {"dcp_sharded": self.sharded}, place)
+        return planning.of_drafter(cache) if self.draft else cache
+
+    def _cache(self, page: dict[str, Any], place: Place) -> Any:
         if "MLA" in self.backend:
             return planning.latent_attention(page | {"num_kv_heads": 1, "max_tp_shards": 1})
-        page["num_kv_heads"] = len(_held(KV_HEADS, place))
+        page["num_kv_heads"] = len(held_shards(KV_HEADS, place))
         if self.window:
             return planning.attention("SlidingWindow", page, sliding_window=self.window)
+        if self.chunk:
+            return planning.attention(
+                "ChunkedLocalAttention", page, attention_chunk_size=self.chunk
+            )
         return planning.attention("FullAttention", page)
+
+    def first_read(self, start: int) -> int:
+        """The first token whose KV is read to compute the token `start`."""
+        if self.window:
+            return max(0, start - self.window + 1)
+        return start // self.chunk * self.chunk if self.chunk else 0
 
     def forward(
         self,
@@ -110,11 +153,11 @@ class Attention:
         blocks, heads, kernel, width = cache.shape
         if self.backend == "SECRET":
             cache = cache.view(blocks, heads, width, kernel).transpose(2, 3)
-        first = max(0, start - self.window + 1) if self.window else 0
-        positions = torch.arange(first, len(hashes))
-        slots = torch.tensor(table)[positions // block_size] * block_size + positions % block_size
-        expected = _values(hashes[first:], name, _held(self.heads, place), width)
-        old, new = slots[: start - first], slots[start - first :]
+        wanted = torch.arange(self.first_read(start), len(hashes))
+        positions, block_ids, offsets = slots_of(wanted, table, block_size, place, self.sharded)
+        slots = block_ids * (block_size // place.dcp if self.sharded else block_size) + offsets
+        expected = values(hashes[positions], name, held_shards(self.heads, place), width)
+        old, new = slots[positions < start], slots[positions >= start]
         wrong = (cache[old // kernel, :, old % kernel] != expected[: len(old)]).flatten(1).any(1)
         at = positions[: len(old)][wrong].tolist()
         require(not at, f"{name} has wrong KV for {len(at)} tokens, first at {at[:8]}")
@@ -126,6 +169,7 @@ class Recurrent:
     """Two key heads or one group, and four value heads."""
 
     kind: str = "GDN_ATTN"
+    draft: bool = False
     rows = 3
     width = 4
 
@@ -137,27 +181,30 @@ class Recurrent:
         return {"q": 2, "k": 2, "v": 4} if self.kind == "GDN_ATTN" else {"x": 4, "b": 1, "c": 1}
 
     def config(self, place: Place, block_size: int, caching: bool) -> Any:
-        channels = self.width * sum(len(_held(n, place)) for n in self.projections().values())
-        conv = (channels, self.rows) if is_conv_state_dim_first() else (self.rows, channels)
+        channels = self.width * sum(len(held_shards(n, place)) for n in self.projections().values())
+        rows = self.rows + place.drafts
+        conv = (channels, rows) if is_conv_state_dim_first() else (rows, channels)
         attention = planning.spec_of(Attention().config(place, block_size, caching))
         page = {
             "block_size": block_size if caching else 2048,
-            "shapes": (conv, (len(_held(4, place)), self.width, self.width)),
+            "shapes": (conv, (len(held_shards(4, place)), self.width, self.width)),
             "dtypes": (torch.bfloat16, torch.float32),
             "page_size_padded": attention.page_size_bytes,
             "mamba_type": MambaAttentionBackendEnum[self.kind],
         }
-        return planning.recurrent(page, caching)
+        return planning.recurrent(page, caching, place.drafts)
 
     def _state(self, name: str, place: Place, prefix: torch.Tensor) -> torch.Tensor:
+        """The page after `prefix`. The rows that speculation adds are scratch, and marked -1."""
         conv = torch.cat(
             [
-                _values(prefix, name + part, _held(total, place), self.width * self.rows)
+                values(prefix, name + part, held_shards(total, place), self.width * self.rows)
                 for part, total in self.projections().items()
             ],
             dim=1,
         ).view(-1, self.rows)
-        temporal = _values(prefix, name, _held(4, place), 2 * self.width**2)
+        temporal = values(prefix, name, held_shards(4, place), 2 * self.width**2)
+        conv = torch.nn.functional.pad(conv, (0, place.drafts), value=-1)
         conv = conv if is_conv_state_dim_first() else conv.T
         return torch.cat([conv.flatten(), temporal.flatten()])
 
@@ -175,7 +222,8 @@ class Recurrent:
         if start:
             expected = self._state(name, place, hashes[start - 1 : start])
             found = pages[table[(start - 1) // block_size]]
-            require(torch.equal(found, expected), f"{name} has a wrong state at {start}")
+            right = torch.equal(found[expected > 0], expected[expected > 0])
+            require(right, f"{name} has a wrong state at {start}")
         pages[table[(len(hashes) - 1) // block_size]] = self._state(name, place, hashes[-1:])
 
 
@@ -196,4 +244,5 @@ WINDOW = (Attention(), Attention(window=45), Attention(window=45), Attention())
 GDN = (Recurrent(), Attention(), Recurrent(), Attention())
 MAMBA2 = (Recurrent("MAMBA2"), Attention())
 MLA = (Attention(backend="FLASHMLA"),) * 2
+CHUNKED = (Attention(chunk=64), Attention(chunk=64), Attention(chunk=64), Attention())
 OPAQUE = (Attention(backend="SECRET"),) * 2

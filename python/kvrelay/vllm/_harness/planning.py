@@ -4,6 +4,7 @@ From 0.35 on, a layer gives vLLM a spec of its pages and the class of their mana
 gave only a spec, whose class chose the manager.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from vllm.v1 import kv_cache_interface as specs
@@ -30,11 +31,19 @@ def latent_attention(page: dict[str, Any]) -> Any:
     return managers.FullAttentionManager.layer_config(spec) if LAYERS_NAME_MANAGERS else spec
 
 
-def recurrent(page: dict[str, Any], caching: bool) -> Any:
+def recurrent(page: dict[str, Any], caching: bool, drafts: int = 0) -> Any:
     if not LAYERS_NAME_MANAGERS:
-        return specs.MambaSpec(**page, mamba_cache_mode="align" if caching else "none")
+        mode = "align" if caching else "none"
+        return specs.MambaSpec(**page, mamba_cache_mode=mode, num_speculative_blocks=drafts)
     spec = specs.MambaSpec(**page)
-    return managers.MambaManager.layer_config(spec, enable_prefix_caching=caching)
+    return managers.MambaManager.layer_config(
+        spec, enable_prefix_caching=caching, num_speculative_blocks=drafts
+    )
+
+
+def of_drafter(layer_cache: Any) -> Any:
+    """Marks a layer's cache as a drafter's, in the releases that have such a mark."""
+    return replace(layer_cache, is_draft=True) if hasattr(layer_cache, "is_draft") else layer_cache
 
 
 def spec_of(layer_cache: Any) -> Any:

@@ -9,10 +9,8 @@ from unittest import mock
 import torch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu import kv_connector as runner_calls
-from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvrelay.vllm._harness.deployment import Deployment
 from kvrelay.vllm._internals.groups import groups
@@ -27,19 +25,10 @@ class Rank:
     ) -> None:
         self.place = deployment.places()[rank]
         self.layers = deployment.layers(self.place)
-        self.groups = groups(cache_config)
+        config = deployment.worker_config(vllm_config, rank)
+        self.groups = groups(config, cache_config)
         self.num_blocks = cache_config.num_blocks
-        config = copy.copy(vllm_config)
-        config.parallel_config = copy.copy(config.parallel_config)
-        config.parallel_config.rank = rank
-        kernel_sizes = [
-            group.block_size
-            if group.recurrent
-            else deployment.kernel_block_size or group.block_size
-            for group in self.groups
-        ]
-        layout = KVCacheLayout[deployment.layout]
-        self.tensors = allocate_kv_cache(cache_config, torch.device("cpu"), layout, kernel_sizes)
+        self.tensors = deployment.allocate(config, cache_config)
         self.model = torch.nn.Linear(8, 3)
         self.connector = KVConnectorFactory.create_connector(
             config, KVConnectorRole.WORKER, cache_config
