@@ -99,7 +99,7 @@ fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
 }
 
 fn make_newer(bytes: &mut [u8]) {
-    bytes[8] = 2;
+    bytes[8] = 3;
     let check = blake3::hash(&bytes[..12]);
     bytes[12..16].copy_from_slice(&check.as_bytes()[..4]);
 }

@@ -10,7 +10,9 @@ use kvrelay_core::connector::{
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::job::{LoadJob, SaveJob};
 use kvrelay_core::memory::Pools;
-use kvrelay_core::{CacheIdentity, Error, ErrorKind, Operation, Payload, Result, SourceId, error};
+use kvrelay_core::{
+    CacheIdentity, CacheSpec, Error, ErrorKind, Operation, Payload, Result, SourceId, ensure, error,
+};
 
 /// A connector in its place in a stack.
 #[derive(Clone, Debug)]
@@ -28,6 +30,17 @@ impl Member {
             path: String::new(),
             connector: Box::new(connector),
         }
+    }
+
+    /// Checks that the connector has declared each optional ability that `cache` calls for.
+    fn check_serves(&self, cache: &CacheSpec) -> Result<()> {
+        let dcp = cache.groups().map(|(_, group)| group.context_parallel().0).max().unwrap_or(1);
+        ensure!(
+            dcp == 1 || self.connector.capabilities().serves_context_parallel(),
+            Incompatible,
+            "it does not support context parallelism, and this engine's dcp is {dcp}"
+        );
+        Ok(())
     }
 }
 
@@ -74,7 +87,10 @@ impl<Side: ?Sized> Contained<Side> {
         build: impl FnOnce() -> Result<Box<Side>>,
     ) -> Result<Self> {
         let name = context.name().to_owned();
-        let side = catch(&name, "start-up", build)?
+        // The check comes last, so that in a composite the error names the child that fails it.
+        let checked =
+            || build().and_then(|side| member.check_serves(context.cache()).map(|()| side));
+        let side = catch(&name, "start-up", checked)?
             .map_err(|error| locate(error, &name, &member.path).during(Operation::StartUp))?;
         Ok(Self { source: context.source(), name, path: member.path.clone(), link, side: Ok(side) })
     }

@@ -46,7 +46,10 @@ impl Connector for MultiConnector {
 
     fn capabilities(&self) -> Capabilities {
         let children = self.children.iter().map(|child| child.connector.capabilities());
-        children.fold(Capabilities::default(), Capabilities::with_child)
+        children.fold(
+            Capabilities::default().context_parallel().chunks_sinks_and_rings(),
+            Capabilities::with_child,
+        )
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

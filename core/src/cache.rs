@@ -4,11 +4,17 @@
 mod digests;
 mod group;
 mod identity;
+mod retention;
 
 pub use digests::Digests;
-pub use group::{Group, Retention};
+pub use group::Group;
 pub(crate) use group::{check_groups, check_span, span};
 pub use identity::{CacheIdentity, Dtype};
+pub use retention::Retention;
+
+use std::collections::BTreeSet;
+
+use num_integer::Integer;
 
 use crate::{GroupId, Result, ensure};
 
@@ -44,7 +50,7 @@ impl CacheSpec {
     /// Fails if a size is out of range, or if two groups of one pool disagree on its number of
     /// blocks.
     pub fn new(identity: CacheIdentity, groups: impl Into<Vec<Group>>) -> Result<Self> {
-        let groups = groups.into();
+        let groups: Vec<_> = groups.into().iter().map(Group::as_declared).collect();
         check_groups(&groups)?;
         Ok(Self { identity, groups, resume_step: 1 })
     }
@@ -98,6 +104,27 @@ impl CacheSpec {
             rules.join(", ")
         );
         Ok(SingleGroupProof(()))
+    }
+
+    /// Gives each group the [granule](Group::granule) that its opaque layers call for. `opaque`
+    /// lists the groups that have such a layer on any rank.
+    ///
+    /// Engines may group their layers differently, so all the groups of one retention rule get the
+    /// same granule where their blocks allow it. A window then starts at the same token on both.
+    pub(crate) fn set_granules(&mut self, opaque: &BTreeSet<GroupId>) {
+        let declared = self.groups.clone();
+        for (id, group) in (0..).map(GroupId::new).zip(&mut self.groups) {
+            let alike = opaque.iter().map(|other| &declared[other.index()]);
+            let of_rule = alike.filter(|other| other.retention() == group.retention()).try_fold(
+                1,
+                |tokens: u64, other| {
+                    let tokens = tokens.lcm(&other.kernel_block_size().into());
+                    u64::from(group.block_size()).is_multiple_of(tokens).then_some(tokens)
+                },
+            );
+            let own = if opaque.contains(&id) { group.kernel_block_size() } else { 1 };
+            group.set_granule(of_rule.map_or(own, |tokens| tokens as u32));
+        }
     }
 
     pub(crate) fn group_list(&self) -> &[Group] {

@@ -40,16 +40,10 @@ impl TokenRanges {
     }
 
     /// The parts of the set that lie in `range`, in order.
-    pub fn within(&self, range: Range<u32>) -> impl Iterator<Item = Range<u32>> {
+    pub fn within(&self, range: Range<u32>) -> impl DoubleEndedIterator<Item = Range<u32>> {
         self.0[self.overlapping(&range)]
             .iter()
             .map(move |held| held.start.max(range.start)..held.end.min(range.end))
-    }
-
-    /// The positions that are in both sets.
-    #[must_use]
-    pub(crate) fn intersection(&self, other: &Self) -> Self {
-        self.iter().flat_map(|range| other.within(range)).collect()
     }
 
     /// The ranges, in order.

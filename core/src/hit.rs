@@ -5,59 +5,68 @@
 //! | Full attention | The KV of tokens `0..100` |
 //! | A sliding window of 32 | The KV of tokens `69..100` |
 //! | Recurrent | The state after exactly 100 tokens, written as the range `99..100` |
+//! | Local attention in chunks of 64 | The KV of tokens `64..100` |
+//! | 4 sinks and a window of 32 | The KV of tokens `0..4` and `69..100` |
+//! | A ring for runs of 8 | The ring after exactly 100 tokens, written as `99..100`. After 96 it needs nothing |
 //!
 //! A hit at 100 therefore does not imply a hit at 96, and the longest hit is not the minimum of
 //! each group's own longest.
 
 use std::ops::Range;
 
+use num_integer::Integer;
+
 use crate::driver::usable_local;
-use crate::{CacheSpec, Coverage, Group, GroupId, Result, Retention, TokenRanges, ensure};
+use crate::{
+    CacheSpec, Coverage, Group, GroupId, MAX_TOKENS, Result, Retention, TokenRanges, ensure,
+};
 
 impl Group {
-    /// The tokens that this group must have for a request to resume after `t` tokens.
+    /// The tokens up to `t` that this group must have for a request to resume after `t` tokens. A
+    /// group with [`sinks`](Self::sinks) needs those as well.
     pub fn needs(&self, t: u32) -> Range<u32> {
-        match self.reach() {
-            None => 0..t,
-            Some(0) => t..t,
-            Some(reach) => t.saturating_sub(reach) / self.granule() * self.granule()..t,
+        match self.retention().first_needed(t) {
+            first if first == t => t..t,
+            first => first / self.granule() * self.granule()..t,
+        }
+    }
+
+    /// The request's first tokens that this group needs as attention sinks after `t` tokens. The
+    /// range is empty unless the rule is [`Retention::SinkWindow`].
+    pub fn sinks(&self, t: u32) -> Range<u32> {
+        match self.retention() {
+            Retention::SinkWindow { sinks, .. } => 0..page_start(self, sinks).min(t),
+            _ => 0..0,
         }
     }
 
     /// What a tier that stores chunks of `chunk` tokens keeps under the key at `point`, which is
-    /// a chunk's end or a state snapshot: the part of [`needs`](Self::needs) in the last chunk.
-    /// Together with what it keeps for the earlier chunks, that is a hit at `point`.
+    /// a chunk's end, a state snapshot or the end of the sinks: the part of what is needed there
+    /// that lies in the last chunk. Together with what it keeps for earlier points, that is a hit.
     fn kept_at(&self, point: u32, chunk: u32) -> Range<u32> {
-        self.needs(point).start.max(chunk_start(point, chunk))..point
+        let first = if self.sinks(point).end == point { 0 } else { self.needs(point).start };
+        first.max(chunk_start(point, chunk))..point
     }
 
-    /// How many tokens before the resume point the group needs. `None` means all of them.
-    fn reach(&self) -> Option<u32> {
-        match self.retention() {
-            Retention::Full => None,
-            Retention::Window(window) => Some(window.saturating_sub(1)),
-            Retention::Recurrent => Some(1),
+    /// The last position up to `t` at which this group can resume if it has the tokens `held`.
+    fn last_resume_point(&self, held: &TokenRanges, mut t: u32) -> u32 {
+        let first_missing = |needed: Range<u32>| {
+            let run = held.within(needed.clone()).next().filter(|run| run.start == needed.start);
+            Some(run.map_or(needed.start, |run| run.end)).filter(|token| *token < needed.end)
+        };
+        // Every position from the missing token up to `t` needs that token too.
+        while let Some(missing) = first_missing(self.sinks(t)).or(first_missing(self.needs(t))) {
+            let after_held = held.within(0..missing).next_back().map_or(0, |run| run.end);
+            t = after_held.max(self.retention().last_fresh_start(missing));
         }
-    }
-
-    /// The positions at which this group can resume if it has the tokens `held`.
-    fn resume_points(&self, held: &TokenRanges) -> TokenRanges {
-        let points = held.iter().filter_map(|range| {
-            let first = match (range.start, self.reach()) {
-                (0, _) => 0,
-                (start, reach) => start.saturating_add(reach?),
-            };
-            Some(first..range.end.saturating_add(1))
-        });
-        let free = if self.reach() == Some(0) { 0..u32::MAX } else { 0..1 };
-        points.chain([free]).collect()
+        t
     }
 }
 
 impl CacheSpec {
     /// What every group must have for a request to resume after `t` tokens.
     pub fn needs(&self, t: u32) -> Coverage {
-        self.groups().map(|(id, group)| (id, group.needs(t))).collect()
+        self.groups().flat_map(|(id, group)| [(id, group.sinks(t)), (id, group.needs(t))]).collect()
     }
 
     /// The longest possible hit on a request of `tokens` tokens. The engine must compute the last
@@ -70,11 +79,9 @@ impl CacheSpec {
     /// Handoffs come at multiples of this. Full attention serves every shorter hit as well, but a
     /// window or a state serves only the one that it was kept for.
     pub(crate) fn handoff_step(&self) -> u32 {
-        if self.groups().all(|(_, group)| group.retention() == Retention::Full) {
-            1
-        } else {
-            self.resume_step()
-        }
+        let serves_all =
+            |group: &Group| matches!(group.retention(), Retention::Full | Retention::Window(1));
+        if self.groups().all(|(_, group)| serves_all(group)) { 1 } else { self.resume_step() }
     }
 
     /// Checks that `decoder` can resume wherever this cache hands off.
@@ -92,8 +99,9 @@ impl CacheSpec {
     /// they are not all `available`. They are what the group [needs](Self::needs) at `point`, cut
     /// to the last chunk, since earlier chunks are saved under their own keys.
     ///
-    /// A prompt of exactly `point` tokens resumes before `point`, so a sliding window is kept from
-    /// a little further back if those tokens are available.
+    /// A prompt of exactly `point` tokens resumes before `point`, so a sliding window or a chunk of
+    /// local attention is kept from further back if those tokens are available. A ring is never
+    /// kept.
     pub fn worth_keeping(
         &self,
         id: GroupId,
@@ -101,17 +109,48 @@ impl CacheSpec {
         chunk: u32,
         available: &Coverage,
     ) -> Option<Range<u32>> {
-        let group = self.group(id)?;
+        let group = self.group(id).filter(|it| !matches!(it.retention(), Retention::Ring(_)))?;
+        if group.sinks(point).end < point && self.is_for_sinks_only(point, chunk, available) {
+            return None;
+        }
         let least = group.kept_at(point, chunk);
-        let resume = self.longest_hit(point) / self.resume_step() * self.resume_step();
-        let start = if group.is_recurrent() {
+        let earlier = group.needs(self.last_tier_hit(self.longest_hit(point)));
+        let start = if group.is_recurrent() || (earlier.is_empty() && least.is_empty()) {
             least.start
         } else {
-            group.needs(resume).start.max(chunk_start(point, chunk))
+            earlier.start.clamp(chunk_start(point, chunk), least.start)
         };
-        let kept = available.group(id).within(start..point).last()?;
-        (!least.is_empty() && kept.start <= least.start && kept.end == point)
+        let kept = available.group(id).within(start..point).next_back()?;
+        let latest_start = if least.is_empty() { start } else { least.start };
+        (kept.start <= latest_start && kept.end == point)
             .then(|| page_start(group, kept.start)..point)
+    }
+
+    /// Where each group's sinks end. A window may have moved on by the end of that chunk, so a tier
+    /// keeps the sinks under a key of their own.
+    pub(crate) fn sink_ends(&self) -> impl Iterator<Item = u32> {
+        self.groups().map(|(_, group)| group.sinks(MAX_TOKENS).end).filter(|end| *end > 0)
+    }
+
+    /// Whether a tier saves at `point` only because some group's sinks end there.
+    fn is_for_sinks_only(&self, point: u32, chunk: u32, available: &Coverage) -> bool {
+        let has_snapshot = |(id, group): (GroupId, &Group)| {
+            group.is_recurrent() && available.group(id).contains(&(point - 1..point))
+        };
+        self.sink_ends().any(|end| end == point)
+            && !point.is_multiple_of(chunk)
+            && !self.groups().any(has_snapshot)
+    }
+
+    /// The last position up to `t` at which the engine can resume without a ring.
+    fn last_tier_hit(&self, t: u32) -> u32 {
+        let step = self.groups().try_fold(self.resume_step(), |step, (_, group)| {
+            match group.retention() {
+                Retention::Ring(run) => u64::from(step).lcm(&run.into()).try_into().ok(),
+                _ => Some(step),
+            }
+        });
+        step.map_or(0, |step| t / step * step)
     }
 }
 
@@ -122,16 +161,23 @@ pub fn resume_point(cache: &CacheSpec, local: &Coverage, offers: &[&Coverage], l
     let mut limit = limit;
     loop {
         let local = usable_local(cache, local, limit);
-        let mut points: TokenRanges = [0..limit.saturating_add(1)].into_iter().collect();
-        for (id, group) in cache.groups() {
+        let held_by = |(id, group): (GroupId, &Group)| -> TokenRanges {
             let held =
                 offers.iter().copied().chain([&local]).flat_map(|source| source.group(id).iter());
-            let held = held.map(|range| page_start(group, range.start)..range.end).collect();
-            points = points.intersection(&group.resume_points(&held));
+            held.map(|range| page_start(group, range.start)..range.end).collect()
+        };
+        let held: Vec<_> = cache.groups().map(held_by).collect();
+        // Each group shortens the hit to one that it can serve, until none has to.
+        let mut best = limit;
+        loop {
+            let groups = cache.group_list().iter().zip(&held);
+            let agreed = groups
+                .fold(best / step * step, |t, (group, held)| group.last_resume_point(held, t));
+            if agreed == best {
+                break;
+            }
+            best = agreed;
         }
-        let aligned =
-            |range: Range<u32>| Some((range.end - 1) / step * step).filter(|t| *t >= range.start);
-        let best = points.iter().rev().find_map(aligned).unwrap_or(0);
         // A shorter hit may end inside a local block, which then cannot be shared. So check again.
         if best == limit {
             return best;
@@ -217,6 +263,15 @@ mod tests {
         assert_eq!(resume_point(&cache, &Coverage::new(), &[&head, &tail], 99), 12);
     }
 
+    #[test]
+    fn a_prefiller_stops_early_only_for_a_ring_that_is_needed() {
+        let cache = cache(&[Retention::Full, Retention::Ring(4)]);
+        assert_eq!(handoff_point(&cache, 38), Some(HandoffPoint { stop: 37, resume: 37 }));
+        assert_eq!(handoff_point(&cache, 37), Some(HandoffPoint { stop: 37, resume: 36 }));
+        assert_eq!(cache.needs(37), coverage(&[(0, 0..37), (1, 36..37)]));
+        assert_eq!(cache.needs(36), coverage(&[(0, 0..36)]));
+    }
+
     fn any_coverage() -> impl Strategy<Value = Coverage> {
         prop::collection::vec((0..3u32, 0..40u32, 1..30u32), 0..10).prop_map(|ranges| {
             let range = |(group, start, len): (u32, u32, u32)| {
@@ -226,28 +281,55 @@ mod tests {
         })
     }
 
+    fn any_rules() -> impl Strategy<Value = Vec<Retention>> {
+        let rule = prop_oneof![
+            Just(Retention::Full),
+            Just(Retention::Recurrent),
+            (1..24u32).prop_map(Retention::Window),
+            (1..24u32).prop_map(Retention::ChunkedLocal),
+            (1..6u32).prop_map(Retention::Ring),
+            (1..24u32, 1..12u32)
+                .prop_map(|(sinks, window)| Retention::SinkWindow { sinks, window }),
+        ];
+        prop::collection::vec(rule, 3)
+    }
+
+    /// Whether computing the token at `t` reads what the group has for the earlier `token`.
+    fn reads(rule: Retention, t: u32, token: u32) -> bool {
+        match rule {
+            Retention::Full => true,
+            Retention::Window(window) => t - token < window,
+            Retention::Recurrent => token + 1 == t,
+            Retention::ChunkedLocal(run) => token / run == t / run,
+            Retention::SinkWindow { sinks, window } => token < sinks || t - token < window,
+            Retention::Ring(run) => token + 1 == t && token / run == t / run,
+        }
+    }
+
     proptest! {
-        #![proptest_config(crate::seeded_cases(1024))]
+        #![proptest_config(crate::seeded_cases(4096))]
         #[test]
         fn the_hit_is_the_longest_that_a_token_by_token_search_finds(
             (local, first, second) in (any_coverage(), any_coverage(), any_coverage()),
-            (window, limit, step) in (1..12u32, 0..60u32, 1..5u32),
+            (rules, limit, step) in (any_rules(), 0..60u32, 1..5u32),
         ) {
-            let cache = cache(&[Retention::Full, Retention::Window(window), Retention::Recurrent]).resuming_at_multiples_of(step).unwrap();
-            let has = |group: u32, token: u32, t: u32| {
-                let id = GroupId::new(group);
-                let block = if group == 2 { token..token + 1 } else { token / 4 * 4..token / 4 * 4 + 4 };
+            let cache = cache(&rules).resuming_at_multiples_of(step).unwrap();
+            let has = |id: GroupId, group: &Group, token: u32, t: u32| {
+                let block = if group.is_recurrent() { token..token + 1 } else { token / 4 * 4..token / 4 * 4 + 4 };
                 (block.end <= t && local.group(id).contains(&block))
                     || [&first, &second].iter().any(|offer| offer.group(id).contains(&(token..token + 1)))
             };
             let valid = |&t: &u32| {
-                t % step == 0
-                    && (0..t).all(|token| has(0, token, t))
-                    && ((t + 1).saturating_sub(window)..t).all(|token| has(1, token, t))
-                    && (t == 0 || has(2, t - 1, t))
+                t % step == 0 && cache.groups().all(|(id, group)| {
+                    (0..t).all(|token| !reads(group.retention(), t, token) || has(id, group, token, t))
+                })
             };
             let t = resume_point(&cache, &local, &[&first, &second], limit);
             prop_assert_eq!(Some(t), (0..=limit).rev().find(valid));
+            let read = cache.groups().flat_map(|(id, group)| {
+                (0..t).filter(move |token| reads(group.retention(), t, *token)).map(move |token| (id, token..token + 1))
+            });
+            prop_assert_eq!(cache.needs(t), read.collect::<Coverage>());
 
             let mut missing = cache.needs(t);
             missing.subtract(&usable_local(&cache, &local, t));
@@ -258,11 +340,27 @@ mod tests {
         }
 
         #[test]
-        fn what_is_kept_is_a_hit(window in 1..40u32, chunk in 1..20u32, point in 1..100u32) {
-            let cache = cache(&[Retention::Full, Retention::Window(window), Retention::Recurrent]);
-            let points = (1..=point).filter(|at| at % chunk == 0 || *at == point);
-            let kept: Coverage = points.flat_map(|at| cache.groups().map(move |(id, group)| (id, group.kept_at(at, chunk)))).collect();
-            prop_assert_eq!(resume_point(&cache, &Coverage::new(), &[&kept], point), point);
+        fn what_is_kept_is_a_hit(rules in any_rules(), chunk in 1..20u32, point in 1..100u32) {
+            let cache = cache(&rules);
+            let points = (1..=point).filter(|at| at % chunk == 0 || *at == point || cache.sink_ends().any(|end| end == *at));
+            let mut kept = Coverage::new();
+            for at in points {
+                // An engine that computes one token a step has no more than this.
+                let mut available = cache.needs(at - 1);
+                available.extend(cache.groups().map(|(id, _)| (id, at - 1..at)));
+                kept.extend(cache.groups().filter_map(|(id, _)| Some((id, cache.worth_keeping(id, at, chunk, &available)?))));
+            }
+            let rings = || rules.iter().zip(0..).filter(|(rule, _)| matches!(rule, Retention::Ring(_)));
+            prop_assert!(rings().all(|(_, id)| kept.group(GroupId::new(id)).is_empty()));
+            let is_hit = |t| resume_point(&cache, &Coverage::new(), &[&kept], t) == t;
+            let is_chunk_end = point % chunk == 0;
+            if is_chunk_end || rules.contains(&Retention::Recurrent) {
+                prop_assert_eq!(is_hit(point), !rings().any(|(rule, _)| reads(*rule, point, point - 1)));
+            }
+            // A prompt of exactly `point` tokens resumes one before.
+            if is_chunk_end && chunk > 1 && cache.groups().all(|(_, group)| !group.is_recurrent()) {
+                prop_assert!(is_hit(point - 1));
+            }
         }
     }
 }

@@ -174,6 +174,8 @@ impl ActiveLoad {
                 rest.insert(id, tokens.end..span.end * size);
             }
         }
+        // Sinks and a window may lie in the same block.
+        rest.subtract(&coverage_of(&self.pieces).collect());
         if !rest.is_empty() && self.has_jobs() {
             let root = shared.connectors.root.source;
             let job = self.start_job(JobKind::Zero, root, &rest, Task::default(), shared);

@@ -27,7 +27,7 @@ impl BlockTables for () {
     }
 }
 
-/// A block that holds a recurrent (Mamba) group's state at some position, and that the engine
+/// A block that holds a recurrent (Mamba) group's state or a ring at some position, and that the engine
 /// will not write again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Snapshot {

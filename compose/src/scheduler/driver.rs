@@ -161,6 +161,28 @@ impl Scheduler {
         })
     }
 
+    /// Starts an attempt whose first `tokens` tokens the engine has got without this stack:
+    /// `local_tokens` from its own cache, and the rest from a connector of its own. Call this
+    /// instead of [`start_load`](Self::start_load), once that load has succeeded. It needs no lookup.
+    ///
+    /// The request's blocks must then hold all that the cache [needs](CacheSpec::needs) after
+    /// `tokens`, because tiers may save it. The loaded tokens count as external, for no connector.
+    pub fn resume_after_engine_load(
+        &mut self,
+        request: &Request,
+        local_tokens: u32,
+        tokens: u32,
+    ) -> Result<()> {
+        self.requests.call(request, &mut self.shared, |request, shared| {
+            request.resume_after_engine_load(local_tokens, tokens, shared)
+        })
+    }
+
+    /// The tokens that each connector would load if `hit` were started now.
+    pub fn tokens_on_offer(&self, hit: &Hit) -> BTreeMap<String, u64> {
+        hit.usage(|source| self.shared.connectors.name(source)).by_connector
+    }
+
     /// The tokens that each connector is loading, for an engine that counts a hit as it starts.
     /// What in fact arrives is in [`FinishedRequest::usage`].
     pub fn tokens_under_way(&self, load: LoadId) -> BTreeMap<String, u64> {
@@ -406,7 +428,7 @@ impl Scheduler {
         let rules = |cache: &CacheSpec| -> Vec<_> {
             let groups = cache.groups();
             groups
-                .map(|(_, group)| (group.retention(), group.block_size(), group.granule()))
+                .map(|(_, group)| (group.retention(), group.block_size(), group.context_parallel()))
                 .collect()
         };
         let (ours, theirs) = (rules(&shared.cache), rules(layout.spec()));

@@ -1,5 +1,7 @@
 use kvrelay_core::driver::{self, SourcedOffer};
-use kvrelay_core::{CacheSpec, Coverage, RequestId, hit};
+use kvrelay_core::{CacheSpec, Coverage, RequestId, SourceId, hit};
+
+use super::stats::Usage;
 
 /// The result of a lookup: how many of a request's tokens need not be computed, and which of them
 /// must be loaded. Connectors keep what they have offered from eviction until the hit is dropped,
@@ -52,5 +54,14 @@ impl Hit {
         let mut missing = self.cache.needs(self.tokens);
         missing.subtract(&driver::usable_local(&self.cache, &self.local, self.tokens));
         missing
+    }
+
+    /// The hit's tokens by source, if no load fails. `name` gives a connector's name.
+    pub(super) fn usage<'a>(&self, name: impl Fn(SourceId) -> &'a str) -> Usage {
+        let offers: Vec<_> = self.offers.iter().map(|offer| &offer.coverage).collect();
+        let shares = driver::assign(&self.cache, &self.missing(), &offers).unwrap_or_default();
+        let by_source = self.offers.iter().map(|offer| offer.source).zip(&shares);
+        let loading: Vec<_> = by_source.filter(|(_, share)| !share.is_empty()).collect();
+        Usage::of_hit(&self.cache, self.local_tokens()..self.tokens, &loading, name)
     }
 }

@@ -192,8 +192,29 @@ impl RequestState {
         // The request may share cached blocks that this very step is still to compute.
         attempt.final_after = shared.jobs.step_id();
         // A loaded recurrent state is about to be advanced in place, so it is not final.
-        let attention = shared.cache.groups().filter(|(_, group)| !group.is_recurrent());
-        attempt.filled = attention.map(|(id, group)| (id, group.needs(tokens))).collect();
+        attempt.filled = shared.cache.needs(tokens);
+        for (id, _) in shared.cache.groups().filter(|(_, group)| group.is_recurrent()) {
+            attempt.filled.remove(id, 0..tokens);
+        }
+    }
+
+    /// Lets the request compute from `tokens`, which the engine has got without the stack.
+    pub(super) fn resume_after_engine_load(
+        &mut self,
+        local_tokens: u32,
+        tokens: u32,
+        shared: &Shared,
+    ) -> Result<()> {
+        let (id, len) = (self.view.id(), self.len());
+        ensure!(!self.attempt.has_started(), Misuse, "request {id} has started; preempt it first");
+        ensure!(
+            local_tokens <= tokens && tokens <= len,
+            Misuse,
+            "{tokens} tokens are declared loaded, and must be from the {local_tokens} local ones to the request's {len}"
+        );
+        self.media.check_setting()?;
+        self.resume(tokens, local_tokens, &[], shared);
+        Ok(())
     }
 
     /// Starts a new attempt after a failed load. The old one never ran, so it holds nothing.

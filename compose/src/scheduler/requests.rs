@@ -21,6 +21,7 @@ type DroppedHandles = Arc<Mutex<Vec<RequestId>>>;
 pub struct Request {
     id: RequestId,
     stop_at: u32,
+    resumes_at: Option<u32>,
     /// `None` once the request has finished.
     on_drop: Option<DroppedHandles>,
 }
@@ -35,6 +36,11 @@ impl Request {
     /// with recurrent state stops early, to take the state exactly where the decoder resumes.
     pub fn stop_at(&self) -> u32 {
         self.stop_at
+    }
+
+    /// After how many tokens the decoder will resume, if the request is to be handed off.
+    pub fn resumes_at(&self) -> Option<u32> {
+        self.resumes_at
     }
 }
 
@@ -71,8 +77,9 @@ impl Requests {
         let state = RequestState::add(view, || self.new_id(), shared);
         let id = state.view.id();
         let stop_at = state.handoff.map_or(state.view.prompt_len(), |point| point.stop);
+        let resumes_at = state.handoff.map(|point| point.resume);
         self.states.insert(id, Box::new(state));
-        Ok(Request { id, stop_at, on_drop: Some(self.dropped.clone()) })
+        Ok(Request { id, stop_at, resumes_at, on_drop: Some(self.dropped.clone()) })
     }
 
     /// Runs one of the engine's calls on a request, within the request's span. An error is

@@ -37,7 +37,7 @@ impl<'a> Readable<'a> {
     ) -> Self {
         let mut coverage = request.attempt.filled.clone();
         for (id, group) in shared.cache.groups() {
-            coverage.remove(id, 0..group.needs(position).start);
+            coverage.remove(id, group.sinks(position).end..group.needs(position).start);
         }
         coverage.extend(coverage_of(&snapshots));
         coverage.extend(coverage_of(&request.attempt.kept_for_handoff));
@@ -315,10 +315,9 @@ fn check_save(
 fn keep_for_handoff(readable: &Readable<'_>, request: &mut RequestState, shared: &mut Shared) {
     let Some(point) = request.handoff else { return };
     let mut wanted = Coverage::new();
-    for (id, group) in shared.cache.groups() {
-        if group.retention() != Retention::Full {
-            let needed = readable.coverage.group(id).within(group.needs(point.resume));
-            wanted.extend(needed.map(|tokens| (id, tokens)));
+    for (id, needed) in shared.cache.needs(point.resume).iter() {
+        if shared.cache.group(id).is_some_and(|group| group.retention() != Retention::Full) {
+            wanted.extend(readable.coverage.group(id).within(needed).map(|tokens| (id, tokens)));
         }
     }
     wanted.subtract(&coverage_of(&request.attempt.kept_for_handoff).collect());

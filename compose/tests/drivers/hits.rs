@@ -18,6 +18,7 @@ fn offers_chain_onto_the_local_cache_and_the_first_child_wins_an_overlap() {
     let hit = rig.scheduler.lookup(&request, &cover([(0, 0..4)])).unwrap().unwrap();
     assert_eq!((hit.tokens(), hit.local_tokens()), (16, 4));
     assert_eq!((hit.shared(), hit.missing()), (cover([(0, 0..4)]), cover([(0, 4..16)])));
+    assert_eq!(rig.scheduler.tokens_on_offer(&hit), [("a".into(), 6), ("b".into(), 6)].into());
     let started = rig.scheduler.start_load(&request, hit, &tables(0)).unwrap();
     assert_eq!(blocks(&started.pins), [1, 2, 3]);
 

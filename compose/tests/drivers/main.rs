@@ -3,6 +3,7 @@
 mod complete_loads;
 mod config;
 mod containment;
+mod engine_loads;
 mod fences;
 mod forwarding;
 mod handoff;
@@ -17,6 +18,7 @@ mod observability;
 mod phases;
 mod quarantine;
 mod relay;
+mod retention;
 mod rig;
 mod saves;
 mod script;

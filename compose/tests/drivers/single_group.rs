@@ -5,7 +5,9 @@ use std::ops::Range;
 use kvrelay::LoadResult::Complete;
 use kvrelay::connector::*;
 use kvrelay::registry::{FromConfig, Registration, Role};
-use kvrelay::{CacheIdentity, ErrorKind, MultiConnector, Result, Scheduler, Stack};
+use kvrelay::{
+    CacheIdentity, CacheSpec, ErrorKind, Group, MultiConnector, Result, Retention, Scheduler, Stack,
+};
 use pretty_assertions::assert_eq;
 
 use crate::rig::*;
@@ -88,6 +90,24 @@ fn it_loads_and_saves_in_a_stack_on_a_dense_model() {
     assert_eq!(blocks(&rig.collect().unpins), [1]);
     assert_eq!(script.state().outcomes, [JobResult::Done, JobResult::Done]);
     assert_eq!(script.state().finished, ["chat-1"]);
+}
+
+#[test]
+fn context_parallelism_stops_start_up_with_the_name_of_a_child_that_has_not_declared_it() {
+    let group = Group::new(Retention::Full, 4, POOL).with_context_parallel(2, 1);
+    let split = CacheSpec::new(identity(), [group]).unwrap();
+    let _configured = Script::new(100);
+    let stack = Stack::from_json(STACKED, &split).unwrap();
+    for error in [
+        Rig::around(&stack, &split).err().unwrap(),
+        Scheduler::builder(&stack, &split).build(Vec::new()).unwrap_err(),
+    ] {
+        assert_eq!(error.kind(), ErrorKind::Incompatible);
+        assert_eq!(
+            error.to_string(),
+            "a: it does not support context parallelism, and this engine's dcp is 2"
+        );
+    }
 }
 
 #[test]

@@ -87,6 +87,8 @@ impl Connector for HandoffConnector {
     fn capabilities(&self) -> Capabilities {
         Capabilities::default()
             .hands_off(self.settings.lease_duration, self.settings.max_lease_duration)
+            .context_parallel()
+            .chunks_sinks_and_rings()
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

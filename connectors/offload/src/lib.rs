@@ -114,7 +114,11 @@ impl Connector for OffloadingConnector {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities::default().keeps_chunks_of(self.chunk).within_bytes(self.budget)
+        Capabilities::default()
+            .keeps_chunks_of(self.chunk)
+            .within_bytes(self.budget)
+            .context_parallel()
+            .chunks_sinks_and_rings()
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

@@ -172,7 +172,10 @@ impl Connector for StoreConnector {
     }
 
     fn capabilities(&self) -> Capabilities {
-        let shared = Capabilities::default().shares_chunks_of(self.chunk);
+        let shared = Capabilities::default()
+            .shares_chunks_of(self.chunk)
+            .context_parallel()
+            .chunks_sinks_and_rings();
         if let StoreSource::Capped(_, bytes) = self.source {
             shared.within_bytes(bytes)
         } else {

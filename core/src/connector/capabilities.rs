@@ -13,6 +13,8 @@ pub struct Capabilities {
     lease: Option<(Duration, Duration)>,
     fixed_geometry: bool,
     single_group: bool,
+    context_parallel: bool,
+    chunks_sinks_and_rings: bool,
 }
 
 impl Capabilities {
@@ -46,7 +48,24 @@ impl Capabilities {
         Self { fixed_geometry: true, ..self }
     }
 
-    /// For a composite: what it promises with one more `child`.
+    /// Promises to serve an engine whose ranks [divide the tokens](crate::Group::with_context_parallel).
+    /// Such an engine does not start with a connector that lacks this.
+    ///
+    /// A connector that copies only by a [`Packing`](crate::plan::Packing) or a
+    /// [`Route`](crate::plan::Route), and keeps each rank's buffers apart, can promise it as it is.
+    pub fn context_parallel(self) -> Self {
+        Self { context_parallel: true, ..self }
+    }
+
+    /// Promises the connector's hits also where a group's [retention](crate::Retention) is
+    /// chunked-local, has sinks or is a ring. Without this promise it may miss there.
+    pub fn chunks_sinks_and_rings(self) -> Self {
+        Self { chunks_sinks_and_rings: true, ..self }
+    }
+
+    /// For a composite: what it promises with one more `child`. It keeps
+    /// [`context_parallel`](Self::context_parallel) and
+    /// [`chunks_sinks_and_rings`](Self::chunks_sinks_and_rings) only if the child has them too.
     pub fn with_child(self, child: Self) -> Self {
         // A smaller tier may have evicted a prompt, so only the largest tier's chunk is promised.
         let of_largest_tier = |chunk: fn(&Self) -> Option<u32>| {
@@ -68,6 +87,8 @@ impl Capabilities {
             lease: leases.reduce(|ours, theirs| (ours.0.max(theirs.0), ours.1.max(theirs.1))),
             fixed_geometry: self.fixed_geometry || child.fixed_geometry,
             single_group: self.single_group || child.single_group,
+            context_parallel: self.context_parallel && child.context_parallel,
+            chunks_sinks_and_rings: self.chunks_sinks_and_rings && child.chunks_sinks_and_rings,
         }
     }
 
@@ -104,6 +125,16 @@ impl Capabilities {
     /// Whether the connector serves hybrid models, as all but a [`SingleGroup`](super::SingleGroup) must.
     pub fn serves_hybrid_models(&self) -> bool {
         !self.single_group
+    }
+
+    /// Whether the connector serves an engine whose ranks divide the tokens.
+    pub fn serves_context_parallel(&self) -> bool {
+        self.context_parallel
+    }
+
+    /// Whether the connector promises its hits with chunked-local attention, sinks and rings.
+    pub fn serves_chunks_sinks_and_rings(&self) -> bool {
+        self.chunks_sinks_and_rings
     }
 
     pub(super) fn single_group(self) -> Self {

@@ -12,12 +12,13 @@ pub struct HandoffPoint {
     pub resume: u32,
 }
 
-/// How a prompt is handed off, or `None` if it is too short. A recurrent state cannot be rewound,
-/// so a prefiller that has one stops where the decoder resumes.
+/// How a prompt is handed off, or `None` if it is too short. A recurrent state or a ring cannot
+/// be rewound, so a prefiller that hands one off stops where the decoder resumes.
 pub fn handoff_point(cache: &CacheSpec, prompt_tokens: u32) -> Option<HandoffPoint> {
     let resume = cache.longest_hit(prompt_tokens) / cache.handoff_step() * cache.handoff_step();
-    let is_recurrent = cache.groups().any(|(_, group)| group.is_recurrent());
-    let stop = if is_recurrent { resume } else { prompt_tokens };
+    let needs_state =
+        cache.groups().any(|(_, group)| group.is_recurrent() && !group.needs(resume).is_empty());
+    let stop = if needs_state { resume } else { prompt_tokens };
     (resume > 0).then_some(HandoffPoint { stop, resume })
 }
 

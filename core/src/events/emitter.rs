@@ -41,7 +41,7 @@ impl EventEmitter {
     /// Prepares to announce the blocks of `group` whose last token is among `tokens`. Returns
     /// `None` if there are no such blocks.
     ///
-    /// In a sliding-window group, a block that starts before `tokens` is included only if a request
+    /// In an attention group, a block that starts before `tokens` is included only if a request
     /// needs some of it to resume at the end of `tokens`. In a recurrent group, only the last block
     /// is included.
     pub fn describe(
@@ -53,12 +53,8 @@ impl EventEmitter {
         let (size, retention) = (self.queue.block_size, *self.queue.retentions.get(group.index())?);
         let (mut first, end) = (tokens.start / size, tokens.end / size);
         first = first.max(match retention {
-            Retention::Full => 0,
-            Retention::Window(window) => {
-                let needed = tokens.end.saturating_sub(window.saturating_sub(1));
-                (needed / size).min(tokens.start.div_ceil(size))
-            }
             Retention::Recurrent => end.saturating_sub(1),
+            _ => (retention.first_needed(tokens.end) / size).min(tokens.start.div_ceil(size)),
         });
         let hashes: Vec<_> = (first..end).map_while(|at| request.block_hash(at, size)).collect();
         if hashes.is_empty() {

@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Dim, Part, RankLayout, Stepping};
+use super::{Dim, Part, RankLayout, Stepping, TokenShare};
 use crate::{Dtype, Group, GroupId};
 
 /// Says which values a [`Part`] has, without their layout: its names, its element type and its
 /// shape in the whole model.
 ///
-/// It is the same for every TP, PP, block size and layout, unless the part is opaque. So a store
+/// It is the same for every TP, PP, DCP, block size and layout, unless the part is opaque. So a store
 /// can use it to tell whether two engines cache the same thing.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -54,13 +54,18 @@ impl Content {
     /// The size in bytes of a [`Row`](crate::plan::Row), which is one shard of this part, for
     /// `tokens`.
     pub fn row_bytes(&self, tokens: &Range<u32>) -> u64 {
-        let states = self.stepping.states(tokens).len() as u64;
+        self.row_bytes_of(tokens, TokenShare::ALL)
+    }
+
+    /// Like [`row_bytes`](Self::row_bytes), for a row that has only the tokens of `share`.
+    pub fn row_bytes_of(&self, tokens: &Range<u32>, share: TokenShare) -> u64 {
+        let states = self.stepping.count(tokens, [share, TokenShare::ALL]);
         self.channels.saturating_mul(self.dtype.bytes()).saturating_mul(states)
     }
 }
 
 /// What one rank has of one [`Part`]: the part's [`Content`], its cache group, and which of its
-/// shards are on this rank. [`RankLayout::holdings`] lists them.
+/// shards and tokens are on this rank. [`RankLayout::holdings`] lists them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Holding {
@@ -70,6 +75,8 @@ pub struct Holding {
     pub group: GroupId,
     /// The shards on this rank.
     pub shards: Range<u32>,
+    /// The tokens on this rank.
+    pub tokens: TokenShare,
 }
 
 impl RankLayout {
@@ -80,6 +87,7 @@ impl RankLayout {
             content: Content::of(&layer.name, group, part),
             group: layer.group,
             shards: part.shards.clone(),
+            tokens: part.tokens,
         });
         holdings.collect()
     }

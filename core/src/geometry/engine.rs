@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::{Dim, Part, RankLayout, Stepping};
 use crate::{CacheIdentity, CacheSpec, Error, Group, Result, TokenRanges, ensure, error};
 
-const MAX_RANKS: usize = 1024;
+pub(super) const MAX_RANKS: usize = 1024;
 
 /// The serialised form of a [`CacheLayout`]. It may come from a peer, so deserialising checks it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -27,7 +27,7 @@ pub struct CacheLayout {
 
 impl CacheLayout {
     /// Checks that the ranks agree on the groups and the parts, and that together they have every
-    /// shard of each part.
+    /// shard and token of each part.
     ///
     /// The identity and the resume step come from `cache`. The groups come from `ranks`, because a
     /// pool may have grown since `cache` was made.
@@ -46,12 +46,12 @@ impl CacheLayout {
             "the engine has {} ranks, outside 1 to {MAX_RANKS}",
             ranks.len()
         );
-        let spec =
+        let mut spec =
             CacheSpec::new(identity, ranks[0].groups())?.resuming_at_multiples_of(resume_step)?;
-        let mut parts = BTreeMap::new();
+        let (mut parts, mut opaque) = (BTreeMap::new(), BTreeSet::new());
         for (index, rank) in ranks.iter().enumerate() {
             ensure!(
-                rank.groups() == spec.group_list(),
+                rank.groups().iter().map(Group::as_declared).eq(spec.group_list().iter().copied()),
                 Config,
                 "the groups are {:?} on rank 0 and {:?} on rank {index}",
                 spec.group_list(),
@@ -61,26 +61,25 @@ impl CacheLayout {
             for (layer, group, part) in rank.parts() {
                 let (first_group, first, held) = parts
                     .entry((&layer.name, &part.name))
-                    .or_insert((layer.group, part, TokenRanges::default()));
+                    .or_insert((layer.group, part, BTreeMap::<_, TokenRanges>::new()));
                 let sides = ["an earlier rank", &this_rank];
                 same("the group", *first_group, layer.group, sides)
                     .and_then(|()| check_same_content((group, first), (group, part), sides))
                     .map_err(|error| {
                         error.context(format_args!("layer `{}`, part `{}`", layer.name, part.name))
                     })?;
-                held.insert(part.shards.clone());
+                held.entry(part.tokens.rank()).or_default().insert(part.shards.clone());
+                if part.packing.is_some() {
+                    opaque.insert(layer.group);
+                }
             }
         }
         ensure!(!parts.is_empty(), Config, "the cache has 0 layers, and needs at least 1");
         for ((layer, name), (_, part, held)) in parts {
-            ensure!(
-                held.contains(&(0..part.total_shards)),
-                Config,
-                "layer `{layer}`, part `{name}`: the ranks hold shards {:?}, and the model has {}",
-                held.iter().collect::<Vec<_>>(),
-                part.total_shards
-            );
+            check_complete(part, held)
+                .map_err(|error| error.context(format_args!("layer `{layer}`, part `{name}`")))?;
         }
+        spec.set_granules(&opaque);
         Ok(Self { spec, ranks })
     }
 
@@ -160,6 +159,22 @@ impl From<CacheLayout> for Unchecked {
     }
 }
 
+/// Checks that each context rank has every shard of `part`. `held` has the shards by context rank.
+fn check_complete(part: &Part, mut held: BTreeMap<u32, TokenRanges>) -> Result<()> {
+    let (dcp, total) = (part.tokens.ranks(), part.total_shards);
+    for rank in 0..dcp {
+        let shards = held.remove(&rank).unwrap_or_default();
+        ensure!(
+            shards.contains(&(0..total)),
+            Config,
+            "the ranks{} hold shards {:?}, and the model has {total}",
+            if dcp == 1 { String::new() } else { format!(" with context rank {rank}") },
+            shards.iter().collect::<Vec<_>>()
+        );
+    }
+    Ok(())
+}
+
 /// Fails unless the two values of `field` are equal. `sides` names their owners in the error.
 fn same<T: PartialEq + Display>(field: &str, first: T, second: T, sides: [&str; 2]) -> Result<()> {
     ensure!(
@@ -187,7 +202,11 @@ pub(crate) fn check_same_content(
     }
     same("the dtype", a.dtype, b.dtype, sides)?;
     same("the number of heads (shards)", a.total_shards, b.total_shards, sides)?;
-    same("the opaque page's block size", a_group.granule(), b_group.granule(), sides)?;
+    if let (Stepping::Pages(first), Stepping::Pages(second)) =
+        (a.stepping(a_group), b.stepping(b_group))
+    {
+        same("the opaque page's block size", first, second, sides)?;
+    }
     let size = if a.packing.is_some() {
         "the opaque page's size"
     } else {

@@ -33,11 +33,15 @@ mod engine;
 mod overlap;
 mod part;
 mod rank;
+mod token_share;
 
 pub use builders::{Attention, ConvOrder, Latent, PageOrder, Placement, Recurrent, shard_range};
 pub use content::{Content, Holding};
 pub use engine::CacheLayout;
+use engine::MAX_RANKS;
 pub(crate) use engine::check_same_content;
 pub use part::{Axis, Part};
 pub(crate) use part::{Dim, StateBytes, Stepping};
 pub use rank::{Layer, RankLayout, RankLayoutBuilder};
+pub(crate) use token_share::Common;
+pub use token_share::TokenShare;

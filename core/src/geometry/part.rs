@@ -2,8 +2,9 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::TokenShare;
 use crate::cache::span;
-use crate::{Dtype, Group, RegionId, Result, ensure, error};
+use crate::{Dtype, Group, MAX_TOKENS, RegionId, Result, ensure, error};
 
 const MAX_SPLITS: usize = 4;
 
@@ -11,8 +12,8 @@ const MAX_SPLITS: usize = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Axis {
-    /// The tokens of the block. If several tokens are compressed into one state, it counts those
-    /// states.
+    /// The tokens that the rank has of the block. If several tokens are compressed into one state,
+    /// it counts those states.
     Token,
     /// The units that tensor parallelism divides among the ranks, such as heads.
     Shard,
@@ -82,6 +83,43 @@ impl Stepping {
             Self::Recurrent => 0..u32::from(!tokens.is_empty()),
         }
     }
+
+    /// `share`, counted in states or pages instead of tokens.
+    pub(crate) fn share(self, share: TokenShare) -> TokenShare {
+        match self {
+            Self::Tokens(each) | Self::Pages(each) => share.in_runs_of(each),
+            Self::Recurrent => TokenShare::ALL,
+        }
+    }
+
+    /// How many of the [states](Self::states) of `tokens` are in both `shares`.
+    pub(crate) fn count(self, tokens: &Range<u32>, shares: [TokenShare; 2]) -> u64 {
+        self.count_of(&self.states(tokens), shares)
+    }
+
+    /// How many of `states` are in both `shares`.
+    pub(crate) fn count_of(self, states: &Range<u32>, shares: [TokenShare; 2]) -> u64 {
+        match shares.map(|share| self.share(share)) {
+            [TokenShare::ALL, share] | [share, TokenShare::ALL] => share.count(states).into(),
+            [first, second] => first.common(second, states).map(|common| common.count).sum(),
+        }
+    }
+
+    /// Checks that `share` divides no state and no opaque page between ranks.
+    pub(crate) fn check_share(self, share: TokenShare) -> Result<()> {
+        let (what, each) = match self {
+            Self::Tokens(each) => ("a state", each),
+            Self::Pages(each) => ("an opaque page", each),
+            Self::Recurrent => ("a recurrent state", MAX_TOKENS),
+        };
+        ensure!(
+            share.keeps_runs_of(each),
+            Config,
+            "the interleave is {}, and would divide {what} of {each} tokens between ranks",
+            share.interleave()
+        );
+        Ok(())
+    }
 }
 
 /// The size of one state, summed over all parts that have the same [`Stepping`]. With it, sizing a
@@ -97,12 +135,12 @@ impl StateBytes {
         }
     }
 
-    /// The bytes that all the parts together have for `tokens`.
-    pub(crate) fn of(&self, tokens: &Range<u32>) -> u64 {
+    /// The bytes that all the parts together have for those of `tokens` that are in both `shares`.
+    pub(crate) fn of(&self, tokens: &Range<u32>, shares: [TokenShare; 2]) -> u64 {
         let each = self
             .0
             .iter()
-            .map(|(stepping, bytes)| bytes.saturating_mul(stepping.states(tokens).len() as u64));
+            .map(|(stepping, bytes)| bytes.saturating_mul(stepping.count(tokens, shares)));
         each.fold(0, u64::saturating_add)
     }
 }
@@ -150,6 +188,9 @@ pub struct Part {
     pub(crate) token: Vec<Dim>,
     pub(crate) shard: Vec<Dim>,
     pub(crate) channel: Vec<Dim>,
+    /// The tokens that the token axis counts. A rank's layout takes them from the part's group.
+    #[serde(skip)]
+    pub(crate) tokens: TokenShare,
 }
 
 impl Part {
@@ -176,6 +217,7 @@ impl Part {
             token: Vec::new(),
             shard: Vec::new(),
             channel: Vec::new(),
+            tokens: TokenShare::ALL,
         }
     }
 
@@ -207,7 +249,8 @@ impl Part {
 
     /// Declares that the order of the bytes within a page is unknown. `packing` is a name for that
     /// order. Pages are then copied only whole, and only to a part with the same `packing`, page
-    /// size and shards.
+    /// size and shards. Other parts are not affected, except that a load of the group is divided
+    /// between connectors only at the boundaries of pages.
     ///
     /// In an opaque part the token axis counts kernel blocks, the channel axis spans one whole
     /// page, and there is no shard axis.
@@ -255,7 +298,7 @@ impl Part {
             Config,
             "an axis has extent 0, and needs at least 1"
         );
-        self.check_shards(group)?;
+        self.check_shards()?;
         self.check_states(group)?;
 
         let region = self.region;
@@ -284,7 +327,7 @@ impl Part {
         Ok(())
     }
 
-    fn check_shards(&self, group: &Group) -> Result<()> {
+    fn check_shards(&self) -> Result<()> {
         let (shards, total) = (&self.shards, self.total_shards);
         ensure!(
             !shards.is_empty() && shards.end <= total,
@@ -297,11 +340,6 @@ impl Part {
             described == held,
             Config,
             "its shard axis has extent {described}, and must have {held}"
-        );
-        ensure!(
-            self.packing.is_none() || group.allows_opaque(),
-            Config,
-            "it is opaque, and its group does not allow opaque pages"
         );
         Ok(())
     }
@@ -316,7 +354,8 @@ impl Part {
                     Config,
                     "tokens_per_state {each} does not divide the kernel block size {kernel}"
                 );
-                group.block_size() / each
+                self.stepping(group).check_share(group.token_share())?;
+                group.rank_block_size() / each
             }
         };
         let described = Dim::count(&self.token);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::overlap::{Footprint, OverlapSearch};
-use super::{Part, StateBytes};
+use super::{Part, StateBytes, TokenShare};
 use crate::cache::check_groups;
 use crate::{CacheSpec, Error, Group, GroupId, RegionId, Result, ensure, error};
 
@@ -50,9 +50,18 @@ impl RankLayoutBuilder {
         self
     }
 
+    /// Says which of the ranks that [divide the tokens](Group::with_context_parallel) this one is.
+    /// The default is 0. It has no effect on groups that are not divided.
+    pub fn context_rank(&mut self, rank: u32) -> &mut Self {
+        for group in &mut self.groups {
+            *group = group.on_context_rank(rank);
+        }
+        self
+    }
+
     /// Checks that every part stays inside its region, and that no two parts share a byte. There is
     /// one exception: different groups of one pool may use the same bytes for the same block id.
-    pub fn build(self) -> Result<RankLayout> {
+    pub fn build(mut self) -> Result<RankLayout> {
         check_groups(&self.groups)?;
         if let Some(size) = self.regions.iter().find(|size| !(1..=MAX_REGION_BYTES).contains(size))
         {
@@ -65,10 +74,11 @@ impl RankLayoutBuilder {
         self.check_parts()?;
 
         let mut state_bytes = vec![StateBytes::default(); self.groups.len()];
-        for Layer { group, parts, .. } in &self.layers {
+        for Layer { group: id, parts, .. } in &mut self.layers {
+            let group = &self.groups[id.index()];
             for part in parts {
-                state_bytes[group.index()]
-                    .add(part.stepping(&self.groups[group.index()]), part.state_bytes());
+                part.tokens = group.token_share();
+                state_bytes[id.index()].add(part.stepping(group), part.state_bytes());
             }
         }
         Ok(RankLayout(Arc::new(Checked { description: self, state_bytes })))
@@ -159,7 +169,7 @@ impl RankLayout {
     /// Starts the description of one rank of `cache`.
     pub fn builder(cache: &CacheSpec) -> RankLayoutBuilder {
         RankLayoutBuilder {
-            groups: cache.group_list().to_vec(),
+            groups: cache.group_list().iter().map(Group::as_declared).collect(),
             regions: Vec::new(),
             layers: Vec::new(),
         }
@@ -177,7 +187,13 @@ impl RankLayout {
 
     /// The bytes that this rank holds for `tokens` of `group`, without padding.
     pub fn bytes(&self, group: GroupId, tokens: &Range<u32>) -> u64 {
-        self.0.state_bytes.get(group.index()).map_or(0, |bytes| bytes.of(tokens))
+        let shares = [self.token_share(group), TokenShare::ALL];
+        self.0.state_bytes.get(group.index()).map_or(0, |bytes| bytes.of(tokens, shares))
+    }
+
+    /// The tokens of `group` that this rank has.
+    pub fn token_share(&self, group: GroupId) -> TokenShare {
+        self.groups().get(group.index()).map(Group::token_share).unwrap_or_default()
     }
 
     pub(crate) fn group(&self, id: GroupId) -> Result<&Group> {

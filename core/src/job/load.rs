@@ -12,7 +12,8 @@ use crate::{GroupId, Result, ensure};
 /// One load on one rank: the right to write some [pieces](super::Piece) of the cache, and the
 /// duty to fill them.
 ///
-/// A job that reports success without having written every byte fails all the same.
+/// A job that reports success without having written every byte fails all the same. Under context
+/// parallelism a rank owes only its own tokens, and each copy leaves the others out.
 ///
 /// Each kind of buffer has a `submit_` method, which takes the buffer and returns at once, and a
 /// method that borrows the buffer and blocks. Never call a blocking one on a thread of the

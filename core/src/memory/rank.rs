@@ -199,7 +199,8 @@ impl Pools {
 
     /// Host memory with any contents for a job to copy to or from, pinned if the device offers that.
     pub fn copy_buffer(&self, bytes: u64) -> Result<CopyBuffer> {
-        let pinned = self.0.device().pinned_buffer(bytes);
+        // A rank may have none of an entry's tokens, and a device cannot pin 0 bytes.
+        let pinned = if bytes == 0 { None } else { self.0.device().pinned_buffer(bytes) };
         pinned.map_or_else(|| CopyBuffer::pageable(bytes), |buffer| Ok(CopyBuffer::pinned(buffer)))
     }
 

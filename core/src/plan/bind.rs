@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::moves::{Move, Side};
 use super::{Loop, Moves, Nest};
-use crate::geometry::{Dim, Stepping};
+use crate::geometry::{Common, Dim, Stepping};
 use crate::{BlockId, RegionId, RemoteBlockId};
 
 /// The blocks of one side of a copy, from position `first` of the block table on. Whoever makes
@@ -65,10 +65,12 @@ struct Batch {
 }
 
 impl Side {
-    /// The offset of `state`, and how many evenly spaced states start there.
+    /// The offset of the state at this side's local position `state`, and how many evenly spaced states start there.
     fn locate(&self, stepping: Stepping, state: u64, blocks: Blocks<'_>) -> (u64, u64) {
         let first = match blocks {
-            Blocks::Rows { first_token } => stepping.states(&(first_token..first_token + 1)).start,
+            Blocks::Rows { first_token } => {
+                self.states.local(stepping.states(&(first_token..first_token + 1)).start)
+            }
             _ => 0,
         };
         let state = (stepping != Stepping::Recurrent).then(|| state - u64::from(first));
@@ -112,6 +114,7 @@ impl Move {
         emit: &mut impl FnMut(Bound<'_>),
     ) {
         let shape = &self.shape;
+        let [src_step, dst_step] = shape.src.states.steps(shape.dst.states);
         // Most batches are one whole block, so the last nest usually serves again.
         let mut last: Option<(u64, Loop, Nest)> = None;
         let mut flush = |batch: Batch| {
@@ -119,8 +122,8 @@ impl Move {
             let (_, _, nest) = last.get_or_insert_with(|| {
                 let states = Loop {
                     count: batch.states,
-                    src_stride: shape.src.state_stride(),
-                    dst_stride: shape.dst.state_stride(),
+                    src_stride: shape.src.state_stride().saturating_mul(src_step),
+                    dst_stride: shape.dst.state_stride().saturating_mul(dst_step),
                 };
                 (batch.states, batch.repeat, shape.nest.repeated([states, batch.repeat]))
             });
@@ -135,21 +138,23 @@ impl Move {
         };
 
         let states = shape.stepping.states(tokens);
-        let (mut state, end) = (u64::from(states.start), u64::from(states.end));
         let mut open: Option<Batch> = None;
-        while state < end {
-            let ((src, src_room), (dst, dst_room)) = (
-                shape.src.locate(shape.stepping, state, src_blocks),
-                shape.dst.locate(shape.stepping, state, dst_blocks),
-            );
-            let once = Loop { count: 1, src_stride: 0, dst_stride: 0 };
-            let next =
-                Batch { src, dst, states: src_room.min(dst_room).min(end - state), repeat: once };
-            state += next.states;
-            if !open.as_mut().is_some_and(|batch| self.extend(batch, &next))
-                && let Some(done) = open.replace(next)
-            {
-                flush(done);
+        for Common { first, count } in shape.src.states.common(shape.dst.states, &states) {
+            let mut done = 0;
+            while done < count {
+                let ((src, src_room), (dst, dst_room)) = (
+                    shape.src.locate(shape.stepping, first[0] + done * src_step, src_blocks),
+                    shape.dst.locate(shape.stepping, first[1] + done * dst_step, dst_blocks),
+                );
+                let room = src_room.div_ceil(src_step).min(dst_room.div_ceil(dst_step));
+                let once = Loop { count: 1, src_stride: 0, dst_stride: 0 };
+                let next = Batch { src, dst, states: room.min(count - done), repeat: once };
+                done += next.states;
+                if !open.as_mut().is_some_and(|batch| self.extend(batch, &next))
+                    && let Some(full) = open.replace(next)
+                {
+                    flush(full);
+                }
             }
         }
         if let Some(batch) = open {

@@ -1,8 +1,8 @@
 //! The planner. Given two layouts, it works out the copies between them, or fails with an error
 //! that names the field in which they differ.
 //!
-//! It only intersects ranges of shards and combines strides, so it knows no model, and TP sizes
-//! need not divide each other. There are three kinds of plan:
+//! It only intersects shards and tokens and combines strides, so it knows no model, and TP or DCP
+//! sizes need not divide each other. There are three kinds of plan:
 //!
 //! | Plan | Copies between a rank's cache and | Used by |
 //! |---|---|---|

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::{Loop, Nest};
-use crate::geometry::{Dim, Part, RankLayout, StateBytes, Stepping};
+use crate::geometry::{Dim, Part, RankLayout, StateBytes, Stepping, TokenShare};
 use crate::{Group, GroupId, RegionId, Result, ensure};
 
 /// If two sides split an axis in ways that do not nest, such as 2 x 3 and 3 x 2, the axis takes
@@ -18,14 +18,17 @@ pub(super) struct Side {
     pub(super) region: RegionId,
     pub(super) block_stride: u64,
     pub(super) token: Vec<Dim>,
+    /// The states that `token` counts.
+    pub(super) states: TokenShare,
 }
 
 impl Side {
-    fn of(part: &Part) -> Self {
+    fn of(part: &Part, stepping: Stepping) -> Self {
         Self {
             region: part.region,
             block_stride: part.block_stride,
             token: Dim::simplify(&part.token),
+            states: stepping.share(part.tokens),
         }
     }
 }
@@ -52,7 +55,8 @@ pub(super) struct Move {
 pub(crate) struct Moves(pub(super) Vec<Move>);
 
 impl Moves {
-    /// Copies the given shards between each two parts, which must hold the same content.
+    /// Copies the given shards between each two parts, which must hold the same content. Only the
+    /// tokens that both parts have are copied.
     pub(crate) fn compile<'a>(
         group: &Group,
         pairs: impl IntoIterator<Item = (&'a Part, &'a Part, Range<u32>)>,
@@ -125,7 +129,12 @@ fn add_pair(
             let nest = Nest::run(src.dtype.bytes())
                 .repeated(shard.loops.iter().chain(&channel.loops).copied());
             moves.push(Move {
-                shape: Shape { stepping, src: Side::of(src), dst: Side::of(dst), nest },
+                shape: Shape {
+                    stepping,
+                    src: Side::of(src, stepping),
+                    dst: Side::of(dst, stepping),
+                    nest,
+                },
                 src_offset: src.offset + shard.src + channel.src,
                 dst_offset: dst.offset + shard.dst + channel.dst,
             });

@@ -5,7 +5,6 @@ use num_integer::Integer;
 
 use super::compact::compact;
 use super::{Blocks, Moves};
-use crate::cache::span;
 use crate::geometry::{Dim, Part, RankLayout, Stepping, check_same_content};
 use crate::{Group, GroupId, RegionId, Result, ensure, error};
 
@@ -15,8 +14,9 @@ use crate::{Group, GroupId, RegionId, Result, ensure, error};
 pub(super) struct Pages {
     pub(super) group: Group,
     pub(super) parts: Vec<Part>,
-    tokens: u32,
-    bytes: u64,
+    /// How many of the rank's own tokens a page has.
+    pub(super) tokens: u32,
+    pub(super) bytes: u64,
 }
 
 impl Pages {
@@ -49,12 +49,12 @@ impl Pages {
         Self { group: *group, parts, tokens, bytes }
     }
 
-    /// The pages that `tokens` touch, counted from the request's first token.
+    /// The pages that `tokens` touch, counted from the request's first page on the rank.
     fn span(&self, tokens: &Range<u32>) -> Range<u32> {
         if self.group.is_recurrent() {
             Stepping::Recurrent.states(tokens)
         } else {
-            span(tokens, self.tokens)
+            self.group.token_share().pages(tokens, self.tokens)
         }
     }
 
@@ -75,15 +75,22 @@ impl Pages {
         let pages =
             (bytes / self.bytes.max(1)).clamp(1, (crate::MAX_TOKENS / self.tokens).into()) as u32;
         let step = pages * self.tokens;
-        let starts = (tokens.start / self.tokens * self.tokens..tokens.end).step_by(step as usize);
-        starts.map(move |start| start.max(tokens.start)..start.saturating_add(step).min(tokens.end))
+        let share = self.group.token_share();
+        let local = share.local_range(&tokens);
+        let first = local.start / self.tokens * self.tokens;
+        let starts = (first..local.end.max(first + 1)).step_by(step as usize);
+        let ranges = starts.map(move |start| {
+            let end = share.token_at(start.saturating_add(step)).min(tokens.end);
+            if start == first { tokens.start..end } else { share.token_at(start)..end }
+        });
+        ranges.filter(|range| !range.is_empty())
     }
 }
 
 /// The plan for copying one group of one rank to and from a plain buffer, as a host tier does.
 ///
 /// A buffer is a sequence of gapless pages in the cache's own order, so copies have long runs, and
-/// only a rank with the same shards can read it.
+/// only a rank with the same shards and tokens can read it.
 #[derive(Clone, Debug)]
 pub struct Packing {
     pages: Pages,
@@ -100,14 +107,23 @@ impl Packing {
     /// at multiples of `chunk`.
     pub fn new(layout: &RankLayout, group: GroupId, chunk: u32) -> Result<Self> {
         let rules = layout.group(group)?;
-        let granule = rules.granule();
+        let held = || layout.parts().filter(|(layer, ..)| layer.group == group);
+        let has_pages =
+            held().any(|(_, _, part)| matches!(part.stepping(rules), Stepping::Pages(_)));
+        let granule = if has_pages { rules.kernel_block_size() } else { rules.granule() };
         ensure!(
             chunk > 0 && chunk.is_multiple_of(granule),
             Incompatible,
             "a chunk of {chunk} tokens would split the cache's opaque pages of {granule}"
         );
-        let held = || layout.parts().filter(|(layer, ..)| layer.group == group);
-        let tokens = held().fold(chunk.gcd(&rules.kernel_block_size()), |tokens, (_, _, part)| {
+        // On every rank, each chunk starts at a local position that is a multiple of this.
+        let (dcp, interleave) = rules.context_parallel();
+        let local = if chunk.is_multiple_of(dcp * interleave) {
+            chunk / dcp
+        } else {
+            chunk.gcd(&interleave)
+        };
+        let tokens = held().fold(local.gcd(&rules.kernel_block_size()), |tokens, (_, _, part)| {
             match part.stepping(rules) {
                 Stepping::Tokens(each) | Stepping::Pages(each) => tokens.lcm(&each),
                 Stepping::Recurrent => tokens,
@@ -124,7 +140,7 @@ impl Packing {
         Self::plan(self.pages.clone(), self.layers.clone(), layout, self.group)
     }
 
-    /// The size of a buffer for `tokens`.
+    /// The size of a buffer for `tokens`. It is 0 if the rank has none of them.
     pub fn buffer_bytes(&self, tokens: &Range<u32>) -> u64 {
         self.pages.buffer_bytes(tokens)
     }
@@ -151,6 +167,13 @@ impl Packing {
             "group {group} has {} parts in the buffers and {} in the cache",
             pages.parts.len(),
             held.len()
+        );
+        ensure!(
+            pages.group.token_share() == rules.token_share(),
+            Incompatible,
+            "group {group} has the tokens {:?} in the buffers and {:?} in the cache",
+            pages.group.token_share(),
+            rules.token_share()
         );
         let mut pairs = Vec::new();
         for (layer, packed) in layers.iter().zip(&pages.parts) {

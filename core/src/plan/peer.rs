@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use super::{Fabric, Route};
-use crate::geometry::{CacheLayout, Layer, Part, RankLayout, check_same_content};
-use crate::{Group, RankId, Result, ensure, error};
+use crate::geometry::{CacheLayout, Layer, Part, RankLayout, TokenShare, check_same_content};
+use crate::{Error, Group, RankId, Result, Retention, ensure, error};
 
 const SIDES: [&str; 2] = ["the prefiller", "the decoder"];
 
@@ -29,12 +29,13 @@ pub(super) struct Choice<'a> {
 
 impl Choice<'_> {
     /// An opaque part has one row, whatever shards lie in it.
-    pub(super) fn rows(&self) -> (usize, Range<u32>) {
+    pub(super) fn rows(&self) -> (usize, Range<u32>, TokenShare) {
         let first = self.target.shards.start;
-        match self.target.packing {
-            Some(_) => (self.holding, 0..1),
-            None => (self.holding, self.shards.start - first..self.shards.end - first),
-        }
+        let rows = match self.target.packing {
+            Some(_) => 0..1,
+            None => self.shards.start - first..self.shards.end - first,
+        };
+        (self.holding, rows, self.source.part.tokens)
     }
 }
 
@@ -54,13 +55,18 @@ impl PeerPlan {
     ) -> Result<Vec<Self>> {
         prefiller.check_same_model(decoder, SIDES)?;
         prefiller.spec().check_hands_off_to(decoder.spec())?;
-        (0..)
-            .zip(decoder.ranks())
-            .map(|(index, rank)| Self::for_rank(prefiller, rank, index, fabric))
-            .collect()
+        let plan = |(index, rank)| {
+            let plan = Self::for_rank(prefiller, rank, index, fabric)?;
+            for route in &plan.routes {
+                let source = &prefiller.spec().group_list()[route.source_group().index()];
+                check_granules(source, &decoder.spec().group_list()[route.group().index()])?;
+            }
+            Ok(plan)
+        };
+        decoder.ranks().iter().enumerate().map(plan).collect()
     }
 
-    /// Plans one rank. Each shard is read once. If several of the peer's ranks hold it, `spread`
+    /// Plans one rank. Each token of each shard is read once. If several of the peer's ranks hold it, `spread`
     /// picks one, so that readers with different values share the load among those ranks.
     pub fn for_rank(
         prefiller: &CacheLayout,
@@ -68,29 +74,32 @@ impl PeerPlan {
         spread: usize,
         fabric: Fabric,
     ) -> Result<Self> {
-        let mut holders: HashMap<_, Vec<Holder<'_>>> = HashMap::new();
+        let mut holders: HashMap<_, BTreeMap<TokenShare, Vec<Holder<'_>>>> = HashMap::new();
         for (rank, layout) in (0..).map(RankId::new).zip(prefiller.ranks()) {
             for (layer, group, part) in layout.parts() {
-                holders.entry((&layer.name, &part.name)).or_default().push(Holder {
-                    rank,
-                    layer,
-                    group,
-                    part,
-                });
+                let of_part = holders.entry((&layer.name, &part.name)).or_default();
+                of_part.entry(part.tokens).or_default().push(Holder { rank, layer, group, part });
             }
         }
 
         let mut choices: BTreeMap<_, Vec<Choice<'_>>> = BTreeMap::new();
         for (holding, (layer, group, target)) in local.parts().enumerate() {
-            let holders = holders.get(&(&layer.name, &target.name)).map_or(&[][..], Vec::as_slice);
-            let chosen = choose(holders, group, (holding, target), spread).map_err(|error| {
+            let place = |error: Error| {
                 error.context(format_args!("layer `{}`, part `{}`", layer.name, target.name))
+            };
+            let by_tokens = holders.get(&(&layer.name, &target.name)).ok_or_else(|| {
+                place(error!(
+                    Incompatible,
+                    "it is absent on {} and present on {}", SIDES[0], SIDES[1]
+                ))
             })?;
-            for choice in chosen {
-                choices
-                    .entry((choice.source.rank, layer.group, choice.source.layer.group))
-                    .or_default()
-                    .push(choice);
+            for (_, holders) in by_tokens.iter().filter(|(tokens, _)| tokens.meets(target.tokens)) {
+                for choice in choose(holders, group, (holding, target), spread).map_err(place)? {
+                    choices
+                        .entry((choice.source.rank, layer.group, choice.source.layer.group))
+                        .or_default()
+                        .push(choice);
+                }
             }
         }
         let routes = choices
@@ -111,16 +120,30 @@ impl PeerPlan {
     }
 }
 
-/// Picks a holder for each shard of `target`.
+/// Checks that a prefiller keeps all that the decoder asks of it. What a group needs starts at a
+/// multiple of its granule, so a larger granule reaches further back.
+fn check_granules(source: &Group, target: &Group) -> Result<()> {
+    let (ours, theirs) = (source.granule(), target.granule());
+    ensure!(
+        target.retention() == Retention::Full || ours.is_multiple_of(theirs),
+        Incompatible,
+        "because of opaque pages, {} starts at a multiple of {ours} tokens on {} and of {theirs} on {}",
+        target.retention(),
+        SIDES[0],
+        SIDES[1]
+    );
+    Ok(())
+}
+
+/// Picks one of `holders` for each shard of `target`. There is at least one, and all have the same
+/// tokens.
 fn choose<'a>(
     holders: &[Holder<'a>],
     group: &Group,
     (holding, target): (usize, &'a Part),
     spread: usize,
 ) -> Result<Vec<Choice<'a>>> {
-    let first = holders.first().ok_or_else(|| {
-        error!(Incompatible, "it is absent on {} and present on {}", SIDES[0], SIDES[1])
-    })?;
+    let first = &holders[0];
     let copies_of = |shard: u32| -> Vec<_> {
         let usable = |holder: &&Holder<'_>| match (&holder.part.packing, &target.packing) {
             (Some(_), Some(_)) => holder.part.shards == target.shards,

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::packing::Pages;
 use super::peer::Choice;
 use super::{Blocks, Moves, RowSet, Run, RunList};
-use crate::cache::check_span;
-use crate::geometry::{RankLayout, StateBytes};
+use crate::cache::{check_span, span};
+use crate::geometry::{Common, RankLayout, StateBytes, TokenShare};
 use crate::{GroupId, RankId, RemoteBlockId, Result, ensure, error};
 
 /// A larger page is never staged.
@@ -61,6 +61,8 @@ pub struct Share {
     pub part: String,
     /// The heads or groups, as the whole model numbers them.
     pub shards: Range<u32>,
+    /// The tokens that the peer's rank has. The route carries those that the local rank has too.
+    pub tokens: TokenShare,
 }
 
 /// How to read some tokens from a peer, directly or through a staging buffer, and how many bytes
@@ -121,6 +123,7 @@ impl Route {
             layer: choice.source.layer.name.clone(),
             part: choice.target.name.clone(),
             shards: choice.shards.clone(),
+            tokens: choice.source.part.tokens,
         };
         Ok(Self {
             source_rank: source.rank,
@@ -152,13 +155,25 @@ impl Route {
         &self.shares
     }
 
+    pub(super) fn source_group(&self) -> GroupId {
+        self.source_group
+    }
+
+    /// The bytes of `tokens` that the route carries. Under context parallelism that may be none, and
+    /// there are then no runs to read.
+    pub fn bytes(&self, tokens: &Range<u32>) -> u64 {
+        self.bytes.of(tokens, [self.staging.source, self.staging.target])
+    }
+
     /// Cuts `tokens` into up to three ranges. Ask [`cost`](Self::cost) of each whether to stage it.
     ///
     /// A partial page at either end can take more runs than all the whole pages between. It then
     /// becomes a range of its own, so that it can be staged while the whole pages move directly.
     pub fn legs(&self, tokens: Range<u32>) -> impl Iterator<Item = Range<u32>> + use<> {
-        let page = self.staging.pages.group.kernel_block_size();
-        let whole = tokens.start.div_ceil(page).saturating_mul(page)..tokens.end / page * page;
+        let (page, source) = (self.staging.pages.tokens, self.staging.source);
+        let local = source.local_range(&tokens);
+        let start = source.token_at(local.start.div_ceil(page).saturating_mul(page));
+        let whole = start..source.token_at(local.end / page * page).min(tokens.end);
         let runs = |tokens| self.direct.runs(tokens, Blocks::Scattered);
         let (head, tail) = (tokens.start..whole.start, whole.end..tokens.end);
         let apart = !whole.is_empty()
@@ -171,10 +186,11 @@ impl Route {
 
     /// The cost of moving `tokens` in the cheaper way: directly, or through a staging buffer.
     pub fn cost(&self, tokens: &Range<u32>) -> Cost {
-        let (bytes, runs) = (self.bytes.of(tokens), self.direct.runs(tokens, Blocks::Scattered));
+        let (bytes, runs) = (self.bytes(tokens), self.direct.runs(tokens, Blocks::Scattered));
         // Staging copies the bytes once more, so it must beat the cost of the direct runs alone.
         let allowance = self.fabric.effort(0, runs);
-        if self.buffer_bytes(tokens) < allowance && self.buffer_bytes(&(0..1)) <= MAX_PAGE_BYTES {
+        if self.staging.wire_bytes(tokens) < allowance && self.staging.pages.bytes <= MAX_PAGE_BYTES
+        {
             let (wire_bytes, runs) = self.staging.size(tokens);
             if self.fabric.effort(wire_bytes, runs) < allowance {
                 return Cost { bytes, wire_bytes, runs, staged: true };
@@ -185,14 +201,14 @@ impl Route {
 
     /// The cost of staging `tokens`, for a transport that can write only to a host buffer.
     pub fn staged_cost(&self, tokens: &Range<u32>) -> Result<Cost> {
-        let page = self.buffer_bytes(&(0..1));
+        let page = self.staging.pages.bytes;
         ensure!(
             page <= MAX_PAGE_BYTES,
             Incompatible,
             "a page of the peer's has {page} bytes, and at most {MAX_PAGE_BYTES} can be staged"
         );
         let (wire_bytes, runs) = self.staging.size(tokens);
-        Ok(Cost { bytes: self.bytes.of(tokens), wire_bytes, runs, staged: true })
+        Ok(Cost { bytes: self.bytes(tokens), wire_bytes, runs, staged: true })
     }
 
     /// Cuts `tokens` into ranges whose buffers have at most `bytes`, or one page.
@@ -212,14 +228,11 @@ impl Route {
     /// The runs that fill the staging buffer for `tokens`. Once they have landed, give the buffer to
     /// [`LoadJob::submit_write_staged`](crate::job::LoadJob::submit_write_staged).
     pub fn staging_runs(&self, tokens: &Range<u32>, remote: &[RemoteBlocks]) -> Result<Vec<Run>> {
-        let Staging { pages, fetch } = &self.staging;
-        let mut runs = RunList::default();
-        fetch.bind(
-            &pages.group.whole_pages(tokens),
-            self.remote_blocks(tokens, remote)?,
-            pages.blocks(tokens),
-            |copy| runs.add(&copy, copy.dst),
-        );
+        let Staging { pages, fetch, .. } = &self.staging;
+        let (remote, mut runs) = (self.remote_blocks(tokens, remote)?, RunList::default());
+        for fetched in self.staging.fetched(tokens) {
+            fetch.bind(&fetched, remote, pages.blocks(tokens), |copy| runs.add(&copy, copy.dst));
+        }
         runs.merge()
     }
 
@@ -264,6 +277,9 @@ impl Route {
 struct Staging {
     pages: Pages,
     fetch: Moves,
+    /// The tokens of the peer's rank, and of the local rank.
+    source: TokenShare,
+    target: TokenShare,
 }
 
 impl Staging {
@@ -278,19 +294,45 @@ impl Staging {
             .iter()
             .zip(&pages.parts)
             .map(|(choice, page)| (choice.source.part, page, page.shards.clone()));
-        Ok(Self { fetch: Moves::compile(group, pairs)?, pages })
+        let (source, target) = (choices[0].source.part.tokens, choices[0].target.tokens);
+        Ok(Self { fetch: Moves::compile(group, pairs)?, pages, source, target })
+    }
+
+    /// The peer's pages that have some of the local rank's `tokens`. Under context parallelism
+    /// other pages may lie between them, and their place in the buffer stays unfilled.
+    fn wanted_pages(&self, tokens: &Range<u32>) -> Vec<Range<u32>> {
+        let [step, _] = self.source.steps(self.target);
+        let mut wanted = Vec::<Range<u32>>::new();
+        for Common { first: [first, _], count } in self.source.common(self.target, tokens) {
+            let last = first + (count - 1) * step;
+            let pages = span(&(first as u32..last as u32 + 1), self.pages.tokens);
+            match wanted.last_mut() {
+                Some(earlier) if pages.start <= earlier.end => earlier.end = pages.end,
+                _ => wanted.push(pages),
+            }
+        }
+        wanted
+    }
+
+    /// The tokens of the [wanted pages](Self::wanted_pages).
+    fn fetched(&self, tokens: &Range<u32>) -> impl Iterator<Item = Range<u32>> {
+        let wanted = self.wanted_pages(tokens).into_iter();
+        wanted.map(|pages| self.source.tokens_of_pages(&pages, self.pages.tokens))
+    }
+
+    fn wire_bytes(&self, tokens: &Range<u32>) -> u64 {
+        let bytes = self.fetched(tokens).map(|fetched| self.pages.buffer_bytes(&fetched));
+        bytes.fold(0, u64::saturating_add)
     }
 
     /// The bytes and the runs that fill a buffer for `tokens`.
     fn size(&self, tokens: &Range<u32>) -> (u64, u64) {
-        (
-            self.pages.buffer_bytes(tokens),
-            self.fetch.runs(&self.pages.group.whole_pages(tokens), self.pages.blocks(tokens)),
-        )
+        let runs = self.fetched(tokens).map(|it| self.fetch.runs(&it, self.pages.blocks(tokens)));
+        (self.wire_bytes(tokens), runs.fold(0, u64::saturating_add))
     }
 
     fn effort_of_a_page(&self, fabric: Fabric) -> u64 {
-        let (bytes, runs) = self.size(&(0..1));
-        fabric.effort(bytes, runs)
+        let page = self.source.tokens_of_pages(&(0..1), self.pages.tokens);
+        fabric.effort(self.pages.bytes, self.fetch.runs(&page, self.pages.blocks(&page)))
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Moves;
-use crate::geometry::{Dim, Part, RankLayout};
+use crate::geometry::{Dim, Part, RankLayout, TokenShare};
 use crate::{Group, GroupId, RegionId, Result, ensure, error};
 
 /// One shard of one part in a buffer, such as the K of one head of one layer: token after token,
@@ -17,25 +17,37 @@ pub struct Row {
     holding: usize,
     nth: u32,
     offset: u64,
+    tokens: TokenShare,
 }
 
 impl Row {
     /// The `nth` shard that the rank has of one of its [holdings](RankLayout::holdings), starting
     /// `offset` bytes into the buffer.
+    ///
+    /// The row has room for every token. Under context parallelism, a rank copies only its own.
     pub fn new(holding: usize, nth: u32, offset: u64) -> Self {
-        Self { holding, nth, offset }
+        Self { holding, nth, offset, tokens: TokenShare::ALL }
+    }
+
+    /// Says that the row has only the tokens of `share`, with no gaps between them. A rank copies
+    /// those that it has too.
+    #[must_use]
+    pub fn with_tokens(self, share: TokenShare) -> Self {
+        Self { tokens: share, ..self }
     }
 
     /// The rows of the cache that `rows` stand for. They must have passed [`Rows::new`].
     pub(crate) fn set_of(rows: &[Self]) -> RowSet {
-        let mut set = Vec::from_iter(rows.iter().map(|row| (row.holding, row.nth..row.nth + 1)));
-        set.sort_unstable_by_key(|(holding, _)| *holding);
+        let mut set =
+            Vec::from_iter(rows.iter().map(|row| (row.holding, row.nth..row.nth + 1, row.tokens)));
+        set.sort_unstable_by_key(|(holding, ..)| *holding);
         set.into()
     }
 }
 
-/// Some [rows](Row) of a rank's cache: holdings, in ascending order, each with a range of shards.
-pub(crate) type RowSet = Arc<[(usize, Range<u32>)]>;
+/// Some [rows](Row) of a rank's cache: holdings, in ascending order, each with a range of shards
+/// and with the tokens that the source of a copy has.
+pub(crate) type RowSet = Arc<[(usize, Range<u32>, TokenShare)]>;
 
 /// Rows that fit their rank and their buffer, each with its part in the cache and in the buffer.
 pub(crate) struct Rows<'a> {
@@ -62,7 +74,9 @@ impl<'a> Rows<'a> {
             });
             let &(_, rules, part) =
                 held.ok_or_else(|| error!(Misuse, "{row:?} is not in this rank's group {group}"))?;
-            let states = part.stepping(rules).states(stored).len() as u64;
+            let stepping = part.stepping(rules);
+            stepping.check_share(row.tokens).map_err(|error| error!(Misuse, "{row:?}: {error}"))?;
+            let states = stepping.count(stored, [row.tokens, TokenShare::ALL]);
             let end = state_bytes(part).saturating_mul(states).saturating_add(row.offset);
             ensure!(
                 end <= buffer_bytes,
@@ -98,6 +112,7 @@ fn in_buffer(part: &Part, row: Row, buffer_bytes: u64) -> Part {
         shards: if part.packing.is_some() { part.shards.clone() } else { shard..shard + 1 },
         packing: part.packing.clone(),
         tokens_per_state: part.tokens_per_state,
+        tokens: row.tokens,
         token: vec![Dim { extent: u32::MAX.into(), stride: state_bytes(part) }],
         channel: vec![Dim { extent: Dim::count(&part.channel), stride: part.dtype.bytes() }],
         ..Part::new(&part.name, part.dtype, RegionId::new(0), row.offset, buffer_bytes)

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::connector::RequestView;
-use crate::{CacheSpec, Coverage, GroupId, TransferParams};
+use crate::{CacheSpec, Coverage, GroupId, Retention, TransferParams};
 
 const ENTRIES_PER_SAVE: usize = 32;
 /// One save holds at most this fraction of the smallest pool's blocks.
@@ -13,15 +13,16 @@ const SAVES_PER_POOL: usize = 8;
 /// attempt of the request.
 #[derive(Debug, Default)]
 pub struct SavePoints {
-    chunks_done: u32,
+    tokens_done: u32,
     snapshots_done: BTreeSet<(GroupId, u32)>,
 }
 
 impl SavePoints {
     /// Returns the positions that are new since the last call, in order: the ends of the prompt's
-    /// whole chunks within its first `computed` tokens, and the positions of its `available` state
-    /// snapshots. None lies past the request's `max_offload_tokens`. A chunk's end is returned
-    /// again if a snapshot at that position becomes available later.
+    /// whole chunks and of its [sinks](crate::Group::sinks) within its first `computed` tokens, and
+    /// the positions of its `available` state snapshots. None lies past the request's
+    /// `max_offload_tokens`. A position is returned again if a snapshot there becomes available
+    /// later.
     ///
     /// Call it from `computed`, and once more from `request_finished` with a `computed` of 0, which
     /// finds the final recurrent state. [`CacheSpec::worth_keeping`] says which tokens each group
@@ -38,10 +39,13 @@ impl SavePoints {
         // off, because the decoder needs the whole prompt.
         let limit = request.params().number(TransferParams::MAX_OFFLOAD_TOKENS).unwrap_or(Some(0));
         let prompt = u64::from(request.prompt_len()).min(limit.unwrap_or(u64::MAX)) as u32;
-        let chunks = computed.min(prompt).checked_div(chunk).unwrap_or(0);
-        let mut points: BTreeSet<_> = (self.chunks_done + 1..=chunks).map(|n| n * chunk).collect();
-        self.chunks_done = self.chunks_done.max(chunks);
-        for (id, _) in cache.groups().filter(|(_, group)| group.is_recurrent()) {
+        let (done, end) = (self.tokens_done, computed.min(prompt));
+        let chunks = |tokens: u32| tokens.checked_div(chunk).unwrap_or(0);
+        let mut points: BTreeSet<_> = (chunks(done) + 1..=chunks(end)).map(|n| n * chunk).collect();
+        points.extend(cache.sink_ends().filter(|point| (done + 1..=end).contains(point)));
+        self.tokens_done = done.max(end);
+        for (id, _) in cache.groups().filter(|(_, group)| group.retention() == Retention::Recurrent)
+        {
             let snapshots = available.group(id).within(0..prompt).flatten().map(|last| last + 1);
             points.extend(snapshots.filter(|point| self.snapshots_done.insert((id, *point))));
         }

@@ -1,7 +1,9 @@
-//! Descriptions and plans, through the public API. The bytes that plans move are checked against
-//! the reference engine, in the command's tests.
+//! Descriptions and plans, through the public API. The bytes that plans move are also checked
+//! against the reference engine, in the command's tests.
 
+mod context_parallel;
 mod descriptions;
+mod opaque_layers;
 mod plans;
 
 use kvrelay_core::geometry::{Attention, CacheLayout, Layer, PageOrder, Placement, RankLayout};

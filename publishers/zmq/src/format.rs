@@ -66,6 +66,7 @@ impl Format {
                     Retention::Full => ("full_attention", None),
                     Retention::Window(tokens) => ("sliding_window", Some(tokens)),
                     Retention::Recurrent => ("mamba", None),
+                    Retention::ChunkedLocal(_) => ("chunked_local_attention", None),
                     _ => ("unknown", None),
                 };
                 Event::BlockStored {

@@ -203,11 +203,11 @@ impl RankPull<'_> {
         // `Route::stages` cuts a range by bytes, so convert the limit on runs into a limit on
         // bytes.
         let max_read_bytes = route.buffer_bytes(&tokens) / cost.runs.div_ceil(RUNS_PER_READ).max(1);
+        let limit = if cost.staged { max_read_bytes.min(STAGE_BYTES) } else { max_read_bytes };
+        let ranges = route.stages(tokens, limit).filter(|tokens| route.bytes(tokens) > 0);
         if cost.staged {
-            let ranges = route.stages(tokens, max_read_bytes.min(STAGE_BYTES));
             try_join_all(ranges.map(|tokens| self.read_staged(route, tokens, remote))).await?;
         } else {
-            let ranges = route.stages(tokens, max_read_bytes);
             try_join_all(ranges.map(|tokens| self.read_direct(route, tokens, remote))).await?;
         }
         Ok(())

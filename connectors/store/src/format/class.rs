@@ -4,8 +4,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use kvrelay_core::geometry::{CacheLayout, Content, Holding};
-use kvrelay_core::{GroupId, Key, RankId, Result, Retention, TokenRanges, ensure, error};
+use kvrelay_core::geometry::{CacheLayout, Content, Holding, TokenShare};
+use kvrelay_core::{
+    GroupId, Key, MAX_TOKENS, RankId, Result, Retention, TokenRanges, ensure, error,
+};
 use serde::{Deserialize, Serialize};
 
 use super::{Digest, Header, RowRun};
@@ -51,6 +53,7 @@ pub(crate) struct PartLocation {
     pub(crate) holding: usize,
     pub(crate) group: GroupId,
     pub(crate) rows: Range<u32>,
+    pub(crate) tokens: TokenShare,
 }
 
 /// The layers that share a retention rule, however an engine has grouped them.
@@ -62,6 +65,8 @@ pub(crate) struct Class {
     pub(super) granule: u32,
     pub(super) parts: Vec<Part>,
     pub(crate) recurrent: bool,
+    /// Where its attention sinks end, which have an entry of their own. It is 0 if it has none.
+    pub(crate) sinks: u32,
     /// This engine's groups that have the layers.
     pub(crate) groups: Vec<GroupId>,
     /// How this engine's ranks divide the rows among an entry's objects.
@@ -86,16 +91,21 @@ impl Class {
                 Retention::Full => "full".to_owned(),
                 Retention::Window(tokens) => format!("window {tokens}"),
                 Retention::Recurrent => "recurrent".to_owned(),
+                Retention::ChunkedLocal(tokens) => format!("chunked {tokens}"),
+                Retention::SinkWindow { sinks, window } => format!("sinks {sinks} window {window}"),
+                // Hits end where a ring is not needed.
+                Retention::Ring(_) => continue,
                 other => return Err(error!(Incompatible, "it has no format for {other}")),
             };
-            grouped.entry((rule, granule, group.is_recurrent())).or_default().push(id);
+            let sinks = group.sinks(MAX_TOKENS).end;
+            grouped.entry((rule, granule, group.is_recurrent(), sinks)).or_default().push(id);
         }
         let ranks: Vec<_> = layout.ranks().iter().map(|rank| rank.holdings()).collect();
-        let class = |((rule, granule, recurrent), groups): ((String, u32, bool), Vec<GroupId>)| {
+        let class = |((rule, granule, recurrent, sinks), groups): ((String, _, _, _), Vec<_>)| {
             let parts = parts_of(&ranks, &groups);
             let digest = digest(&rule, granule, chunk, &parts);
             let (runs, writers) = (Vec::new(), Vec::new());
-            Self { digest, chunk, granule, parts, recurrent, groups, runs, writers }
+            Self { digest, chunk, granule, parts, recurrent, sinks, groups, runs, writers }
                 .assigned_to(&ranks)
         };
         grouped.into_iter().map(class).collect()
@@ -117,26 +127,30 @@ impl Class {
     /// For each part, where a rank with `holdings` has it.
     pub(crate) fn locations(&self, holdings: &[Holding]) -> Vec<Option<PartLocation>> {
         let mut locations = vec![None; self.parts.len()];
-        for (holding, Holding { content, group, shards, .. }) in holdings.iter().enumerate() {
+        for (holding, Holding { content, group, shards, tokens, .. }) in holdings.iter().enumerate()
+        {
             let order = part_order(content);
             if let Ok(at) =
                 self.parts.binary_search_by(|part| part_order(&part.content).cmp(&order))
             {
                 let rows = self.parts[at].rows_of(shards);
-                locations[at] = Some(PartLocation { holding, group: *group, rows });
+                locations[at] =
+                    Some(PartLocation { holding, group: *group, rows, tokens: *tokens });
             }
         }
         locations
     }
 
-    /// Assigns each row to the first rank that has it, so that replicated KV is stored once.
+    /// Assigns each row to the first rank that has it, so that replicated KV is stored once. Under
+    /// context parallelism, a row is assigned once for each share of the tokens.
     fn assigned_to(mut self, ranks: &[Vec<Holding>]) -> Result<Self> {
-        let mut assigned = vec![TokenRanges::default(); self.parts.len()];
+        let mut assigned = vec![BTreeMap::<TokenShare, TokenRanges>::new(); self.parts.len()];
         for (rank, holdings) in (0..).map(RankId::new).zip(ranks) {
             let (object, before) = (self.writers.len() as u32, self.runs.len());
             for ((part, place), assigned) in (0..).zip(self.locations(holdings)).zip(&mut assigned)
             {
-                let Some(PartLocation { rows, .. }) = place else { continue };
+                let Some(PartLocation { rows, tokens, .. }) = place else { continue };
+                let assigned = assigned.entry(tokens).or_default();
                 let mut new: TokenRanges = [rows.clone()].into_iter().collect();
                 for old in assigned.iter() {
                     new.remove(old);
@@ -144,10 +158,14 @@ impl Class {
                 assigned.insert(rows);
                 for rows in new.iter() {
                     match self.runs[before..].last_mut() {
-                        Some(run) if run.parts.end == part && run.rows == rows => {
+                        Some(run)
+                            if run.parts.end == part
+                                && run.rows == rows
+                                && run.tokens == tokens =>
+                        {
                             run.parts.end += 1
                         }
-                        _ => self.runs.push(RowRun { object, parts: part..part + 1, rows }),
+                        _ => self.runs.push(RowRun { object, parts: part..part + 1, rows, tokens }),
                     }
                 }
             }
@@ -160,11 +178,11 @@ impl Class {
             self.writers.push(RankId::new(0));
         }
         ensure!(
-            self.runs.len() <= Header::MAX_RUNS,
+            self.runs.len() <= Header::max_runs(&self.runs),
             Incompatible,
             "the ranks split the model into {} pieces, and the most is {}",
             self.runs.len(),
-            Header::MAX_RUNS
+            Header::max_runs(&self.runs)
         );
         Ok(self)
     }

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use kvrelay_core::geometry::TokenShare;
 use serde::{Deserialize, Serialize};
 
-use super::class::layer_order;
+use super::class::{Part, layer_order};
 use super::{Class, Digest, Header, Object, RowRun};
 use crate::ObjectName;
 
@@ -22,6 +23,8 @@ pub(crate) struct StoredRow {
     /// The index of its part in the class.
     pub(crate) part: usize,
     pub(crate) row: u32,
+    /// Those of the entry's tokens that it has.
+    pub(crate) tokens: TokenShare,
     pub(crate) bytes: Range<u64>,
 }
 
@@ -77,56 +80,71 @@ impl Entry {
     pub(crate) fn rows(&self, class: &Class, index: u32) -> Vec<StoredRow> {
         let mut rows: Vec<_> = self
             .rows_by_part(index)
-            .flat_map(|(part, rows)| rows.map(move |row| (part, row)))
+            .flat_map(|(part, run)| run.rows.clone().map(move |row| (part, row, run.tokens)))
             .collect();
-        rows.sort_by_cached_key(|&(at, row)| {
+        rows.sort_by_cached_key(|&(at, row, _)| {
             let part = &class.parts[at];
             ((u64::from(row) << 32) / u64::from(part.rows()), layer_order(&part.content), at)
         });
         let mut end = 0u64;
-        let stored = rows.into_iter().map(|(part, row)| {
+        let stored = rows.into_iter().map(|(part, row, tokens)| {
             let start = end;
-            end = end.saturating_add(class.parts[part].content.row_bytes(&self.tokens));
-            StoredRow { part, row, bytes: start..end }
+            end = end.saturating_add(class.parts[part].content.row_bytes_of(&self.tokens, tokens));
+            StoredRow { part, row, tokens, bytes: start..end }
         });
         stored.collect()
     }
 
-    fn rows_by_part(&self, index: u32) -> impl Iterator<Item = (usize, Range<u32>)> {
+    fn rows_by_part(&self, index: u32) -> impl Iterator<Item = (usize, &RowRun)> {
         let runs = self.runs.iter().filter(move |run| run.object == index);
-        runs.flat_map(|run| run.parts.clone().map(|part| (part as usize, run.rows.clone())))
+        runs.flat_map(|run| run.parts.clone().map(move |part| (part as usize, run)))
     }
 
     fn body_bytes(&self, class: &Class, index: u32) -> u64 {
-        let bytes = self.rows_by_part(index).map(|(part, rows)| {
-            class.parts[part].content.row_bytes(&self.tokens).saturating_mul(rows.len() as u64)
+        let bytes = self.rows_by_part(index).map(|(part, run)| {
+            let row = class.parts[part].content.row_bytes_of(&self.tokens, run.tokens);
+            row.saturating_mul(run.rows.len() as u64)
         });
         bytes.fold(0, u64::saturating_add)
     }
 
-    /// Whether the runs cover every row exactly once. It also checks that the objects are numbered
+    /// Whether the runs cover every token of every row exactly once. It also checks that the objects are numbered
     /// in order from 0, which bounds their count.
     fn has_each_row_once(&self, class: &Class) -> bool {
         let mut held = vec![Vec::new(); class.parts.len()];
         let mut allowed = 0..=0;
-        for RowRun { object, parts, rows } in &self.runs {
+        for RowRun { object, parts, rows, tokens } in &self.runs {
             match held.get_mut(parts.start as usize..parts.end as usize) {
                 Some(parts)
                     if allowed.contains(object) && !parts.is_empty() && !rows.is_empty() =>
                 {
                     for part in parts {
-                        part.push((rows.start, rows.end));
+                        part.push((*tokens, rows.start, rows.end));
                     }
                 }
                 _ => return false,
             }
             allowed = *object..=object + 1;
         }
-        held.into_iter().zip(&class.parts).all(|(mut rows, part)| {
-            rows.sort_unstable();
-            let end =
-                rows.into_iter().try_fold(0, |next, (start, end)| (start == next).then_some(end));
-            end == Some(part.rows())
-        })
+        held.into_iter().zip(&class.parts).all(|(rows, part)| is_whole(part, rows))
     }
+}
+
+/// Whether `rows`, each a share of the tokens with a first and an end row, make up `part` exactly.
+fn is_whole(part: &Part, mut rows: Vec<(TokenShare, u32, u32)>) -> bool {
+    rows.sort_unstable();
+    let Some(&(first, ..)) = rows.first() else { return false };
+    let each_row_once = |of_share: &[(TokenShare, u32, u32)]| {
+        let end =
+            of_share.iter().try_fold(0, |next, (_, start, end)| (*start == next).then_some(*end));
+        end == Some(part.rows())
+    };
+    let by_share = || rows.chunk_by(|a, b| a.0 == b.0);
+    let all_shares = (0..first.ranks())
+        .flat_map(|rank| TokenShare::new(rank, first.ranks(), first.interleave()));
+    let keeps_states = part
+        .content
+        .tokens_per_state()
+        .map_or(first == TokenShare::ALL, |each| first.keeps_runs_of(each));
+    keeps_states && by_share().map(|rows| rows[0].0).eq(all_shares) && by_share().all(each_row_once)
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use kvrelay_core::geometry::TokenShare;
 use kvrelay_core::{Result, error};
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
@@ -9,12 +10,13 @@ use twox_hash::XxHash3_128;
 use crate::{ObjectName, Read};
 
 const MAGIC: &[u8; 8] = b"kvrelay\0";
-const VERSION: u32 = 1;
+/// The latest version. It differs from version 1 only in that a run says which tokens its rows have,
+/// and is written only if some row lacks some tokens.
+const VERSION: u32 = 2;
 /// The magic, the version and a check on both. Every version starts so.
 pub(crate) const PREAMBLE_BYTES: usize = 16;
 /// The preamble, the header's length, and the fields before the runs.
 const FIXED_BYTES: usize = 40;
-const RUN_BYTES: usize = 20;
 const SUM_BYTES: usize = 16;
 /// The unit of checking, and so of a ranged read.
 const SEGMENT_BYTES: u64 = 64 << 10;
@@ -27,6 +29,35 @@ pub(crate) struct RowRun {
     pub(super) object: u32,
     pub(super) parts: Range<u32>,
     pub(super) rows: Range<u32>,
+    /// Those of the entry's tokens that each of these rows has.
+    pub(super) tokens: TokenShare,
+}
+
+impl RowRun {
+    /// How many words a run takes in a header of `version`.
+    const fn words(version: u32) -> usize {
+        if version == 1 { 5 } else { 8 }
+    }
+
+    fn encode(&self, version: u32) -> impl Iterator<Item = u32> + use<> {
+        let Self { object, parts, rows, tokens } = self;
+        let words = [*object, parts.start, parts.end, rows.start, rows.end];
+        words.into_iter().chain(<[u32; 3]>::from(*tokens)).take(Self::words(version))
+    }
+
+    /// The run whose `nth` word is `word(nth)`, if that is a valid one.
+    fn decode(version: u32, word: impl Fn(usize) -> u32) -> Option<Self> {
+        let tokens = match version {
+            1 => TokenShare::ALL,
+            _ => [5, 6, 7].map(&word).try_into().ok()?,
+        };
+        Some(Self { object: word(0), parts: word(1)..word(2), rows: word(3)..word(4), tokens })
+    }
+}
+
+/// The earliest version that can describe `runs`, so that as many releases as possible read them.
+fn version_for(runs: &[RowRun]) -> u32 {
+    if runs.iter().all(|run| run.tokens == TokenShare::ALL) { 1 } else { VERSION }
 }
 
 /// The start of every object, which describes the object and the entry that it belongs to.
@@ -51,32 +82,36 @@ pub(crate) enum ParsedHeader {
 }
 
 impl Header {
-    pub(super) const MAX_RUNS: usize =
-        (MAX_HEADER_BYTES as usize - FIXED_BYTES - SUM_BYTES) / RUN_BYTES;
+    /// The most runs like `runs` that a header has room for.
+    pub(super) fn max_runs(runs: &[RowRun]) -> usize {
+        (MAX_HEADER_BYTES as usize - FIXED_BYTES - SUM_BYTES)
+            / (4 * RowRun::words(version_for(runs)))
+    }
 
     pub(crate) fn parse(name: ObjectName, bytes: &[u8]) -> ParsedHeader {
         let word = |at: usize| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
-        match word(MAGIC.len()).filter(|version| bytes.starts_with(&preamble(*version))) {
-            Some(VERSION) => {}
+        let version = match word(MAGIC.len()).filter(|it| bytes.starts_with(&preamble(*it))) {
+            Some(version @ 1..=VERSION) => version,
             Some(version) if version > VERSION => return ParsedHeader::Newer,
             _ => return ParsedHeader::Damaged,
-        }
+        };
         let lengths = FIXED_BYTES + SUM_BYTES..=MAX_HEADER_BYTES as usize;
         let len = word(PREAMBLE_BYTES).map(|len| len as usize).filter(|len| lengths.contains(len));
         let Some(len) = len else { return ParsedHeader::Damaged };
         let Some(stored) = bytes.get(..len) else { return ParsedHeader::Incomplete };
 
         let word = |at: usize| word(at).unwrap_or(0);
-        let run = |run: usize| {
-            let [object, first_part, end_part, first_row, end_row] =
-                std::array::from_fn(|field| word(FIXED_BYTES + run * RUN_BYTES + field * 4));
-            RowRun { object, parts: first_part..end_part, rows: first_row..end_row }
+        let run_bytes = 4 * RowRun::words(version);
+        let run =
+            |run| RowRun::decode(version, |nth| word(FIXED_BYTES + run * run_bytes + nth * 4));
+        let Some(runs) = (0..(len - lengths.start()) / run_bytes).map(run).collect() else {
+            return ParsedHeader::Damaged;
         };
         let header = Self {
             index: word(20),
             tokens: word(24)..word(28),
             body_bytes: u64::from(word(32)) | u64::from(word(36)) << 32,
-            runs: (0..(len - lengths.start()) / RUN_BYTES).map(run).collect(),
+            runs,
         };
         if header.encode(name) == stored {
             ParsedHeader::Header(header)
@@ -90,16 +125,16 @@ impl Header {
         let Self { index, tokens, body_bytes, runs } = self;
         let fixed =
             [*index, tokens.start, tokens.end, *body_bytes as u32, (body_bytes >> 32) as u32];
-        let runs = runs.iter().flat_map(|RowRun { object, parts, rows }| {
-            [*object, parts.start, parts.end, rows.start, rows.end]
-        });
+        let version = version_for(runs);
+        let runs = runs.iter().flat_map(|run| run.encode(version));
         fixed.into_iter().chain(runs).flat_map(u32::to_le_bytes).collect()
     }
 
     /// The checksum covers the name, so an object under another's name is damaged.
     fn encode(&self, name: ObjectName) -> Vec<u8> {
-        let len = (FIXED_BYTES + self.runs.len() * RUN_BYTES + SUM_BYTES) as u32;
-        let mut bytes = [&preamble(VERSION)[..], &len.to_le_bytes(), &self.fields()].concat();
+        let version = version_for(&self.runs);
+        let len = (FIXED_BYTES + self.runs.len() * 4 * RowRun::words(version) + SUM_BYTES) as u32;
+        let mut bytes = [&preamble(version)[..], &len.to_le_bytes(), &self.fields()].concat();
         let sum = blake3::keyed_hash(name.as_bytes(), &bytes);
         bytes.extend(&sum.as_bytes()[..SUM_BYTES]);
         bytes
@@ -226,8 +261,8 @@ mod tests {
 
     const NAME: ObjectName = ObjectName::from_bytes([7; 32]);
 
-    fn sample(body_bytes: u64) -> (Header, Object, Vec<u8>) {
-        let runs = vec![RowRun { object: 0, parts: 0..2, rows: 0..4 }];
+    fn sample(body_bytes: u64, tokens: TokenShare) -> (Header, Object, Vec<u8>) {
+        let runs = vec![RowRun { object: 0, parts: 0..2, rows: 0..4, tokens }];
         let header = Header { index: 0, tokens: 256..512, body_bytes, runs };
         let object = Object::new(NAME, &header);
         let bytes = object.build(|body| {
@@ -239,7 +274,13 @@ mod tests {
 
     #[test]
     fn every_flipped_bit_and_every_cut_is_damage() {
-        let (header, object, bytes) = sample(40);
+        check_flips_and_cuts(TokenShare::ALL, 1);
+        check_flips_and_cuts(TokenShare::new(1, 3, 16).unwrap(), 2);
+    }
+
+    fn check_flips_and_cuts(tokens: TokenShare, version: u32) {
+        let (header, object, bytes) = sample(40, tokens);
+        assert!(bytes.starts_with(&preamble(version)));
         assert!(object.is_sound(&bytes));
         assert_eq!(Header::parse(NAME, &bytes), ParsedHeader::Header(header));
         assert_eq!(Header::parse(ObjectName::from_bytes([8; 32]), &bytes), ParsedHeader::Damaged);
@@ -257,7 +298,7 @@ mod tests {
 
     #[test]
     fn a_range_is_checked_alone_and_only_in_its_place() {
-        let (_, object, bytes) = sample(3 * SEGMENT_BYTES + 5);
+        let (_, object, bytes) = sample(3 * SEGMENT_BYTES + 5, TokenShare::ALL);
         let front = object.read_front().slice(&bytes);
         let range = object.whole_segments(&(2 * SEGMENT_BYTES + 1..3 * SEGMENT_BYTES + 1));
         assert_eq!(range, 2 * SEGMENT_BYTES..3 * SEGMENT_BYTES + 5);

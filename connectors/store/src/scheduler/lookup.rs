@@ -1,7 +1,7 @@
 //! The state of one lookup, on the scheduler's thread. It starts queries and polls for their
 //! results, and never waits.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kvrelay_core::connector::RequestView;
 use kvrelay_core::{Coverage, Key};
@@ -109,6 +109,8 @@ fn query_chunks(
 ) -> Option<(Sequence, Receiver<QueryResult>)> {
     let (len, chunk) = (request.tokens().len() as u32, searcher.chunk);
     let ends = (1..=len / chunk).map(|chunks| chunks * chunk);
+    let sinks = searcher.classes.iter().map(|class| class.sinks).filter(|end| *end > 0);
+    let ends = BTreeSet::from_iter(ends.chain(sinks)).into_iter();
     let ends: Vec<_> = ends.map_while(|end| Some((end, keys.at(request, end)?))).collect();
     let with_state = if searcher.states().is_some() { 0..len } else { 0..0 };
     let stretches: Vec<_> = Stretch::over(with_state, |at| keys.at(request, at)).collect();

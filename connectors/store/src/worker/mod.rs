@@ -4,7 +4,7 @@ mod load;
 mod running;
 mod save;
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use kvrelay_core::connector::{Runtime, WorkerConnector, WorkerContext};
@@ -68,12 +68,20 @@ impl RankState {
     }
 
     /// The group of the row `stored`, and its place in a buffer that holds an object's body from
-    /// the byte `start` on. It is `None` if this rank does not have that row.
-    fn row(&self, class: usize, stored: &StoredRow, start: u64) -> Option<(GroupId, Row)> {
-        let PartLocation { holding, group, rows } =
+    /// the byte `start` on. It is `None` if this rank does not have that row, or has none of the
+    /// row's part of `tokens`.
+    fn row(
+        &self,
+        class: usize,
+        stored: &StoredRow,
+        tokens: &Range<u32>,
+        start: u64,
+    ) -> Option<(GroupId, Row)> {
+        let PartLocation { holding, group, rows, tokens: ours } =
             self.locations.get(class)?.get(stored.part)?.as_ref()?;
         let row = || Row::new(*holding, stored.row - rows.start, stored.bytes.start - start);
-        rows.contains(&stored.row).then(|| (*group, row()))
+        (rows.contains(&stored.row) && ours.overlaps(stored.tokens, tokens))
+            .then(|| (*group, row().with_tokens(stored.tokens)))
     }
 }
 

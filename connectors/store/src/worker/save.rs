@@ -191,14 +191,18 @@ impl NewObject {
             return Ok(Self { object, tokens: 0..0, rows: Vec::new() });
         };
         let mut stored = order.entry.rows(rank.class(order.class)?, index);
+        // Under context parallelism a rank may have none of a short entry's tokens.
+        stored.retain(|row| !row.bytes.is_empty());
         // The buffer is the whole object, and not only its body.
         for row in &mut stored {
             row.bytes = row.bytes.start + object.body_start()..row.bytes.end + object.body_start();
         }
-        let rows = stored.iter().map(|row| rank.row(order.class, row, 0)).collect::<Option<_>>();
+        let tokens = order.entry.tokens.clone();
+        let rows =
+            stored.iter().map(|row| rank.row(order.class, row, &tokens, 0)).collect::<Option<_>>();
         let rows = rows.ok_or_else(|| {
             error!(Misuse, "this rank lacks a part that the scheduler says it has")
         })?;
-        Ok(Self { object, tokens: order.entry.tokens.clone(), rows })
+        Ok(Self { object, tokens, rows })
     }
 }

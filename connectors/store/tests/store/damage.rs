@@ -97,7 +97,7 @@ fn a_damaged_body_fails_only_one_request_where_none_is_recomputed() {
 fn a_newer_format_is_a_miss_and_is_left_alone() {
     let mut newer = written(&dense());
     for bytes in newer.values_mut() {
-        bytes[8] = 2;
+        bytes[8] = 3;
         let check = blake3::hash(&bytes[..12]);
         bytes[12..16].copy_from_slice(&check.as_bytes()[..4]);
     }

@@ -58,7 +58,7 @@ impl Attention {
     /// The bytes of one logical block of this layer on this rank, K and V together.
     pub fn page_bytes(&self, group: &Group) -> u64 {
         product([
-            group.block_size().into(),
+            group.rank_block_size().into(),
             self.heads.len() as u64,
             2,
             self.head_dim,

@@ -35,20 +35,37 @@ impl Latent {
 
     /// The layer's one part, at `place`. Fails if a kernel block is not a whole number of states.
     pub fn parts(&self, group: &Group, place: Placement) -> Result<Vec<Part>> {
+        let states = self.states_per_page(group)?;
+        let part = place
+            .paged(&self.name, Dtype::U8, group, states * self.state_bytes, 0)
+            .tokens_per_state(self.tokens_per_state);
+        Ok(vec![part.axis(Axis::Token, states, self.state_bytes).axis(
+            Axis::Channel,
+            self.state_bytes,
+            1,
+        )])
+    }
+
+    /// Describes the layer as one [opaque part](Part::opaque), for a backend whose order within a
+    /// page is not known. `packing` is a name for that order.
+    pub fn opaque_parts(
+        &self,
+        packing: &str,
+        group: &Group,
+        place: Placement,
+    ) -> Result<Vec<Part>> {
+        let page = self.states_per_page(group)? * self.state_bytes;
+        let part = place.paged(&self.name, Dtype::U8, group, page, 0);
+        Ok(vec![part.axis(Axis::Channel, page, 1).opaque(packing)])
+    }
+
+    fn states_per_page(&self, group: &Group) -> Result<u64> {
         let (tokens, each) = (group.kernel_block_size(), self.tokens_per_state);
         ensure!(
             each > 0 && tokens.is_multiple_of(each),
             Config,
             "tokens_per_state {each} does not divide the kernel block size {tokens}"
         );
-        let states = u64::from(tokens / each);
-        let part = place
-            .paged(&self.name, Dtype::U8, group, states * self.state_bytes, 0)
-            .tokens_per_state(each);
-        Ok(vec![part.axis(Axis::Token, states, self.state_bytes).axis(
-            Axis::Channel,
-            self.state_bytes,
-            1,
-        )])
+        Ok(u64::from(tokens / each))
     }
 }

@@ -52,6 +52,7 @@ pub struct Recurrent {
     key_major: bool,
     rows: u64,
     stale_rows: u64,
+    speculative_rows: u64,
     order: ConvOrder,
     conv_dtype: Dtype,
     temporal_dtype: Dtype,
@@ -109,6 +110,7 @@ impl Recurrent {
             key_major: false,
             rows,
             stale_rows: 0,
+            speculative_rows: 0,
             order: ConvOrder::RowMajor,
             conv_dtype: Dtype::Bf16,
             temporal_dtype: Dtype::F32,
@@ -136,6 +138,14 @@ impl Recurrent {
     #[must_use]
     pub fn stale_conv_rows(self, rows: u32) -> Self {
         Self { stale_rows: rows.into(), ..self }
+    }
+
+    /// Declares that the convolution state ends with `rows` extra rows for draft tokens, which are
+    /// not copied. vLLM has one for each speculative token. A final state must be in the rows before
+    /// them.
+    #[must_use]
+    pub fn speculative_conv_rows(self, rows: u32) -> Self {
+        Self { speculative_rows: rows.into(), ..self }
     }
 
     /// Declares that a head's temporal state is `[key][value]`, and not the default `[value][key]`.
@@ -179,7 +189,7 @@ impl Recurrent {
         let element = self.conv_dtype.bytes();
         let (row_stride, channel_stride) = match self.order {
             ConvOrder::RowMajor => (product([self.conv_channels(), element]), element),
-            ConvOrder::ChannelMajor => (element, (self.stale_rows + self.rows) * element),
+            ConvOrder::ChannelMajor => (element, self.all_rows() * element),
         };
         let mut parts = Vec::new();
         let mut offset = conv.offset.saturating_add(product([self.stale_rows, row_stride]));
@@ -209,12 +219,16 @@ impl Recurrent {
         parts
     }
 
+    fn all_rows(&self) -> u64 {
+        self.stale_rows + self.rows + self.speculative_rows
+    }
+
     fn conv_channels(&self) -> u64 {
         self.conv.iter().map(Sharded::elements).fold(0, u64::saturating_add)
     }
 
     fn conv_bytes(&self) -> u64 {
-        product([self.conv_channels(), self.stale_rows + self.rows, self.conv_dtype.bytes()])
+        product([self.conv_channels(), self.all_rows(), self.conv_dtype.bytes()])
     }
 
     fn temporal_bytes(&self) -> u64 {

@@ -98,10 +98,10 @@ impl WriteArea {
             return false;
         }
         let (Some(ours), Some(theirs)) = (&self.rows, &other.rows) else { return true };
-        ours.iter().any(|(holding, shards)| {
-            let first = theirs.partition_point(|(other, _)| other < holding);
-            let mut of_holding = theirs[first..].iter().take_while(|(other, _)| other == holding);
-            of_holding.any(|(_, other)| intersect(shards, other))
+        ours.iter().any(|(holding, shards, _)| {
+            let first = theirs.partition_point(|(other, ..)| other < holding);
+            let mut of_holding = theirs[first..].iter().take_while(|(other, ..)| other == holding);
+            of_holding.any(|(_, other, _)| intersect(shards, other))
         })
     }
 }
@@ -112,13 +112,18 @@ mod tests {
 
     use super::*;
     use crate::RegionId;
+    use crate::geometry::TokenShare;
 
     #[test]
     fn areas_overlap_only_if_they_share_a_row_of_a_block() {
         let area = |group, blocks, rows: Option<&[(usize, Range<u32>)]>| WriteArea {
             group: GroupId::new(group),
             blocks,
-            rows: rows.map(RowSet::from),
+            rows: rows.map(|rows| {
+                rows.iter()
+                    .map(|(holding, shards)| (*holding, shards.clone(), TokenShare::ALL))
+                    .collect()
+            }),
         };
         let ours = area(0, 2..4, Some(&[(0, 0..2), (3, 1..2), (3, 4..6)]));
         for (theirs, overlaps) in [

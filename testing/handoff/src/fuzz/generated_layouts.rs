@@ -67,17 +67,25 @@ pub(super) fn pair(bytes: &[u8]) -> Result<Vec<CacheLayout>> {
 
 /// Each layer is a group, in a pool of its own.
 fn engine(model: &[Content], choices: &mut Choices<'_>) -> Result<CacheLayout> {
+    // Only some inputs have ranks that divide the tokens.
+    let dcp = choices.below(8).saturating_sub(4).max(1);
     let group = |(content, pool): (&Content, u32)| {
-        let kernel_block = content.tokens_per_state * choices.size(12);
-        Group::new(content.retention, kernel_block * (1 + choices.below(3)), 8 + choices.below(32))
-            .with_kernel_blocks(kernel_block)
-            .in_pool(pool)
+        let (each, states) = (content.tokens_per_state, choices.size(12));
+        let kernels = 1 + choices.below(3);
+        let group = Group::new(content.retention, each * states * kernels, 8 + choices.below(32))
+            .with_kernel_blocks(each * states)
+            .in_pool(pool);
+        if dcp == 1 || group.is_recurrent() {
+            return group;
+        }
+        group.with_context_parallel(dcp, each * choices.split(states * kernels)[0])
     };
     let groups: Vec<_> = model.iter().zip(0..).map(group).collect();
     let cache = CacheSpec::new(CacheIdentity::new("drawn", Dtype::Bf16), &groups[..])?;
     let ranks = 1 + choices.below(4);
-    let rank = |rank: u32| {
-        let mut layout = RankLayout::builder(&cache);
+    let rank = |index: u32| {
+        let (rank, mut layout) = (index / dcp, RankLayout::builder(&cache));
+        layout.context_rank(index % dcp);
         for (content, (id, group)) in model.iter().zip(cache.groups()) {
             // Where the ranks do not divide the shards, neighbours share some.
             let held = content.shards * rank / ranks..(content.shards * (rank + 1)).div_ceil(ranks);
@@ -85,7 +93,7 @@ fn engine(model: &[Content], choices: &mut Choices<'_>) -> Result<CacheLayout> {
         }
         layout.build()
     };
-    CacheLayout::new(&cache, (0..ranks).map(rank).collect::<Result<_>>()?)
+    CacheLayout::new(&cache, (0..ranks * dcp).map(rank).collect::<Result<_>>()?)
 }
 
 fn add_layer(
@@ -96,7 +104,7 @@ fn add_layer(
     choices: &mut Choices<'_>,
 ) {
     let states =
-        if group.is_recurrent() { 1 } else { group.block_size() / content.tokens_per_state };
+        if group.is_recurrent() { 1 } else { group.rank_block_size() / content.tokens_per_state };
     let mut splits = Vec::new();
     for (axis, count) in
         [(Axis::Token, states), (Axis::Shard, held.len() as u32), (Axis::Channel, content.channels)]

@@ -116,7 +116,7 @@ impl Extent {
                 bytes.start <= open.bytes.end && grown <= EXTENT_BYTES.max(open.len())
             });
             let start = open.as_ref().map_or(bytes.start, |open| open.bytes.start);
-            match (rank.row(order.class, stored, start).filter(is_wanted), open) {
+            match (rank.row(order.class, stored, &source.stored, start).filter(is_wanted), open) {
                 (None, _) => {}
                 (Some(row), None) => {
                     extents.push(Self { source: source.clone(), bytes, rows: vec![row] })
