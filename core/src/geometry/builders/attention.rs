@@ -28,6 +28,7 @@ pub struct Attention {
     total_heads: u32,
     heads: Range<u32>,
     head_dim: u64,
+    value_dim: u64,
     dtype: Dtype,
     order: PageOrder,
 }
@@ -39,6 +40,7 @@ impl Attention {
             total_heads: kv_heads,
             heads: 0..kv_heads,
             head_dim: head_dim.into(),
+            value_dim: head_dim.into(),
             dtype,
             order: PageOrder::HeadMajor,
         }
@@ -47,6 +49,13 @@ impl Attention {
     /// Describes only the heads that tensor-parallel rank `rank` of `tp` has. See [`shard_range`].
     pub fn tensor_parallel(self, rank: u32, tp: u32) -> Result<Self> {
         Ok(Self { heads: shard_range(self.total_heads, rank, tp)?, ..self })
+    }
+
+    /// Sets the size of V's heads, where it is not `head_dim`. MiMo V2 has a K of 192 and a V of
+    /// 128.
+    #[must_use]
+    pub fn value_dim(self, value_dim: u32) -> Self {
+        Self { value_dim: value_dim.into(), ..self }
     }
 
     /// Sets the order of the elements within a page.
@@ -60,8 +69,7 @@ impl Attention {
         product([
             group.rank_block_size().into(),
             self.heads.len() as u64,
-            2,
-            self.head_dim,
+            self.head_dim + self.value_dim,
             self.dtype.bytes(),
         ])
     }
@@ -69,31 +77,38 @@ impl Attention {
     /// The layer's parts `k` and `v`, for an engine that keeps both in one tensor at `place`.
     pub fn parts(&self, group: &Group, place: Placement) -> Result<Vec<Part>> {
         let (tokens, heads) = (u64::from(group.kernel_block_size()), self.heads.len() as u64);
-        let (dim, element) = (self.head_dim, self.dtype.bytes());
-        let row = dim * element;
-        let (plane, column) = (product([tokens, row]), tokens * element);
+        let (key_dim, value_dim, element) = (self.head_dim, self.value_dim, self.dtype.bytes());
+        let (key_row, value_row, column) =
+            (key_dim * element, value_dim * element, tokens * element);
+        let (key_plane, value_plane) = (product([tokens, key_row]), product([tokens, value_row]));
+        let cell = key_row + value_row;
+        let head = product([tokens, cell]);
         let part = |name, inset, head_stride, token_stride| {
             place
-                .paged(name, self.dtype, group, product([2, heads, plane]), inset)
+                .paged(name, self.dtype, group, product([heads, head]), inset)
                 .shards(self.heads.clone(), self.total_heads)
                 .axis(Axis::Shard, heads, place.head_stride.unwrap_or(head_stride))
                 .axis(Axis::Token, tokens, token_stride)
         };
         let cells = |head_stride, token_stride| {
-            [("k", 0), ("v", row)].map(|(name, inset)| {
+            [("k", 0, key_dim), ("v", key_row, value_dim)].map(|(name, inset, dim)| {
                 part(name, inset, head_stride, token_stride).axis(Axis::Channel, dim, element)
             })
         };
         Ok(Vec::from(match self.order {
-            PageOrder::HeadMajor => cells(product([2, plane]), 2 * row),
-            PageOrder::TokenMajor => cells(2 * row, product([2, heads, row])),
+            PageOrder::HeadMajor => cells(head, cell),
+            PageOrder::TokenMajor => cells(cell, product([heads, cell])),
             PageOrder::KTransposed => [
-                part("k", 0, product([2, plane]), element).axis(Axis::Channel, dim, column),
-                part("v", plane, product([2, plane]), row).axis(Axis::Channel, dim, element),
+                part("k", 0, head, element).axis(Axis::Channel, key_dim, column),
+                part("v", key_plane, head, value_row).axis(Axis::Channel, value_dim, element),
             ],
             PageOrder::KInterleaved => [
-                self.interleave_channels(part("k", 0, plane, 16), tokens)?,
-                part("v", product([heads, plane]), plane, element).axis(Axis::Channel, dim, column),
+                self.interleave_channels(part("k", 0, key_plane, 16), tokens)?,
+                part("v", product([heads, key_plane]), value_plane, element).axis(
+                    Axis::Channel,
+                    value_dim,
+                    column,
+                ),
             ],
         }))
     }
@@ -109,10 +124,10 @@ impl Attention {
         self.interleave_channels(part, tokens)
     }
 
-    /// The part `v` alone, to go with [`key_part`](Self::key_part). If V's head size differs from
-    /// K's, call this on a second `Attention` that has V's size.
+    /// The part `v` alone, to go with [`key_part`](Self::key_part).
     pub fn value_part(&self, group: &Group, place: Placement) -> Part {
-        self.separate_part("v", group, place, self.order == PageOrder::KInterleaved)
+        let values = Self { head_dim: self.value_dim, ..self.clone() };
+        values.separate_part("v", group, place, self.order == PageOrder::KInterleaved)
     }
 
     /// The whole layout of a plain model: `layers` such layers, named `layers.0` and so on, one
@@ -184,5 +199,42 @@ impl Attention {
         vec![
             part.axis(Axis::Channel, page / self.dtype.bytes(), self.dtype.bytes()).opaque(packing),
         ]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{RegionId, Retention};
+
+    /// Two heads and four tokens. A row of K has 32 bytes, and a row of V has 16.
+    #[test]
+    fn a_narrow_v_follows_k_in_every_order() {
+        let (group, region) = (Group::new(Retention::Full, 4, 10), RegionId::new(0));
+        let part = |name, offset, head, token| {
+            let part = Part::new(name, Dtype::Bf16, region, offset, 384).shards(0..2, 2);
+            let one_kernel_block = part.axis(Axis::Token, 1, 384);
+            one_kernel_block.axis(Axis::Shard, 2, head).axis(Axis::Token, 4, token)
+        };
+        let k = |head, token, channel| part("k", 0, head, token).axis(Axis::Channel, 16, channel);
+        let v = |offset, head, token, channel| {
+            part("v", offset, head, token).axis(Axis::Channel, 8, channel)
+        };
+        let interleaved =
+            part("k", 0, 128, 16).axis(Axis::Channel, 2, 64).axis(Axis::Channel, 8, 2);
+        for (order, expected) in [
+            (PageOrder::HeadMajor, [k(192, 48, 2), v(32, 192, 48, 2)]),
+            (PageOrder::TokenMajor, [k(48, 96, 2), v(32, 48, 96, 2)]),
+            (PageOrder::KTransposed, [k(192, 2, 8), v(128, 192, 16, 2)]),
+            (PageOrder::KInterleaved, [interleaved, v(256, 64, 2, 8)]),
+        ] {
+            let attention = Attention::new(2, 16, Dtype::Bf16).value_dim(8).order(order);
+            assert_eq!(attention.page_bytes(&group), 384);
+            let parts = attention.parts(&group, Placement::new(region)).unwrap();
+            assert_eq!(parts, expected, "{order:?}");
+            let alone = Attention::new(2, 8, Dtype::Bf16).order(order);
+            let place = Placement::new(region);
+            assert_eq!(attention.value_part(&group, place), alone.value_part(&group, place));
+        }
     }
 }
