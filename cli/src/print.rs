@@ -58,6 +58,14 @@ pub(crate) fn report(report: &RunReport) -> String {
             ])),
         ),
         (
+            "drafts",
+            Some(counts(&[
+                (report.drafts_accepted, "accepted"),
+                (report.drafts_rejected, "rejected"),
+            ]))
+            .filter(|_| report.drafts_accepted + report.drafts_rejected > 0),
+        ),
+        (
             "bytes",
             Some(counts(&[(report.bytes_verified, "verified"), (report.bytes_wrong, "wrong")])),
         ),
@@ -127,14 +135,17 @@ pub(crate) fn plan(plan: &PlanSummary) -> String {
 }
 
 fn engine(engine: &EngineSummary) -> String {
-    let EngineSummary { tp, pp, block_size, logical_block_size, kernel_blocks_per_logical, .. } =
-        engine;
-    let logical =
-        format!(", {kernel_blocks_per_logical} to a logical block of {logical_block_size}");
-    format!(
-        "tp {tp}, pp {pp}, blocks of {block_size} tokens{}",
-        if *kernel_blocks_per_logical > 1 { &logical } else { "" }
-    )
+    let EngineSummary { tp, pp, dcp, cp_interleave, block_size, logical_block_size, .. } = engine;
+    let mut text = format!("tp {tp}, pp {pp}");
+    if *dcp > 1 {
+        text += &format!(", dcp {dcp} with an interleave of {cp_interleave}");
+    }
+    text += &format!(", blocks of {block_size} tokens");
+    if logical_block_size > block_size {
+        let blocks = logical_block_size / block_size;
+        text += &format!(", {blocks} to a logical block of {logical_block_size}");
+    }
+    text
 }
 
 fn read(read: &RankRead) -> impl Iterator<Item = String> {

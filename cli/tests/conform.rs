@@ -83,7 +83,7 @@ fn a_soak_serves_the_requests_that_it_is_asked_for() {
         "{report}"
     );
     assert!(number("short_loads") > 0, "{report}");
-    assert_eq!(report["resident_bytes"].as_array().unwrap().len(), 8);
+    assert_eq!(report["resident_bytes"].as_array().unwrap().len(), 15);
 }
 
 #[test]

@@ -130,6 +130,32 @@ fn window_edges() {
 }
 
 #[test]
+fn drafter_hybrid() {
+    // The drafter's layer moves with the model's, and the three speculative conv rows do not.
+    let state = state_bytes(2 * 4 * 16 + 8 * 16, 8 * 16 * 16);
+    let bytes = 2714 * 2 * kv_bytes(4, 32) + 3 * 3 * state;
+    for transport in TRANSPORTS {
+        let report = run(&example("drafter-hybrid", transport)).flawless_report();
+        assert_figures(&report, &[(transport, 2714)], 3, bytes);
+        let drafts = ["/drafts_accepted", "/drafts_rejected"].map(|count| number(&report, count));
+        assert_eq!(drafts, [0, 0]);
+    }
+}
+
+#[test]
+fn context_parallel() {
+    // Each token is on two of the decoder's six ranks.
+    assert_handoff("context-parallel", 2257, 3, 2257 * 2 * 1152 * 2);
+}
+
+#[test]
+fn chunked_local() {
+    // The decoder resumes after 511, 512, 513 and 1,699 tokens, and its chunks have 512.
+    let in_last_chunks = 511 + 1 + 1699 % 512;
+    assert_handoff("chunked-local", 3235, 4, (3235 + 3 * in_last_chunks) * kv_bytes(8, 16));
+}
+
+#[test]
 fn hybrid_offload_resumes_at_the_last_snapshot() {
     // One is taken at the end of the first prompt, and one at each logical block of 144 tokens.
     let scenario = example("hybrid-offload", "TcpConnector");

@@ -4,15 +4,20 @@
 //! `KVRELAY_PAIRS` sets how many each test draws, and `KVRELAY_FIRST_SEED` where it starts.
 
 mod draw;
+mod hits;
+mod layers;
 
-use draw::{Pair, pick};
+use std::ops::RangeInclusive;
+
+use draw::{Pair, divisors, pick};
 use fastrand::Rng;
 use kvrelay::registry::Registry;
 use kvrelay_handoff as _;
 #[cfg(feature = "nixl")]
 use kvrelay_nixl as _;
 use kvrelay_offload as _;
-use kvrelay_testing::{Launcher, RunReport, Scenario, check, run};
+use kvrelay_store as _;
+use kvrelay_testing::{Launcher, Scenario, check, run};
 use serde_json::{Value, json};
 
 const LONGEST_PROMPT: u32 = 400;
@@ -21,8 +26,7 @@ fn for_each_seed(default_count: u64, case: impl Fn(Case)) {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect("a number"));
     let first = number("KVRELAY_FIRST_SEED").unwrap_or(0);
     for seed in first..first + number("KVRELAY_PAIRS").unwrap_or(default_count) {
-        let mut rng = Rng::with_seed(seed);
-        case(Case { seed, pair: Pair::draw(&mut rng), rng });
+        case(Case::draw(seed));
     }
 }
 
@@ -30,25 +34,38 @@ struct Case {
     seed: u64,
     rng: Rng,
     pair: Pair,
+    /// The prefiller's and the decoder's.
+    logical_blocks: [u32; 2],
+}
+
+fn parse(seed: u64, scenario: &Value) -> Scenario {
+    Scenario::from_json(&scenario.to_string())
+        .unwrap_or_else(|error| panic!("seed {seed}: {error}\n{scenario}"))
 }
 
 impl Case {
-    fn parse(&self, scenario: &Value) -> Scenario {
-        Scenario::from_json(&scenario.to_string())
-            .unwrap_or_else(|error| panic!("seed {}: {error}\n{scenario}", self.seed))
+    fn draw(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let mut pair = Pair::draw(&mut rng);
+        let bare = json!({"model": pair.model, "prefill": pair.prefill, "decode": pair.decode});
+        let plan = check(&parse(seed, &bare), &Registry::default(), Some(LONGEST_PROMPT));
+        let plan = plan.unwrap_or_else(|error| {
+            panic!("seed {seed}: a valid pair is refused: {error}\n{bare}")
+        });
+        let summaries = [plan.prefill.unwrap(), plan.decode];
+        for (engine, summary) in [&mut pair.prefill, &mut pair.decode].into_iter().zip(&summaries) {
+            pair.boundaries.extend([summary.block_size, summary.logical_block_size]);
+            // In a block that a recurrent state has enlarged, a rank's run may span kernel blocks.
+            let kernels = pick(&mut rng, &divisors(summary.kernel_blocks_per_logical));
+            engine["cp_interleave"] = (summary.cp_interleave * kernels).into();
+        }
+        let logical_blocks = summaries.map(|summary| summary.logical_block_size);
+        Self { seed, rng, pair, logical_blocks }
     }
 
     /// Prompt lengths on and around sums of the pair's boundaries.
     fn lengths<const N: usize>(&mut self) -> [u32; N] {
-        let bare = json!({"model": self.pair.model, "prefill": self.pair.prefill, "decode": self.pair.decode});
-        let plan = check(&self.parse(&bare), &Registry::default(), Some(LONGEST_PROMPT));
-        let plan = plan.unwrap_or_else(|error| {
-            panic!("seed {}: a valid pair is refused: {error}\n{bare}", self.seed)
-        });
-        let engines = plan.prefill.iter().chain([&plan.decode]);
-        let blocks = engines.flat_map(|engine| [engine.block_size, engine.logical_block_size]);
-        let mut boundaries: Vec<_> =
-            blocks.chain(self.pair.boundaries.clone()).chain([self.pair.chunk]).collect();
+        let mut boundaries = [&self.pair.boundaries[..], &[self.pair.chunk]].concat();
         boundaries.retain(|size| *size < LONGEST_PROMPT);
         std::array::from_fn(|_| {
             let rng = &mut self.rng;
@@ -62,16 +79,20 @@ impl Case {
         json!({"kv_connector": "OffloadingConnector", "kv_connector_extra_config": {"cpu_bytes_to_use": 1e9, "block_size": self.pair.chunk}})
     }
 
-    /// Runs `scenario`, and expects its decoder to compute exactly `computed` prompt tokens.
-    fn expect(&self, scenario: &Value, computed: u32) -> RunReport {
-        let report =
-            run(&self.parse(scenario), &Launcher::threads(Registry::linked().unwrap()), |_| {});
+    /// Runs `scenario`, and expects its decoder to compute `computed` prompt tokens.
+    fn expect(&self, scenario: &Value, computed: RangeInclusive<u32>) {
+        let report = run(
+            &parse(self.seed, scenario),
+            &Launcher::threads(Registry::linked().unwrap()),
+            |_| {},
+        );
         let report = report.unwrap_or_else(|error| {
             panic!("seed {}: a valid pair is refused: {error}\n{scenario}", self.seed)
         });
         let context = || format!("seed {}\n{scenario}\n{report:#?}", self.seed);
         assert!(report.is_ok(), "{}", context());
-        assert_eq!(report.engines.decode.local_compute, u64::from(computed), "{}", context());
+        let found = report.engines.decode.local_compute as u32;
+        assert!(computed.contains(&found), "{found} computed, not {computed:?}: {}", context());
         let mishaps = [
             report.failed_loads,
             report.leases_expired,
@@ -86,14 +107,28 @@ impl Case {
             "{}",
             context()
         );
-        report
+    }
+
+    /// Enough for several steps with drafts, if the model has a drafter.
+    fn output_tokens(&mut self) -> u32 {
+        self.rng.u32(1..if self.pair.drafter { 12 } else { 4 })
+    }
+
+    /// One engine with a tier and no prefix cache, which serves `prompts` of one text.
+    fn with_tier(&mut self, mut engine: Value, tier: Value, prompts: &[u32]) -> Value {
+        (engine["prefix_caching"], engine["kv_transfer_config"]) = (false.into(), tier);
+        // Without a drafter, a recurrent model's last state serves if nothing was generated.
+        let output = if self.pair.drafter { self.output_tokens() } else { 1 };
+        let request = |tokens| json!({"prompt_tokens": tokens, "text": 1, "output_tokens": output});
+        let requests: Vec<_> = prompts.iter().map(request).collect();
+        json!({"model": self.pair.model, "decode": engine, "workload": {"requests": requests}})
     }
 
     /// The first prompt goes past the prefiller and leaves a local hit for the others.
     fn hand_off(mut self, connector: &str) {
         let [local, prompts @ ..] = self.lengths::<4>();
         let mut requests = vec![json!({"prompt_tokens": local, "text": 1, "route": "decode"})];
-        requests.extend(prompts.map(|tokens| json!({"prompt_tokens": tokens, "text": pick(&mut self.rng, &[1, 1, 2]), "output_tokens": self.rng.u32(1..4)})));
+        requests.extend(prompts.map(|tokens| json!({"prompt_tokens": tokens, "text": pick(&mut self.rng, &[1, 1, 2]), "output_tokens": self.output_tokens()})));
 
         let mut scenario = json!({"model": self.pair.model, "prefill": self.pair.prefill, "decode": self.pair.decode, "workload": {"requests": requests}});
         for side in ["prefill", "decode"] {
@@ -105,7 +140,8 @@ impl Case {
                 _ => handoff,
             };
         }
-        self.expect(&scenario, local + prompts.len() as u32);
+        let computed = local - self.pair.hit_without_kv(local) + prompts.len() as u32;
+        self.expect(&scenario, computed..=computed);
     }
 }
 
@@ -124,13 +160,41 @@ fn over_nixl_the_decoder_computes_one_token_of_each_prompt() {
 fn offload_serves_all_that_it_can_of_an_earlier_prompt() {
     for_each_seed(300, |mut case| {
         let [first, more] = case.lengths();
-        let mut decode = case.pair.decode.clone();
-        (decode["prefix_caching"], decode["kv_transfer_config"]) = (false.into(), case.offload());
-        let requests =
-            [first, first + more].map(|tokens| json!({"prompt_tokens": tokens, "text": 1}));
-        // A recurrent model keeps its last state, and with it the tokens after the last chunk.
-        let hit =
-            if case.pair.recurrent { first } else { first / case.pair.chunk * case.pair.chunk };
-        case.expect(&json!({"model": case.pair.model, "decode": decode, "workload": {"requests": requests}}), 2 * first + more - hit);
+        let prompts = [first, first + more];
+        let scenario = case.with_tier(case.pair.decode.clone(), case.offload(), &prompts);
+        let hit = case.pair.tier_hit(first, first + more, case.logical_blocks[1]);
+        let total = 2 * first + more - case.pair.hit_without_kv(first);
+        case.expect(&scenario, total - hit.end()..=total - hit.start());
     });
+}
+
+#[test]
+fn a_store_that_one_engine_has_written_serves_the_other() {
+    for_each_seed(150, |mut case| {
+        let ([first, more], folder) = (case.lengths(), tempfile::tempdir().unwrap());
+        let keys = json!({"url": folder.path(), "block_size": case.pair.chunk});
+        let store = json!({"kv_connector": "StoreConnector", "kv_connector_extra_config": keys});
+
+        let writing = case.with_tier(case.pair.prefill.clone(), store.clone(), &[first]);
+        let computed = first - case.pair.hit_without_kv(first);
+        case.expect(&writing, computed..=computed);
+
+        let prompt = first + more;
+        let reading = case.with_tier(case.pair.decode.clone(), store, &[prompt]);
+        let hit = case.pair.tier_hit(first, prompt, case.logical_blocks[0]);
+        case.expect(&reading, prompt - hit.end()..=prompt - hit.start());
+    });
+}
+
+#[test]
+fn the_first_seeds_draw_every_feature() {
+    let pairs: Vec<_> = (0..150).map(|seed| Pair::draw(&mut Rng::with_seed(seed))).collect();
+    let count = |wanted: &dyn Fn(&Pair) -> bool| pairs.iter().filter(|pair| wanted(pair)).count();
+    for key in ["chunk", "sinks", "period", "tokens_per_state", "conv_kernel", "speculative_tokens"]
+    {
+        assert!(count(&|pair| pair.model.to_string().contains(key)) >= 10, "{key}");
+    }
+    assert!(count(&|pair| pair.prefill["dcp"] != pair.decode["dcp"]) >= 20);
+    assert!(count(&|pair| pair.prefill["dcp"] != 1 && pair.decode["dcp"] != 1) >= 10);
+    assert!(count(&|pair| pair.decode["opaque_layers"] != json!([])) >= 5);
 }

@@ -30,7 +30,9 @@ impl Connector for HostTier {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities::default().keeps_chunks_of(CHUNK_TOKENS).within_bytes(self.budget)
+        let tier = Capabilities::default().keeps_chunks_of(CHUNK_TOKENS).within_bytes(self.budget);
+        // `TierScheduler` and `Packings` do all that these take.
+        tier.context_parallel().chunks_sinks_and_rings()
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

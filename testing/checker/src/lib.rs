@@ -183,7 +183,7 @@ impl Connector for CheckingConnector {
 
     /// It promises no hit, because it keeps only a sample of the prompts.
     fn capabilities(&self) -> Capabilities {
-        Capabilities::default()
+        Capabilities::default().context_parallel().chunks_sinks_and_rings()
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

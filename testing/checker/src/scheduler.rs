@@ -187,7 +187,10 @@ impl CheckingScheduler {
         for spans in all.chunk_by(|left, right| left.group == right.group) {
             let id = spans[0].group;
             let Some(group) = self.cache.group(id) else { continue };
-            let leaves = |span: &BlockSpan| span.tokens.end <= group.needs(step.end).start;
+            let (sinks, window) = (group.sinks(step.end), group.needs(step.end));
+            let leaves = |span: &BlockSpan| {
+                sinks.end <= span.tokens.start && span.tokens.end <= window.start
+            };
             let chosen = spans.iter().enumerate().filter(|(index, span)| {
                 turn == 0 || span.fresh || leaves(span) || *index == turn % spans.len()
             });

@@ -24,8 +24,9 @@ use super::records::Records;
 use super::spans::{BlockSpan, checksum};
 use super::{Breach, Finding};
 
-/// The tokens and bytes of one kept prefix, by group and place.
-type Slot = HashMap<(GroupId, u32), (Range<u32>, Vec<u8>)>;
+/// The tokens and bytes of one kept prefix, by group and place. A block has two spans if it holds
+/// both the sinks and the start of the window.
+type Slot = HashMap<(GroupId, u32), Vec<(Range<u32>, Vec<u8>)>>;
 
 /// A save job that is kept open, so that its blocks stay pinned.
 struct Watch {
@@ -104,7 +105,8 @@ impl CheckingWorker {
             self.records.add(&block_use, sum);
             if let Some(slot) = spec.slot {
                 let BlockSpan { group, place, ref tokens, .. } = block_use.span;
-                self.slots.entry(slot).or_default().insert((group, place), (tokens.clone(), bytes));
+                let spans = self.slots.entry(slot).or_default().entry((group, place)).or_default();
+                spans.push((tokens.clone(), bytes));
             }
             seen.push((block_use, sum));
         }
@@ -217,7 +219,8 @@ impl CheckingWorker {
         }
         for block_use in block_uses {
             let BlockSpan { group, place, ref tokens, .. } = block_use.span;
-            let kept = spec.slot.and_then(|slot| self.slots.get(&slot)?.get(&(group, place)));
+            let spans = spec.slot.and_then(|slot| self.slots.get(&slot)?.get(&(group, place)));
+            let kept = spans.into_iter().flatten().find(|(kept, _)| kept.contains(&tokens.start));
             let (stored, bytes) = kept
                 .ok_or_else(|| error!(Unavailable, "this rank has no copy of tokens {tokens:?}"))?;
             job.write(&self.packings[group.index()], tokens.clone(), bytes, stored.clone())?;

@@ -2,7 +2,7 @@
 
 use kvrelay::config::{Bounded, Json};
 use kvrelay::{Result, error};
-use kvrelay_testing_model::{KvDtype, Tokens, one};
+use kvrelay_testing_model::{KvDtype, StateDtype, Tokens, one};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -69,6 +69,11 @@ pub struct EngineConfig {
     pub tp: Bounded<1, 64>,
     /// Pipeline stages.
     pub pp: Bounded<1, 16>,
+    /// Decode context parallelism: how many of the ranks that would hold copies of a token divide
+    /// the tokens among them instead.
+    pub dcp: Bounded<1, 64>,
+    /// How many consecutive tokens go to one of those ranks.
+    pub cp_interleave: Bounded<1, { 1 << 20 }>,
     /// Tokens in a kernel block.
     pub block_size: Bounded<1, { 1 << 20 }>,
     /// How attention pages lie in memory.
@@ -77,8 +82,12 @@ pub struct EngineConfig {
     pub conv_layout: ConvLayout,
     /// Describes attention pages as opaque, as an engine does that does not know their packing.
     pub opaque_pages: bool,
+    /// Describes only these layers' pages as opaque. Layers count from 0, with the drafter's last.
+    pub opaque_layers: Vec<u32>,
     /// Overrides the model's KV type.
     pub kv_cache_dtype: Option<KvDtype>,
+    /// Overrides the type of each recurrent layer's temporal state.
+    pub mamba_ssm_cache_dtype: Option<StateDtype>,
     /// Whether the engine has a prefix cache of its own.
     pub prefix_caching: bool,
     /// Logical blocks in the pool. By default the pool fits the workload and its saves.
@@ -102,11 +111,15 @@ impl Default for EngineConfig {
             replicas: one(),
             tp: one(),
             pp: one(),
+            dcp: one(),
+            cp_interleave: one(),
             block_size: Bounded::of::<16>(),
             layout: Layout::default(),
             conv_layout: ConvLayout::default(),
             opaque_pages: false,
+            opaque_layers: Vec::new(),
             kv_cache_dtype: None,
+            mamba_ssm_cache_dtype: None,
             prefix_caching: true,
             num_blocks: None,
             max_step_tokens: Bounded::of::<8192>(),

@@ -11,7 +11,10 @@
 //! ones.
 
 mod config;
+mod content;
 mod control;
+mod draft_states;
+mod groups;
 mod indexing;
 mod memory;
 mod mix;
@@ -21,7 +24,9 @@ mod rank;
 mod scheduling;
 mod sequence;
 mod shape;
+mod table;
 mod tokens;
+mod values;
 
 use std::collections::BTreeMap;
 
@@ -34,7 +39,7 @@ use kvrelay::{
 use pool::Pool;
 use rank::Work;
 pub use rank::{Batch, DeadMemory, Rank, Verification};
-use sequence::Sequence;
+use sequence::{AcceptedDrafts, Sequence};
 use serde::{Deserialize, Serialize};
 pub use shape::{CacheShape, PoolDemand};
 
@@ -84,6 +89,10 @@ pub struct EngineCounts {
     pub verification: Verification,
     /// How often a request lost its blocks and started over.
     pub preemptions: u64,
+    /// Draft tokens that were accepted.
+    pub drafts_accepted: u64,
+    /// Draft tokens that were rejected after their KV had been written.
+    pub drafts_rejected: u64,
     /// Blocks that a request or a pin holds now.
     pub blocks_in_use: u64,
     /// The driver's counters.
@@ -111,6 +120,9 @@ struct Active {
     options: RequestOptions,
     /// The hit that the request keeps while it is queued after its lookup.
     offered: Option<Hit>,
+    /// What the current step has accepted. The driver is told once the step has run, which is when
+    /// a real engine knows.
+    accepted: AcceptedDrafts,
     /// How many tokens of the hit came from the prefix cache. `None` once the request is counted,
     /// so that a preempted request is counted only once.
     uncounted_local: Option<u32>,
@@ -183,6 +195,7 @@ impl Engine {
             abort_after,
             options,
             offered: None,
+            accepted: AcceptedDrafts::default(),
             uncounted_local: Some(0),
         };
         self.active.insert(self.arrivals, active);
@@ -194,6 +207,14 @@ impl Engine {
         self.counts.verification.add(verification);
         for key in std::mem::take(&mut self.in_batch) {
             let Some(active) = self.active.get_mut(&key) else { continue };
+            let AcceptedDrafts { tokens, snapshots } = std::mem::take(&mut active.accepted);
+            if !tokens.is_empty() {
+                let Active { request, sequence, .. } = active;
+                self.scheduler.append_tokens(request, &tokens)?;
+                let pins =
+                    self.scheduler.computed(request, sequence.position, sequence, &snapshots)?;
+                pin(&mut self.pool, pins);
+            }
             active.sequence.settle(&mut self.pool, self.shape.config.prefix_caching);
             if active.sequence.position < active.target() {
                 continue;

@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 
 use kvrelay::geometry::{
-    Attention, ConvOrder, Latent, Layer, PageOrder, Part, Placement, RankLayout, Recurrent,
+    Attention, Axis, ConvOrder, Latent, Layer, PageOrder, Part, Placement, RankLayout, Recurrent,
 };
-use kvrelay::{CacheSpec, Group, GroupId, Result, ensure, error};
+use kvrelay::{CacheSpec, Dtype, Group, GroupId, RegionId, Result, ensure, error};
 use kvrelay_testing_model::LayerKind;
 
-use super::shape::{CacheShape, Content, LocalLayer};
+use super::content::Content;
+use super::groups::ModelLayer;
+use super::shape::{CacheShape, LocalLayer};
 use crate::config::{ConvLayout, Layout};
 
 /// Small enough that offsets fit in 64 bits, even in a pool with the most blocks.
@@ -59,11 +61,9 @@ impl Page {
             }
             _ => None,
         };
-        let kernels =
-            if layer.content.is_state() { 1 } else { shape.logical_block / shape.kernel_block };
         Self {
             bytes: layer.content.page_bytes(shape.kernel_block.into()),
-            kernels: kernels.into(),
+            kernels: shape.pages_in_a_block(layer),
             heads,
         }
     }
@@ -75,8 +75,11 @@ impl Page {
 
 impl PoolLayout {
     pub(super) fn new(shape: &CacheShape, rank: u32) -> Result<Self> {
-        let layers: Vec<_> =
-            shape.layers(rank)?.into_iter().map(|layer| (Page::of(shape, &layer), layer)).collect();
+        let layers: Vec<_> = shape
+            .layers_on(rank)?
+            .into_iter()
+            .map(|layer| (Page::of(shape, &layer), layer))
+            .collect();
         let block_bytes: u64 = layers.iter().map(|(page, _)| page.bytes * page.kernels).sum();
         ensure!(
             block_bytes <= MAX_BLOCK_BYTES,
@@ -138,7 +141,7 @@ impl PoolLayout {
     /// the layers that have the same number of heads are interleaved.
     fn pack_layers_into_blocks(&mut self, shape: &CacheShape, layers: &[(Page, LocalLayer)]) {
         let of_group = |group: usize| layers.iter().filter(move |(_, layer)| layer.group == group);
-        let groups = 0..shape.rules.len();
+        let groups = 0..shape.groups.len();
         let block_stride = groups
             .clone()
             .map(|group| of_group(group).map(|(page, _)| page.bytes * page.kernels).sum())
@@ -170,20 +173,15 @@ impl PoolLayout {
 
     pub(super) fn describe(&self, shape: &CacheShape, spec: &CacheSpec) -> Result<RankLayout> {
         let mut layout = RankLayout::builder(spec);
+        layout.context_rank(shape.dcp_rank(self.rank));
         let region = layout.region(self.bytes);
-        for PlacedLayer { layer, offset, block_stride, kernel_stride, head_stride } in &self.layers
-        {
-            let place = Placement::new(region)
-                .offset(*offset)
-                .block_stride(*block_stride)
-                .kernel_block_stride(*kernel_stride);
-            let place = head_stride.map_or(place, |stride| place.head_stride(stride));
-            let id = GroupId::new(layer.group as u32);
+        for placed in &self.layers {
+            let (index, id) = (placed.layer.index, GroupId::new(placed.layer.group as u32));
             let group = spec.group(id).ok_or_else(|| error!(Misuse, "there is no group {id}"))?;
             let parts = self
-                .parts(shape, layer.index, group, place)
-                .map_err(|error| error.context(format_args!("layer {}", layer.index)))?;
-            layout.layer(Layer::new(format!("layers.{}", layer.index), id, parts));
+                .parts(shape, placed, group, region)
+                .map_err(|error| error.context(format_args!("layer {index}")))?;
+            layout.layer(Layer::new(format!("layers.{index}"), id, parts));
         }
         layout.build()
     }
@@ -191,51 +189,69 @@ impl PoolLayout {
     fn parts(
         &self,
         shape: &CacheShape,
-        layer: usize,
+        placed: &PlacedLayer,
         group: &Group,
-        place: Placement,
+        region: RegionId,
     ) -> Result<Vec<Part>> {
+        let PlacedLayer { layer: local, offset, block_stride, kernel_stride, head_stride } = placed;
+        let place = Placement::new(region)
+            .offset(*offset)
+            .block_stride(*block_stride)
+            .kernel_block_stride(*kernel_stride);
+        let place = head_stride.map_or(place, |stride| place.head_stride(stride));
+        let whole_page = |name: &str| {
+            let bytes = local.content.page_bytes(shape.kernel_block.into());
+            Part::new(name, Dtype::U8, region, *offset, *block_stride).axis(Axis::Channel, bytes, 1)
+        };
         let (config, rank) = (&shape.config, shape.tp_rank(self.rank));
-        let recurrent = match shape.model.layers[layer] {
+        let ModelLayer { kind, is_opaque, .. } = shape.layers[local.index];
+        let recurrent = match kind {
             LayerKind::Attention(layer) => {
                 let order = page_order(config.layout);
                 let attention =
-                    Attention::new(layer.kv_heads.get_u32(), layer.head_dim.get_u32(), shape.dtype);
+                    Attention::new(layer.kv_heads.get_u32(), layer.head_dim.get_u32(), shape.dtype)
+                        .value_dim(layer.value_dim.unwrap_or(layer.head_dim).get_u32());
                 let attention = attention.tensor_parallel(rank, config.tp.get_u32())?.order(order);
                 let parts = attention.parts(group, place)?;
-                return Ok(if config.opaque_pages {
+                return Ok(if is_opaque {
                     attention.opaque_parts(&format!("{order:?}"), group, place)
                 } else {
                     parts
                 });
             }
             LayerKind::Mla(layer) => {
-                return Latent::new(layer.state_bytes.get_u32())
+                let parts = Latent::new(layer.state_bytes.get_u32())
                     .tokens_per_state(layer.tokens_per_state.get_u32())
-                    .parts(group, place);
+                    .parts(group, place)?;
+                let pages = shape.pages_in_a_block(local);
+                let opaque = whole_page("page").axis(Axis::Token, pages, *kernel_stride);
+                return Ok(if is_opaque { vec![opaque.opaque("latent")] } else { parts });
             }
-            LayerKind::Ring(_) => return Err(error!(Config, "cannot run a ring")),
+            LayerKind::Ring(_) => return Ok(vec![whole_page("ring")]),
             LayerKind::Mamba2(layer) => Recurrent::mamba2(
                 layer.heads.get_u32(),
                 layer.head_dim.get_u32(),
                 layer.state_size.get_u32(),
                 layer.groups.get_u32(),
                 layer.conv_kernel.get_u32(),
-            ),
+            )
+            .dtypes(layer.conv_dtype.into(), layer.temporal_dtype.into()),
             LayerKind::Gdn(layer) => Recurrent::gated_delta_net(
                 layer.key_heads.get_u32(),
                 layer.value_heads.get_u32(),
                 layer.key_dim.get_u32(),
                 layer.value_dim.get_u32(),
                 layer.conv_kernel.get_u32(),
-            ),
+            )
+            .dtypes(layer.conv_dtype.into(), layer.temporal_dtype.into()),
         };
         let order = if config.conv_layout == ConvLayout::Sd {
             ConvOrder::RowMajor
         } else {
             ConvOrder::ChannelMajor
         };
-        Ok(recurrent.tensor_parallel(rank, config.tp.get_u32())?.order(order).parts(place))
+        let recurrent = recurrent.speculative_conv_rows(shape.speculative_tokens()).order(order);
+        Ok(recurrent.tensor_parallel(rank, config.tp.get_u32())?.parts(place))
     }
 }
 

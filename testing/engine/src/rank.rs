@@ -7,28 +7,21 @@ use kvrelay::memory::{Device, Host};
 use kvrelay::{Fence, RankId, Result, Stack, Step, Worker};
 use serde::{Deserialize, Serialize};
 
-use super::indexing::{Row, for_each_row};
+use super::draft_states::DraftStates;
+use super::indexing::for_each_row;
 use super::memory::PoolMemory;
-use super::pool_layout::PoolLayout;
-use super::shape::{CacheShape, Content};
-use crate::mix::mix;
+use super::pool_layout::{PlacedLayer, PoolLayout};
+use super::shape::CacheShape;
+use super::values::{Span, for_each_value};
 
 /// Freed blocks are filled with this byte, so that a late read of one is seen.
 pub(super) const POISON: u8 = 0xA5;
-
-/// Consecutive tokens of one group, each with the hash of the tokens up to and including it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Span {
-    pub(super) group: usize,
-    pub(super) first_token: u32,
-    pub(super) hashes: Vec<u64>,
-    pub(super) blocks: Vec<u32>,
-}
 
 /// One thing that a rank does in a batch: write KV, or check bytes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Work {
     Compute(Span),
+    ComputeDraftStates(DraftStates),
     VerifyLoaded(Span),
     /// Checks KV that the engine had already, which a stray write could have damaged.
     VerifyKept(Span),
@@ -201,7 +194,7 @@ impl Rank {
         let mut verification = Verification::default();
         for work in work {
             let read = match work {
-                Work::Compute(_) => &[],
+                Work::Compute(_) | Work::ComputeDraftStates(_) => &[],
                 Work::VerifyLoaded(span) | Work::VerifyKept(span) => &span.blocks[..],
                 Work::VerifyZero { block, .. } | Work::VerifyFree { block, .. } => {
                     std::slice::from_ref(block)
@@ -210,6 +203,9 @@ impl Rank {
             verification.add(self.fetch(read));
             match work {
                 Work::Compute(span) => self.compute(span),
+                Work::ComputeDraftStates(states) => {
+                    states.compute(&self.shape, &self.pool_layout, &mut self.memory)
+                }
                 Work::VerifyLoaded(span) => verification.add(self.verify(span, "a loaded")),
                 Work::VerifyKept(span) => verification
                     .add(Verification { bytes_verified: 0, ..self.verify(span, "a kept") }),
@@ -235,18 +231,14 @@ impl Rank {
 
     fn compute(&mut self, span: &Span) {
         for_each_value(&self.shape, &self.pool_layout, span, |_, row, value| {
-            for (index, piece) in (0..).zip(value.chunks(row.piece as usize)) {
-                self.memory
-                    .bytes_mut(row.start + index * row.step, piece.len())
-                    .copy_from_slice(piece);
-            }
+            row.write(&mut self.memory, value);
         });
     }
 
     fn verify(&self, span: &Span, what: &str) -> Verification {
         let mut verification = Verification::default();
         for_each_value(&self.shape, &self.pool_layout, span, |(layer, token), row, value| {
-            let wrong = self.count_wrong(row, value);
+            let wrong = row.count_wrong(&self.memory, value);
             verification.bytes_verified += row.len;
             verification.bytes_wrong += wrong;
             if wrong > 0 && verification.first_wrong.is_none() {
@@ -261,19 +253,14 @@ impl Rank {
 
     fn verify_zero(&self, group: usize, block: u32, slots: Range<u32>) -> Verification {
         let (mut bytes_wrong, mut zeros) = (0, Vec::new());
-        let opaque = |content: &Content| {
-            self.shape.config.opaque_pages && matches!(content, Content::Attention { .. })
+        let is_zeroed = |placed: &&PlacedLayer| {
+            placed.layer.group == group && !self.shape.layers[placed.layer.index].is_opaque
         };
-        for layer in self
-            .pool_layout
-            .layers
-            .iter()
-            .filter(|placed| placed.layer.group == group && !opaque(&placed.layer.content))
-        {
+        for layer in self.pool_layout.layers.iter().filter(is_zeroed) {
             for slot in slots.clone() {
                 for_each_row(&self.shape, layer, block, slot, |row| {
                     zeros.resize(row.len as usize, 0);
-                    bytes_wrong += self.count_wrong(row, &zeros);
+                    bytes_wrong += row.count_wrong(&self.memory, &zeros);
                 });
             }
         }
@@ -298,44 +285,5 @@ impl Rank {
         let first_wrong = (bytes_wrong > 0)
             .then(|| format!("rank {}: the free block {block} was written to", self.id));
         Verification { bytes_verified: 0, bytes_wrong, first_wrong }
-    }
-
-    fn count_wrong(&self, row: Row, expected: &[u8]) -> u64 {
-        let mut wrong = 0;
-        for (index, piece) in (0..).zip(expected.chunks(row.piece as usize)) {
-            let found = self.memory.bytes(row.start + index * row.step, piece.len());
-            if found != piece {
-                wrong +=
-                    found.iter().zip(piece).filter(|(found, expected)| found != expected).count()
-                        as u64;
-            }
-        }
-        wrong
-    }
-}
-
-/// Visits each row of `span` with its layer and token, and the bytes that it must hold: a function
-/// of the tokens so far, the layer, the tensor, the model's head and the channel.
-fn for_each_value(
-    shape: &CacheShape,
-    pool_layout: &PoolLayout,
-    span: &Span,
-    mut visit: impl FnMut((usize, u32), Row, &[u8]),
-) {
-    let mut words: Vec<[u8; 8]> = Vec::new();
-    let first_block = span.first_token / shape.logical_block;
-    for layer in pool_layout.layers.iter().filter(|placed| placed.layer.group == span.group) {
-        let index = layer.layer.index;
-        for (token, hash) in (span.first_token..).zip(&span.hashes) {
-            let block = span.blocks[(token / shape.logical_block - first_block) as usize];
-            for_each_row(shape, layer, block, token % shape.logical_block, |row| {
-                let seed = mix(hash ^ ((index as u64) << 40 | row.tensor << 20 | row.head));
-                words.clear();
-                words.extend(
-                    (0..row.len.div_ceil(8)).map(|word| mix(seed.wrapping_add(word)).to_le_bytes()),
-                );
-                visit((index, token), row, &words.as_flattened()[..row.len as usize]);
-            });
-        }
     }
 }

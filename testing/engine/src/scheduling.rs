@@ -156,9 +156,9 @@ impl Engine {
             usage.local_compute += u64::from(active.target() - start);
         }
         let snapshots = active.sequence.advance(&mut self.pool, end, &mut pending.batch.work);
-        // No drafts with a drafter: the last token's key would then cover a draft, which its KV
-        // does not depend on.
-        let drafting = end == active.sequence.len() && !self.shape.drafter;
+        // With a drafter the driver never sees a draft: the last token's key would then cover the
+        // draft, which its KV does not depend on.
+        let drafting = end == active.sequence.len() && !self.shape.has_drafter();
         let drafts = if drafting { active.options.rejected_drafts } else { 0 };
         if drafts > 0 {
             self.scheduler.append_tokens(&active.request, &vec![u32::MAX; drafts as usize])?;
@@ -173,7 +173,29 @@ impl Engine {
         pending.tokens_left -= end - start;
         active.abort_after = active.abort_after.map(|left| left.saturating_sub(1));
         self.in_batch.push(key);
+        if start + 1 == end {
+            self.add_drafts(key, pending);
+        }
         Ok(())
+    }
+
+    /// Adds the drafter's tokens to a decoding step, as far as the batch and the pool have room.
+    fn add_drafts(&mut self, key: u64, pending: &mut PendingBatch) {
+        let Some(active) = self.active.get_mut(&key) else { return };
+        let sequence = &mut active.sequence;
+        let generated = sequence.len() - active.prompt_len;
+        // The step samples one token after the last draft that it accepts.
+        let wanted = active.output_tokens.saturating_sub(generated + 1);
+        let drafts = self.shape.speculative_tokens().min(wanted).min(pending.tokens_left);
+        let is_decoding = generated > 0 && sequence.position == sequence.len();
+        if is_decoding && drafts > 0 && sequence.blocks_for_drafts(drafts) <= self.pool.free() {
+            active.accepted =
+                sequence.verify_drafts(&mut self.pool, drafts, &mut pending.batch.work);
+            pending.tokens_left -= drafts;
+            let accepted = active.accepted.tokens.len() as u64;
+            self.counts.drafts_accepted += accepted;
+            self.counts.drafts_rejected += u64::from(drafts) - accepted;
+        }
     }
 
     /// Whether half of the pool fits one more request, beside the admitted ones and the blocks that

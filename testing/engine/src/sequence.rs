@@ -1,49 +1,24 @@
-//! One request's tokens and blocks. The engine works out what each rule needs by itself, so that
-//! it checks kvrelay's hit rule too.
+//! One request's tokens and blocks.
 
 use std::ops::Range;
 
 use kvrelay::{BlockId, BlockTables, Coverage, GroupId, Retention, Snapshot};
 
 use super::control::PromptSpec;
+use super::draft_states::DraftStates;
 use super::pool::Pool;
-use super::rank::{Span, Work};
+use super::rank::Work;
 use super::shape::CacheShape;
+use super::table::Table;
 use super::tokens::TokenHashes;
+use super::values::Span;
+use crate::mix::mix;
 
-/// The block table of one request in one cache group.
-#[derive(Debug)]
-struct Table {
-    rule: Retention,
-    /// Indexed by logical block. A recurrent group has none.
-    blocks: Vec<Option<BlockId>>,
-    /// The running state of a recurrent group.
-    state: Option<BlockId>,
-    /// The first token that holds real KV. A load may begin in the middle of a block.
-    valid_from: u32,
-    /// The first block that the sliding window has not left.
-    first_live: usize,
-    /// The blocks before this one are in the prefix cache, or never will be.
-    cached: usize,
-}
-
-impl Table {
-    fn new(rule: Retention) -> Self {
-        Self { rule, blocks: Vec::new(), state: None, valid_from: 0, first_live: 0, cached: 0 }
-    }
-
-    /// The tokens that the token at `position` attends to, apart from itself.
-    fn attended(&self, position: u32) -> Range<u32> {
-        match self.rule {
-            Retention::Window(window) => (position + 1).saturating_sub(window)..position,
-            Retention::Recurrent => position.saturating_sub(1)..position,
-            _ => 0..position,
-        }
-    }
-
-    fn is_recurrent(&self) -> bool {
-        self.rule == Retention::Recurrent
-    }
+/// The drafts that a step has accepted, and the snapshots that it took among them.
+#[derive(Debug, Default)]
+pub(super) struct AcceptedDrafts {
+    pub(super) tokens: Vec<u32>,
+    pub(super) snapshots: Vec<Snapshot>,
 }
 
 /// The tokens and block tables of one request.
@@ -57,6 +32,8 @@ pub(super) struct Sequence {
     pub(super) position: u32,
     /// Blocks with recurrent-state snapshots, held until the step ends: group, position and block.
     snapshots: Vec<(usize, u32, BlockId)>,
+    /// Blocks with the states of drafts that were not picked, held until the step ends.
+    unpicked_states: Vec<BlockId>,
     /// Checks of the KV that the request resumes from. They run once its load has ended.
     pub(super) checks: Vec<Work>,
 }
@@ -74,9 +51,14 @@ impl Sequence {
             block_size: shape.logical_block,
             tokens: TokenHashes::new(shape, prompt),
             sparse_snapshots: shape.sparse_snapshots,
-            tables: shape.rules.iter().copied().map(Table::new).collect(),
+            tables: shape
+                .groups
+                .iter()
+                .map(|group| Table::new(group.rule, shape.logical_block))
+                .collect(),
             position: 0,
             snapshots: Vec::new(),
+            unpicked_states: Vec::new(),
             checks: Vec::new(),
         }
     }
@@ -102,7 +84,7 @@ impl Sequence {
             {
                 coverage.insert(
                     GroupId::new(group as u32),
-                    end - if table.is_recurrent() { 1 } else { self.block_size }..end,
+                    end - if table.has_state() { 1 } else { self.block_size }..end,
                 );
             }
         }
@@ -111,34 +93,37 @@ impl Sequence {
 
     /// The longest hit up to `limit` that the prefix cache gives by itself.
     pub(super) fn local_hit(&self, local: &Coverage, limit: u32) -> u32 {
-        let ends = (0..=limit / self.block_size).rev().map(|blocks| blocks * self.block_size);
         let served = |tokens: &u32| {
             (0..).zip(&self.tables).all(|(group, table)| {
-                let attended = table.attended(*tokens);
-                attended.is_empty()
-                    || (tokens.is_multiple_of(self.block_size)
-                        && local.group(GroupId::new(group)).contains(&attended))
+                table.attended(*tokens).all(|attended| {
+                    // The block that the request writes next cannot be shared.
+                    attended.end <= tokens / self.block_size * self.block_size
+                        && local.group(GroupId::new(group)).contains(&attended)
+                })
             })
         };
-        [limit].into_iter().chain(ends).find(served).unwrap_or(0)
+        // Only full attention rules out a hit within a block. Chunked attention, for one, needs
+        // nothing at the start of a chunk.
+        let has_full = self.tables.iter().any(|table| table.rule == Retention::Full);
+        let step = if has_full { self.block_size } else { 1 };
+        (0..=limit / step).rev().map(|steps| steps * step).find(served).unwrap_or(0)
     }
 
     /// How many blocks the request holds.
     pub(super) fn blocks_held(&self) -> usize {
-        let held = |table: &Table| {
-            table.blocks.len() - table.first_live + usize::from(table.state.is_some())
-        };
-        self.tables.iter().map(held).sum::<usize>() + self.snapshots.len()
+        let in_tables: usize = self.tables.iter().map(Table::blocks_held).sum();
+        in_tables + self.snapshots.len() + self.unpicked_states.len()
     }
 
     /// Checks of all the KV that the request's next token would attend to.
     pub(super) fn audit(&self) -> impl Iterator<Item = Work> {
-        self.tables.iter().enumerate().map(|(group, table)| {
-            let tokens = table.attended(self.position);
-            let blocks = self
-                .places(&tokens)
-                .filter_map(|place| self.block(GroupId::new(group as u32), place));
-            Work::VerifyKept(self.span(group, tokens, blocks.map(BlockId::get).collect()))
+        self.tables.iter().enumerate().flat_map(move |(group, table)| {
+            table.attended(self.position).map(move |tokens| {
+                let blocks = table
+                    .places(&tokens)
+                    .filter_map(|place| self.block(GroupId::new(group as u32), place));
+                Work::VerifyKept(self.span(group, tokens, blocks.map(BlockId::get).collect()))
+            })
         })
     }
 
@@ -154,16 +139,7 @@ impl Sequence {
         self.position = tokens;
         let mut fresh = Vec::new();
         for group in 0..self.tables.len() {
-            let places = self.places(&self.tables[group].attended(tokens));
-            let recurrent = self.tables[group].is_recurrent();
-            if !recurrent {
-                let table = &mut self.tables[group];
-                (table.first_live, table.cached) = (places.start as usize, places.start as usize);
-                table.blocks = vec![None; places.end as usize];
-                // A window of one token needs no earlier KV, so nothing before `tokens` is loaded.
-                table.valid_from = if places.is_empty() { tokens } else { 0 };
-            }
-            for place in places {
+            for place in self.tables[group].resume(tokens) {
                 let end = (place + 1) * self.block_size;
                 match (end <= tokens)
                     .then(|| pool.cached((group, self.tokens.kv_hash(end))))
@@ -178,8 +154,7 @@ impl Sequence {
             }
         }
         // A loaded state goes into the running block, which `blocks_to_reach` counts.
-        let for_load =
-            fresh.iter().filter(|(group, _)| !self.tables[*group].is_recurrent()).count();
+        let for_load = fresh.iter().filter(|(group, _)| !self.tables[*group].has_state()).count();
         if for_load + self.blocks_to_reach(step_end) > pool.free() {
             self.release(pool);
             return false;
@@ -193,37 +168,39 @@ impl Sequence {
     }
 
     fn take_shared(&mut self, group: usize, place: u32, block: BlockId) {
-        let tokens = self.attended_in(group, place);
-        if self.tables[group].is_recurrent() {
+        if self.tables[group].has_state() {
             self.snapshots.push((group, self.position, block));
         } else {
             self.tables[group].blocks[place as usize] = Some(block);
         }
-        self.checks.push(Work::VerifyKept(self.span(group, tokens, vec![block.get()])));
+        for tokens in self.tables[group].attended_in(self.position, place) {
+            self.checks.push(Work::VerifyKept(self.span(group, tokens, vec![block.get()])));
+        }
     }
 
     fn take_fresh(&mut self, shape: &CacheShape, group: usize, place: u32, block: BlockId) {
-        let (tokens, size) = (self.attended_in(group, place), self.block_size);
-        self.checks.push(Work::VerifyLoaded(self.span(group, tokens.clone(), vec![block.get()])));
+        let loaded: Vec<_> = self.tables[group].attended_in(self.position, place).collect();
+        for tokens in &loaded {
+            let span = self.span(group, tokens.clone(), vec![block.get()]);
+            self.checks.push(Work::VerifyLoaded(span));
+        }
         let table = &mut self.tables[group];
-        if table.is_recurrent() {
+        if table.has_state() {
             table.state = Some(block);
             return;
         }
         table.blocks[place as usize] = Some(block);
-        let (mut head, tail) = (tokens.start - place * size, tokens.end - place * size);
-        if head > 0 {
-            table.valid_from = tokens.start;
-        }
-        if shape.is_opaque(table.rule) {
-            head -= head % shape.kernel_block;
-        }
-        let unloaded = [0..head, tail..size].into_iter().filter(|slots| !slots.is_empty());
-        self.checks.extend(unloaded.map(|slots| Work::VerifyZero {
-            group,
-            block: block.get(),
-            slots,
-        }));
+
+        // The driver zeroes the slots around the loaded ones. Beside an opaque layer, a load has
+        // whole kernel blocks, apart from the last.
+        let page = if shape.is_opaque(group) { shape.kernel_block } else { 1 };
+        let (first, size) = (place * self.block_size, self.block_size);
+        let starts = loaded.iter().map(|tokens| (tokens.start - first) / page * page).chain([size]);
+        let end =
+            |tokens: &Range<u32>| tokens.end.next_multiple_of(page).min(self.position) - first;
+        let ends = [0].into_iter().chain(loaded.iter().map(end));
+        let gaps = ends.zip(starts).map(|(end, next)| end..next).filter(|slots| !slots.is_empty());
+        self.checks.extend(gaps.map(|slots| Work::VerifyZero { group, block: block.get(), slots }));
     }
 
     /// Whether a short load may end after `tokens`: at a whole block before the hit's end.
@@ -243,13 +220,21 @@ impl Sequence {
 
     /// How many more blocks a step up to `end` takes.
     pub(super) fn blocks_to_reach(&self, end: u32) -> usize {
-        let more = |table: &Table| match table.is_recurrent() {
-            true => usize::from(table.state.is_none()) + self.boundaries(end).count(),
+        let more = |table: &Table| match table.has_state() {
+            true => usize::from(table.state.is_none()) + self.boundaries(table, end).count(),
             false => (self.position / self.block_size..end.div_ceil(self.block_size))
                 .filter(|place| *place as usize >= table.blocks.len())
                 .count(),
         };
         self.tables.iter().map(more).sum()
+    }
+
+    /// The most blocks that [`verify_drafts`](Self::verify_drafts) takes.
+    pub(super) fn blocks_for_drafts(&self, drafts: u32) -> usize {
+        let recurrent = self.tables.iter().filter(|table| table.takes_snapshots()).count();
+        // With sparse snapshots, any draft may be the one that ends the step on a boundary.
+        let each = drafts as usize + usize::from(self.sparse_snapshots);
+        self.blocks_to_reach(self.position + drafts) + recurrent * each
     }
 
     /// Allocates for a step up to `end` and lists its work. Returns the snapshots that it takes.
@@ -259,44 +244,83 @@ impl Sequence {
         end: u32,
         work: &mut Vec<Work>,
     ) -> Vec<Snapshot> {
-        let mut taken = Vec::new();
+        let snapshots = self.take_snapshots(pool, end, work);
         for group in 0..self.tables.len() {
-            if self.tables[group].is_recurrent() {
-                let running = self.tables[group].state.or_else(|| pool.allocate());
-                self.tables[group].state = running;
-                let snapshots: Vec<_> = self
-                    .boundaries(end)
-                    .filter_map(|position| Some((position, pool.allocate()?)))
-                    .collect();
-                for (position, block) in
-                    snapshots.iter().copied().chain(running.map(|block| (end, block)))
-                {
-                    work.push(Work::Compute(self.span(
-                        group,
-                        position - 1..position,
-                        vec![block.get()],
-                    )));
-                }
-                taken.extend(snapshots.iter().map(|(position, block)| {
-                    Snapshot::new(GroupId::new(group as u32), *block, *position)
-                }));
-                self.snapshots.extend(
-                    snapshots.into_iter().map(|(position, block)| (group, position, block)),
-                );
+            let table = &mut self.tables[group];
+            let (tokens, blocks) = if table.has_state() {
+                table.state = table.state.or_else(|| pool.allocate());
+                (end - 1..end, table.state.iter().map(|block| block.get()).collect())
             } else {
-                let places = self.places(&(self.position..end));
-                let blocks = &mut self.tables[group].blocks;
-                blocks.resize(blocks.len().max(places.start as usize), None);
-                blocks.resize_with(blocks.len().max(places.end as usize), || pool.allocate());
-                let blocks = blocks[places.start as usize..places.end as usize]
-                    .iter()
-                    .flatten()
-                    .map(|block| block.get())
-                    .collect();
-                work.push(Work::Compute(self.span(group, self.position..end, blocks)));
+                (self.position..end, table.allocate(pool, &(self.position..end)))
+            };
+            work.push(Work::Compute(self.span(group, tokens, blocks)));
+        }
+        self.position = end;
+        snapshots
+    }
+
+    /// Adds `drafts` tokens to the step that has just reached the request's last token. Each
+    /// draft gets KV and a recurrent state, and the request moves past those that are accepted.
+    pub(super) fn verify_drafts(
+        &mut self,
+        pool: &mut Pool,
+        drafts: u32,
+        work: &mut Vec<Work>,
+    ) -> AcceptedDrafts {
+        let mut tokens = Vec::new();
+        while tokens.len() < drafts as usize && self.tokens.next_is_guessed() {
+            tokens.push(self.tokens.sample());
+        }
+        let (start, end) = (self.position, self.len());
+        let snapshots = self.take_snapshots(pool, end, work);
+        for group in 0..self.tables.len() {
+            let table = &mut self.tables[group];
+            if !table.has_state() {
+                let blocks = table.allocate(pool, &(start..start + drafts));
+                let accepted = blocks.clone();
+                work.push(Work::Compute(self.wrong_span(group, start..start + drafts, blocks)));
+                work.push(Work::Compute(self.span(group, start..end, accepted)));
+            } else if table.takes_snapshots() {
+                work.push(self.draft_states(pool, group, drafts));
+            } else {
+                let ring = table.state.iter().map(|block| block.get()).collect();
+                work.push(Work::Compute(self.span(group, end - 1..end, ring)));
             }
         }
         self.position = end;
+        AcceptedDrafts { tokens, snapshots }
+    }
+
+    /// Gives each draft a block for its state, and makes the accepted one's the running block.
+    fn draft_states(&mut self, pool: &mut Pool, group: usize, drafts: u32) -> Work {
+        let running = self.tables[group].state.into_iter();
+        let mut blocks: Vec<_> =
+            running.chain((0..drafts).filter_map(|_| pool.allocate())).collect();
+        let state = |(position, block): (u32, &BlockId)| match position <= self.len() {
+            true => self.span(group, position - 1..position, vec![block.get()]),
+            false => self.wrong_span(group, position - 1..position, vec![block.get()]),
+        };
+        let states = (self.position..).zip(&blocks).map(state).collect();
+        let accepted = (self.len() - self.position) as usize;
+        self.tables[group].state = Some(blocks.remove(accepted));
+        self.unpicked_states.append(&mut blocks);
+        Work::ComputeDraftStates(DraftStates { states, accepted })
+    }
+
+    fn take_snapshots(&mut self, pool: &mut Pool, end: u32, work: &mut Vec<Work>) -> Vec<Snapshot> {
+        let mut taken = Vec::new();
+        for group in 0..self.tables.len() {
+            for position in self.boundaries(&self.tables[group], end) {
+                let Some(block) = pool.allocate() else { break };
+                work.push(Work::Compute(self.span(
+                    group,
+                    position - 1..position,
+                    vec![block.get()],
+                )));
+                taken.push(Snapshot::new(GroupId::new(group as u32), block, position));
+                self.snapshots.push((group, position, block));
+            }
+        }
         taken
     }
 
@@ -308,31 +332,22 @@ impl Sequence {
             }
             pool.release(block);
         }
-        let size = self.block_size;
-        let mut tables = std::mem::take(&mut self.tables);
-        for (group, table) in
-            tables.iter_mut().enumerate().filter(|(_, table)| !table.is_recurrent())
-        {
-            let whole = (self.position / size) as usize;
-            for place in (table.cached..whole)
-                .filter(|place| prefix_caching && *place as u32 * size >= table.valid_from)
-            {
-                if let Some(block) = table.blocks[place] {
-                    pool.cache(block, (group, self.tokens.kv_hash((place as u32 + 1) * size)));
+        for block in self.unpicked_states.drain(..) {
+            pool.release(block);
+        }
+        for (group, table) in self.tables.iter_mut().enumerate().filter(|(_, it)| !it.has_state()) {
+            if prefix_caching {
+                for (place, block) in table.take_full_blocks(self.position) {
+                    pool.cache(block, (group, self.tokens.kv_hash((place + 1) * self.block_size)));
                 }
             }
-            let first_live = (table.attended(self.position).start / size) as usize;
-            for block in
-                table.blocks[table.first_live..first_live].iter_mut().filter_map(Option::take)
-            {
+            for block in table.take_passed_blocks(self.position) {
                 pool.release(block);
             }
-            (table.cached, table.first_live) = (whole, first_live);
         }
-        self.tables = tables;
     }
 
-    /// The running recurrent states, which are final once the request finishes.
+    /// The running recurrent states and rings, which are final once the request finishes.
     pub(super) fn final_states(&self) -> Vec<Snapshot> {
         let states = (0..).zip(&self.tables).filter_map(|(group, table)| {
             Some(Snapshot::new(GroupId::new(group), table.state?, self.position))
@@ -342,45 +357,32 @@ impl Sequence {
 
     /// Frees every block, tail first.
     pub(super) fn release(&mut self, pool: &mut Pool) {
-        for table in &mut self.tables {
-            let old = std::mem::replace(table, Table::new(table.rule));
-            for block in old.blocks.into_iter().rev().flatten().chain(old.state) {
-                pool.release(block);
-            }
-        }
-        for (_, _, block) in self.snapshots.drain(..) {
+        let snapshots = self.snapshots.drain(..).map(|(_, _, block)| block);
+        let in_tables = self.tables.iter_mut().flat_map(Table::clear);
+        for block in in_tables.chain(snapshots).chain(self.unpicked_states.drain(..)) {
             pool.release(block);
         }
         self.checks.clear();
         self.position = 0;
     }
 
-    /// The logical block boundaries at which a step up to `end` takes snapshots.
-    fn boundaries(&self, end: u32) -> impl Iterator<Item = u32> + use<> {
+    /// The logical block boundaries at which a step up to `end` takes snapshots of `table`'s state.
+    fn boundaries(&self, table: &Table, end: u32) -> impl Iterator<Item = u32> + use<> {
         let (size, sparse) = (self.block_size, self.sparse_snapshots);
-        let reached = (self.position / size + 1..=end / size).map(move |blocks| blocks * size);
+        let last = if table.takes_snapshots() { end / size } else { 0 };
+        let reached = (self.position / size + 1..=last).map(move |blocks| blocks * size);
         reached.filter(move |boundary| !sparse || *boundary == end)
     }
 
-    fn places(&self, tokens: &Range<u32>) -> Range<u32> {
-        if tokens.is_empty() {
-            0..0
-        } else {
-            tokens.start / self.block_size..tokens.end.div_ceil(self.block_size)
-        }
-    }
-
-    fn attended_in(&self, group: usize, place: u32) -> Range<u32> {
-        let attended = self.tables[group].attended(self.position);
-        attended.start.max(place * self.block_size)..attended.end.min((place + 1) * self.block_size)
-    }
-
     fn span(&self, group: usize, tokens: Range<u32>, blocks: Vec<u32>) -> Span {
-        Span {
-            group,
-            first_token: tokens.start,
-            hashes: tokens.map(|token| self.tokens.kv_hash(token + 1)).collect(),
-            blocks,
-        }
+        let hashes = (tokens.start..=tokens.end).map(|token| self.tokens.hash(token + 1));
+        Span { group, first_token: tokens.start, hashes: hashes.collect(), blocks }
+    }
+
+    /// The span of rejected drafts, whose KV is that of no prefix of the request.
+    fn wrong_span(&self, group: usize, tokens: Range<u32>, blocks: Vec<u32>) -> Span {
+        let so_far = self.tokens.hash(self.position);
+        let hashes = (tokens.start..=tokens.end).map(|token| mix(!so_far ^ u64::from(token)));
+        Span { group, first_token: tokens.start, hashes: hashes.collect(), blocks }
     }
 }

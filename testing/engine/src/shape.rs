@@ -1,132 +1,27 @@
 //! Derives an engine's cache from the model and the settings: groups, block sizes and each rank's
 //! layers.
 
-use std::ops::Range;
-
 use kvrelay::config::Bounded;
 use kvrelay::geometry::CacheLayout;
 use kvrelay::{
     CacheIdentity, CacheSpec, Dtype, FailurePolicy, Group, MAX_TOKENS, Result, Retention, ensure,
-    error,
 };
-use kvrelay_testing_model::{Heads, LayerKind, Model};
+use kvrelay_testing_model::{LayerKind, Model};
 
+use super::content::Content;
+use super::groups::{CacheGroup, ModelLayer, group_layers};
 use super::pool_layout::PoolLayout;
 use crate::config::{EngineConfig, Layout};
 
-pub(super) const CONV_ELEMENT: u64 = 2;
-pub(super) const TEMPORAL_ELEMENT: u64 = 4;
 const MAX_BLOCKS: u64 = 1 << 26;
-
-/// The heads of one tensor that a rank holds, each `width` elements wide.
-#[derive(Clone, Debug)]
-pub(super) struct LocalHeads {
-    pub(super) held: Range<u64>,
-    pub(super) width: u64,
-}
-
-impl LocalHeads {
-    fn new(key: &str, total: Heads, width: u64, rank: u64, tp: u64) -> Result<Self> {
-        let total = total.get();
-        ensure!(
-            total.is_multiple_of(tp) || tp.is_multiple_of(total),
-            Config,
-            "{key} is {total} and tp is {tp}, and neither divides the other"
-        );
-        let first = rank * total / tp;
-        Ok(Self { held: first..first + total.div_ceil(tp), width })
-    }
-
-    pub(super) fn count(&self) -> u64 {
-        self.held.end - self.held.start
-    }
-
-    pub(super) fn elements(&self) -> u64 {
-        self.count() * self.width
-    }
-}
-
-/// What one rank keeps of one layer.
-#[derive(Clone, Debug)]
-pub(super) enum Content {
-    Attention { heads: LocalHeads, element: u64 },
-    Latent { state_bytes: u64, tokens_per_state: u64, align: u64 },
-    State { conv: [LocalHeads; 3], rows: u64, temporal: LocalHeads },
-}
-
-impl Content {
-    fn new(kind: &LayerKind, dtype: Dtype, rank: u64, tp: u64) -> Result<Self> {
-        let heads = |key, total, width| LocalHeads::new(key, total, width, rank, tp);
-        Ok(match kind {
-            LayerKind::Attention(layer) => Self::Attention {
-                heads: heads("kv_heads", layer.kv_heads, layer.head_dim.get())?,
-                element: dtype.bytes(),
-            },
-            LayerKind::Mla(layer) => Self::Latent {
-                state_bytes: layer.state_bytes.get(),
-                tokens_per_state: layer.tokens_per_state.get(),
-                align: layer.page_align.get(),
-            },
-            LayerKind::Ring(_) => return Err(error!(Config, "cannot run a ring")),
-            LayerKind::Mamba2(layer) => {
-                let group = heads("groups", layer.groups, layer.state_size.get())?;
-                Self::State {
-                    conv: [
-                        heads("heads", layer.heads, layer.head_dim.get())?,
-                        group.clone(),
-                        group,
-                    ],
-                    rows: layer.conv_kernel.get() - 1,
-                    temporal: heads(
-                        "heads",
-                        layer.heads,
-                        layer.head_dim.get() * layer.state_size.get(),
-                    )?,
-                }
-            }
-            LayerKind::Gdn(layer) => {
-                let key = heads("key_heads", layer.key_heads, layer.key_dim.get())?;
-                Self::State {
-                    conv: [
-                        key.clone(),
-                        key,
-                        heads("value_heads", layer.value_heads, layer.value_dim.get())?,
-                    ],
-                    rows: layer.conv_kernel.get() - 1,
-                    temporal: heads(
-                        "value_heads",
-                        layer.value_heads,
-                        layer.key_dim.get() * layer.value_dim.get(),
-                    )?,
-                }
-            }
-        })
-    }
-
-    /// The bytes of one kernel block of `tokens` tokens, or of one state.
-    pub(super) fn page_bytes(&self, tokens: u64) -> u64 {
-        match self {
-            Self::Attention { heads, element } => tokens * 2 * heads.elements() * element,
-            Self::Latent { state_bytes, tokens_per_state, align } => {
-                (tokens.div_ceil(*tokens_per_state) * state_bytes).next_multiple_of(*align)
-            }
-            Self::State { conv, rows, temporal } => {
-                conv.iter().map(LocalHeads::elements).sum::<u64>() * rows * CONV_ELEMENT
-                    + temporal.elements() * TEMPORAL_ELEMENT
-            }
-        }
-    }
-
-    pub(super) fn is_state(&self) -> bool {
-        matches!(self, Self::State { .. })
-    }
-}
 
 /// One layer on one rank.
 #[derive(Clone, Debug)]
 pub(super) struct LocalLayer {
     pub(super) index: usize,
     pub(super) group: usize,
+    /// The rank's place among those that divide the layer's tokens.
+    pub(super) dcp_rank: u32,
     pub(super) content: Content,
 }
 
@@ -149,18 +44,17 @@ pub struct CacheShape {
     pub dtype: Dtype,
     /// The version of the weights.
     pub weights: u32,
-    /// Whether the engine has a drafter, which makes a token's KV depend on the next token too.
-    pub drafter: bool,
     /// Takes a snapshot of recurrent state only where a step ends on a block boundary, instead of
     /// at every boundary.
     pub sparse_snapshots: bool,
     /// What happens to a request whose load fails, unless the stack's config says.
     pub failure_policy: FailurePolicy,
-    /// The retention rule of each cache group. Layers with the same rule share a group.
-    pub rules: Vec<Retention>,
+    pub(super) groups: Vec<CacheGroup>,
+    pub(super) layers: Vec<ModelLayer>,
     /// Tokens in a kernel block.
     pub kernel_block: u32,
-    /// Tokens in a logical block, which is larger where it must hold a recurrent state.
+    /// Tokens in a logical block. It is larger than a kernel block where it must hold a recurrent
+    /// state, and under context parallelism it has a page on each of `dcp` ranks.
     pub logical_block: u32,
     /// Logical blocks in the pool.
     pub num_blocks: u32,
@@ -171,31 +65,29 @@ pub struct CacheShape {
 impl CacheShape {
     /// Fails if the settings do not fit the model, or the pool does not fit `demand`.
     pub fn new(model: &Model, config: &EngineConfig, demand: PoolDemand) -> Result<Self> {
+        let model = model.for_engine(config.kv_cache_dtype, config.mamba_ssm_cache_dtype)?;
         let (layers, pp) = (model.layers.len() as u64, config.pp.get());
         ensure!(pp <= layers, Config, "pp is {pp}, and the model has {layers} layers");
+        let (groups, layers) = group_layers(&model, config)?;
         let scattered = matches!(config.layout, Layout::Lhbnc | Layout::Bhlnc);
+        let is_opaque_attention =
+            |layer: &ModelLayer| layer.is_opaque && matches!(layer.kind, LayerKind::Attention(_));
         ensure!(
-            !(config.opaque_pages && scattered),
+            !(scattered && (config.opaque_pages || layers.iter().any(is_opaque_attention))),
             Config,
-            "opaque_pages needs a layout whose pages are one run of bytes, and LHBNC and BHLNC are not"
+            "{} needs a layout whose pages are one run of bytes, and LHBNC and BHLNC are not",
+            if config.opaque_pages { "opaque_pages" } else { "opaque_layers" }
         );
-        let mut rules = Vec::new();
-        for rule in model.layers.iter().map(LayerKind::retention) {
-            if !rules.contains(&rule) {
-                rules.push(rule);
-            }
-        }
-        let (dtype, kernel_block) =
-            (config.kv_cache_dtype.unwrap_or(model.dtype).into(), config.block_size.get_u32());
+        let (dtype, kernel_block) = (model.dtype.into(), config.block_size.get_u32());
         let mut shape = Self {
             config: config.clone(),
-            model: model.clone(),
+            model,
             dtype,
             weights: 0,
-            drafter: false,
             sparse_snapshots: false,
             failure_policy: FailurePolicy::default(),
-            rules,
+            groups,
+            layers,
             kernel_block,
             logical_block: kernel_block,
             num_blocks: 0,
@@ -207,43 +99,77 @@ impl CacheShape {
         Ok(shape)
     }
 
+    /// The retention rule of each cache group.
+    pub fn rules(&self) -> Vec<Retention> {
+        self.groups.iter().map(|group| group.rule).collect()
+    }
+
+    /// Whether the model has a drafter, whose KV for a token depends on the next token too.
+    pub fn has_drafter(&self) -> bool {
+        self.model.drafter.is_some()
+    }
+
+    /// Whether any layer's pages are described as opaque.
+    pub fn has_opaque_layers(&self) -> bool {
+        self.layers.iter().any(|layer| layer.is_opaque)
+    }
+
+    /// The most tokens that a step drafts for one request.
+    pub(super) fn speculative_tokens(&self) -> u32 {
+        self.model.drafter.as_ref().map_or(0, |drafter| drafter.speculative_tokens.get_u32())
+    }
+
     /// The most blocks that a request of `tokens` tokens can have used by its end.
     pub fn blocks_for(&self, tokens: u32) -> u64 {
-        self.rules.len() as u64 * u64::from(tokens.div_ceil(self.logical_block) + 2)
+        let blocks = |group: &CacheGroup| {
+            let drafts =
+                if group.rule == Retention::Recurrent { self.speculative_tokens() } else { 0 };
+            u64::from(tokens.div_ceil(self.logical_block) + 2 + drafts)
+        };
+        self.groups.iter().map(blocks).sum()
     }
 
     /// The bytes of one block of every group, on all ranks.
     pub fn block_bytes(&self) -> Result<u64> {
-        let kernels = u64::from(self.logical_block / self.kernel_block);
         let bytes = |layer: LocalLayer| {
-            let pages = if layer.content.is_state() { 1 } else { kernels };
-            pages * layer.content.page_bytes(self.kernel_block.into())
+            self.pages_in_a_block(&layer) * layer.content.page_bytes(self.kernel_block.into())
         };
         (0..self.ranks())
-            .map(|rank| Ok(self.layers(rank)?.into_iter().map(bytes).sum::<u64>()))
+            .map(|rank| Ok(self.layers_on(rank)?.into_iter().map(bytes).sum::<u64>()))
             .sum()
     }
 
-    /// The smallest multiple of the kernel block whose attention page covers the state page.
+    /// How many kernel pages of one logical block a rank has for `layer`.
+    pub(super) fn pages_in_a_block(&self, layer: &LocalLayer) -> u64 {
+        let kernels = self.logical_block / self.groups[layer.group].dcp / self.kernel_block;
+        if layer.content.has_tokens() { kernels.into() } else { 1 }
+    }
+
+    /// On each of the `dcp` ranks, the smallest multiple of the kernel block whose attention page
+    /// covers the state page.
     fn find_logical_block(&self) -> Result<u32> {
-        let contents = (0..self.model.layers.len())
+        let contents = (0..self.layers.len())
             .map(|index| self.content(index, 0))
             .collect::<Result<Vec<_>>>()?;
-        let largest = |state: bool| {
-            contents
-                .iter()
-                .filter(|content| content.is_state() == state)
-                .map(|content| content.page_bytes(self.kernel_block.into()))
-                .max()
+        let largest = |wanted: fn(&Content) -> bool| {
+            let pages = contents.iter().filter(|content| wanted(content));
+            pages.map(|content| content.page_bytes(self.kernel_block.into())).max()
         };
-        let kernels = largest(true)
-            .zip(largest(false))
+        let kernels = largest(|content| matches!(content, Content::State(_)))
+            .zip(largest(Content::has_tokens))
             .map_or(1, |(state, attention)| state.div_ceil(attention));
-        let tokens = kernels.saturating_mul(self.kernel_block.into());
+        let on_a_rank = kernels.saturating_mul(self.kernel_block.into());
+        let tokens = on_a_rank.saturating_mul(self.config.dcp.get());
         ensure!(
             tokens <= MAX_TOKENS.into(),
             Config,
             "a block would need {tokens} tokens to cover the recurrent state, and the most is {MAX_TOKENS}"
+        );
+        let interleave = self.config.cp_interleave.get();
+        ensure!(
+            self.config.dcp.get() == 1 || on_a_rank.is_multiple_of(interleave),
+            Config,
+            "cp_interleave is {interleave}, which does not divide a rank's block of {on_a_rank} tokens"
         );
         Ok(tokens as u32)
     }
@@ -252,14 +178,21 @@ impl CacheShape {
         let blocks = |tokens: u64| tokens.div_ceil(self.logical_block.into());
         let (whole, step) =
             (blocks(demand.longest_request.into()), self.config.max_step_tokens.get());
-        let at_once = |rule: &Retention| match rule {
-            // Twice the window, for the tail that a handoff keeps.
-            Retention::Window(window) => whole.min(blocks(2 * u64::from(*window) + step) + 3),
+        // Twice the window, for the tail that a handoff keeps.
+        let window = |tokens: u32| blocks(2 * u64::from(tokens) + step) + 3;
+        let at_once = |group: &CacheGroup| match group.rule {
+            Retention::Window(tokens) | Retention::ChunkedLocal(tokens) => {
+                whole.min(window(tokens))
+            }
+            Retention::SinkWindow { sinks, window: tokens } => {
+                whole.min(blocks(sinks.into()) + window(tokens))
+            }
             // The running state, the one that it resumed from, and a step's snapshots.
             Retention::Recurrent => 2 + whole.min(blocks(step)),
+            Retention::Ring(_) => 1,
             _ => whole,
         };
-        let least: u64 = self.rules.iter().map(at_once).sum();
+        let least: u64 = self.groups.iter().map(at_once).sum();
         // Half of the pool may be held for saves.
         let ample = 2 * demand.concurrency * self.request_blocks;
         let num_blocks = self.config.num_blocks.map_or(ample, Bounded::get);
@@ -278,7 +211,8 @@ impl CacheShape {
     }
 
     fn content(&self, layer: usize, tp_rank: u64) -> Result<Content> {
-        Content::new(&self.model.layers[layer], self.dtype, tp_rank, self.config.tp.get())
+        let (kind, place) = (&self.layers[layer].kind, (tp_rank, self.config.tp.get()));
+        Content::new(kind, self.dtype, place, self.speculative_tokens())
             .map_err(|error| error.context(format_args!("layer {layer}")))
     }
 
@@ -292,52 +226,57 @@ impl CacheShape {
         rank % self.config.tp.get_u32()
     }
 
-    pub(super) fn layers(&self, rank: u32) -> Result<Vec<LocalLayer>> {
+    pub(super) fn dcp_rank(&self, rank: u32) -> u32 {
+        self.tp_rank(rank) % self.config.dcp.get_u32()
+    }
+
+    /// The layers of a rank's pipeline stage. As in vLLM, the last stage has the drafter.
+    pub(super) fn layers_on(&self, rank: u32) -> Result<Vec<LocalLayer>> {
         let (total, pp) = (self.model.layers.len(), self.config.pp.get() as usize);
         let stage = (rank / self.config.tp.get_u32()) as usize;
+        let end = if stage + 1 == pp { self.layers.len() } else { (stage + 1) * total / pp };
         let layer = |index: usize| {
-            let rule = self.model.layers[index].retention();
-            let group = self
-                .rules
-                .iter()
-                .position(|each| *each == rule)
-                .ok_or_else(|| error!(Misuse, "layer {index} has no group"))?;
+            let group = self.layers[index].group;
             Ok(LocalLayer {
                 index,
                 group,
+                dcp_rank: self.dcp_rank(rank) % self.groups[group].dcp,
                 content: self.content(index, self.tp_rank(rank).into())?,
             })
         };
-        (stage * total / pp..(stage + 1) * total / pp).map(layer).collect()
+        (stage * total / pp..end).map(layer).collect()
     }
 
-    pub(super) fn is_opaque(&self, rule: Retention) -> bool {
-        self.config.opaque_pages
-            && self
-                .model
-                .layers
-                .iter()
-                .any(|layer| matches!(layer, LayerKind::Attention(_)) && layer.retention() == rule)
+    /// Whether the group has an opaque layer, so that its loads start at whole kernel blocks.
+    pub(super) fn is_opaque(&self, group: usize) -> bool {
+        self.layers.iter().any(|layer| layer.group == group && layer.is_opaque)
     }
 
     /// The cache's identity and groups, as kvrelay takes them.
     pub fn spec(&self) -> Result<CacheSpec> {
-        let group = |rule: &Retention| match Group::new(*rule, self.logical_block, self.num_blocks)
-        {
-            group if group.is_recurrent() => group,
-            group if self.is_opaque(*rule) => {
-                group.with_kernel_blocks(self.kernel_block).with_opaque_pages()
-            }
-            group => group.with_kernel_blocks(self.kernel_block),
+        let group = |index: usize| {
+            let CacheGroup { rule, dcp } = self.groups[index];
+            let group = match rule {
+                Retention::Recurrent => {
+                    return Group::new(rule, self.logical_block, self.num_blocks);
+                }
+                Retention::Ring(period) => return Group::new(rule, period, self.num_blocks),
+                _ => Group::new(rule, self.logical_block / dcp, self.num_blocks)
+                    .with_kernel_blocks(self.kernel_block)
+                    .with_context_parallel(dcp, self.config.cp_interleave.get_u32()),
+            };
+            // `opaque_layers` marks only the parts, and leaves the rest to kvrelay.
+            let is_marked = self.config.opaque_pages && self.is_opaque(index);
+            if is_marked { group.with_opaque_pages() } else { group }
         };
         let mut identity = CacheIdentity::new(&self.model.name, self.dtype);
         if self.weights > 0 {
             identity = identity.weights_version(self.weights.to_string());
         }
-        if self.drafter {
+        if self.has_drafter() {
             identity = identity.drafter("drafter", 1, 0);
         }
-        CacheSpec::new(identity, self.rules.iter().map(group).collect::<Vec<_>>())
+        CacheSpec::new(identity, (0..self.groups.len()).map(group).collect::<Vec<_>>())
     }
 
     /// Describes every rank, and allocates nothing.

@@ -7,7 +7,7 @@ use crate::mix::mix;
 #[derive(Debug)]
 pub(super) struct TokenHashes {
     prompt: PromptSpec,
-    /// Whether a token's KV depends on the next token too, as with a drafter.
+    /// Whether some layer's KV for a token depends on the next token too, as a draft layer's does.
     looks_ahead: bool,
     /// `hashes[n]` is the hash of the first `n` tokens.
     hashes: Vec<u64>,
@@ -19,11 +19,12 @@ impl TokenHashes {
         // The store's compatibility test keeps KV that was made from this string. So the string
         // must not change for a request with no weights version, drafter or adapter.
         let mut identity = format!("{:?}", (&shape.model.name, shape.dtype, &prompt.salt));
-        if shape.weights > 0 || shape.drafter || prompt.adapter.is_some() {
-            identity += &format!("{:?}", (shape.weights, shape.drafter, &prompt.adapter));
+        let looks_ahead = shape.has_drafter();
+        if shape.weights > 0 || looks_ahead || prompt.adapter.is_some() {
+            identity += &format!("{:?}", (shape.weights, looks_ahead, &prompt.adapter));
         }
         let root = identity.bytes().fold(0, |hash, byte| mix(hash ^ u64::from(byte)));
-        let mut text = Self { prompt, looks_ahead: shape.drafter, hashes: vec![root] };
+        let mut text = Self { prompt, looks_ahead, hashes: vec![root] };
         text.hashes.reserve(tokens.len());
         for token in &tokens {
             text.push(*token);
@@ -58,10 +59,19 @@ impl TokenHashes {
         (self.hashes[self.len() as usize] >> 47) as u32
     }
 
+    /// The hash of the first `tokens` tokens. The last may be the one that is yet to be sampled.
+    pub(super) fn hash(&self, tokens: u32) -> u64 {
+        self.hashes.get(tokens as usize).copied().unwrap_or_else(|| self.hash_with(self.predict()))
+    }
+
     /// The hash of all that the KV of the first `tokens` tokens depends on.
     pub(super) fn kv_hash(&self, tokens: u32) -> u64 {
-        let known = self.hashes.get(tokens as usize + usize::from(self.looks_ahead)).copied();
-        known.unwrap_or_else(|| self.hash_with(self.predict()))
+        self.hash(tokens + u32::from(self.looks_ahead))
+    }
+
+    /// Whether the drafter guesses the next token, which it does three times in four.
+    pub(super) fn next_is_guessed(&self) -> bool {
+        !mix(self.hash(self.len())).is_multiple_of(4)
     }
 
     /// Appends the token that the "model" predicts.

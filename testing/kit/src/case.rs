@@ -244,12 +244,10 @@ impl Case {
         capabilities: &Capabilities,
         events: fn(&mut Script),
     ) -> Result<Result<Script, String>> {
-        let shape = setup.shape(Side::Decode, "any", 1)?;
-        if !caches::is_served(&shape, capabilities) {
-            return Ok(Err(
-                "the connector handles one full-attention group, and this case has more".to_owned(),
-            ));
+        if let Some(reason) = caches::why_not_served(setup, capabilities)? {
+            return Ok(Err(reason));
         }
+        let shape = setup.shape(Side::Decode, "any", 1)?;
         let mut script = Script::new(capabilities, &shape, &kit.subject.origin, kit.seed)?;
         for path in self.paths.iter().filter(|path| path.is_promised(capabilities)) {
             script.path = *path;

@@ -78,7 +78,8 @@ impl Script {
     ) -> Result<Self> {
         let token_bytes = shape.block_bytes()?.div_ceil(shape.logical_block.into());
         let chunks = [capabilities.chunk(), capabilities.shared_chunk()].into_iter().flatten();
-        let snapshots = shape.rules.contains(&Retention::Recurrent).then_some(shape.logical_block);
+        let snapshots =
+            shape.rules().contains(&Retention::Recurrent).then_some(shape.logical_block);
         let multiple =
             |step: u64, size: u32| num_integer::lcm(step, size.into()).min(LONGEST_REQUEST.into());
         let step = chunks.chain(snapshots).fold(1, multiple) as u32;

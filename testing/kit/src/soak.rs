@@ -47,16 +47,21 @@ impl Kit {
         self.check_seed()?;
         let (capabilities, progress) = (self.subject.capabilities()?, Arc::new(progress));
         let mut setups = Vec::new();
-        for (place, setup) in caches::matrix().into_iter().enumerate() {
-            if caches::is_served(&setup.shape(Side::Decode, "any", 1)?, &capabilities) {
-                setups.push(vary(setup, place));
+        let matrix =
+            caches::matrix().into_iter().enumerate().map(|(place, setup)| reshard(setup, place));
+        let declared =
+            caches::context_parallel().into_iter().chain(caches::chunks_sinks_and_rings());
+        for (place, setup) in matrix.chain(declared).enumerate() {
+            let setup = vary(setup, place);
+            if caches::why_not_served(&setup, &capabilities)?.is_none() {
+                setups.push(setup);
             }
         }
         let (share, mut soak) = (requests.div_ceil(setups.len() as u64), Soak::default());
         for (place, setup) in (0..).zip(setups) {
             let (shape, seed) = (
                 setup.shape(Side::Decode, "any", 1)?,
-                self.seed.wrapping_mul(8).wrapping_add(place),
+                self.seed.wrapping_mul(16).wrapping_add(place),
             );
             let mut traffic =
                 Script::new(&capabilities, &shape, &self.subject.origin, seed)?.traffic();
@@ -91,14 +96,20 @@ impl Kit {
     }
 }
 
-/// Spreads the placements, short steps, short loads, a prefix cache and unequal engines over the
-/// matrix.
+/// Spreads the placements, short steps, short loads, a prefix cache and a drafter over the setups.
 fn vary(setup: Setup, place: usize) -> Setup {
-    let setup =
-        setup.changed(|setup| setup.placement = StackPlacement::ALL[(place + place / 4) % 4]);
-    // The caches of one group are at places 0, 3, 4 and 7: one dense and one MLA accept them.
-    let setup = setup.changed(|setup| setup.short_loads = (2..6).contains(&place));
-    let setup = setup.with(json!({"max_step_tokens": 100, "prefix_caching": place % 2 == 1}));
+    let setup = setup.changed(|setup| {
+        setup.placement = StackPlacement::ALL[(place + place / 4) % 4];
+        // The matrix has caches of one group at places 0, 3, 4 and 7, so one dense and one MLA
+        // accept short loads.
+        setup.short_loads = (2..6).contains(&(place % 8));
+        setup.drafter = place % 5 == 1;
+    });
+    setup.with(json!({"max_step_tokens": 100, "prefix_caching": place % 2 == 1}))
+}
+
+/// Makes the engines unequal in a third of the matrix.
+fn reshard(setup: Setup, place: usize) -> Setup {
     if place.is_multiple_of(3) {
         setup.on(Side::Decode, json!({"tp": 1, "block_size": 32, "layout": "LBNHC"}))
     } else {

@@ -138,7 +138,10 @@ impl Connector for OverStore {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities::default().shares_chunks_of(STORE_CHUNK)
+        Capabilities::default()
+            .shares_chunks_of(STORE_CHUNK)
+            .context_parallel()
+            .chunks_sinks_and_rings()
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

@@ -152,10 +152,17 @@ impl LayerKind {
     /// Which earlier tokens the layer needs in order to compute the next one.
     pub fn retention(&self) -> Retention {
         match self {
+            Self::Attention(AttentionLayer { chunk: Some(chunk), .. }) => {
+                Retention::ChunkedLocal(chunk.get_u32())
+            }
+            Self::Attention(AttentionLayer {
+                window: Some(window), sinks: Some(sinks), ..
+            }) => Retention::SinkWindow { sinks: sinks.get_u32(), window: window.get_u32() },
             Self::Attention(AttentionLayer { window, .. }) | Self::Mla(MlaLayer { window, .. }) => {
                 window.map_or(Retention::Full, |window| Retention::Window(window.get_u32()))
             }
-            Self::Mamba2(_) | Self::Gdn(_) | Self::Ring(_) => Retention::Recurrent,
+            Self::Mamba2(_) | Self::Gdn(_) => Retention::Recurrent,
+            Self::Ring(ring) => Retention::Ring(ring.period.get_u32()),
         }
     }
 

@@ -29,13 +29,15 @@ impl CheckedEngine {
     }
 
     fn summary(&self) -> EngineSummary {
-        let shape = &self.shape;
+        let (shape, dcp) = (&self.shape, self.shape.config.dcp.get_u32());
         EngineSummary {
             tp: shape.config.tp.get_u32(),
             pp: shape.config.pp.get_u32(),
+            dcp,
+            cp_interleave: shape.config.cp_interleave.get_u32(),
             block_size: shape.kernel_block,
             logical_block_size: shape.logical_block,
-            kernel_blocks_per_logical: shape.logical_block / shape.kernel_block,
+            kernel_blocks_per_logical: shape.logical_block / dcp / shape.kernel_block,
             groups: self
                 .layout
                 .spec()
@@ -151,11 +153,15 @@ pub struct EngineSummary {
     pub tp: u32,
     /// Pipeline stages.
     pub pp: u32,
+    /// How many ranks divide a request's tokens among them.
+    pub dcp: u32,
+    /// How many consecutive tokens go to one of those ranks.
+    pub cp_interleave: u32,
     /// Tokens in a kernel block.
     pub block_size: u32,
-    /// Tokens in a logical block.
+    /// Tokens in a logical block, on all `dcp` ranks together.
     pub logical_block_size: u32,
-    /// The ratio of the two.
+    /// Kernel blocks in one rank's share of a logical block.
     pub kernel_blocks_per_logical: u32,
     /// Each cache group's retention rule, in words.
     pub groups: Vec<String>,
@@ -289,9 +295,10 @@ fn summarise(routes: &[Route], cache: &CacheSpec, resume: u32) -> RankRead {
     }
     shards.sort_by_key(|read| read.layers[0].start);
 
+    let needs = cache.needs(resume);
     let costs: Vec<_> = routes
         .iter()
-        .filter_map(|route| Some((route, cache.group(route.group())?.needs(resume))))
+        .flat_map(|route| needs.group(route.group()).iter().map(move |tokens| (route, tokens)))
         .flat_map(|(route, tokens)| route.legs(tokens).map(move |leg| route.cost(&leg)))
         .collect();
     RankRead {

@@ -71,6 +71,28 @@ fn aborts_and_a_tight_pool_give_no_finding_on_any_kind_of_cache() {
 }
 
 #[test]
+fn drafts_split_tokens_chunks_sinks_and_rings_give_no_finding() {
+    let one_head =
+        |key: &str, tokens| json!({"kind": "attention", "kv_heads": 1, "head_dim": 8, key: tokens});
+    let (full, mut sinks) = (one_head("count", 1), one_head("window", 9));
+    sinks["sinks"] = 4.into();
+    let ring = json!({"kind": "ring", "period": 4, "state_bytes": 8});
+    let drafter = json!({"layers": [attention(None)], "speculative_tokens": 3});
+    for (layers, drafter) in [
+        (vec![full.clone(), one_head("chunk", 40), sinks, ring], Value::Null),
+        (vec![full, attention(Some(40)), mamba()], drafter),
+    ] {
+        for (dcp, blocks) in [(1, 70), (2, 40)] {
+            let mut decode = engine(blocks, checker());
+            (decode["dcp"], decode["prefix_caching"]) = (dcp.into(), false.into());
+            let model = json!({"name": "m", "layers": layers, "drafter": drafter});
+            let report = press(json!({"model": model, "decode": decode}), dcp);
+            assert!(report.counter("loaded_blocks_compared") > 0, "{report:#?}");
+        }
+    }
+}
+
+#[test]
 fn a_cache_with_no_full_attention_gives_no_finding() {
     for layer in [attention(Some(40)), mamba()] {
         let mut decode = engine(24, checker());

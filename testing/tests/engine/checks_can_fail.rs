@@ -64,6 +64,37 @@ fn a_network_that_moves_nothing_gives_wrong_bytes() {
 }
 
 #[test]
+fn each_rank_misses_its_own_tokens_of_every_kind_of_layer() {
+    let attention = |keys: Value| {
+        let mut layer = json!({"kind": "attention", "kv_heads": 1, "head_dim": 16});
+        layer.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+        layer
+    };
+    let ring = json!({"kind": "ring", "period": 4, "state_bytes": 100});
+    for (layer, drafter, bytes) in [
+        (attention(json!({})), Value::Null, 37 * TOKEN_BYTES),
+        (attention(json!({"chunk": 16})), Value::Null, 5 * TOKEN_BYTES),
+        (attention(json!({"window": 8, "sinks": 3})), Value::Null, (3 + 7) * TOKEN_BYTES),
+        // A ring is whole on both ranks.
+        (ring, Value::Null, 2 * 400),
+        (
+            attention(json!({"window": 1})),
+            json!({"layers": [attention(json!({}))]}),
+            37 * TOKEN_BYTES,
+        ),
+    ] {
+        let engine =
+            json!({"tp": 2, "dcp": 2, "kv_transfer_config": connector("IdleConnector", json!({}))});
+        let report = run(json!({
+            "model": {"name": "m", "layers": [layer], "drafter": drafter},
+            "prefill": engine, "decode": engine, "workload": {"requests": [{"prompt_tokens": 38}]},
+        }));
+        assert_eq!(report.bytes_verified, bytes, "{layer}");
+        assert!(report.bytes_wrong > bytes * 97 / 100, "{layer}: {report:#?}");
+    }
+}
+
+#[test]
 fn a_prefiller_that_hands_nothing_off_is_counted() {
     let engine = json!({"kv_transfer_config": map_tier(None)});
     let report = run(

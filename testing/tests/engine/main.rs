@@ -1,6 +1,7 @@
 //! The reference engine, with its replicas as threads so that tests can bring their own connectors.
 
 mod checks_can_fail;
+mod drafters;
 mod idle_transport;
 mod map_tier;
 mod offload;

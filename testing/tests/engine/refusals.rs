@@ -62,3 +62,28 @@ fn a_budget_that_is_wrong_for_this_cache_or_machine_is_refused_with_its_path() {
         assert!(error.contains(path) && error.contains(cause), "{error}");
     }
 }
+
+#[test]
+fn context_parallelism_and_opaque_layers_that_do_not_fit_are_refused() {
+    let compressed =
+        json!({"name": "m", "layers": [{"kind": "mla", "state_bytes": 8, "tokens_per_state": 4}]});
+    for (model, decode, cause) in [
+        (dense(), json!({"tp": 4, "dcp": 3}), "dcp is 3, which does not divide tp 4"),
+        (dense(), json!({"tp": 4, "dcp": 4}), "does not divide the 2 ranks that hold each KV head"),
+        (dense(), json!({"tp": 4, "dcp": 2, "cp_interleave": 32}), "cp_interleave is 32"),
+        (compressed, json!({"tp": 2, "dcp": 2}), "tokens_per_state"),
+        (hybrid(), json!({"opaque_layers": [2]}), "no attention or mla layer 2"),
+        (dense(), json!({"opaque_layers": [0], "layout": "LHBNC"}), "opaque_layers needs a layout"),
+    ] {
+        let error = refusal(model, Value::Null, decode);
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_connector_that_has_not_declared_context_parallelism_is_named() {
+    let config = stack([connector("TcpConnector", json!({})), connector("MapTier", json!({}))]);
+    let error =
+        refusal(dense(), Value::Null, json!({"tp": 4, "dcp": 2, "kv_transfer_config": config}));
+    assert!(error.contains("MapTier: ") && error.contains("context parallel"), "{error}");
+}

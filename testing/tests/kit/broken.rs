@@ -10,7 +10,7 @@ use crate::host_tier::Flaw::*;
 use crate::map_store::Flaw::*;
 use crate::shared_memory::Flaw::*;
 use crate::wrapper::Flaw::*;
-use crate::{dense_tier_by_name, handoff, store, tier, transport};
+use crate::{dense_tier_by_name, handoff, store, tier, tier_for_all_caches, transport};
 
 /// Short, because a leak or a hang shows only when the kit's patience ends, and shrinking the
 /// events takes as long again.
@@ -65,8 +65,14 @@ broken! {
     a_network_that_drops_a_run: transport(LeavesOutTheLastRun) => k07_a_prompt_hits_again, 7, "bytes are wrong";
     only_the_first_group: tier(KeepsOnlyTheFirstGroup) => k08_every_boundary, 8, "resumed after 0";
     a_state_from_another_position: tier(OffersTheLastStateEverywhere) => k08_the_engine_takes_less, 8, "bytes are wrong";
+    no_sinks: tier_for_all_caches(KeepsNoSinks) => k08_chunks_sinks_and_rings, 8, "resumed after 0";
+    a_network_that_drops_a_run_of_a_chunk: transport(LeavesOutTheLastRun) => k08_chunks_sinks_and_rings, 8, "bytes are wrong";
+    one_rank_that_loads_for_all: tier_for_all_caches(TakesContextRanksForCopies) => k09_context_parallel, 9, "resumed after 0";
+    a_network_that_drops_a_rank_s_run: transport(LeavesOutTheLastRun) => k09_context_parallel, 9, "bytes are wrong";
+    a_flipped_bit_in_an_opaque_page: tier(FlipsABit) => k09_one_opaque_layer, 9, "bytes are wrong";
     a_false_promise_to_reshard: handoff(PairsOnlyWithEqualBlocks) => k09_unequal_engines, 9, "its prefiller has";
     keys_without_their_prefix: tier(HashesEachChunkAlone) => k10_a_changed_token, 10, "bytes are wrong";
+    keys_without_the_lookahead: tier(HashesOnlyTokens) => k10_a_drafter_looks_ahead, 10, "bytes are wrong";
     keys_without_the_salt: tier(HashesOnlyTokens) => k10_vllm_53495, 10, "bytes are wrong";
     keys_without_the_image: tier(HashesOnlyTokens) => k10_lmcache_3301, 10, "bytes are wrong";
     a_reset_that_fences_no_save: tier(PublishesSavesAfterAReset) => k10_vllm_42695, 10, "bytes are wrong";

@@ -43,6 +43,8 @@ pub(crate) enum Flaw {
     NeverRepeatsAFailedSave,
     KeepsOnlyTheFirstGroup,
     OffersTheLastStateEverywhere,
+    KeepsNoSinks,
+    TakesContextRanksForCopies,
     HashesEachChunkAlone,
     HashesOnlyTokens,
     PublishesSavesAfterAReset,
@@ -60,7 +62,11 @@ pub(crate) enum Flaw {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct HostTier(pub(crate) Option<Flaw>);
+pub(crate) struct HostTier {
+    pub(crate) flaw: Option<Flaw>,
+    /// Without this it is like a plugin for the first release, which had neither ability.
+    pub(crate) declares_all: bool,
+}
 
 impl Connector for HostTier {
     fn name(&self) -> &str {
@@ -68,15 +74,17 @@ impl Connector for HostTier {
     }
 
     fn capabilities(&self) -> Capabilities {
-        match self.0 {
+        let tier = Capabilities::default().keeps_chunks_of(CHUNK).within_bytes(BUDGET);
+        match self.flaw {
             Some(Flaw::PromisesNothing) => Capabilities::default(),
-            _ => Capabilities::default().keeps_chunks_of(CHUNK).within_bytes(BUDGET),
+            _ if self.declares_all => tier.context_parallel().chunks_sinks_and_rings(),
+            _ => tier,
         }
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
         Ok(Box::new(Index {
-            flaw: self.0,
+            flaw: self.flaw,
             cache: context.cache().clone(),
             link: context.link(),
             packings: Vec::new(),
@@ -90,7 +98,7 @@ impl Connector for HostTier {
     }
 
     fn worker(&self, _: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
-        Ok(Box::new(Buffers { flaw: self.0, ..Buffers::default() }))
+        Ok(Box::new(Buffers { flaw: self.flaw, ..Buffers::default() }))
     }
 }
 
@@ -148,6 +156,17 @@ impl Index {
         }
     }
 
+    /// The positions after `tokens.start` that have entries: the ends of sinks and of chunks.
+    fn points(&self, tokens: Range<u32>) -> Vec<u32> {
+        let groups = self.cache.groups().filter(|_| !self.has(Flaw::KeepsNoSinks));
+        let sinks = groups.map(|(_, group)| group.sinks(u32::MAX).end);
+        let chunks = (1..=tokens.end / CHUNK).map(|chunks| chunks * CHUNK);
+        sinks
+            .chain(chunks)
+            .filter(|point| (tokens.start + 1..=tokens.end).contains(point))
+            .collect()
+    }
+
     fn remove(&mut self, key: EntryKey) {
         self.oldest_first.retain(|other| *other != key);
         self.used -= self.entries.remove(&key).map_or(0, |entry| entry.bytes);
@@ -200,8 +219,8 @@ impl Index {
     }
 
     fn find(&self, request: &RequestView) -> Vec<Arc<Place>> {
-        let points = (1..=request.tokens().len() as u32 / CHUNK)
-            .filter_map(|chunks| self.key(request, chunks * CHUNK));
+        let points = self.points(0..request.tokens().len() as u32);
+        let points = points.into_iter().filter_map(|point| self.key(request, point));
         let keys = points.flat_map(|key| self.cache.groups().map(move |(group, _)| (key, group)));
         let mut found: Vec<_> = keys
             .filter_map(|key| self.entries.get(&key))
@@ -272,9 +291,11 @@ impl SchedulerConnector for Index {
         let step = progress.tokens();
         let first =
             if self.has(Flaw::SkipsChunksThatSpanSteps) { step.start.div_ceil(CHUNK) } else { 0 };
-        let (points, groups) = (first + 1..=step.end / CHUNK, self.cache.groups().len() as u32);
+        let (points, groups) =
+            (self.points(first * CHUNK..step.end), self.cache.groups().len() as u32);
         let entries = points
-            .flat_map(|chunks| (0..groups).map(move |group| (GroupId::new(group), chunks * CHUNK)));
+            .into_iter()
+            .flat_map(|point| (0..groups).map(move |group| (GroupId::new(group), point)));
         entries
             .filter_map(|(group, point)| self.keep(request, group, point, progress.available()))
             .collect()
@@ -313,6 +334,7 @@ pub(crate) struct Buffers {
     flaw: Option<Flaw>,
     packings: Vec<Packing>,
     last_byte: usize,
+    context_rank: u32,
     slots: HashMap<u64, Vec<u8>>,
     neglected: Vec<Box<dyn Send>>,
 }
@@ -361,6 +383,7 @@ impl WorkerConnector for Buffers {
     fn attach(&mut self, pools: &Pools) -> Result<Payload> {
         self.packings = packings(pools.layout())?;
         self.last_byte = pools.regions().map(|(address, bytes)| address + bytes as usize - 1).sum();
+        self.context_rank = pools.layout().token_share(GroupId::new(0)).rank();
         let blocks = pools.layout().groups()[0].num_blocks();
         let described = if self.flaw == Some(Flaw::DescribesEveryBlock) { blocks } else { 0 };
         Ok(Payload::encode(&Vec::from_iter(0..described)))
@@ -369,6 +392,9 @@ impl WorkerConnector for Buffers {
     fn load(&mut self, mut job: LoadJob) {
         match self.flaw {
             Some(Flaw::LoadsNothing) => return job.finish(Ok(())),
+            Some(Flaw::TakesContextRanksForCopies) if self.context_rank > 0 => {
+                return job.finish(Ok(()));
+            }
             Some(Flaw::NeverEndsAStoppedLoad) if job.stop_requested() => {
                 return self.neglected.push(Box::new(job));
             }

@@ -15,7 +15,11 @@ use kvrelay_testing::{Kit, conformance};
 use single_group::DenseTier;
 
 fn tier(flaw: impl Into<Option<host_tier::Flaw>>) -> Kit {
-    Kit::connector(host_tier::HostTier(flaw.into()))
+    Kit::connector(host_tier::HostTier { flaw: flaw.into(), declares_all: false })
+}
+
+fn tier_for_all_caches(flaw: impl Into<Option<host_tier::Flaw>>) -> Kit {
+    Kit::connector(host_tier::HostTier { flaw: flaw.into(), declares_all: true })
 }
 
 fn handoff(flaw: impl Into<Option<wrapper::Flaw>>) -> Kit {

@@ -7,7 +7,7 @@ use pretty_assertions::assert_eq;
 
 use crate::broken::failure;
 use crate::host_tier::Flaw;
-use crate::{dense_tier_by_name, tier};
+use crate::{dense_tier_by_name, tier, tier_for_all_caches};
 
 const CONTRACT: &str = include_str!("../../../docs/contract.md");
 const KIT_PAGE: &str = include_str!("../../../docs/conformance.md");
@@ -59,6 +59,23 @@ fn a_skip_gives_its_reason() {
     );
     assert_eq!(reason(&large, "k14_vllm_54363"), "it needs a BlockStore to wrap: see Kit::store");
     assert!(reason(&dense_tier_by_name(), "k08_lmcache_4984").contains("one full-attention group"));
+}
+
+#[test]
+fn a_case_for_an_ability_runs_only_if_that_is_declared() {
+    for (case, ability) in [
+        ("k08_chunks_sinks_and_rings", "chunks_sinks_and_rings"),
+        ("k09_context_parallel", "context_parallel"),
+        ("random_traffic_with_chunks_sinks_and_rings", "chunks_sinks_and_rings"),
+        ("random_traffic_with_context_parallel", "context_parallel"),
+    ] {
+        assert_eq!(
+            reason(&tier(None), case),
+            format!("the connector's capabilities lack {ability}")
+        );
+        let outcome = tier_for_all_caches(None).quick().run_case(case).unwrap().outcome;
+        assert!(matches!(outcome, CaseOutcome::Passed { bytes_verified: 1.., .. }), "{outcome:#?}");
+    }
 }
 
 #[test]

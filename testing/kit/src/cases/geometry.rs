@@ -57,7 +57,25 @@ pub(super) fn k09_opaque_pages() -> Case {
     Case::new("Pages are opaque, and move whole between equal engines only.", whole_and_partial)
         .on(unlike.map(|keys| caches::dense().on(Decode, keys)))
         .with(json!({"opaque_pages": true, "prefix_caching": true}))
+        .changed(|setup| (setup.may_refuse, setup.may_not_pair) = (true, true))
+}
+
+pub(super) fn k09_one_opaque_layer() -> Case {
+    let setup = Setup::new("partly opaque", json!([caches::attention(2), caches::latent()]));
+    Case::new("One layer is opaque, and the other is resharded beside it.", whole_and_partial)
+        .on([setup.on(Decode, json!({"tp": 2, "layout": "LBNHC"}))])
+        .with(json!({"opaque_layers": [1], "prefix_caching": true}))
         .changed(|setup| setup.may_refuse = true)
+}
+
+pub(super) fn k09_context_parallel() -> Case {
+    Case::new("Ranks divide the tokens, and some have no token of a prompt.", |s| {
+        whole_and_partial(s);
+        let spec = s.loadable(2);
+        s.serve(spec);
+    })
+    .on(caches::context_parallel())
+    .with(json!({"prefix_caching": true}))
 }
 
 pub(super) fn k09_vllm_50558() -> Case {

@@ -90,6 +90,22 @@ pub(super) fn k07_a_failed_save_is_made_again() -> Case {
     .for_tiers()
 }
 
+pub(super) fn k07_a_reply_with_drafts() -> Case {
+    Case::new(
+        "A drafter's reply crosses a boundary, and the next turn has that reply in it.",
+        |s| {
+            let text = s.text(2 * s.unit - 7);
+            s.serve(s.saving(text).generating(20));
+            for more in [8, 9, 30] {
+                let next_turn = text.of_len(text.len + more).with(Variant::Answer(text.len));
+                s.serve(s.loading(next_turn).generating(8));
+            }
+        },
+    )
+    .on(caches::each_kind())
+    .changed(|setup| setup.drafter = true)
+}
+
 pub(super) fn k07_vllm_54193() -> Case {
     Case::new(
         "Generation ends exactly on a boundary, and the next turn has that answer in it.",
@@ -137,6 +153,16 @@ pub(super) fn k08_every_boundary() -> Case {
             s.serve(spec);
         }
     })
+}
+
+pub(super) fn k08_chunks_sinks_and_rings() -> Case {
+    Case::new("Prompts end on and around sinks, a ring's period and an attention's chunk.", |s| {
+        for len in [4, 5, 13, 14, 40, 41, 42, 81].into_iter().chain(s.unit * 2..s.unit * 2 + 3) {
+            let spec = s.loadable(len);
+            s.serve(spec);
+        }
+    })
+    .on(caches::chunks_sinks_and_rings())
 }
 
 pub(super) fn k08_the_engine_takes_less() -> Case {

@@ -21,6 +21,19 @@ pub(super) fn k10_a_changed_token() -> Case {
     .for_tiers()
 }
 
+pub(super) fn k10_a_drafter_looks_ahead() -> Case {
+    Case::new("With a drafter, only the token after the end of a hit differs.", |s| {
+        let (len, other) = (s.unit + 1, Variant::Typo(s.unit));
+        if s.path == KvPath::Handoff {
+            let (_, spec) = s.handle(len);
+            s.serve(spec.with(other));
+        }
+        keep_apart(s, len, &[Variant::Plain, other]);
+    })
+    .on([caches::dense(), caches::recurrent()])
+    .changed(|setup| setup.drafter = true)
+}
+
 pub(super) fn k10_other_weights_or_another_dtype() -> Case {
     Case::new(
         "The decoder has other weights than the prefiller, or another dtype of the same size.",

@@ -98,10 +98,12 @@ macro_rules! __with_cases {
                 k07_a_prompt_hits_again
                 k07_a_chunked_prefill_leaves_no_hole
                 k07_a_failed_save_is_made_again
+                k07_a_reply_with_drafts
                 k07_vllm_54193
                 k07_vllm_46972
                 k07_vllm_53951
                 k08_every_boundary
+                k08_chunks_sinks_and_rings
                 k08_the_engine_takes_less
                 k08_vllm_46453
                 k08_vllm_42959
@@ -111,10 +113,13 @@ macro_rules! __with_cases {
                 k09_every_layout
                 k09_unequal_engines
                 k09_opaque_pages
+                k09_one_opaque_layer
+                k09_context_parallel
                 k09_vllm_50558
             }
             keys {
                 k10_a_changed_token
+                k10_a_drafter_looks_ahead
                 k10_other_weights_or_another_dtype
                 k10_another_process_hits
                 k10_vllm_53495
@@ -137,6 +142,8 @@ macro_rules! __with_cases {
                 k12_vllm_46283
                 random_traffic_under_faults
                 random_traffic_with_a_prefix_cache
+                random_traffic_with_context_parallel
+                random_traffic_with_chunks_sinks_and_rings
             }
             peers {
                 k13_the_prefiller_dies_at_every_turn

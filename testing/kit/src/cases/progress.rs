@@ -85,3 +85,23 @@ pub(super) fn random_traffic_with_a_prefix_cache() -> Case {
         .with(json!({"prefix_caching": true}))
         .changed(|setup| setup.drafter = true)
 }
+
+/// Every other setup gets a prefix cache, and a drafter.
+fn random_traffic_on(about: &'static str, setups: impl IntoIterator<Item = Setup>) -> Case {
+    let vary = |(setup, both): (Setup, bool)| {
+        let keys = json!({"max_step_tokens": 200, "prefix_caching": both});
+        setup.with(keys).changed(|setup| setup.drafter = both)
+    };
+    Case::new(about, random_traffic)
+        .on(setups.into_iter().zip([true, false].into_iter().cycle()).map(vary))
+        .placed(&[StackPlacement::Bare, StackPlacement::Twin])
+}
+
+pub(super) fn random_traffic_with_context_parallel() -> Case {
+    random_traffic_on("The same on ranks that divide the tokens.", caches::context_parallel())
+}
+
+pub(super) fn random_traffic_with_chunks_sinks_and_rings() -> Case {
+    let about = "The same with chunked-local attention, sinks and rings.";
+    random_traffic_on(about, caches::chunks_sinks_and_rings())
+}

@@ -59,7 +59,7 @@ impl ExpectedCounts {
         let (counted, verified) = (health.total("bytes_loaded"), self.verification.bytes_verified);
         // An opaque page moves whole, whatever part of it is wanted.
         let all_used = !self.interrupted
-            && !shape.config.opaque_pages
+            && !shape.has_opaque_layers()
             && preemptions + stats.failed_loads == 0;
         require!(
             counted == verified || (counted > verified && !all_used),

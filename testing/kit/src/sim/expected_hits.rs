@@ -19,8 +19,9 @@ struct ComputedPrompt {
     /// The engine that computed it has not been restarted or reset since.
     local: bool,
     identity: (u32, Dtype),
-    /// Hits fall on multiples of this, as well as of a chunk.
-    snapshot_step: u32,
+    /// Hits fall on multiples of this, as well as of a chunk. There, each recurrent state has a
+    /// snapshot and each ring is empty.
+    state_step: u32,
     /// The value of `bytes_seen` when these tokens could first have been saved.
     bytes_before: u64,
 }
@@ -44,7 +45,7 @@ impl ExpectedHits {
         Self {
             capabilities,
             engines_pair: setup.engines_are_equal()
-                || (capabilities.reshards() && !setup.may_refuse),
+                || (capabilities.reshards() && !setup.may_not_pair),
             kept: Vec::new(),
             saving: Vec::new(),
             bytes_seen: 0,
@@ -71,16 +72,22 @@ impl ExpectedHits {
         bytes_before: u64,
     ) {
         // After a hit, only full attention still has the earlier tokens to save.
-        if (resumed > 0 && shape.rules != [Retention::Full]) || shape.sparse_snapshots {
+        let rules = shape.rules();
+        let is_dense = rules.iter().all(|rule| *rule == Retention::Full);
+        if (resumed > 0 && !is_dense) || shape.sparse_snapshots {
             return;
         }
-        let recurrent = shape.rules.contains(&Retention::Recurrent);
+        let step = |rule: &Retention| match rule {
+            Retention::Recurrent => shape.logical_block,
+            Retention::Ring(period) => *period,
+            _ => 1,
+        };
         self.saving.push(ComputedPrompt {
             text,
             side,
             local: true,
             identity: (shape.weights, shape.dtype),
-            snapshot_step: if recurrent { shape.logical_block } else { 1 },
+            state_step: rules.iter().map(step).fold(1, num_integer::lcm),
             bytes_before: if resumed > 0 { 0 } else { bytes_before },
         });
     }
@@ -113,9 +120,9 @@ impl ExpectedHits {
                 true if kept.local => self.capabilities.chunk(),
                 own => self.capabilities.shared_chunk().filter(|_| own || self.engines_pair),
             };
-            let step = num_integer::lcm(u64::from(chunk?), kept.snapshot_step.into());
+            let step = num_integer::lcm(u64::from(chunk?), kept.state_step.into());
             let usable =
-                text.common(kept.text).saturating_sub(shape.drafter.into()).min(text.len - 1);
+                text.common(kept.text).saturating_sub(shape.has_drafter().into()).min(text.len - 1);
             Some((u64::from(usable) / step * step) as u32)
         };
         let is_recent = |kept: &&ComputedPrompt| {

@@ -55,13 +55,16 @@ pub(crate) struct Setup {
     /// The keys of a scenario's engines, for the prefiller and the decoder.
     engines: [Value; 2],
     pub(crate) placement: StackPlacement,
+    /// The model has a drafter, whose one layer is like the model's first.
     pub(crate) drafter: bool,
     pub(crate) sparse_snapshots: bool,
     /// The engines accept short loads, if their cache is one full-attention group.
     pub(crate) short_loads: bool,
     pub(crate) failure_policy: FailurePolicy,
-    /// A connector may refuse to start with this cache, or to move it between unequal engines.
+    /// A connector may refuse to start with this cache.
     pub(crate) may_refuse: bool,
+    /// No hit is required between the engines, unless they are equal.
+    pub(crate) may_not_pair: bool,
     /// Also counts sleeps, copies and the bytes of the handshake.
     pub(crate) checks_costs: bool,
     /// With the feature `paused-time`, tokio's own timers follow simulated time too.
@@ -81,6 +84,7 @@ impl Setup {
             sparse_snapshots: false,
             short_loads: false,
             may_refuse: false,
+            may_not_pair: false,
             checks_costs: false,
             pauses_tokio: false,
         }
@@ -107,8 +111,10 @@ impl Setup {
 
     /// The cache of one engine of `model`, for requests of up to `longest` tokens.
     pub(crate) fn shape(&self, side: Side, model: &str, longest: u32) -> Result<CacheShape> {
-        let model = Json::parse(&json!({"name": model, "layers": self.layers}).to_string())?;
-        let model = Model::read(&model, Path::new(""))?;
+        let drafter =
+            self.drafter.then(|| json!({"layers": [self.layers[0]], "speculative_tokens": 3}));
+        let model = json!({"name": model, "layers": self.layers, "drafter": drafter});
+        let model = Model::read(&Json::parse(&model.to_string())?, Path::new(""))?;
         // Without a prefix cache a freed block is poisoned at once, and every hit is a connector's.
         let mut keys =
             json!({"prefix_caching": false, "audit": true, "short_loads": self.short_loads});
@@ -122,8 +128,8 @@ impl Setup {
         config.num_blocks =
             Some(Bounded::new(CacheShape::new(&model, &config, demand)?.num_blocks.into())?);
         let mut shape = CacheShape::new(&model, &config, demand)?;
-        (shape.drafter, shape.failure_policy) = (self.drafter, self.failure_policy);
-        shape.sparse_snapshots = self.sparse_snapshots;
+        (shape.sparse_snapshots, shape.failure_policy) =
+            (self.sparse_snapshots, self.failure_policy);
         Ok(shape)
     }
 

@@ -11,7 +11,7 @@ use super::{
 
 const REQUESTS_PER_EPISODE: u64 = 40;
 const TEXTS_PER_EPISODE: u64 = 6;
-const MOST_OUTPUT: u32 = 4;
+const MOST_OUTPUT: u32 = 6;
 
 pub(crate) struct RandomTraffic {
     rng: Rng,

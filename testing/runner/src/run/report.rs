@@ -182,6 +182,10 @@ pub struct RunReport {
     pub handoffs_missed: u64,
     /// Requests that lost their blocks to others and started over.
     pub preemptions: u64,
+    /// Draft tokens that were accepted.
+    pub drafts_accepted: u64,
+    /// Draft tokens that were rejected, after their KV had been written.
+    pub drafts_rejected: u64,
     /// The connectors' own counters, by name.
     pub counters: BTreeMap<String, u64>,
     /// The time from the first request to the end of the last transfer.
@@ -245,7 +249,7 @@ impl RunReport {
     }
 
     fn add(&mut self, run: &ReplicaRun) {
-        let EngineCounts { usage, verification, preemptions, blocks_in_use, stats, health } =
+        let EngineCounts { usage, verification, preemptions, blocks_in_use, stats, health, .. } =
             &run.counts;
         let mut usage = usage.clone();
         usage.by_connector.clone_from(&stats.usage.by_connector);
@@ -263,6 +267,8 @@ impl RunReport {
         self.remote_prefills_missed += stats.remote_prefills_missed;
         self.handoffs_missed += stats.handoffs_missed;
         self.preemptions += preemptions;
+        self.drafts_accepted += run.counts.drafts_accepted;
+        self.drafts_rejected += run.counts.drafts_rejected;
         for (name, amount) in health.connectors.iter().flat_map(|connector| &connector.counters) {
             *self.counters.entry(name.clone()).or_default() += amount;
         }
