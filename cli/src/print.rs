@@ -113,6 +113,14 @@ pub(crate) fn report(report: &RunReport) -> String {
 
 pub(crate) fn plan(plan: &PlanSummary) -> String {
     let mut lines = vec![format!("model    {}: {}", plan.model, plan.decode.groups.join(", "))];
+    lines.push(format!("dtype    {}", plan.decode.kv_cache_dtype));
+    if plan.speculative_tokens > 0 {
+        let PlanSummary { draft_layers, speculative_tokens, .. } = plan;
+        lines.push(format!(
+            "drafter  layers with a cache: {draft_layers}; tokens a step: {speculative_tokens}"
+        ));
+    }
+    lines.extend(plan.notes.iter().map(|note| format!("note     {note}")));
     lines.extend(plan.prefill.iter().map(|prefill| format!("prefill  {}", engine(prefill))));
     lines.push(format!("decode   {}\n", engine(&plan.decode)));
     if plan.prefill.is_none() {

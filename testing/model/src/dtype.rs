@@ -1,5 +1,7 @@
 //! The types of a cache's elements, and how they change the size of each layer.
 
+use std::fmt;
+
 use kvrelay::{Dtype, Result, ensure, error};
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +41,15 @@ impl From<KvDtype> for Dtype {
             KvDtype::Fp8 => Self::Fp8,
             KvDtype::Fp8E5m2 => Self::Fp8E5m2,
             KvDtype::Nvfp4 => Self::U8,
+        }
+    }
+}
+
+impl fmt::Display for KvDtype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Nvfp4 => f.write_str("nvfp4"),
+            other => Dtype::from(*other).fmt(f),
         }
     }
 }

@@ -6,17 +6,18 @@
 
 mod dtype;
 mod hugging_face;
+mod model;
 #[cfg(test)]
 mod tests;
 pub mod text_file;
-
-use std::path::Path;
 
 use kvrelay::config::{Bounded, Json};
 use kvrelay::{Result, Retention, ensure, error};
 use serde::{Deserialize, Serialize};
 
 pub use self::dtype::{KvDtype, StateDtype};
+use self::model::Mtp;
+pub use self::model::{Drafter, InlineModel, Model, PublishedModel};
 
 const MAX_LAYERS: u64 = 1024;
 
@@ -26,6 +27,8 @@ pub type Heads = Bounded<1, 4096>;
 pub type Width = Bounded<1, 65_536>;
 /// A number of tokens.
 pub type Tokens = Bounded<1, { 1 << 24 }>;
+/// The tokens in a kernel block.
+pub type BlockSize = Bounded<1, { 1 << 20 }>;
 /// A number of layers.
 pub type Count = Bounded<1, MAX_LAYERS>;
 /// How many tokens a drafter proposes in a step.
@@ -225,76 +228,6 @@ impl LayerKind {
             .flat_map(|(layer, count)| std::iter::repeat_n(layer, count as usize))
             .collect();
         Ok(pattern.repeat(repeat.get() as usize))
-    }
-}
-
-/// A model that is written out in the scenario file.
-#[derive(Deserialize)]
-#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
-#[serde(deny_unknown_fields, expecting = "a model, or the path of a config.json")]
-pub struct InlineModel {
-    name: String,
-    #[serde(default)]
-    dtype: KvDtype,
-    layers: Vec<Json>,
-    #[serde(default = "Count::of::<1>")]
-    repeat: Count,
-    drafter: Option<InlineDrafter>,
-}
-
-/// A drafter for speculative decoding, such as MTP or EAGLE.
-#[derive(Deserialize)]
-#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
-#[serde(deny_unknown_fields, expecting = "a drafter")]
-struct InlineDrafter {
-    layers: Vec<Json>,
-    /// How many tokens are drafted in a step.
-    #[serde(default = "SpeculativeTokens::of::<1>")]
-    speculative_tokens: SpeculativeTokens,
-}
-
-/// A drafter for speculative decoding, such as MTP or EAGLE.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Drafter {
-    /// The draft layers that keep a cache. Their KV for a token depends on the next token too.
-    pub layers: Vec<LayerKind>,
-    /// How many tokens are drafted in a step.
-    pub speculative_tokens: SpeculativeTokens,
-}
-
-/// A model's name, KV type and layers.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Model {
-    /// The name, which is part of every cache key.
-    pub name: String,
-    /// The KV type, unless an engine overrides it.
-    pub dtype: KvDtype,
-    /// The layers that keep a cache, in order.
-    pub layers: Vec<LayerKind>,
-    /// The drafter, whose layers are not among `layers`.
-    pub drafter: Option<Drafter>,
-}
-
-impl Model {
-    /// Reads a scenario's `model`: an object, or the path of a `config.json` relative to `folder`.
-    pub fn read(json: &Json, folder: &Path) -> Result<Self> {
-        if let Ok(path) = json.read::<String>() {
-            return Self::from_config_file(&folder.join(path))
-                .map_err(|error| json.locate("", error));
-        }
-        let InlineModel { name, dtype, layers, repeat, drafter } = json.read()?;
-        let layers = LayerKind::read_list(json, "layers", layers, repeat)?;
-        let drafter = drafter.map(|InlineDrafter { layers, speculative_tokens }| {
-            LayerKind::read_list(json, "drafter.layers", layers, one())
-                .map(|layers| Drafter { layers, speculative_tokens })
-        });
-        Ok(Self { name, dtype, layers, drafter: drafter.transpose()? })
-    }
-
-    /// Reads a Hugging Face `config.json`.
-    pub fn from_config_file(path: &Path) -> Result<Self> {
-        let text = text_file::read(path)?;
-        hugging_face::read(&text).map_err(|error| error.context(path.display()))
     }
 }
 

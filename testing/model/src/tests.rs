@@ -28,9 +28,11 @@ fn a_drafter_has_its_own_layers_which_do_not_repeat() {
 }
 
 #[test]
-fn bad_chunks_and_drafters_are_refused_with_their_path() {
+fn bad_layers_and_drafters_are_refused_with_their_path() {
     let both = json!({"kind": "attention", "kv_heads": 2, "head_dim": 8, "window": 8, "chunk": 8});
+    let sinks = json!({"kind": "attention", "kv_heads": 2, "head_dim": 8, "sinks": 4});
     for (drafter, start) in [
+        (json!({"layers": [sinks]}), "model.drafter.layers[0].sinks: a layer with `sinks` needs"),
         (json!({"layers": [both]}), "model.drafter.layers[0].chunk: a layer has a `window` or"),
         (json!({"layers": []}), "model.drafter.layers: the model has 0 layers"),
         (

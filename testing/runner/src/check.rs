@@ -10,6 +10,7 @@ use kvrelay::{CacheSpec, Result, TokenRanges, ensure};
 use kvrelay_testing_engine::{
     CacheShape, EngineConfig, PoolDemand, Side, TCP_CONNECTOR, build_stack, is_handoff,
 };
+use kvrelay_testing_model::Model;
 use serde::Serialize;
 
 use crate::scenario::Scenario;
@@ -28,7 +29,7 @@ impl CheckedEngine {
         self.layout.ranks().iter().flat_map(|rank| rank.regions()).sum()
     }
 
-    fn summary(&self) -> EngineSummary {
+    fn summary(&self, model: &Model) -> EngineSummary {
         let (shape, dcp) = (&self.shape, self.shape.config.dcp.get_u32());
         EngineSummary {
             tp: shape.config.tp.get_u32(),
@@ -38,6 +39,7 @@ impl CheckedEngine {
             block_size: shape.kernel_block,
             logical_block_size: shape.logical_block,
             kernel_blocks_per_logical: shape.logical_block / dcp / shape.kernel_block,
+            kv_cache_dtype: shape.config.kv_cache_dtype.unwrap_or(model.dtype).to_string(),
             groups: self
                 .layout
                 .spec()
@@ -163,6 +165,8 @@ pub struct EngineSummary {
     pub logical_block_size: u32,
     /// Kernel blocks in one rank's share of a logical block.
     pub kernel_blocks_per_logical: u32,
+    /// The dtype of the KV cache, as a scenario names it.
+    pub kv_cache_dtype: String,
     /// Each cache group's retention rule, in words.
     pub groups: Vec<String>,
     /// Logical blocks in the pool.
@@ -218,6 +222,12 @@ pub struct RankPlan {
 pub struct PlanSummary {
     /// The model's name.
     pub model: String,
+    /// How many of the drafter's layers keep a cache. It is 0 without a drafter.
+    pub draft_layers: u32,
+    /// How many tokens are drafted in a step. It is 0 without a drafter.
+    pub speculative_tokens: u32,
+    /// What a user should know about how the model's `config.json` was read, in words.
+    pub notes: Vec<String>,
     /// The prefiller's cache, if the scenario has one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prefill: Option<EngineSummary>,
@@ -256,10 +266,14 @@ pub fn check(
     };
     let ranks: Vec<_> = (0..).zip(&checked.plans).map(rank).collect();
     let reads = || ranks.iter().flat_map(|rank| &rank.reads);
+    let (model, drafter) = (&scenario.model, scenario.model.drafter.as_ref());
     Ok(PlanSummary {
-        model: scenario.model.name.clone(),
-        prefill: checked.prefill.as_ref().map(CheckedEngine::summary),
-        decode: checked.decode.summary(),
+        model: model.name.clone(),
+        draft_layers: drafter.map_or(0, |drafter| drafter.layers.len() as u32),
+        speculative_tokens: drafter.map_or(0, |drafter| drafter.speculative_tokens.get_u32()),
+        notes: model.notes(scenario.decode.kv_cache_dtype),
+        prefill: checked.prefill.as_ref().map(|prefill| prefill.summary(model)),
+        decode: checked.decode.summary(model),
         prompt_tokens: checked.prompt_tokens,
         bytes: reads().map(|read| read.bytes).sum(),
         wire_bytes: reads().map(|read| read.wire_bytes).sum(),

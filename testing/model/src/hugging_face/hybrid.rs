@@ -3,10 +3,15 @@
 use kvrelay::config::Bounded;
 use kvrelay::{Result, error};
 
-use super::attention::{Defaults, LLAMA, full_attention, share};
-use super::layer_types::{ends_period, list_key, listed, listed_or, spelled};
+use super::attention::{Defaults, LLAMA, full_attention, share, window};
+use super::dtype::temporal_dtype;
+use super::latent::latent;
+use super::layer_types::{
+    MTP_COUNT, count_or, ends_period, layer_count, letters, list_key, listed, listed_or,
+    look_up_each, spelled,
+};
 use super::section::Section;
-use crate::{Count, GdnLayer, Heads, KvDtype, LayerKind, Mamba2Layer, Width};
+use crate::{AttentionLayer, Count, GdnLayer, Heads, LayerKind, Mamba2Layer, StateDtype, Width};
 
 const NEMOTRON_PATTERN: &str = "hybrid_override_pattern";
 
@@ -17,40 +22,50 @@ const QWEN3_5: Defaults =
 const QWEN3_5_MOE: Defaults = Defaults { layers: 40, ..QWEN3_NEXT };
 const BAMBA: Defaults = Defaults { kv_heads: Some(8), ..LLAMA };
 
-pub(super) fn qwen3_next(config: &Section, _: KvDtype) -> Result<Vec<LayerKind>> {
-    gdn_hybrid(config, QWEN3_NEXT)
+pub(super) fn qwen3_next(config: &Section, dtype: StateDtype) -> Result<Vec<LayerKind>> {
+    gdn_hybrid(config, QWEN3_NEXT, dtype, dtype)
 }
 
-pub(super) fn qwen3_5(config: &Section, _: KvDtype) -> Result<Vec<LayerKind>> {
-    gdn_hybrid(config, QWEN3_5)
+pub(super) fn qwen3_next_mtp(config: &Section) -> Result<Vec<LayerKind>> {
+    qwen_mtp(config, QWEN3_NEXT, MTP_COUNT)
 }
 
-pub(super) fn qwen3_5_moe(config: &Section, _: KvDtype) -> Result<Vec<LayerKind>> {
-    gdn_hybrid(config, QWEN3_5_MOE)
+pub(super) fn qwen3_5(config: &Section, dtype: StateDtype) -> Result<Vec<LayerKind>> {
+    gdn_hybrid(config, QWEN3_5, dtype, qwen3_5_temporal_dtype(config, dtype)?)
 }
 
-pub(super) fn granite(config: &Section, _: KvDtype) -> Result<Vec<LayerKind>> {
-    mamba2_hybrid(config, LLAMA)
+pub(super) fn qwen3_5_mtp(config: &Section) -> Result<Vec<LayerKind>> {
+    qwen_mtp(config, QWEN3_5, "mtp_num_hidden_layers")
 }
 
-pub(super) fn bamba(config: &Section, _: KvDtype) -> Result<Vec<LayerKind>> {
-    mamba2_hybrid(config, BAMBA)
+pub(super) fn qwen3_5_moe(config: &Section, dtype: StateDtype) -> Result<Vec<LayerKind>> {
+    gdn_hybrid(config, QWEN3_5_MOE, dtype, qwen3_5_temporal_dtype(config, dtype)?)
+}
+
+pub(super) fn qwen3_5_moe_mtp(config: &Section) -> Result<Vec<LayerKind>> {
+    qwen_mtp(config, QWEN3_5_MOE, "mtp_num_hidden_layers")
+}
+
+pub(super) fn granite(config: &Section, dtype: StateDtype) -> Result<Vec<LayerKind>> {
+    mamba2_hybrid(config, LLAMA, dtype)
+}
+
+pub(super) fn bamba(config: &Section, dtype: StateDtype) -> Result<Vec<LayerKind>> {
+    mamba2_hybrid(config, BAMBA, dtype)
 }
 
 /// Nemotron-H counts its MLP and MoE blocks as layers. They keep no cache, so they are left out.
-pub(super) fn nemotron_h(config: &Section, _: KvDtype) -> Result<Vec<LayerKind>> {
-    // The first releases call the head size `attention_head_dim`.
-    let head_dim: Width = config.number("attention_head_dim", 128)?;
-    let defaults = Defaults { kv_heads: Some(8), head_dim: Some(head_dim.get()), ..LLAMA };
-    let attention = Some(LayerKind::Attention(full_attention(config, defaults)?));
+pub(super) fn nemotron_h(config: &Section, dtype: StateDtype) -> Result<Vec<LayerKind>> {
+    let attention = Some(nemotron_attention(config)?);
     let mamba = Some(LayerKind::Mamba2(Mamba2Layer {
         heads: config.number("mamba_num_heads", 128)?,
         head_dim: config.number("mamba_head_dim", 64)?,
         state_size: config.number("ssm_state_size", 128)?,
         groups: config.number(config.spelling("mamba_n_groups", "n_groups"), 8)?,
-        conv_dtype: crate::StateDtype::Bf16,
-        temporal_dtype: crate::StateDtype::F32,
         conv_kernel: config.number(config.spelling("mamba_d_conv", "conv_kernel"), 4)?,
+        conv_dtype: dtype,
+        temporal_dtype: temporal_dtype(config, "mamba_ssm_cache_dtype", dtype)?
+            .unwrap_or(StateDtype::F32),
     }));
     let names = [&mamba2_names(mamba, attention)[..], &[("mlp", None), ("moe", None)]].concat();
     let letters = [("M", mamba), ("*", attention), ("-", None), ("E", None)];
@@ -65,16 +80,88 @@ pub(super) fn nemotron_h(config: &Section, _: KvDtype) -> Result<Vec<LayerKind>>
     Ok(layers)
 }
 
-fn gdn_hybrid(config: &Section, defaults: Defaults) -> Result<Vec<LayerKind>> {
+/// Each of Nemotron-H's MTP layers is a short pattern of attention and MoE blocks.
+pub(super) fn nemotron_h_mtp(config: &Section) -> Result<Vec<LayerKind>> {
+    let attention = Some(nemotron_attention(config)?);
+    let (list, pattern) = ("mtp_layers_block_type", "mtp_hybrid_override_pattern");
+    let blocks = match (config.get::<String>(pattern)?, config.get::<Vec<String>>(list)?) {
+        (Some(text), _) => {
+            look_up_each(config, pattern, &letters(&text), &[("*", attention), ("E", None)])?
+        }
+        (None, Some(names)) => {
+            let types = [("attention", attention), ("full_attention", attention), ("moe", None)];
+            look_up_each(config, list, &names, &types)?
+        }
+        (None, None) => vec![attention],
+    };
+    // vLLM builds one repetition, and refuses a file that asks for more.
+    let repetitions: Bounded<0, 1> = config.number(MTP_COUNT, 0)?;
+    Ok(blocks.into_iter().flatten().filter(|_| repetitions.get() == 1).collect())
+}
+
+fn nemotron_attention(config: &Section) -> Result<LayerKind> {
+    // The first releases call the head size `attention_head_dim`.
+    let head_dim: Width = config.number("attention_head_dim", 128)?;
+    let defaults = Defaults { kv_heads: Some(8), head_dim: Some(head_dim.get()), ..LLAMA };
+    let window = window(config, None)?;
+    Ok(LayerKind::Attention(AttentionLayer { window, ..full_attention(config, defaults)? }))
+}
+
+/// Kimi Delta Attention has the states of a Gated DeltaNet whose keys and values are alike. The
+/// other layers are MLA.
+pub(super) fn kimi_linear(config: &Section, dtype: StateDtype) -> Result<Vec<LayerKind>> {
+    let count = layer_count(config, LLAMA.layers)?;
+    let mut layers = vec![LayerKind::Mla(latent(config)?); count];
+    let Some(linear) = config.child("linear_attn_config")? else {
+        return Ok(layers);
+    };
+    let (heads, head_dim) = (linear.need("num_heads")?, linear.need("head_dim")?);
+    let kda = LayerKind::Gdn(GdnLayer {
+        key_heads: heads,
+        value_heads: heads,
+        key_dim: head_dim,
+        value_dim: head_dim,
+        conv_kernel: linear.need("short_conv_kernel_size")?,
+        conv_dtype: dtype,
+        temporal_dtype: StateDtype::F32,
+    });
+    // The list counts from 1. A model that was cut short may still list the layers that it lost.
+    for number in linear.need::<Vec<Count>>("kda_layers")? {
+        if let Some(layer) = layers.get_mut(number.get() as usize - 1) {
+            *layer = kda;
+        }
+    }
+    Ok(layers)
+}
+
+pub(super) fn kimi_linear_mtp(config: &Section) -> Result<Vec<LayerKind>> {
+    Ok(vec![LayerKind::Mla(latent(config)?); count_or(config, MTP_COUNT, 0)?])
+}
+
+fn qwen3_5_temporal_dtype(config: &Section, dtype: StateDtype) -> Result<StateDtype> {
+    Ok(temporal_dtype(config, "mamba_ssm_dtype", dtype)?.unwrap_or(dtype))
+}
+
+fn qwen_mtp(config: &Section, defaults: Defaults, count_key: &str) -> Result<Vec<LayerKind>> {
+    let attention = LayerKind::Attention(full_attention(config, defaults)?);
+    Ok(vec![attention; count_or(config, count_key, 1)?])
+}
+
+fn gdn_hybrid(
+    config: &Section,
+    defaults: Defaults,
+    conv_dtype: StateDtype,
+    temporal_dtype: StateDtype,
+) -> Result<Vec<LayerKind>> {
     let attention = LayerKind::Attention(full_attention(config, defaults)?);
     let gdn = LayerKind::Gdn(GdnLayer {
         key_heads: config.number("linear_num_key_heads", 16)?,
         value_heads: config.number("linear_num_value_heads", 32)?,
         key_dim: config.number("linear_key_head_dim", 128)?,
         value_dim: config.number("linear_value_head_dim", 128)?,
-        conv_dtype: crate::StateDtype::Bf16,
-        temporal_dtype: crate::StateDtype::F32,
         conv_kernel: config.number("linear_conv_kernel_dim", 4)?,
+        conv_dtype,
+        temporal_dtype,
     });
     let period: Count = config.number("full_attention_interval", 4)?;
     let names = [("linear_attention", gdn), ("full_attention", attention)];
@@ -82,7 +169,11 @@ fn gdn_hybrid(config: &Section, defaults: Defaults) -> Result<Vec<LayerKind>> {
     listed_or(config, &names, defaults.layers, rule)
 }
 
-fn mamba2_hybrid(config: &Section, defaults: Defaults) -> Result<Vec<LayerKind>> {
+fn mamba2_hybrid(
+    config: &Section,
+    defaults: Defaults,
+    dtype: StateDtype,
+) -> Result<Vec<LayerKind>> {
     let attention = LayerKind::Attention(full_attention(config, defaults)?);
     let heads = config.number("mamba_n_heads", 128)?;
     let mamba = LayerKind::Mamba2(Mamba2Layer {
@@ -90,9 +181,9 @@ fn mamba2_hybrid(config: &Section, defaults: Defaults) -> Result<Vec<LayerKind>>
         head_dim: mamba2_head_dim(config, defaults, heads)?,
         state_size: config.number("mamba_d_state", 256)?,
         groups: config.number("mamba_n_groups", 1)?,
-        conv_dtype: crate::StateDtype::Bf16,
-        temporal_dtype: crate::StateDtype::F32,
         conv_kernel: config.number("mamba_d_conv", 4)?,
+        conv_dtype: dtype,
+        temporal_dtype: dtype,
     });
     let indices: Vec<u64> = config.get("attn_layer_indices")?.unwrap_or_default();
     let rule = |index| if indices.contains(&index) { attention } else { mamba };

@@ -6,26 +6,55 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-const TEXT_CONFIG: &str = "text_config";
-
-/// The whole file, or its `text_config`.
-#[derive(Clone, Copy)]
+/// The whole file, or an object within it such as `text_config`.
+#[derive(Clone)]
 pub(super) struct Section<'a> {
     fields: &'a Map<String, Value>,
-    nested: bool,
+    /// Empty for the whole file.
+    path: String,
 }
 
 impl<'a> Section<'a> {
     pub(super) fn root(document: &'a Value) -> Result<Self> {
         let fields =
             document.as_object().ok_or_else(|| error!(Config, "expected a JSON object"))?;
-        Ok(Self { fields, nested: false })
+        Ok(Self { fields, path: String::new() })
     }
 
-    pub(super) fn text_config(&self) -> Result<Self> {
-        let value = self.value(TEXT_CONFIG).ok_or_else(|| self.missing(TEXT_CONFIG))?;
-        let section = Self::root(value).map_err(|error| self.locate(TEXT_CONFIG, error))?;
-        Ok(Self { nested: true, ..section })
+    /// The object at `key`, unless it is absent or null.
+    pub(super) fn child(&self, key: &str) -> Result<Option<Self>> {
+        self.value(key).map(|value| self.nest(key, value)).transpose()
+    }
+
+    pub(super) fn required_child(&self, key: &str) -> Result<Self> {
+        self.child(key)?.ok_or_else(|| self.missing(key))
+    }
+
+    /// The objects in the list at `key`.
+    pub(super) fn children(&self, key: &str) -> Result<Vec<Self>> {
+        let list = self.value(key).ok_or_else(|| self.missing(key))?.as_array();
+        let list = list.ok_or_else(|| self.locate(key, error!(Config, "expected a list")))?;
+        let items = list.iter().enumerate();
+        items.map(|(index, item)| self.nest(&format!("{key}[{index}]"), item)).collect()
+    }
+
+    fn nest(&self, key: &str, value: &'a Value) -> Result<Self> {
+        let section = Self::root(value).map_err(|error| self.locate(key, error))?;
+        Ok(Self { path: self.path_of(key), ..section })
+    }
+
+    pub(super) fn keys(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.fields.keys().map(String::as_str)
+    }
+
+    /// Whether `key` is there, and not null.
+    pub(super) fn has(&self, key: &str) -> bool {
+        self.value(key).is_some()
+    }
+
+    /// Reads a key that has no default.
+    pub(super) fn need<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| self.missing(key))
     }
 
     /// Reads `key`, unless it is absent or null.
@@ -67,12 +96,13 @@ impl<'a> Section<'a> {
         key: &str,
         default: u64,
     ) -> Result<Bounded<MIN, MAX>> {
-        self.nullable(key, self.nested.then_some(default))?.ok_or_else(|| self.missing(key))
+        self.nullable(key, (!self.path.is_empty()).then_some(default))?
+            .ok_or_else(|| self.missing(key))
     }
 
     /// Of two names for one key, the `preferred` if the file uses it.
     pub(super) fn spelling<'k>(&self, preferred: &'k str, other: &'k str) -> &'k str {
-        if self.value(preferred).is_some() { preferred } else { other }
+        if self.has(preferred) { preferred } else { other }
     }
 
     /// Whether Python would find the value true.
@@ -96,11 +126,11 @@ impl<'a> Section<'a> {
         error!(Config, "missing key `{}`", self.path_of(key))
     }
 
-    fn value(&self, key: &str) -> Option<&'a Value> {
+    pub(super) fn value(&self, key: &str) -> Option<&'a Value> {
         self.fields.get(key).filter(|value| !value.is_null())
     }
 
     fn path_of(&self, key: &str) -> String {
-        if self.nested { format!("{TEXT_CONFIG}.{key}") } else { key.to_owned() }
+        if self.path.is_empty() { key.to_owned() } else { format!("{}.{key}", self.path) }
     }
 }

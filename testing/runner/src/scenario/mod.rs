@@ -10,10 +10,12 @@ use std::path::Path;
 use kvrelay::config::Json;
 use kvrelay::{Result, ensure};
 use kvrelay_testing_engine::{EngineConfig, Side};
-use kvrelay_testing_model::{Model, text_file};
+use kvrelay_testing_model::{Model, SpeculativeTokens, text_file};
 use serde::Deserialize;
 pub use trace::TracePrompt;
 pub(crate) use workload::{Action, Fault, PlannedRequest, PromptSeeds, Workload};
+
+const BLOCK_SIZE: &str = "block_size";
 
 #[derive(Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
@@ -52,12 +54,23 @@ impl Scenario {
     /// A scenario with no traffic, from a Hugging Face `config.json` and each engine's keys, as in
     /// `tp=4,block_size=32`.
     pub fn from_pair(model: &Path, prefill: &str, decode: &str) -> Result<Self> {
-        Ok(Self {
-            model: Model::from_config_file(model)?,
-            prefill: Some(EngineConfig::from_pairs(prefill, Side::Prefill)?),
-            decode: EngineConfig::from_pairs(decode, Side::Decode)?,
-            workload: Workload::default(),
-        })
+        let model = Model::from_config_file(model)?;
+        let engine = |pairs: &str, side| {
+            let mut keys = pairs.split(',').filter_map(|pair| pair.split_once('='));
+            let names_size = keys.any(|(key, _)| key.trim() == BLOCK_SIZE);
+            EngineConfig::from_pairs(pairs, side).map(|engine| sized(engine, names_size, &model))
+        };
+        let (prefill, decode) = (engine(prefill, Side::Prefill)?, engine(decode, Side::Decode)?);
+        Ok(Self { model, prefill: Some(prefill), decode, workload: Workload::default() })
+    }
+
+    /// Turns on speculative decoding on both engines, with so many tokens drafted in a step. The
+    /// drafter is the one in the Hugging Face `config`, or else the model's own MTP layers.
+    pub fn drafter(mut self, config: Option<&Path>, speculative_tokens: u32) -> Result<Self> {
+        let tokens = SpeculativeTokens::new(speculative_tokens.into())
+            .map_err(|error| error.context("speculative_tokens"))?;
+        self.model = self.model.with_drafter(config, tokens)?;
+        Ok(self)
     }
 
     /// Replaces the requests with those of a Mooncake trace. If [`limit`](Self::limit) was called
@@ -80,9 +93,14 @@ impl Scenario {
     }
 
     fn parse(text: &str, folder: &Path) -> Result<Self> {
-        let ScenarioFile { model, prefill, decode, workload } = Json::parse(text)?.read()?;
-        let scenario =
-            Self { model: Model::read(&model.at("model"), folder)?, prefill, decode, workload };
+        let json = Json::parse(text)?;
+        let ScenarioFile { model, prefill, decode, workload } = json.read()?;
+        let model = Model::read(&model.at("model"), folder)?;
+        let keys = serde_json::to_value(&json).unwrap_or_default();
+        let engine = |engine, side: &str| sized(engine, !keys[side][BLOCK_SIZE].is_null(), &model);
+        let prefill = prefill.map(|prefill| engine(prefill, "prefill"));
+        let decode = engine(decode, "decode");
+        let scenario = Self { model, prefill, decode, workload };
         let fraction = scenario.workload.abort_fraction;
         ensure!(
             (0.0..=1.0).contains(&fraction),
@@ -115,4 +133,12 @@ impl Scenario {
         );
         Ok(())
     }
+}
+
+/// Gives an engine whose keys name no block size the model's, if the model has one.
+fn sized(mut engine: EngineConfig, names_size: bool, model: &Model) -> EngineConfig {
+    if let Some(block_size) = model.block_size.filter(|_| !names_size) {
+        engine.block_size = block_size;
+    }
+    engine
 }

@@ -4,7 +4,7 @@ use kvrelay::Stack;
 use kvrelay::config::Json;
 use kvrelay::registry::Registry;
 use kvrelay_testing_model::{
-    AttentionLayer, Count, GdnLayer, InlineModel, Mamba2Layer, MlaLayer, RingLayer,
+    AttentionLayer, Count, GdnLayer, InlineModel, Mamba2Layer, MlaLayer, PublishedModel, RingLayer,
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -42,7 +42,7 @@ fn model() -> Value {
     described["properties"]["drafter"]["properties"]["layers"]["items"] = layers.clone();
     described["properties"]["layers"]["items"] = layers;
     let path = json!({"type": "string", "description": "The path of a Hugging Face config.json."});
-    json!({"oneOf": [path, described]})
+    json!({"oneOf": [path, described, part::<PublishedModel>()]})
 }
 
 fn layer<T: JsonSchema>(kind: &str) -> Value {

@@ -1,75 +1,77 @@
+mod drafters;
+mod dtypes;
+mod sizes;
+
 use std::path::Path;
 
+use kvrelay::Result;
 use kvrelay::config::{Bounded, Json};
 use pretty_assertions::assert_eq;
 use serde_json::{Value, json};
 
-use super::read;
-use crate::{AttentionLayer, GdnLayer, KvDtype, LayerKind, Mamba2Layer, MlaLayer, Model};
+use super::attention::plain;
+use super::dtype::KvScheme;
+use crate::{
+    AttentionLayer, GdnLayer, KvDtype, LayerKind, Mamba2Layer, MlaLayer, Model, StateDtype,
+};
 
-const LLAMA: &str = include_str!("samples/llama-3.1-70b.json");
-const NEMOTRON: &str = include_str!("samples/nemotron-3-nano-30b.json");
+const LLAMA: &str = include_str!("../samples/llama-3.1-70b.json");
+const NEMOTRON: &str = include_str!("../samples/nemotron-3-nano-30b.json");
 
 fn n<const MIN: u64, const MAX: u64>(value: u64) -> Bounded<MIN, MAX> {
     Bounded::new(value).unwrap()
 }
 
+fn read(text: &str) -> Result<Model> {
+    super::read_model(text, || Ok(KvScheme::None))
+}
+
 fn full(kv_heads: u64, head_dim: u64) -> LayerKind {
-    LayerKind::Attention(AttentionLayer {
-        kv_heads: n(kv_heads),
-        head_dim: n(head_dim),
-        window: None,
-        chunk: None,
-        value_dim: None,
-        sinks: None,
-    })
+    LayerKind::Attention(plain(n(kv_heads), n(head_dim)))
 }
 
 fn sliding(kv_heads: u64, head_dim: u64, window: u64) -> LayerKind {
-    let (kv_heads, head_dim, window) = (n(kv_heads), n(head_dim), Some(n(window)));
-    LayerKind::Attention(AttentionLayer {
-        kv_heads,
-        head_dim,
-        window,
-        chunk: None,
-        value_dim: None,
-        sinks: None,
-    })
+    let window = Some(n(window));
+    LayerKind::Attention(AttentionLayer { window, ..plain(n(kv_heads), n(head_dim)) })
 }
 
 fn mla(state_bytes: u64) -> LayerKind {
-    let state_bytes = n(state_bytes);
     LayerKind::Mla(MlaLayer {
-        state_bytes,
+        state_bytes: n(state_bytes),
+        fp8_state_bytes: None,
         tokens_per_state: n(1),
         page_align: n(1),
-        fp8_state_bytes: None,
         window: None,
     })
 }
 
-fn mamba2(heads: u64, head_dim: u64, state_size: u64, groups: u64) -> LayerKind {
-    let (heads, head_dim, state_size, groups) = (n(heads), n(head_dim), n(state_size), n(groups));
+fn mamba2(
+    heads: u64,
+    head_dim: u64,
+    state_size: u64,
+    groups: u64,
+    temporal_dtype: StateDtype,
+) -> LayerKind {
     LayerKind::Mamba2(Mamba2Layer {
-        heads,
-        head_dim,
-        state_size,
-        groups,
-        conv_dtype: crate::StateDtype::Bf16,
-        temporal_dtype: crate::StateDtype::F32,
+        heads: n(heads),
+        head_dim: n(head_dim),
+        state_size: n(state_size),
+        groups: n(groups),
         conv_kernel: n(4),
+        conv_dtype: StateDtype::Bf16,
+        temporal_dtype,
     })
 }
 
-fn gdn(value_heads: u64) -> LayerKind {
+fn gdn(value_heads: u64, temporal_dtype: StateDtype) -> LayerKind {
     LayerKind::Gdn(GdnLayer {
         key_heads: n(16),
         value_heads: n(value_heads),
         key_dim: n(128),
         value_dim: n(128),
-        conv_dtype: crate::StateDtype::Bf16,
-        temporal_dtype: crate::StateDtype::F32,
         conv_kernel: n(4),
+        conv_dtype: StateDtype::Bf16,
+        temporal_dtype,
     })
 }
 
@@ -88,8 +90,13 @@ fn model(config: &Value) -> Model {
     read(&config.to_string()).unwrap()
 }
 
+/// The layers as an engine without overrides keeps them.
 fn layers(config: &Value) -> Vec<LayerKind> {
-    model(config).layers
+    model(config).for_engine(None, None).unwrap().layers
+}
+
+fn outline(model: Model) -> (String, KvDtype, Vec<LayerKind>) {
+    (model.name, model.dtype, model.layers)
 }
 
 #[track_caller]
@@ -123,19 +130,15 @@ fn nemotron(order: Value) -> Value {
 
 #[test]
 fn llama_derives_what_it_omits() {
-    let (name, layers) = ("llama-3.1-70b".to_owned(), vec![full(8, 128); 80]);
-    assert_eq!(read(LLAMA).unwrap(), Model { name, dtype: KvDtype::Bf16, layers, drafter: None });
+    let expected = ("llama-3.1-70b".into(), KvDtype::Bf16, vec![full(8, 128); 80]);
+    assert_eq!(outline(read(LLAMA).unwrap()), expected);
 
-    let expected = Model {
-        name: "llama".into(),
-        dtype: KvDtype::F16,
-        layers: vec![full(32, 128); 32],
-        drafter: None,
-    };
-    assert_eq!(model(&llama_2_7b()), expected);
+    let expected = model(&llama_2_7b());
+    assert_eq!(outline(expected.clone()), ("llama".into(), KvDtype::F16, vec![full(32, 128); 32]));
     for changes in [
         json!({"head_dim": null, "num_key_value_heads": null, "dtype": null, "_name_or_path": ""}),
         json!({"model_type": null, "architectures": ["LlamaForCausalLM"]}),
+        json!({"sliding_window": 0}),
         json!({"num_kv_shared_layers": 0, "use_bidirectional_attention": false}),
     ] {
         assert_eq!(model(&with(&llama_2_7b(), changes)), expected);
@@ -197,9 +200,10 @@ fn qwen3_slides_only_when_told_to() {
 fn qwen3_next_ends_each_interval_with_attention() {
     let config = json!({"model_type": "qwen3_next", "num_hidden_layers": 48, "head_dim": 256,
         "num_attention_heads": 16, "num_key_value_heads": 2, "full_attention_interval": 4});
-    assert_eq!(layers(&config), [gdn(32), gdn(32), gdn(32), full(2, 256)].repeat(12));
+    let gdn = gdn(32, StateDtype::Bf16);
+    assert_eq!(layers(&config), [gdn, gdn, gdn, full(2, 256)].repeat(12));
     let denser = with(&config, json!({"full_attention_interval": 2}));
-    assert_eq!(layers(&denser), [gdn(32), full(2, 256)].repeat(24));
+    assert_eq!(layers(&denser), [gdn, full(2, 256)].repeat(24));
 }
 
 #[test]
@@ -211,8 +215,9 @@ fn qwen3_5_lists_its_layers_in_a_nested_config() {
         let config = json!({"model_type": model_type, "text_config": {
             "model_type": format!("{model_type}_text"), "num_hidden_layers": periods * 4,
             "layer_types": period.repeat(periods), "num_attention_heads": heads,
-            "num_key_value_heads": kv_heads, "linear_num_value_heads": value_heads}});
-        let gdn = gdn(value_heads);
+            "num_key_value_heads": kv_heads, "linear_num_value_heads": value_heads,
+            "mamba_ssm_dtype": "float32"}});
+        let gdn = gdn(value_heads, StateDtype::F32);
         assert_eq!(layers(&config), [gdn, gdn, gdn, full(kv_heads, 256)].repeat(periods));
     }
 }
@@ -239,8 +244,8 @@ fn gpt_oss_alternates_with_or_without_a_list() {
     let config = json!({"model_type": "gpt_oss", "num_hidden_layers": 24, "hidden_size": 2880,
         "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128});
     let layers = [sliding(8, 64, 128), full(8, 64)].repeat(12);
-    let expected = Model { name: "gpt_oss".into(), dtype: KvDtype::Bf16, layers, drafter: None };
-    assert_eq!(model(&config), expected);
+    let expected = model(&config);
+    assert_eq!(outline(expected.clone()), ("gpt_oss".into(), KvDtype::Bf16, layers));
     let types = ["sliding_attention", "full_attention"].repeat(12);
     assert_eq!(model(&with(&config, json!({"layer_types": types}))), expected);
 }
@@ -255,7 +260,7 @@ fn deepseek_keeps_one_latent_for_all_heads() {
 
 #[test]
 fn nemotron_h_leaves_out_blocks_without_a_cache() {
-    let mamba = mamba2(128, 64, 128, 8);
+    let mamba = mamba2(128, 64, 128, 8, StateDtype::F32);
     for order in [
         json!({"hybrid_override_pattern": "M-M*E", "num_hidden_layers": 5}),
         json!({"layers_block_type": ["mamba", "mlp", "mamba", "attention", "moe"]}),
@@ -265,16 +270,19 @@ fn nemotron_h_leaves_out_blocks_without_a_cache() {
     }
     let older =
         json!({"hybrid_override_pattern": "M*", "attention_head_dim": 64, "mamba_n_groups": 4});
-    assert_eq!(layers(&nemotron(older)), [mamba2(128, 64, 128, 4), full(8, 64)]);
+    assert_eq!(layers(&nemotron(older)), [mamba2(128, 64, 128, 4, StateDtype::F32), full(8, 64)]);
 }
 
 #[test]
 fn the_nemotron_example_has_the_layers_of_its_scenario() {
     let text = NEMOTRON.replacen('{', "\u{feff}{\"time_step_limit\": [0.0, Infinity],", 1);
     let mut layers = read(&text).unwrap().layers;
-    assert_eq!(layers, mixed(29, mamba2(64, 64, 128, 8), full(2, 128), &[3, 7, 11, 15, 19, 24]));
+    assert_eq!(
+        layers,
+        mixed(29, mamba2(64, 64, 128, 8, StateDtype::F32), full(2, 128), &[3, 7, 11, 15, 19, 24])
+    );
 
-    let scenario = include_str!("samples/nemotron-tp4-to-tp1.json");
+    let scenario = include_str!("../samples/nemotron-tp4-to-tp1.json");
     let described = Json::parse(scenario).unwrap().take("model").unwrap().unwrap();
     layers.sort_by_key(|layer| matches!(layer, LayerKind::Attention(_)));
     assert_eq!(layers, Model::read(&described, Path::new("")).unwrap().layers);
@@ -288,20 +296,24 @@ fn granite_lists_its_layers_and_may_derive_the_head_size() {
             "layer_types": types, "hidden_size": 1536, "num_attention_heads": 12,
             "num_key_value_heads": 4, "mamba_n_heads": 48, "mamba_d_head": head_dim,
             "mamba_d_state": 128, "mamba_expand": 2});
-        let expected = mixed(40, mamba2(48, 64, 128, 1), full(4, 128), &[5, 15, 25, 35]);
+        let expected =
+            mixed(40, mamba2(48, 64, 128, 1, StateDtype::Bf16), full(4, 128), &[5, 15, 25, 35]);
         assert_eq!(layers(&config), expected);
     }
 }
 
 #[test]
 fn bamba_gives_the_indices_of_its_attention() {
-    assert_eq!(layers(&bamba_9b()), mixed(32, mamba2(128, 64, 128, 1), full(8, 128), &[9, 18, 27]));
+    assert_eq!(
+        layers(&bamba_9b()),
+        mixed(32, mamba2(128, 64, 128, 1, StateDtype::Bf16), full(8, 128), &[9, 18, 27])
+    );
 }
 
 #[test]
 fn look_alikes_are_refused() {
     for (model_type, nearest) in
-        [("deepseek_v32", "deepseek_v"), ("gemma3n", "gemma3`"), ("llama4", "llama`")]
+        [("deepseek_v41", "deepseek_v4`"), ("gemma3n", "gemma3`"), ("kimi_k31", "kimi_k3`")]
     {
         assert_refused(
             &with(&llama_2_7b(), json!({"model_type": model_type})),
@@ -318,10 +330,14 @@ fn look_alikes_are_refused() {
     );
     for (changes, start) in [
         (
-            json!({"architectures": ["DeepseekV32ForCausalLM"]}),
-            "architectures: unknown architecture `DeepseekV32ForCausalLM`",
+            json!({"architectures": ["DeepseekV41ForCausalLM"]}),
+            "architectures: unknown architecture `DeepseekV41ForCausalLM`",
         ),
-        (json!({"index_topk": 2048}), "index_topk: cannot describe a model with a sparse"),
+        (json!({"model_type": "llama", "index_topk": 2048}), "index_topk: cannot describe this"),
+        (
+            json!({"model_type": "kimi_linear", "dsa_config": {"index_topk": 8}}),
+            "dsa_config: cannot",
+        ),
         (json!({"num_kv_shared_layers": 15}), "num_kv_shared_layers: cannot describe"),
         (json!({"attention_chunk_size": 8192}), "attention_chunk_size: cannot describe"),
         (
