@@ -113,6 +113,8 @@ CONNECTOR: dict[str, Rule] = {
     # vLLM itself checks the sums, and reads this key only on the outermost connector.
     "enable_kv_checksum": _ignored,
     "kv_port": _ignored,
+    # Only vLLM 0.31 has these, and none of the connectors that kvrelay replaces reads them.
+    **dict.fromkeys(("kv_buffer_size", "kv_ip", "kv_parallel_size", "kv_rank"), _ignored),
     "enable_permute_local_kv": _ignored,
 }
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from types import SimpleNamespace
 
 import torch
 from vllm.multimodal.inputs import (
@@ -33,7 +34,9 @@ def picture(identifier, *, at=3, length=9, is_embed=None, **inputs):
 
 
 def without_encoder(engine):
-    engine.scheduler._try_schedule_encoder_inputs = lambda _request, _done, new, budget, **_: (
-        ([], new, budget, [], [])
+    schedule = engine.scheduler._try_schedule_encoder_inputs
+    text_only = SimpleNamespace(has_encoder_inputs=False)
+    engine.scheduler._try_schedule_encoder_inputs = lambda _, *args, **kwargs: schedule(
+        text_only, *args, **kwargs
     )
     return engine

@@ -4,7 +4,6 @@ import time
 
 import pytest
 from configs import consumer, multi, offload, producer, store
-from releases import COUNTS_HITS_BY_SOURCE
 from vllm.v1.core.sched.interface import PauseState
 
 from kvrelay.vllm._harness import layers as model
@@ -36,7 +35,7 @@ def test_with_the_same_weights_an_engine_goes_on_sharing(start, tmp_path, async_
     reset(engine)
     reset(engine)
     assert engine.serve(PROMPT).sources == WARM
-    assert engine.hit_sources == ({"disk": 320} if COUNTS_HITS_BY_SOURCE else {})
+    assert engine.hit_sources == {"disk": 320}
     assert engine.serve(OTHER).sources == COLD
     assert start(model.FULL, store(tmp_path)).serve(OTHER).sources == WARM
     assert is_private(engine) == 0

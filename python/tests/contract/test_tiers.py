@@ -3,9 +3,8 @@
 import pytest
 import torch
 from configs import offload, store
-from releases import COUNTS_HITS_BY_SOURCE
 from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from media import picture, without_encoder
 
 from kvrelay.vllm._harness import layers as model
 from kvrelay.vllm._harness.deployment import model_config
@@ -23,7 +22,7 @@ def test_offload_serves_what_the_engine_has_forgotten(start, layers, async_sched
     assert engine.serve(PROMPT).sources == COLD
     engine.empty_own_cache()
     assert engine.serve(PROMPT, max_tokens=300).sources == WARM
-    assert engine.hit_sources == ({"host": 320} if COUNTS_HITS_BY_SOURCE else {})
+    assert engine.hit_sources == {"host": 320}
 
 
 @pytest.mark.parametrize("layers", MODELS[:4])
@@ -53,27 +52,17 @@ def _lora(name):
     return {"lora_request": LoRARequest(name, 1, f"/adapters/{name}")}
 
 
-def _image(identifier):
-    return {
-        "mm_features": [MultiModalFeatureSpec(None, "image", identifier, PlaceholderRange(3, 9))]
-    }
-
-
 @pytest.mark.parametrize(
     ("first", "second"),
     [
         ({"cache_salt": "a"}, {"cache_salt": "b"}),
         ({"cache_salt": "a"}, {}),
         (_lora("a"), _lora("b")),
-        (_image("a"), _image("b")),
+        (picture("cat"), picture("dog")),
     ],
 )
 def test_salts_adapters_and_media_keep_caches_apart(start, first, second):
-    engine = start(model.FULL, offload(), prefix_caching=False)
-    # This model has no encoder.
-    engine.scheduler._try_schedule_encoder_inputs = lambda _request, _done, new, budget, **_: (
-        ([], new, budget, [], [])
-    )
+    engine = without_encoder(start(model.FULL, offload(), prefix_caching=False))
     sources = [engine.serve(PROMPT, **fields).sources for fields in (first, second, first)]
     assert sources == [COLD, COLD, WARM]
 

@@ -175,6 +175,8 @@ class Engine:
         outputs = [across_processes(rank.execute(step, batch)) for rank in self.ranks]
         output = self._aggregator.aggregate(outputs)
         output.req_ids, output.sampled_token_ids = list(step.num_scheduled_tokens), sampled
+        if hasattr(output, "req_id_to_index"):
+            output.req_id_to_index = {name: index for index, name in enumerate(output.req_ids)}
         self._in_flight.append((step, output))
         if not sampled:
             # As vLLM's own loop does.

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm.v1.worker.gpu import kv_connector as runner_calls
 
 from kvrelay.vllm._harness.deployment import Deployment
@@ -60,7 +60,9 @@ class Rank:
                     )
         self.calls.finish_forward()
         output = self.calls.post_forward(step.finished_req_ids)
-        return ModelRunnerOutput(req_ids=[], kv_connector_output=output)
+        result = copy.copy(EMPTY_MODEL_RUNNER_OUTPUT)
+        result.kv_connector_output = output
+        return result
 
 
 def _runner_calls(vllm_config: Any, cache_config: Any, tensors: dict[str, torch.Tensor]) -> Any:
