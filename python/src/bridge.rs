@@ -125,17 +125,18 @@ impl Bridge {
         Ok(awaited)
     }
 
-    /// Returns how many of the prompt's tokens vLLM is to compute.
+    /// Returns how many of the prompt's tokens vLLM is to compute, and where a decoder will resume
+    /// if the request is to be handed off.
     pub(crate) fn add_request(
         &mut self,
         name: String,
         prompt: Prompt,
         params: TransferParams,
-    ) -> Result<u32> {
+    ) -> Result<(u32, Option<u32>)> {
         let handle = self.driver.add_request(&name, prompt, params)?;
-        let stop_at = handle.stop_at();
+        let points = (handle.stop_at(), handle.resumes_at());
         self.requests.insert(name, handle);
-        Ok(stop_at)
+        Ok(points)
     }
 
     /// The placeholders in the request's keys, which may be its prefiller's.
@@ -207,11 +208,29 @@ impl Bridge {
         Ok(self.driver.tokens_under_way(load))
     }
 
+    /// The tokens by connector that [`admit`](Self::admit) would load of the last lookup.
+    pub(crate) fn tokens_on_offer(&self, name: &str) -> BTreeMap<String, u64> {
+        self.hits.get(name).map(|(_, hit)| self.driver.tokens_on_offer(hit)).unwrap_or_default()
+    }
+
+    /// Takes the place of [`admit`](Self::admit) beside siblings in vLLM's `MultiConnector`, one of
+    /// which has loaded the request's tokens from `local` to `tokens`.
+    pub(crate) fn resume(&mut self, name: &str, local: u32, tokens: u32) -> Result<()> {
+        self.preempt(name)?;
+        self.driver.resume_after_engine_load(find(&self.requests, name)?, local, tokens)
+    }
+
     pub(crate) fn step(&mut self, preempted: &[String], progress: &[Progress]) -> Result<Step> {
         // A hit keeps entries from eviction, and vLLM looks up again before each admission.
         self.hits.clear();
         preempted.iter().try_for_each(|name| self.preempt(name))?;
-        progress.iter().try_for_each(|progress| self.advance(progress, &progress.snapshots()))?;
+        for progress in progress {
+            // The driver must hear of a request's first step even if no more tokens are final after
+            // it, as with a drafter's lookahead.
+            if let Some(before) = self.append_tokens(progress)? {
+                self.declare(progress, progress.computed.max(before), &progress.snapshots())?;
+            }
+        }
         let step = self.driver.build_step();
         self.collect();
         Ok(step)
@@ -230,7 +249,9 @@ impl Bridge {
         reason: FinishReason,
     ) -> Result<Option<TransferParams>> {
         self.collect();
-        self.advance(progress, &[])?;
+        if self.append_tokens(progress)?.is_some_and(|before| progress.computed > before) {
+            self.declare(progress, progress.computed, &[])?;
+        }
         self.hits.remove(&progress.name);
         let Some(request) = self.requests.remove(&progress.name) else { return Ok(None) };
         let ran = matches!(self.driver.phase(&request)?, Phase::Running(_));
@@ -250,23 +271,30 @@ impl Bridge {
         self.driver.has_pending_work() || !self.received.is_empty()
     }
 
-    fn preempt(&mut self, name: &str) -> Result<()> {
-        let request = find(&self.requests, name)?;
-        if self.driver.phase(request)?.has_blocks() {
-            self.driver.preempt(request)?;
+    /// Whether the request is loading or running. It is not once its load has failed.
+    pub(crate) fn has_blocks(&mut self, name: &str) -> Result<bool> {
+        Ok(self.driver.phase(find(&self.requests, name)?)?.has_blocks())
+    }
+
+    pub(crate) fn preempt(&mut self, name: &str) -> Result<()> {
+        if self.has_blocks(name)? {
+            self.driver.preempt(find(&self.requests, name)?)?;
         }
         Ok(())
     }
 
-    fn advance(&mut self, progress: &Progress, snapshots: &[Snapshot]) -> Result<()> {
+    /// Adds the request's new tokens. Returns how many of its tokens are final, if it is running.
+    fn append_tokens(&mut self, progress: &Progress) -> Result<Option<u32>> {
         let request = find(&self.requests, &progress.name)?;
         self.driver.append_tokens(request, &progress.new_tokens)?;
-        let Phase::Running(before) = self.driver.phase(request)? else { return Ok(()) };
-        if progress.computed > before || !snapshots.is_empty() {
-            let computed = progress.computed.max(before);
-            let pins = self.driver.computed(request, computed, &progress.tables, snapshots)?;
-            self.pin(pins);
-        }
+        let Phase::Running(tokens) = self.driver.phase(request)? else { return Ok(None) };
+        Ok(Some(tokens))
+    }
+
+    fn declare(&mut self, progress: &Progress, tokens: u32, states: &[Snapshot]) -> Result<()> {
+        let request = find(&self.requests, &progress.name)?;
+        let pins = self.driver.computed(request, tokens, &progress.tables, states)?;
+        self.pin(pins);
         Ok(())
     }
 

@@ -12,6 +12,7 @@ pub(crate) struct Event {
     hashes: Vec<Vec<u8>>,
     parent: Option<Vec<u8>>,
     tokens: Vec<u32>,
+    lookahead: Vec<u32>,
 }
 
 impl Event {
@@ -30,6 +31,7 @@ impl Event {
                 hashes: stored.hashes.iter().map(bytes).collect(),
                 parent: stored.parent.as_ref().map(bytes),
                 tokens: stored.tokens,
+                lookahead: stored.lookahead,
                 ..base
             },
             Change::Removed(removed) => Self {

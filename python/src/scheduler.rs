@@ -78,7 +78,7 @@ impl Scheduler {
         name: String,
         prompt: PromptFields,
         params: &str,
-    ) -> PyResult<u32> {
+    ) -> PyResult<(u32, Option<u32>)> {
         self.bridge.with(py, |bridge| {
             bridge.add_request(name, prompt.prompt(), TransferParams::from_json(params))
         })
@@ -127,6 +127,22 @@ impl Scheduler {
         tables: Tables,
     ) -> PyResult<BTreeMap<String, u64>> {
         self.bridge.with(py, |bridge| bridge.admit(name, external, &tables))
+    }
+
+    fn tokens_on_offer(&self, py: Python<'_>, name: &str) -> PyResult<BTreeMap<String, u64>> {
+        self.bridge.with(py, |bridge| Ok(bridge.tokens_on_offer(name)))
+    }
+
+    fn resume(&self, py: Python<'_>, name: &str, local: u32, tokens: u32) -> PyResult<()> {
+        self.bridge.with(py, |bridge| bridge.resume(name, local, tokens))
+    }
+
+    fn has_blocks(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
+        self.bridge.with(py, |bridge| bridge.has_blocks(name))
+    }
+
+    fn preempt(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.bridge.with(py, |bridge| bridge.preempt(name))
     }
 
     fn step(

@@ -37,13 +37,17 @@ class StoreConnector(Connector):
 
 def register() -> dict[str, type]:
     """Makes the connectors known to vLLM, and returns their classes by name."""
-    classes: dict[str, type] = {kind.__name__: kind for kind in Connector.__subclasses__()}
+    classes: dict[str, type] = {kind.__qualname__: kind for kind in Connector.__subclasses__()}
     for name in kvrelay.connectors():
         # A vendor's wheel may link more connectors than those above. Give each a class.
         if name not in classes:
             classes[name] = type(name, (Connector,), {})
         # vLLM looks a MultiConnector's children up in its registry, to see that they support HMA.
-        register_name(name, _MODULE)
-    for kind in classes.values():
+        register_name(name, _MODULE, name)
+    for name, kind in classes.items():
         kind.__module__ = _MODULE
+        # vLLM's MultiConnector files a child's stats under its class's `__name__`, and asks its
+        # registry for the class that reads them. Under vLLM's own names it would find vLLM's.
+        kind.__name__ = f"kvrelay.{name}"
+        register_name(kind.__name__, _MODULE, name)
     return classes

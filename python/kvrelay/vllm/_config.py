@@ -60,6 +60,34 @@ def kinds_by_name(connector: Any) -> Iterator[tuple[str, str]]:
             yield from kinds_by_name(child)
 
 
+def hands_off(config: Config) -> bool:
+    """Whether the stack has a connector that can be a prefiller's."""
+    return any(role != "kv_consumer" for role in _handoff_roles(config.stack, None))
+
+
+def takes_handoffs(config: Config) -> bool:
+    """Whether the stack has a connector that can be a decoder's."""
+    return any(role != "kv_producer" for role in _handoff_roles(config.stack, None))
+
+
+def _handoff_roles(connector: Any, inherited: Any) -> Iterator[Any]:
+    if isinstance(connector, dict) and isinstance(extra := connector.get(_EXTRA) or {}, dict):
+        role, children = connector.get("kv_role") or inherited, extra.get("connectors")
+        if connector.get("kv_connector") in HANDOFFS:
+            yield role
+        for child in children if isinstance(children, list) else ():
+            yield from _handoff_roles(child, role)
+
+
+def ranks_per_engine(parallel_config: Any) -> int:
+    """DCP divides the ranks of TP and PCP among itself, and adds none."""
+    return int(
+        parallel_config.tensor_parallel_size
+        * parallel_config.pipeline_parallel_size
+        * parallel_config.prefill_context_parallel_size
+    )
+
+
 def registers_memory(kv_transfer_config: Any) -> bool:
     """Whether a connector may register the cache's physical pages with a device, as NIXL does.
 
@@ -150,7 +178,7 @@ def _connector(given: Any, path: str, vllm_config: Any, policies: dict[str, Any]
         parallel = vllm_config.parallel_config
         extra = {
             "data_parallel_index": parallel.data_parallel_index,
-            "ranks_per_engine": parallel.tensor_parallel_size * parallel.pipeline_parallel_size,
+            "ranks_per_engine": ranks_per_engine(parallel),
         } | extra
     return config | {"kv_connector": kind, _EXTRA: extra}
 

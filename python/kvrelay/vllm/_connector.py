@@ -5,14 +5,16 @@ from typing import Any
 import torch
 
 from kvrelay import Error
-from kvrelay.vllm import _policy, _releases
+from kvrelay.vllm import _drafter, _policy, _releases
 from kvrelay.vllm._config import registers_memory, translate
+from kvrelay.vllm._internals import children
 from kvrelay.vllm._internals.callers import calling_scheduler
 from kvrelay.vllm._internals.connector import KVConnectorBase_V1, SupportsHMA, cache_access
 from kvrelay.vllm._internals.groups import groups
 from kvrelay.vllm._messages import Handshake, Reports, Step
 from kvrelay.vllm._metrics import PromMetrics, Stats
 from kvrelay.vllm._scheduler import ConnectorScheduler
+from kvrelay.vllm._siblings import Child, Siblings
 from kvrelay.vllm._support import check_support
 from kvrelay.vllm._worker import ConnectorWorker
 
@@ -30,6 +32,13 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
             _releases.warn_if_untested()
             _policy.inherit(vllm_config, self._vllm_scheduler.vllm_config)
         self._config = translate(vllm_config)
+        if found := "; ".join(_drafter.unsupported(vllm_config, self._groups, self._config)):
+            raise Error(f"kvrelay does not support {found}")
+        # vLLM does not always carry each rank's handshake. Before 0.35, its MultiConnector gives
+        # every child the first child's. With PCP, it drops those of the ranks that hold copies.
+        self._fetches_handshakes = (
+            children.is_child(self) or vllm_config.parallel_config.prefill_context_parallel_size > 1
+        )
         self._scheduler_side: ConnectorScheduler | None = None
         self._worker_side: ConnectorWorker | None = None
 
@@ -52,11 +61,23 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         return cache_access(registers_memory(kv_transfer_config))
 
     @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        return True
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
         """Asks for the layout that needs the fewest reads, although any layout works.
 
-        In LBHNC each head's page is contiguous, so it is one read whatever the peer's TP.
+        In LBHNC each head's page is contiguous, so it is one read whatever the peer's TP. vLLM's
+        MultiConnector refuses children that disagree, so a sibling's wish comes first.
         """
+        for sibling, config in children.sibling_configs():
+            if not issubclass(sibling, Connector) and sibling.get_required_kvcache_layout(config):
+                return None
         model = vllm_config.model_config
         return None if model is None or model.use_mla else "LBHNC"
 
@@ -75,24 +96,38 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
                 "weights, leave room for them with --gpu-memory-utilization"
             )
 
-    def get_handshake_metadata(self) -> Handshake:
-        return self._worker.handshake()
+    def get_handshake_metadata(self) -> Handshake | None:
+        return None if self._fetches_handshakes else self._handshake()
 
-    def set_xfer_handshake_metadata_pp_aware(
-        self, metadata: dict[tuple[int, int], Handshake]
-    ) -> None:
-        handshakes = [metadata[rank].message for rank in sorted(metadata)]
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
+        if self._vllm_scheduler is None:
+            raise Error("kvrelay's connector must be built by vLLM's Scheduler or a subclass of it")
+        # Another project's wrapper may stand between vLLM and this connector.
+        leaves = children.leaves(self._vllm_scheduler.connector)
+        leaves = leaves if self in leaves else [self]
+        position = leaves.index(self)
+        of_ranks: list[Handshake] | None = [metadata[rank] for rank in sorted(metadata)]
+        if self._fetches_handshakes:
+            of_ranks = children.call_on_workers(position, self._handshake.__name__)
+        if of_ranks is None:
+            raise Error("kvrelay's connector must get its handshakes from vLLM's engine core")
+        handshakes = [handshake.message for handshake in of_ranks]
         # vLLM repeats the handshake after sleep mode, which keeps the cache's addresses.
         if self._scheduler_side is not None:
             if handshakes != self._scheduler_side.handshakes:
                 raise Error("kvrelay does not support a KV cache that changes after start-up")
             return
-        if self._vllm_scheduler is None:
-            raise Error("kvrelay's connector must be built by vLLM's Scheduler or a subclass of it")
+        family = [
+            Child(type(leaf).__qualname__, leaf._config if isinstance(leaf, Connector) else None)
+            for leaf in leaves
+        ]
         self._scheduler_side = ConnectorScheduler(
-            self._config, self._groups, self._vllm_scheduler, handshakes
+            self._config, self._groups, self._vllm_scheduler, handshakes, Siblings(family, position)
         )
         self._scheduler_side.wait_for_peers()
+
+    def _handshake(self) -> Handshake:
+        return self._worker.handshake()
 
     def shutdown(self) -> None:
         sides = (self._scheduler_side, self._worker_side)
@@ -121,7 +156,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     def get_external_cache_hit_sources(
         self, request: Any, num_external_tokens: int
     ) -> dict[Any, int]:
-        return self._scheduler.hit_sources(num_external_tokens)
+        return self._scheduler.hit_sources(request, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         return self._scheduler.step(scheduler_output)
@@ -134,6 +169,12 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[bool, dict[str, Any] | None]:
         # Never delay the free: pins already protect the blocks that transfers still need.
         return False, self._scheduler.finish(request, block_ids)
+
+    def request_finished(
+        self, request: Any, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        """vLLM's MultiConnector calls this form if any of its children does not support HMA."""
+        return self.request_finished_all_groups(request, (block_ids,))
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler_side is not None and self._scheduler.driver.has_pending_work()
@@ -151,7 +192,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.take_events()
 
     def get_kv_connector_stats(self) -> Stats | None:
-        samples = self._scheduler_side and self._scheduler_side.driver.take_samples()
+        samples = self._scheduler_side and self._scheduler_side.take_samples()
         return Stats({"samples": samples}) if samples else None
 
     @classmethod
@@ -189,7 +230,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         self._worker.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        return self._worker.take_results()
+        return self._worker.take_results(between_steps=not self.has_connector_metadata())
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_bad_blocks()

@@ -10,7 +10,7 @@ from kvrelay.vllm._internals.events import (
     AllBlocksCleared,
     BlockRemoved,
     BlockStored,
-    generate_block_hash_extra_keys,
+    extra_keys,
     maybe_convert_block_hash,
     to_event_extra_keys,
 )
@@ -31,8 +31,10 @@ class _Extras(NamedTuple):
 
 
 class Events:
-    def __init__(self, groups: list[Group], block_size: int) -> None:
+    def __init__(self, groups: list[Group], block_size: int, lookahead: int) -> None:
+        """With a drafter, each of vLLM's hashes also covers `lookahead` tokens after its block."""
         self.block_size = block_size
+        self._lookahead = lookahead
         self._groups = groups
         self._extras: OrderedDict[bytes, _Extras] = OrderedDict()
 
@@ -44,9 +46,7 @@ class Events:
         item = 0
         for index, block_hash in enumerate(request.block_hashes):
             start = index * self.block_size
-            keys, item = generate_block_hash_extra_keys(
-                request, start, start + self.block_size, item
-            )
+            keys, item = extra_keys(request, start, start + self.block_size, self._lookahead, item)
             if keys:
                 self._extras[block_hash] = _Extras(keys, lora)
                 self._extras.move_to_end(block_hash)
@@ -69,6 +69,7 @@ class Events:
         lora = extras[0].lora
         kind = "sliding_window" if group.window else "full_attention"
         return BlockStored(
+            **self._lookahead_field(event),
             block_hashes=[maybe_convert_block_hash(block) for block in event["hashes"]],
             parent_block_hash=maybe_convert_block_hash(parent) if parent else None,
             token_ids=event["tokens"],
@@ -81,6 +82,13 @@ class Events:
             kv_cache_spec_kind="mamba" if group.recurrent else kind,
             kv_cache_spec_sliding_window=group.window,
         )
+
+    def _lookahead_field(self, event: "_Event") -> dict[str, list[list[int]]]:
+        if not self._lookahead:
+            return {}
+        tokens = event["tokens"] + event["lookahead"]
+        ends = range(self.block_size, len(event["tokens"]) + 1, self.block_size)
+        return {"lookahead_token_ids": [tokens[end : end + self._lookahead] for end in ends]}
 
 
 def _removed(event: "_Event") -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from kvrelay import Error
 from kvrelay.vllm._checkpoint import fingerprint, local_path
 from kvrelay.vllm._config import Config
+from kvrelay.vllm._drafter import Drafter
 from kvrelay.vllm._log import logger
 
 _CACHE_DTYPES = {
@@ -48,7 +49,7 @@ _FORMATS_WITHOUT_CHECKPOINT = ("dummy", "sharded_state", "runai_streamer_sharded
 
 
 def identity(vllm_config: Any, config: Config) -> dict[str, Any]:
-    """The model's name, the weights' version and the dtype.
+    """The model's name, the weights' version, the dtype and any drafter.
 
     Changing how these are built would change the keys of stored data, so add any new setting to
     `digests` instead.
@@ -66,11 +67,40 @@ def identity(vllm_config: Any, config: Config) -> dict[str, Any]:
         "kv_cache_dtype": cache_dtype not in _CACHE_DTYPES and cache_dtype,
         "load_format": vllm_config.load_config.load_format == "dummy" and "dummy",
     }
-    return {
+    found: dict[str, Any] = {
         "model": config.model_name,
-        "weights_version": " ".join(f"{tag}={value}" for tag, value in tags.items() if value),
+        "weights_version": _tagged(tags),
         "dtype": _CACHE_DTYPES.get(cache_dtype, "u8"),
     }
+    if drafter := Drafter.of(vllm_config):
+        # A hit always leaves the lookahead to compute, and none of vLLM's drafters needs more.
+        holdback = 0
+        found["drafter"] = (_name_of(drafter, vllm_config, config), drafter.lookahead, holdback)
+    return found
+
+
+def _name_of(drafter: Drafter, vllm_config: Any, config: Config) -> str:
+    """The number of drafts is left out, since a prefiller often makes fewer than its decoders."""
+    settings = vllm_config.speculative_config
+    tags = {
+        "method": drafter.method,
+        "model": not config.fingerprint_model and _own_checkpoint(drafter, vllm_config),
+        "revision": drafter.model.revision,
+        "code_revision": settings.code_revision,
+        "quantization": drafter.model.quantization,
+        "kv_cache_dtype": vars(settings).get("kv_cache_dtype"),
+    }
+    return _tagged(tags)
+
+
+def _own_checkpoint(drafter: Drafter, vllm_config: Any) -> str | None:
+    """The drafter's path or repository, unless its weights are among the model's."""
+    name = str(drafter.model.model)
+    return None if name == vllm_config.model_config.model else name
+
+
+def _tagged(tags: dict[str, Any]) -> str:
+    return " ".join(f"{tag}={value}" for tag, value in tags.items() if value)
 
 
 def digests(vllm_config: Any, config: Config) -> dict[str, str]:
@@ -106,7 +136,24 @@ def _of_files(vllm_config: Any) -> dict[str, str]:
         found["config.json"] = _of_json(folder, "config.json") or _of_json(folder, "params.json")
     if model.multimodal_config and (folder := local_path(model.model, model.revision)):
         found |= {name: _of_json(folder, name) for name in _PROCESSOR_FILES}
+    if drafter := Drafter.of(vllm_config):
+        found |= _of_drafter(drafter, vllm_config)
     return {name: digest for name, digest in found.items() if digest}
+
+
+def _of_drafter(drafter: Drafter, vllm_config: Any) -> dict[str, str | None]:
+    name = _own_checkpoint(drafter, vllm_config)
+    if name is None:
+        return {}
+    load = vllm_config.speculative_config.draft_load_config or vllm_config.load_config
+    folder = local_path(name, drafter.model.revision, load.download_dir)
+    is_read = load.load_format not in _FORMATS_WITHOUT_CHECKPOINT
+    weights = fingerprint(folder, load.load_format) if folder and is_read else None
+    return {
+        "drafter's weights": weights,
+        "drafter's name": None if weights else _digest(name),
+        "drafter's config.json": _of_json(folder, "config.json") if folder else None,
+    }
 
 
 def _of_json(folder: Path, name: str) -> str | None:

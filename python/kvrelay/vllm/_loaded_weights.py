@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from kvrelay.vllm._internals.callers import calling_model_runner
-from kvrelay.vllm._internals.worker import partitions_of
+from kvrelay.vllm._internals.worker import models_of, partitions_of
 
 
 class LoadedWeights:
@@ -28,16 +28,17 @@ class LoadedWeights:
     def record(self) -> None:
         """Takes the start-up checksum, once. Call it after the warm-up, which may move weights."""
         if self._runner is not None and self._at_start is None:
-            self._at_start = _checksum(self._runner.get_model())
+            self._at_start = _checksum(*models_of(self._runner))
 
     def are_unchanged(self) -> bool:
         """False also if the model could not be found, since that is the safe answer."""
-        return self._at_start is not None and _checksum(self._runner.get_model()) == self._at_start
+        return self._at_start is not None and _checksum(*models_of(self._runner)) == self._at_start
 
 
-def _checksum(model: torch.nn.Module) -> bytes:
+def _checksum(*models: torch.nn.Module) -> bytes:
     """A hash of the sum of each parameter's bytes. Each sum runs on its parameter's device."""
-    sums = [_sum_of(tensor) for weight in model.parameters() for tensor in _plain_tensors(weight)]
+    weights = (weight for model in models for weight in model.parameters())
+    sums = [_sum_of(tensor) for weight in weights for tensor in _plain_tensors(weight)]
     return hashlib.sha256(repr([int(each) for each in sums]).encode()).digest()
 
 

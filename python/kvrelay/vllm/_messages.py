@@ -21,6 +21,8 @@ class Step(KVConnectorMetadata):
     """If set, each rank is to check whether its weights have changed since start-up. The value is
     the number of the reset that caused the check.
     """
+    received: list[str]
+    """The requests whose loads have ended, if vLLM must hear that from its workers."""
 
 
 @dataclass

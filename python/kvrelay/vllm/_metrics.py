@@ -11,6 +11,9 @@ from kvrelay.vllm._internals.connector import (
     KVConnectorStats,
 )
 
+Sample = tuple[str, str, str, dict[str, str], list[float]]
+"""A metric's name, kind, help, labels and values."""
+
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 # The metrics that are already registered. Prometheus refuses to register a name twice, and when

@@ -11,8 +11,11 @@ from typing import Any
 import torch
 
 from kvrelay.vllm._adapters import Adapters
-from kvrelay.vllm._internals import requests
+from kvrelay.vllm._internals import requests, speculation
 from kvrelay.vllm._media import Media
+
+State = tuple[int, int, int]
+"""The group, the block and the position of a snapshot of a recurrent state."""
 
 _NONCE = "kvrelay_nonce"
 # Extracts the id of the client's API call from a request id. vLLM's frontend appends 8 random hex
@@ -45,16 +48,13 @@ class Prompt:
 
 @dataclass
 class Progress:
-    """How far a request has been computed, and which blocks hold it.
-
-    `states` has the group, the block and the position of each snapshot of a recurrent state.
-    """
+    """How far a request has been computed, and which blocks hold it."""
 
     name: str
     new_tokens: list[int]
     computed: int
     tables: Sequence[list[int]]
-    states: list[tuple[int, int, int]]
+    states: list[State]
 
 
 class Prompts:
@@ -138,13 +138,15 @@ def asks_for(request: Any, flag: str) -> bool:
     return isinstance(params, dict) and params.get(flag) is True
 
 
-def params_of(request: Any) -> str:
+def params_of(request: Any, changes: dict[str, Any]) -> str:
     """The request's `kv_transfer_params` as JSON, with the name of its API call for a prefill.
 
-    They come from a client, so this never raises. If they cannot be serialised it returns "", which
-    the driver counts as malformed.
+    `changes` replace the request's own values. Those come from a client, so this never raises. If
+    they cannot be serialised it returns "", which the driver counts as malformed.
     """
     params = request.kv_transfer_params or {}
+    if changes and isinstance(params, dict):
+        params = params | changes
     if asks_for(request, "do_remote_decode") and (
         call := _REQUEST_ID.fullmatch(request.request_id)
     ):
@@ -158,15 +160,26 @@ def params_of(request: Any) -> str:
 class TrackedRequest:
     """A request that has been added to the driver, and what the driver has been told of it."""
 
-    def __init__(self, request: Any, for_decoder: dict[str, str]) -> None:
+    def __init__(self, request: Any, for_decoder: dict[str, str], lookahead: int) -> None:
         self.request = request
         self.for_decoder = for_decoder
+        self.prompt_tokens: int = request.num_prompt_tokens
+        """The prompt's length as kvrelay has read or cut it. A sibling may cut it afterwards."""
+        self.decoder_resumes_at: int | None = None
+        """Set if the request is to be handed off."""
+        self.awaits_sibling = False
+        """It has a remote prefill that a sibling is to load, and has not been admitted yet."""
         self.declared = 0
         """How many tokens the last `progress` declared final."""
         self.hit_tokens = (0, 0)
         """The numbers of local and external tokens at its last lookup or admission."""
-        self._tokens_sent: int | None = request.num_tokens
-        """How many of its tokens the driver has. None if it is to get no more."""
+        self.loaded_by: dict[str, int] | None = None
+        """The external tokens by connector. None between a lookup and its admission."""
+        self.padding = 0
+        """The dummy drafts that vLLM has scheduled after the prompt's last token, in one step."""
+        self._lookahead = lookahead
+        self._tokens_sent: int = request.num_tokens
+        self._token_after_cut: int | None = None
 
     def is_loading(self) -> bool:
         """Whether it has been admitted for a load, and has not been scheduled to run since."""
@@ -174,27 +187,44 @@ class TrackedRequest:
 
     def take_new_tokens(self) -> list[int]:
         sent = self._tokens_sent
-        if sent is None or sent == self.request.num_tokens:
+        # After a cut, the driver has the whole prompt, which the sampled token does not follow.
+        if sent == self.request.num_tokens or self._token_after_cut is not None:
             return []
         self._tokens_sent = self.request.num_tokens
         return list(self.request.all_token_ids[sent:])
 
-    def progress(
-        self, computed: int, tables: Sequence[list[int]], states: list[tuple[int, int, int]]
-    ) -> Progress:
-        """Declares up to `computed` tokens final, leaving out drafts and unsampled tokens."""
+    def progress(self, computed: int, tables: Sequence[list[int]], states: list[State]) -> Progress:
+        """Declares up to `computed` tokens final.
+
+        That leaves out drafts and unsampled tokens, and the tokens before those whose KV in the
+        drafter depends on them.
+        """
         request = self.request
-        known = request.num_prompt_tokens if self._tokens_sent is None else request.num_tokens
-        self.declared = max(0, min(computed, known))
+        self.declared = max(0, min(computed, self._known_tokens() - self._lookahead))
         return Progress(request.request_id, self.take_new_tokens(), self.declared, tables, states)
 
-    def stop_after(self, tokens: int, hash_block_size: int) -> None:
+    def stop_after(self, tokens: int, hash_block_size: int, vllm_config: Any) -> None:
         """Cuts the prompt to `tokens`, so that a prefiller stops where its decoder resumes.
 
         The decoder needs the recurrent state at exactly that position, and a state cannot be
-        rewound.
+        rewound. A drafter such as EAGLE makes its KV for the last token from the token that is
+        sampled next, so the request is made to sample the token that was cut off.
         """
-        requests.cut_prompt(self.request, tokens, hash_block_size)
-        # The token that vLLM samples after the cut is not the real prompt's next token, so it must
-        # not enter the keys.
-        self._tokens_sent = None
+        request = self.request
+        token = self._token_after_cut = request.all_token_ids[tokens]
+        hashed = max(0, tokens - speculation.hash_lookahead(vllm_config))
+        requests.cut_prompt(request, tokens, hashed // hash_block_size)
+        self.prompt_tokens = tokens
+        can_be_sampled = (
+            request.sampling_params and token < vllm_config.model_config.get_vocab_size()
+        )
+        if self._lookahead and can_be_sampled:
+            speculation.force_first_token(request, token)
+
+    def _known_tokens(self) -> int:
+        """How many of the tokens that the engine has run, or is to run, the driver has too."""
+        request = self.request
+        if self._token_after_cut is None:
+            return int(request.num_tokens)
+        sampled = list(request.output_token_ids[:1])
+        return self.prompt_tokens + (sampled == [self._token_after_cut])

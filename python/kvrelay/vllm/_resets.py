@@ -32,7 +32,7 @@ class WeightCheck:
 
         Call it from a lookup, which must then return None.
         """
-        self._deferred.setdefault(request, allow_waiting(request))
+        self._deferred.setdefault(request, {}).update(allow_waiting(request))
         if not self._asked:
             self._asked, self._question = True, self._resets
 

@@ -3,27 +3,33 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kvrelay import _native
 from kvrelay.vllm._config import HANDOFFS, Config, kinds_by_name
+from kvrelay.vllm._drafter import Drafter
 from kvrelay.vllm._events import Events
-from kvrelay.vllm._internals import connector, requests
+from kvrelay.vllm._internals import checksums, children, connector, requests, speculation
 from kvrelay.vllm._internals.groups import Group
 from kvrelay.vllm._internals.scheduler import Blocks
 from kvrelay.vllm._log import logger
 from kvrelay.vllm._messages import Step
+from kvrelay.vllm._metrics import Sample
 from kvrelay.vllm._refusals import Refusals
 from kvrelay.vllm._requests import (
     Progress,
     Prompt,
     Prompts,
+    State,
     TrackedRequest,
     asks_for,
     params_of,
 )
 from kvrelay.vllm._resets import WeightCheck
+from kvrelay.vllm._sibling_loads import SiblingLoads
+from kvrelay.vllm._siblings import Siblings
+from kvrelay.vllm._states import States
 
 # Reading a block table takes time in proportion to its length. So while a request decodes, its
 # progress is reported to the driver only once in this many tokens.
@@ -36,20 +42,37 @@ _SOURCES = dict.fromkeys(HANDOFFS, "P2P") | {
 
 class ConnectorScheduler:
     def __init__(
-        self, config: Config, groups: list[Group], scheduler: Any, handshakes: list[bytes]
+        self,
+        config: Config,
+        groups: list[Group],
+        scheduler: Any,
+        handshakes: list[bytes],
+        siblings: Siblings,
     ) -> None:
         self.handshakes = handshakes
+        vllm_config = self._vllm_config = scheduler.vllm_config
         self._blocks = Blocks(scheduler)
         hash_size = self._blocks.hash_block_size if self._blocks.events_enabled else None
-        self._events = Events(groups, hash_size) if hash_size else None
+        hash_lookahead = speculation.hash_lookahead(vllm_config)
+        self._events = Events(groups, hash_size, hash_lookahead) if hash_size else None
         self.driver = _native.Scheduler(config.to_json(), handshakes, hash_size)
         self._kinds = dict(kinds_by_name(config.stack))
         self._groups = groups
         self._requests: dict[str, TrackedRequest] = {}
-        self._last_admission: dict[str, int] = {}
         self._weight_check = WeightCheck(len(handshakes))
         self._refusals = Refusals(scheduler)
-        self._prompts = Prompts(scheduler.vllm_config, config.fingerprint_model)
+        self._prompts = Prompts(vllm_config, config.fingerprint_model)
+        self._states = States(vllm_config, groups, self._blocks)
+        self._siblings = siblings
+        self._sibling_loads = SiblingLoads(self._blocks, groups)
+        drafter = Drafter.of(vllm_config)
+        self._lookahead = drafter.lookahead if drafter else 0
+        self._checksums = checksums.enabled(vllm_config)
+        # A load's end is known here first, and telling vLLM here saves a step. But its workers take
+        # a checksum, or close their record of a load, only for an end that they report themselves.
+        self._workers_report_loads = self._checksums or children.tracks_loads_on_workers(
+            scheduler.connector
+        )
 
     def wait_for_peers(self) -> None:
         """Blocks start-up until the listed peers have paired.
@@ -65,59 +88,96 @@ class ConnectorScheduler:
             time.sleep(0.05)
 
     def add(self, request: Any) -> None:
+        changes: dict[str, Any] = dict.fromkeys(self._siblings.flags_left_to_them(), False)
+        from_sibling = self._siblings.take_remote_prefills() and asks_for(
+            request, "do_remote_prefill"
+        )
+        # Only the sibling can know whether its prefiller had the same media as this request.
+        unknown_media = from_sibling and self._vllm_config.model_config.multimodal_config
+        if unknown_media:
+            changes["max_offload_tokens"] = 0
+        params = params_of(request, changes)
         # A streaming session rewrites its prompt as it runs, so it is neither loaded nor saved.
         if request.resumable:
-            self.driver.reject(params_of(request))
+            self.driver.reject(params)
             if asks_for(request, "do_remote_prefill") and {*HANDOFFS} & {*self._kinds.values()}:
                 self._refuse(request, "a streaming-input session cannot take a remote prefill")
             return
         prompt = self._prompts.read(request)
-        stop_at = self.driver.add_request(request.request_id, prompt, params_of(request))
-        self._hash_as_in_keys(request, prompt)
-        tracked = self._requests[request.request_id] = TrackedRequest(request, prompt.for_decoder)
+        tracked = TrackedRequest(request, prompt.for_decoder, self._lookahead)
+        stop_at, tracked.decoder_resumes_at = self.driver.add_request(
+            request.request_id, prompt, params
+        )
+        tracked.awaits_sibling = from_sibling
+        self._requests[request.request_id] = tracked
+        if not unknown_media:
+            self._hash_as_in_keys(request, prompt)
         if stop_at < request.num_prompt_tokens and not requests.must_compute_prompt(request):
-            tracked.stop_after(stop_at, self._blocks.hash_block_size)
+            tracked.stop_after(stop_at, self._blocks.hash_block_size, self._vllm_config)
         if self._events:
             self._events.remember(request)
             self.driver.set_block_hashes(request.request_id, request.block_hashes)
 
     def lookup(self, request: Any, local: int) -> int | None:
+        name = request.request_id
+        tracked = self._requests.get(name)
+        # The driver does not ask a connector again that has failed, so another load cannot loop.
+        if tracked and tracked.is_loading() and not self.driver.has_blocks(name):
+            requests.allow_another_load(request)
         if self._weight_check.is_due:
             self._weight_check.defer(request)
             return None
         if self._refusals.end_if_refused(request):
             return None
-        tracked = self._requests.get(request.request_id)
         if tracked is None:
             return 0
-        tracked.hit_tokens = (local, 0)
-        if requests.has_failed_load(request) and self._is_refused_after_failure(tracked, local):
-            return None
-        may_load = not requests.must_compute_prompt(request)
-        hit = self.driver.lookup(request.request_id, tracked.take_new_tokens(), local, may_load)
+        if tracked.prompt_tokens != request.num_prompt_tokens:
+            # A later sibling has cut the prompt for its own handoff.
+            self.finish(request, ())
+            self.add(request)
+            tracked = self._requests[name]
+        self._sibling_loads.forget(name)
+        tracked.hit_tokens, tracked.loaded_by, tracked.padding = (local, 0), None, 0
+        # vLLM's MultiConnector takes the first hit, and a tier's is shorter than a remote prefill.
+        may_load = not (requests.must_compute_prompt(request) or tracked.awaits_sibling)
+        hit = self.driver.lookup(name, tracked.take_new_tokens(), local, may_load)
         if hit is None and (reason := self.driver.take_refusal()):
             self._refusals.add(request, reason)
             self._refusals.end_if_refused(request)
         return hit
 
     def admit(self, request: Any, blocks: Any, external: int) -> None:
-        tracked = self._requests.get(request.request_id)
+        name = request.request_id
+        tracked = self._requests.get(name)
         if tracked is None:
             return
-        tables = blocks.get_block_ids() if external else ()
-        self._last_admission = self.driver.admit(request.request_id, external, tables)
-        self._apply_pins()
         local, promised = tracked.hit_tokens
-        tracked.hit_tokens = (local, external)
+        tracked.hit_tokens, tracked.awaits_sibling = (local, external), False
+        if self._siblings and not (external or promised):
+            self._sibling_loads.admit(request, local, tracked.decoder_resumes_at is not None)
+            # An earlier sibling has kept this connector from deferring the request.
+            if self._weight_check.is_due:
+                self._sibling_loads.reset()
+            return
+        tables = blocks.get_block_ids() if external else ()
+        tracked.loaded_by = self.driver.admit(name, external, tables)
+        self._apply_pins()
         if external:
-            self._keep_window_heads_uncached(request.request_id, local, local + external)
-        elif local + promised > request.num_computed_tokens > 0:
+            # vLLM would cache such a block as a full one, and could give it to a request whose
+            # window starts earlier.
+            for group, place in self._partly_loaded_blocks(tracked):
+                self._blocks.keep_uncached(name, group, place + 1)
+        elif local + promised > request.num_computed_tokens > 0 and len(self._groups) == 1:
             requests.correct_sources(request, local)
 
-    def hit_sources(self, external: int) -> dict[Any, int]:
-        """Divides the `external` tokens of the request just admitted among vLLM's sources."""
+    def hit_sources(self, request: Any, external: int) -> dict[Any, int]:
+        """Divides the request's `external` tokens among vLLM's sources, also before admission."""
+        tracked = self._requests.get(request.request_id)
+        loaded_by = tracked.loaded_by if tracked else {}
+        if loaded_by is None:
+            loaded_by = self.driver.tokens_on_offer(request.request_id)
         sources: Counter[str] = Counter()
-        for name, tokens in self._last_admission.items():
+        for name, tokens in loaded_by.items():
             kind = self._kinds.get(name) or self._kinds.get(name.rpartition("#")[0], "")
             sources[_SOURCES.get(kind, "EXTERNAL_UNSPECIFIED")] += tokens
         sources["EXTERNAL_UNSPECIFIED"] += external - sources.total()
@@ -134,41 +194,60 @@ class ConnectorScheduler:
             and name not in scheduled
             and tracked.request.num_computed_tokens == 0
         ]
+        if self._siblings:
+            for name in preempted:
+                self._sibling_loads.forget(name)
+            for start in self._sibling_loads.take_starts(scheduled):
+                self.driver.resume(*start)
+        for name, drafts in output.scheduled_spec_decode_tokens.items():
+            tracked = self._requests.get(name)
+            if tracked and tracked.request.num_computed_tokens < tracked.prompt_tokens:
+                tracked.padding = len(drafts)
+        if self._checksums:
+            self._cut_checksums(output)
         progress = [
             update
             for name in (dict.fromkeys(offered, 0) | scheduled if offered else scheduled)
             if (update := self._progress(name, scheduled.get(name, 0), offered.get(name, ())))
         ]
-        step = Step(self.driver.step(preempted, progress), self._weight_check.take_question())
+        message = self.driver.step(preempted, progress)
         self._apply_pins()
-        return step
+        received = self.driver.take_received() if self._workers_report_loads else []
+        return Step(message, self._weight_check.take_question(), received)
 
     def handle_output(self, output: Any) -> None:
+        if output.invalid_block_ids:
+            self._sibling_loads.handle_failures(output.invalid_block_ids)
         if (reports := output.kv_connector_worker_meta) and reports.messages:
             self.driver.handle_reports(reports.messages)
             self._apply_pins()
         if reports and (same := self._weight_check.add_answers(reports.weight_checks)) is not None:
             self.driver.reset(same)
             self._apply_pins()
-        if received := self.driver.take_received():
+        if not self._workers_report_loads and (received := self.driver.take_received()):
             output.finished_recving = {*(output.finished_recving or ()), *received}
 
     def finish(self, request: Any, tables: Sequence[list[int]]) -> dict[str, Any] | None:
         tracked = self._requests.pop(request.request_id, None)
         if tracked is None:
             return None
+        if start := self._sibling_loads.finish(request):
+            self.driver.resume(*start)
         if tracked.is_loading():
             # vLLM counts a load's tokens as computed as soon as the load starts. Left so, it would
             # put a state that never arrived in its prefix cache as it frees the request.
             request.num_computed_tokens = 0
+            # The load may also have ended well, and then failed vLLM's checksum.
+            self.driver.preempt(request.request_id)
         computed = request.num_computed_tokens - request.num_in_flight_tokens
-        # A step that is still in flight is overwriting the recurrent states, so they are not final.
-        settled = computed > 0 and request.num_in_flight_tokens == 0
-        states = self._running_states(tables, computed) if settled else []
-        progress = tracked.progress(computed, tables, states)
+        progress = tracked.progress(computed, tables, self._states.at_finish(tracked))
         params = self.driver.finish(progress, requests.is_completed(request))
         self._apply_pins()
-        return json.loads(params) | tracked.for_decoder if params else None
+        if not params:
+            return None
+        # With this, a decoder's frontend checks that all media are among the tokens handed off.
+        length = {"remote_num_tokens": tokens} if (tokens := tracked.decoder_resumes_at) else {}
+        return {**json.loads(params), **tracked.for_decoder, **length}
 
     def reset(self) -> None:
         # If an earlier reset's check is still due, no request has been admitted since, and the
@@ -177,20 +256,13 @@ class ConnectorScheduler:
             self.driver.reset(None)
             self._apply_pins()
         self._weight_check.reset()
+        self._sibling_loads.reset()
 
     def take_events(self) -> list[Any]:
         return self._events.translate(self.driver.take_events()) if self._events else []
 
-    def _is_refused_after_failure(self, tracked: TrackedRequest, local: int) -> bool:
-        """Ends a request that cannot do without its failed load, with that failure as the reason.
-
-        vLLM allows no second load, but a lookup that may not load would give that as the reason.
-        """
-        request = tracked.request
-        self.driver.lookup(request.request_id, tracked.take_new_tokens(), local, True)
-        if reason := self.driver.take_refusal():
-            self._refusals.add(request, reason)
-        return self._refusals.end_if_refused(request)
+    def take_samples(self) -> list[Sample]:
+        return self._siblings.distinguish(self.driver.take_samples())
 
     def _hash_as_in_keys(self, request: Any, prompt: Prompt) -> None:
         """Makes vLLM's block hashes tell apart all the media that kvrelay's keys do.
@@ -218,44 +290,37 @@ class ConnectorScheduler:
         logger.warning("kvrelay refuses request %s: %s", request.request_id, reason)
         self._refusals.add(request, reason)
 
-    def _progress(
-        self, name: str, scheduled: int, offered: Sequence[tuple[int, int, int]]
-    ) -> Progress | None:
+    def _progress(self, name: str, scheduled: int, offered: Sequence[State]) -> Progress | None:
         tracked = self._requests.get(name)
-        if tracked is None:
+        if tracked is None or self._sibling_loads.holds_back(name):
             return None
         request = tracked.request
         computed = request.num_computed_tokens + scheduled
         decoding = request.num_computed_tokens >= request.num_prompt_tokens
         if decoding and not offered and 0 <= computed - tracked.declared < _DECODE_STRIDE:
             return None
-        tables = self._blocks.tables(name)
-        # A block that is no longer in the table may have gone to another request in this step.
-        states = [state for state in offered if state[1] in tables[state[0]]]
-        return tracked.progress(computed, tables, states)
+        states = self._states.among(offered, tracked, runs=scheduled > 0) if offered else []
+        return tracked.progress(computed, self._blocks.tables(name), states)
 
-    def _running_states(
-        self, tables: Sequence[list[int]], position: int
-    ) -> list[tuple[int, int, int]]:
-        """The blocks that hold each recurrent group's current state, after `position` tokens."""
-        return [
-            (index, block, position)
-            for index, group in enumerate(self._groups)
-            if group.recurrent
-            for block in tables[index][(position - 1) // group.block_size :][:1]
-            if block != self._blocks.null_id
-        ]
+    def _partly_loaded_blocks(self, tracked: TrackedRequest) -> Iterator[tuple[int, int]]:
+        """The group and the index in its table of each block that is loaded from its middle on.
 
-    def _keep_window_heads_uncached(self, name: str, local: int, resume: int) -> None:
-        """Keeps a sliding window's partly loaded first block out of vLLM's prefix cache.
-
-        That block is loaded only from the window's first token on. vLLM would cache it as a full
-        block, and could give it to a request whose window starts earlier.
+        That is where a sliding window starts.
         """
+        local, external = tracked.hit_tokens
         for index, group in enumerate(self._groups):
-            start = resume - group.window + 1 if group.window else 0
+            start = local + external - group.window + 1 if group.window else 0
             if start > local and start % group.block_size:
-                self._blocks.keep_uncached(name, index, start // group.block_size + 1)
+                yield index, start // group.block_size
+
+    def _cut_checksums(self, output: Any) -> None:
+        for name, blocks in checksums.sends(output):
+            if (tracked := self._requests.get(name)) and tracked.decoder_resumes_at:
+                checksums.end_at(blocks, self._groups, tracked.decoder_resumes_at)
+        for name, blocks in checksums.loads(output):
+            if tracked := self._requests.get(name):
+                for group, place in self._partly_loaded_blocks(tracked):
+                    checksums.start_at(blocks, group, place + 1)
 
     def _apply_pins(self) -> None:
         """Applies the driver's new pins and unpins to the reference counts of vLLM's blocks."""

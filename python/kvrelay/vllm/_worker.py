@@ -5,13 +5,17 @@ from typing import Any
 import torch
 
 from kvrelay import Error, _native
-from kvrelay.vllm._config import Config
+from kvrelay.vllm._config import Config, ranks_per_engine
 from kvrelay.vllm._geometry import describe
 from kvrelay.vllm._identity import digests, identity
 from kvrelay.vllm._internals.connector import KVConnectorTransferResults
 from kvrelay.vllm._internals.groups import Group
 from kvrelay.vllm._loaded_weights import LoadedWeights
 from kvrelay.vllm._messages import Handshake, Reports, Step
+
+# Between steps, vLLM takes a worker's reports only if it also has a transfer result. A failure of a
+# request that does not exist is such a result, and vLLM's scheduler ignores it.
+_NO_REQUEST = "kvrelay has a report"
 
 
 def _gpu_of(tensors: dict[str, torch.Tensor]) -> int | None:
@@ -35,8 +39,7 @@ class ConnectorWorker:
         groups: list[Group],
         tensors: dict[str, torch.Tensor],
     ) -> None:
-        parallel = vllm_config.parallel_config
-        rank = parallel.rank % (parallel.tensor_parallel_size * parallel.pipeline_parallel_size)
+        rank = vllm_config.parallel_config.rank % ranks_per_engine(vllm_config.parallel_config)
         # The scheduler takes the identity from rank 0, so only that rank reads the model's files.
         model = identity(vllm_config, config)
         model["digests"] = digests(vllm_config, config) if rank == 0 else {}
@@ -51,6 +54,7 @@ class ConnectorWorker:
         self._bad_blocks: set[int] = set()
         self._weights = LoadedWeights()
         self._weight_checks: list[tuple[int, bool]] = []
+        self._reports: list[bytes] = []
         self._in_step = False
 
     def handshake(self) -> Handshake:
@@ -72,7 +76,7 @@ class ConnectorWorker:
             self._weight_checks.append((step.weight_check, self._weights.are_unchanged()))
         failed, short, bad_blocks = self.driver.begin_step(step.message)
         self._results.failed_recving.update(failed)
-        self._results.finished_recving.update(failed, short)
+        self._results.finished_recving.update(failed, short, step.received)
         self._bad_blocks.update(bad_blocks)
 
     def end_step(self) -> None:
@@ -80,7 +84,9 @@ class ConnectorWorker:
         stream = 0 if self._gpu is None else torch.cuda.current_stream(self._gpu).cuda_stream
         self.driver.end_step(stream)
 
-    def take_results(self) -> Any:
+    def take_results(self, between_steps: bool) -> Any:
+        if between_steps and self._collect_report():
+            self._results.failed_recving.add(_NO_REQUEST)
         results, self._results = self._results, KVConnectorTransferResults()
         return results
 
@@ -94,6 +100,12 @@ class ConnectorWorker:
         Without one, vLLM would skip `update_connector_output`, which passes it the loads that have
         ended.
         """
-        report = self.driver.take_report()
-        checks, self._weight_checks = self._weight_checks, []
-        return Reports([report] if report else [], checks)
+        self._collect_report()
+        reports = Reports(self._reports, self._weight_checks)
+        self._reports, self._weight_checks = [], []
+        return reports
+
+    def _collect_report(self) -> bool:
+        if report := self.driver.take_report():
+            self._reports.append(report)
+        return bool(report)

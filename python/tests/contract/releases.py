@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 import vllm.outputs
 from vllm.distributed.kv_transfer.kv_connector import utils
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from kvrelay.vllm import _releases
 from kvrelay.vllm._internals.media import UUID_PREFIX
@@ -12,6 +13,7 @@ from kvrelay.vllm._internals.media import UUID_PREFIX
 IS_NEWEST = _releases.release() == "{}.{}".format(*_releases.NEWEST)
 COUNTS_HITS_BY_SOURCE = importlib.util.find_spec("vllm.v1.metrics.cache_hit_source") is not None
 TELLS_CLIENTS_WHY = hasattr(vllm.outputs, "RequestError")
+HASHES_LOOKAHEAD = hasattr(KVConnectorBase_V1, "supports_lookahead_block_hashes")
 
 newest_only = pytest.mark.skipif(not IS_NEWEST, reason="it is about the newest vLLM's source")
 needs_position_deltas = pytest.mark.skipif(

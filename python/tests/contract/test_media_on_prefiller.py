@@ -11,7 +11,7 @@ from vllm.config import ModelConfig
 from vllm.v1.engine import EngineCoreOutput
 
 from kvrelay.vllm import _refusals
-from kvrelay.vllm._harness import engine
+from kvrelay.vllm._harness import drafter
 from kvrelay.vllm._harness import layers as model
 from kvrelay.vllm._harness.engine import text
 from kvrelay.vllm._internals.scheduler import fail_waiting_request
@@ -34,7 +34,7 @@ def meant(monkeypatch):
         sent.mm_features = [it for it in sent.mm_features if it.mm_position.offset < len(tokens)]
         return model.prefix_hashes(sent, tokens)
 
-    monkeypatch.setattr(engine, "prefix_hashes", hashes)
+    monkeypatch.setattr(drafter, "prefix_hashes", hashes)
     return pictures
 
 

@@ -135,9 +135,9 @@ class PrefixLM(model.Attention):
 
 
 def test_attention_that_is_not_causal_is_refused(start, monkeypatch):
-    with pytest.raises(kvrelay.Error, match=r"not causal \(a prefix LM\)"):
+    with pytest.raises(kvrelay.Error, match=r"not causal \(a prefix LM: "):
         start((PrefixLM(),), offload(), prefix_caching=False)
-    with pytest.raises(kvrelay.Error, match=r"not causal \(use_non_causal\)"):
+    with pytest.raises(kvrelay.Error, match=r"not causal \(use_non_causal: "):
         start(
             model.FULL, offload(), other={"attention_config": AttentionConfig(use_non_causal=True)}
         )

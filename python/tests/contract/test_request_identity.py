@@ -13,7 +13,7 @@ from vllm.config import MultiModalConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import Request
 
-from kvrelay.vllm._harness import deployment, engine
+from kvrelay.vllm._harness import deployment
 from kvrelay.vllm._harness import layers as model
 from kvrelay.vllm._harness.engine import text
 from kvrelay.vllm._requests import Prompts
@@ -66,7 +66,7 @@ def test_a_picture_is_handed_off_although_its_numbers_differ(start, monkeypatch,
     def hashes(request, tokens):
         return model.prefix_hashes(SimpleNamespace(**vars(request) | picture("green")), tokens)
 
-    monkeypatch.setattr(engine, "prefix_hashes", hashes)
+    monkeypatch.setattr(drafter, "prefix_hashes", hashes)
     prefiller, decoder = (without_encoder(start(model.FULL, it)) for it in (producer(), consumer()))
     first, second = (picture(uuid(f"renderer0-mm-{n}-image-0"), **inputs) for n in (1, 2))
     params = prefiller.ask(PROMPT, {"do_remote_decode": True}, max_tokens=1, **first).params

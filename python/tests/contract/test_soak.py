@@ -4,16 +4,26 @@ import os
 import random
 
 import pytest
+import releases
 from configs import consumer, multi, offload, producer, store
 
 from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness.drafter import Speculation
 from kvrelay.vllm._harness.engine import text
 
 MODELS = [model.FULL, model.WINDOW, model.GDN, model.MAMBA2, model.MLA, model.OPAQUE]
-SEEDS = range(*map(int, os.environ.get("KVRELAY_SOAK_SEEDS", "0:6").split(":")))
+DRAFT = (model.Attention(draft=True),)
+# Before 0.34, vLLM's own prefix cache is exact only for a drafter without a lookahead.
+METHOD = "mtp" if releases.HASHES_LOOKAHEAD else "draft_model"
+CASES = [
+    *((layers, None) for layers in MODELS),
+    (model.GDN + DRAFT, Speculation(METHOD)),
+    (model.WINDOW + DRAFT, Speculation(METHOD, modules=3)),
+]
+SEEDS = range(*map(int, os.environ.get("KVRELAY_SOAK_SEEDS", "0:8").split(":")))
 
 
-def engine_of(start, draw, layers, handoff, path):
+def engine_of(start, draw, layers, speculation, handoff, path):
     tiers = [offload(cpu_bytes_to_use=draw.choice([4e5, 5e7])), store(path)]
     children = [handoff, *draw.sample(tiers, draw.randrange(3))]
     draw.shuffle(children)
@@ -21,6 +31,7 @@ def engine_of(start, draw, layers, handoff, path):
     return start(
         layers,
         multi(*children) | {"kv_role": handoff["kv_role"]},
+        speculation=speculation,
         block_size=block_size,
         num_blocks=draw.choice([1300, 1800, 6000]) // block_size,
         step_tokens=draw.choice([64, 128, 512]),
@@ -39,9 +50,9 @@ def prompt_of(draw):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_traffic(start, tmp_path, seed):
     draw = random.Random(seed)
-    layers = MODELS[seed % len(MODELS)]
-    prefiller = engine_of(start, draw, layers, producer(), tmp_path)
-    decoder = engine_of(start, draw, layers, consumer(), tmp_path)
+    case = CASES[seed % len(CASES)]
+    prefiller = engine_of(start, draw, *case, producer(), tmp_path)
+    decoder = engine_of(start, draw, *case, consumer(), tmp_path)
     engines, prefills = (prefiller, decoder), []
 
     def advance():

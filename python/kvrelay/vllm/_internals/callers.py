@@ -1,10 +1,10 @@
-"""Finds vLLM's scheduler and model runner by walking up the call stack of a hook.
+"""Finds vLLM's scheduler, executor and model runner by walking up the call stack of a hook.
 
 vLLM never passes those objects to a connector.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -15,19 +15,28 @@ def calling_scheduler() -> Any:
 
     It is None on a worker, and in the hooks that vLLM's engine core calls directly.
     """
-    return _nearest(lambda kind: issubclass(kind, Scheduler))
+    return _nearest(lambda caller: isinstance(caller, Scheduler))
 
 
 def calling_model_runner() -> Any:
-    return _nearest(lambda kind: hasattr(kind, "get_model"))
+    return _nearest(lambda caller: hasattr(type(caller), "get_model"))
 
 
-def _nearest(is_wanted: Callable[[type], bool]) -> Any:
-    """The `self` of the innermost calling method whose class satisfies `is_wanted`, or None."""
+def calling_executor() -> Any:
+    """The executor of the engine core that is calling the current hook, or None."""
+    core = _nearest(lambda caller: "model_executor" in getattr(caller, "__dict__", ()))
+    return core and core.model_executor
+
+
+def calling_frames() -> Iterator[dict[str, Any]]:
+    """The local variables of each calling function, innermost first."""
     frame = inspect.currentframe()
     while frame is not None:
-        caller = frame.f_locals.get("self")
-        if is_wanted(type(caller)):
-            return caller
+        yield frame.f_locals
         frame = frame.f_back
-    return None
+
+
+def _nearest(is_wanted: Callable[[Any], bool]) -> Any:
+    """The `self` of the innermost calling method that satisfies `is_wanted`, or None."""
+    callers = (names.get("self") for names in calling_frames())
+    return next(filter(is_wanted, callers), None)

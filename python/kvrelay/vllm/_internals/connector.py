@@ -35,10 +35,10 @@ __all__ = [
 ]
 
 
-def register_name(name: str, module: str) -> None:
+def register_name(name: str, module: str, class_name: str) -> None:
     """Adds a connector to vLLM's registry, unless vLLM has its own of that name."""
     if name not in KVConnectorFactory._registry:
-        KVConnectorFactory.register_connector(name, module, name)
+        KVConnectorFactory.register_connector(name, module, class_name)
 
 
 def cache_access(registers: bool) -> Any:

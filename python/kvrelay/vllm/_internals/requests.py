@@ -41,11 +41,6 @@ def must_compute_prompt(request: Any) -> bool:
     return bool(request.skip_reading_prefix_cache)
 
 
-def has_failed_load(request: Any) -> bool:
-    """Whether vLLM has noted a failed load of the request's, as it does from 0.36 on."""
-    return bool(getattr(request, "has_failed_kv_load", False))
-
-
 def allow_waiting(request: Any) -> dict[str, Any]:
     """Makes vLLM keep the request waiting when its lookup returns None.
 
@@ -53,9 +48,28 @@ def allow_waiting(request: Any) -> dict[str, Any]:
     Returns the changed fields with their old values, so that the caller can restore them.
     """
     fields = vars(request)
-    before = {name: fields[name] for name in _MAY_HIT if name in fields}
+    before = {
+        name: fields[name] for name, value in _MAY_HIT.items() if fields.get(name, value) != value
+    }
     fields.update({name: _MAY_HIT[name] for name in before})
     return before
+
+
+def allow_another_load(request: Any) -> None:
+    """Lifts the ban that vLLM puts on a request after a failed load, from 0.36 on."""
+    if getattr(request, "has_failed_kv_load", False):
+        request.has_failed_kv_load = False
+
+
+def local_hit(request: Any, in_whole_blocks: int) -> int:
+    """The tokens that the request has just been admitted with from vLLM's own cache.
+
+    A connector's lookup is told only of whole blocks. vLLM records the exact number for a request's
+    first admission.
+    """
+    if request.prefill_stats is None or request.num_preemptions:
+        return in_whole_blocks
+    return int(request.prefill_stats.num_local_cached_tokens)
 
 
 def position_delta(vllm_config: Any, request: Any) -> int | None:
@@ -67,8 +81,11 @@ def position_delta(vllm_config: Any, request: Any) -> int | None:
     return delta
 
 
-def cut_prompt(request: Any, tokens: int, hash_block_size: int) -> None:
-    """Shortens the prompt to `tokens`, and has the request end after one sampled token."""
+def cut_prompt(request: Any, tokens: int, hashes: int) -> None:
+    """Shortens the prompt to `tokens`, and has the request end after one sampled token.
+
+    The first `hashes` of its block hashes stay.
+    """
     if request.prompt_token_ids is not None:
         request.prompt_token_ids = type(request.prompt_token_ids)(request.prompt_token_ids[:tokens])
     if request.prompt_embeds is not None:
@@ -76,7 +93,7 @@ def cut_prompt(request: Any, tokens: int, hash_block_size: int) -> None:
     if request.prompt_is_token_ids is not None:
         request.prompt_is_token_ids = request.prompt_is_token_ids[:tokens]
     del request._all_token_ids[tokens:]
-    del request.block_hashes[tokens // hash_block_size :]
+    del request.block_hashes[hashes:]
     request.num_prompt_tokens = tokens
     request.max_tokens = 1
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from vllm.v1.core.kv_cache_utils import get_block_hash
+
 
 class Blocks:
     """The blocks of one scheduler's cache, and the requests' tables of them."""
@@ -18,6 +20,12 @@ class Blocks:
         """The request's block table in each group."""
         tables: Sequence[list[int]] = self._manager.get_block_ids(request_id)
         return tables
+
+    def caches(self, block: int, request: Any, position: int) -> bool:
+        """Whether vLLM's prefix cache has `block` under the request's hash at `position`."""
+        cached = self._pool.blocks[block].block_hash
+        hashes = request.block_hashes[position // self.hash_block_size - 1 :][:1]
+        return cached is not None and get_block_hash(cached) in hashes
 
     def pin(self, ids: list[int]) -> None:
         self._pool.touch([self._pool.blocks[block] for block in ids])
