@@ -78,7 +78,6 @@ class Graph:
     def indexed_blocks(self, tokens):
         print(json.dumps(tokens), file=self.second_router.stdin, flush=True)
         workers = json.loads(self.second_router.stdout.readline())
-        print(workers)
         tiers = ("device_blocks", "host_pinned_blocks", "disk_blocks")
         return tuple(sum(worker[tier] for worker in workers) for tier in tiers)
 
