@@ -64,7 +64,8 @@ impl Cache {
 impl Group {
     fn build(&self, num_blocks: u32) -> kvrelay::Group {
         let group = kvrelay::Group::new(self.retention, self.block_size, num_blocks)
-            .with_kernel_blocks(self.kernel_block_size);
+            .with_kernel_blocks(self.kernel_block_size)
+            .with_context_parallel(self.dcp, self.interleave);
         if self.opaque { group.with_opaque_pages() } else { group }
     }
 }
@@ -73,7 +74,6 @@ impl Group {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Rank {
     pub(crate) cache: Cache,
-    #[allow(dead_code)]
     dcp_rank: u32,
     /// The address and size of each.
     pub(crate) regions: Vec<(usize, u64)>,
@@ -113,6 +113,7 @@ struct Part {
 impl Rank {
     pub(crate) fn layout(&self, cache: &CacheSpec) -> Result<RankLayout> {
         let mut layout = RankLayout::builder(cache);
+        layout.context_rank(self.dcp_rank);
         for (_, size) in &self.regions {
             layout.region(*size);
         }

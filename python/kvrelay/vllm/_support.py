@@ -28,8 +28,6 @@ def check_support(vllm_config: Any, groups: list[Group]) -> None:
 
 
 def _in_engine(config: Any) -> Iterator[str]:
-    if config.parallel_config.decode_context_parallel_size > 1:
-        yield "context parallelism (decode_context_parallel_size)"
     yield from _context_parallel.unsupported(config.parallel_config)
     if config.parallel_config.distributed_executor_backend == "external_launcher":
         yield (
