@@ -46,7 +46,7 @@ def describe(
             opaque[0][1].packing,
         )
     # In a legacy description, one opaque attention layer marks every group.
-    all_opaque = any(not groups[index].recurrent for index, _ in opaque)
+    all_opaque = legacy and any(not groups[index].recurrent for index, _ in opaque)
     cache = identity | {
         "num_blocks": num_blocks,
         "resume_step": _resume_step(vllm_config, groups),

@@ -305,11 +305,11 @@ class ConnectorScheduler:
     def _partly_loaded_blocks(self, tracked: TrackedRequest) -> Iterator[tuple[int, int]]:
         """The group and the index in its table of each block that is loaded from its middle on.
 
-        That is where a sliding window starts.
+        That is where a sliding window or an attention chunk starts.
         """
         local, external = tracked.hit_tokens
         for index, group in enumerate(self._groups):
-            start = local + external - group.window + 1 if group.window else 0
+            start = group.first_needed(local + external)
             if start > local and start % group.block_size:
                 yield index, start // group.block_size
 

@@ -9,7 +9,7 @@ from kvrelay.vllm._config import registers_memory
 from kvrelay.vllm._internals import layers
 from kvrelay.vllm._internals.groups import Group, holds_hidden_states, is_non_causal
 
-_POLICIES = ("FullAttention", "SlidingWindow", "CircularBuffer", "Mamba")
+_POLICIES = ("FullAttention", "SlidingWindow", "ChunkedLocalAttention", "CircularBuffer", "Mamba")
 _NO_CONNECTOR = "serve this model without --kv-transfer-config"
 _OTHER_VLLM = "upgrade kvrelay, or use a release of vLLM that it has been tested with"
 _REFUSED_POLICIES = {
@@ -37,7 +37,7 @@ def _in_engine(config: Any) -> Iterator[str]:
     if config.model_config.enable_sleep_mode and registers_memory(config.kv_transfer_config):
         yield (
             "sleep mode with a connector that registers the cache's memory "
-            "(remove --enable-sleep-mode, or use TcpConnector)"
+            "(replace --enable-sleep-mode with --enable-cumem-allocator, or use TcpConnector)"
         )
     if config.aux_output_config.enabled:
         yield (

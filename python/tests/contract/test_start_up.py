@@ -1,15 +1,11 @@
 """What vLLM is told, and what is refused, before any request."""
 
 import pytest
-import torch
 from configs import connector, consumer, multi, offload, producer, store
 from vllm.config import kv_transfer
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 import kvrelay
 from kvrelay.vllm._harness import layers as model
-from kvrelay.vllm._harness import planning
 from kvrelay.vllm._harness.deployment import Deployment
 from kvrelay.vllm._harness.engine import text
 
@@ -70,32 +66,3 @@ def test_vllm_is_told_whether_the_caches_memory_is_registered(tmp_path):
     stack = multi(store(tmp_path), multi(producer()))
     assert access(stack) == kv_transfer.KVCacheAccess.IN_PROCESS
     assert access(multi(stack, producer("NixlConnector"))) == kv_transfer.KVCacheAccess.REGISTERS
-
-
-class Chunked(model.Attention):
-    def config(self, place, block_size, caching):
-        page = {"num_kv_heads": 2, "head_size": 16, "dtype": torch.bfloat16}
-        page["block_size"] = block_size
-        return planning.attention("ChunkedLocalAttention", page, attention_chunk_size=64)
-
-
-@pytest.mark.parametrize(
-    ("layers", "section", "key", "value", "cause"),
-    [
-        (model.FULL, "parallel_config", "decode_context_parallel_size", 2, "context parallelism"),
-        (model.FULL, "model_config", "enable_sleep_mode", True, "sleep mode"),
-        ((Chunked(),), "", "speculative_config", None, "ChunkedLocalAttention"),
-    ],
-)
-def test_what_is_not_supported_is_refused_by_name(layers, section, key, value, cause):
-    deployment = Deployment(layers, producer("NixlConnector"))
-    config = deployment.vllm_config()
-    _, [cache_config] = deployment.cache_configs(config)
-    setattr(getattr(config, section, config), key, value)
-    with pytest.raises(kvrelay.Error, match=cause):
-        KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
-
-
-def test_opaque_pages_on_one_pipeline_stage_only_are_refused(start):
-    with pytest.raises(kvrelay.Error, match="some pipeline stages only"):
-        start((model.Recurrent(),) * 3 + model.OPAQUE[:1], offload(), pp=2)

@@ -157,7 +157,7 @@ class Deployment:
         return config
 
     def allocate(self, worker_config: Any, cache_config: Any) -> dict[str, torch.Tensor]:
-        """One rank's cache, as a tensor for each layer."""
+        """One rank's cache, as a tensor for each layer. Each is bound to its layer's module."""
         kernel_sizes = [
             group.rank_block_size
             if group.recurrent
@@ -167,6 +167,8 @@ class Deployment:
         tensors: dict[str, torch.Tensor] = allocate_kv_cache(
             cache_config, torch.device("cpu"), KVCacheLayout[self.layout], kernel_sizes
         )
+        for name, tensor in tensors.items():
+            worker_config.compilation_config.static_forward_context[name].kv_cache = tensor
         return tensors
 
     def _transfer_config(self) -> Any:

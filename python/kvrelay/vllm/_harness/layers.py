@@ -107,6 +107,8 @@ class Attention:
     draft: bool = False
     sharded: bool = True
     """Whether DCP shards its tokens."""
+    sinks: int = 0
+    """The number of learned attention sinks, whose KV is in no request's blocks."""
 
     @property
     def heads(self) -> int:
@@ -131,6 +133,8 @@ class Attention:
             return planning.attention(
                 "ChunkedLocalAttention", page, attention_chunk_size=self.chunk
             )
+        if self.sinks:
+            return planning.attention("SinkFullAttention", page, sink_len=self.sinks)
         return planning.attention("FullAttention", page)
 
     def first_read(self, start: int) -> int:

@@ -60,6 +60,12 @@ class Group:
         """
         return self.policy in ("CircularBuffer", "SlidingWindow") and not self.prefix_cacheable
 
+    def first_needed(self, tokens: int) -> int:
+        """The first token whose KV attention reads when a request resumes after `tokens`."""
+        if self.window:
+            return max(0, tokens - self.window + 1)
+        return tokens - tokens % self.chunk if self.chunk else 0
+
 
 def groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
     dcp = vllm_config.parallel_config.decode_context_parallel_size
