@@ -7,6 +7,7 @@ No kernel runs: models are built on PyTorch's meta device. vLLM picks its platfo
 import os
 import sys
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from unittest import mock
 
@@ -36,6 +37,8 @@ def install():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # vLLM's compiled extensions cannot be loaded without NVIDIA's driver.
     sys.modules.update({f"vllm.{name}": ModuleType(name) for name in _KERNELS})
+    # Its backend would compile kernels for half a minute as a model is built.
+    sys.modules["tokenspeed_mla"] = mock.MagicMock(__spec__=ModuleSpec("tokenspeed_mla", None))
 
     import torch
     import vllm.platforms
@@ -83,12 +86,26 @@ def install():
     registry._run_in_subprocess = lambda inspect: inspect()
 
 
+def run_recipe(name):
+    """The tests' own process must not import `run`, which needs this module's platform."""
+    from recipes.run import run
+
+    return run(name)
+
+
 def use_card(name):
     global _card
     _card = name
     from vllm.v1.attention import selector
 
     selector._cached_get_attn_backend.cache_clear()
+
+
+def use_conv_layout(name):
+    from vllm.model_executor.layers.mamba import mamba_utils
+
+    os.environ["VLLM_SSM_CONV_STATE_LAYOUT"] = name
+    mamba_utils.get_conv_state_layout.cache_clear()
 
 
 @contextmanager
@@ -110,6 +127,7 @@ def building():
         OffTheGpu(),
         mock.patch("torch.cuda.get_device_properties", lambda *_: card),
         mock.patch("torch.accelerator.current_device_index", lambda: 0),
+        mock.patch("torch.distributed.all_reduce"),
         mock.patch.object(workspace, "_manager", mock.MagicMock()),
     ):
         yield
@@ -124,7 +142,7 @@ def _group(size, rank=0):
         is_first_rank=rank == 0,
         is_last_rank=rank == size - 1,
         device_group=SimpleNamespace(size=lambda: size, rank=lambda: rank),
-        device_communicator=None,
+        device_communicator=SimpleNamespace(ca_comm=None),
         cpu_group=None,
     )
 

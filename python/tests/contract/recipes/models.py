@@ -2,6 +2,7 @@
 
 They have few layers and narrow weights. What shapes a cache is kept as the published models have
 it: the kinds of layer, and the sizes of heads and latents, for which kernels are compiled.
+Windows and attention chunks are shorter, so that a short prompt passes them.
 """
 
 _COMMON = {
@@ -95,7 +96,9 @@ MINIMAX_M2 = _model(
     eos_token_id=2,
 )
 DEEPSEEK_V3 = _model("DeepseekV3ForCausalLM", "deepseek_v3", _MLA, _EXPERTS, _MTP)
-GLM_4 = _model("Glm4MoeForCausalLM", "glm4_moe", _EXPERTS, _MTP, head_dim=128, first_k_dense_replace=0)
+GLM_4 = _model(
+    "Glm4MoeForCausalLM", "glm4_moe", _EXPERTS, _MTP, head_dim=128, first_k_dense_replace=0
+)
 QWEN3_NEXT = _model("Qwen3NextForCausalLM", "qwen3_next", _GDN, _MTP)
 QWEN3_5 = _with_pictures(
     "Qwen3_5MoeForConditionalGeneration",
@@ -179,9 +182,12 @@ DEEPSEEK_V4_1 = DEEPSEEK_V4 | {
     "model_type": "deepseek_v41",
     # At a multiple of 256, the model compiles kernels as it is built.
     "hidden_size": 384,
-    "compress_ratios": [0, 2, 2],
-    "kv_source_layer_ids": [1],
-    "index_source_layer_ids": [1],
+    "rope_theta": 10000,
+    "rope_parameters": {"rope_type": "default"},
+    "num_hidden_layers": 5,
+    "compress_ratios": [0, 2, 2, 1, 1],
+    "kv_source_layer_ids": [1, 3],
+    "index_source_layer_ids": [1, 3],
 }
 KIMI_LINEAR = _model(
     "KimiLinearForCausalLM",
@@ -219,7 +225,7 @@ LLAMA_4 = _with_pictures(
         "llama4_text",
         num_hidden_layers=4,
         head_dim=128,
-        attention_chunk_size=256,
+        attention_chunk_size=384,
         intermediate_size_mlp=256,
         num_local_experts=4,
     ),

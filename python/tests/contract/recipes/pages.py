@@ -40,6 +40,11 @@ def _kv_heads(module, owner):
 
 
 class _Checker:
+    replayed = False
+    """Whether vLLM computes this layer's window again after a hit."""
+    cached = 0
+    """The end of the hit that vLLM is replaying. The kernels leave that hit's KV as it is."""
+
     def __init__(self, module):
         self.real = module
         self.draft = module.is_draft_layer
@@ -91,7 +96,7 @@ class Rows(_Checker):
         pitch = block_bytes // (2 * pieces[0].stride(0)) if per_block > 1 else 1
         page, row = blocks * pitch + offsets // self.ratio // rows, offsets // self.ratio % rows
         expected = values(hashes[tokens], name, held_shards(self.heads, place), sum(widths))
-        old = tokens < start
+        old = tokens < (start if self.replayed else max(start, self.cached))
         new = ~old & (blocks != 0)
         for piece, part in zip(pieces, expected.split(widths, dim=2), strict=True):
             wrong = (piece[page[old], :, row[old]] != part[old]).flatten(1).any(1)

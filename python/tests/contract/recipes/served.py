@@ -4,7 +4,7 @@ import copy
 import json
 import tempfile
 from contextlib import ExitStack
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -108,7 +108,7 @@ class ServedModel:
             "enforce_eager": True,
             "language_model_only": True,
             "distributed_executor_backend": "mp",
-            "max_model_len": 2048,
+            "max_model_len": 1024,
             "max_num_seqs": 4,
             "max_num_batched_tokens": 512,
             "num_gpu_blocks_override": 96,
@@ -190,6 +190,10 @@ class ServedRank(Rank):
             exported = (step.mamba_prefill_checkpoints or {}).get(index, {})
             for name in group.specs if group.recurrent else ():
                 self.layers[name].checkpoint = next(iter(exported.values()), None)
+        windows = [layer.window for layer in self.layers.values() if layer.replayed]
+        for run, layer in product(batch, self.layers.values()):
+            replays = windows and run.request.replay_start
+            layer.cached = run.request.replay_start + windows[0] if replays else 0
         return super().execute(step, batch)
 
 
