@@ -159,6 +159,12 @@ class ConnectorScheduler:
             if self._weight_check.is_due:
                 self._sibling_loads.reset()
             return
+        # vLLM may keep a local hit that ends inside a block, or drop one that it would replay.
+        exact = requests.local_hit(request, local)
+        if tracked.loaded_by is None and not external and exact != local:
+            tracked.hit_tokens, tracked.loaded_by = (exact, 0), {}
+            self.driver.resume(name, exact, exact)
+            return
         tables = blocks.get_block_ids() if external else ()
         tracked.loaded_by = self.driver.admit(name, external, tables)
         self._apply_pins()

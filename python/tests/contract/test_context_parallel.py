@@ -46,6 +46,18 @@ def test_they_share_a_store(start, tmp_path, layers, writes, reads):
     assert reader.hit_sources == {"disk": 320}
 
 
+@pytest.mark.parametrize(("length", "sources"), [(333, (1, 256, 76)), (305, (1, 304, 0))])
+def test_a_local_hit_may_end_inside_a_block(start, length, sources):
+    """A block of attention has 64 tokens, and vLLM keeps a recurrent state after 304."""
+    prefiller = start(HYBRID, producer("NixlConnector"), **dcp(2, 1, tp=2))
+    decoder = start(HYBRID, consumer("NixlConnector"), policy="fail", **dcp(2, 4, tp=2))
+    for engine in (prefiller, decoder):
+        engine.serve(PROMPT[:305], max_tokens=1)
+    assert decoder.serve(PROMPT[:length], prefiller.prefill(PROMPT[:length])).sources == sources
+    assert decoder.counted("remote_prefills_missed") == 0
+    assert decoder.counted("prompt_tokens", source="local_compute") == 305 + 1
+
+
 def test_a_rank_loads_only_its_own_tokens(start):
     loaded = []
     for shape in ({}, dcp(4, 1)):

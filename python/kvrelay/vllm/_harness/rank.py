@@ -54,9 +54,12 @@ class Rank:
         # Before 0.36, `pre_forward` does this.
         if hasattr(self.calls, "handle_preemptions"):
             self.calls.handle_preemptions(step)
+        self.fill(step.new_block_ids_to_zero or (), 0)
+        # After a hit that ends inside a block, the request goes on in a copy of that block.
+        for source, target in step.kv_cache_block_copies or ():
+            self.copy_block(source, target, self.tensors)
         if not runs:
             return copy.copy(self.calls.no_forward(step))
-        self.fill(step.new_block_ids_to_zero or (), 0)
         for layer in self.layers.values():
             if hasattr(layer, "begin_step"):
                 layer.begin_step(step)
