@@ -11,6 +11,11 @@ def patient(config):
     return config | {"kv_connector_extra_config": extra}
 
 
+def ours(config):
+    """As a child of vLLM's own MultiConnector."""
+    return patient(config) | {"kv_connector_module_path": "kvrelay.vllm"}
+
+
 def offload(**extra):
     return connector("OffloadingConnector", **{"cpu_bytes_to_use": 5e7, "block_size": 64} | extra)
 

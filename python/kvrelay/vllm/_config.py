@@ -60,6 +60,11 @@ def kinds_by_name(connector: Any) -> Iterator[tuple[str, str]]:
             yield from kinds_by_name(child)
 
 
+def tiers_of(stack: dict[str, Any]) -> list[str]:
+    not_tiers = (*HANDOFFS, "MultiConnector")
+    return [name for name, kind in kinds_by_name(stack) if kind not in not_tiers]
+
+
 def hands_off(config: Config) -> bool:
     """Whether the stack has a connector that can be a prefiller's."""
     return any(role != "kv_consumer" for role in _handoff_roles(config.stack, None))
@@ -129,9 +134,7 @@ def _stack(vllm_config: Any, extra: dict[str, Any]) -> dict[str, Any]:
     root = {key: getattr(given, key) for key in keys} | {_EXTRA: extra}
     policies: dict[str, Any] = {}
     stack: dict[str, Any] = _connector(root, "", vllm_config, policies)
-    not_tiers = (*HANDOFFS, "MultiConnector")
-    tiers = [name for name, kind in kinds_by_name(stack) if kind not in not_tiers]
-    return stack | {_policy.KEY: _policy.resolve(given, policies, tiers)}
+    return stack | {_policy.KEY: _policy.resolve(given, policies, tiers_of(stack))}
 
 
 def _connector(given: Any, path: str, vllm_config: Any, policies: dict[str, Any]) -> Any:

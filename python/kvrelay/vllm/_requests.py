@@ -177,9 +177,16 @@ class TrackedRequest:
         """The external tokens by connector. None between a lookup and its admission."""
         self.padding = 0
         """The dummy drafts that vLLM has scheduled after the prompt's last token, in one step."""
+        self.shares_a_failed_load = False
+        """Its local hit has blocks that a sibling has since failed to load for another request."""
         self._lookahead = lookahead
         self._tokens_sent: int = request.num_tokens
         self._token_after_cut: int | None = None
+
+    def begin_attempt(self, local: int) -> None:
+        """vLLM looks the request up, with `local` tokens in its own cache."""
+        self.hit_tokens, self.loaded_by = (local, 0), None
+        self.padding, self.shares_a_failed_load = 0, False
 
     def is_loading(self) -> bool:
         """Whether it has been admitted for a load, and has not been scheduled to run since."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kvrelay import _native
-from kvrelay.vllm._config import HANDOFFS, Config, kinds_by_name
+from kvrelay.vllm._config import HANDOFFS, Config, kinds_by_name, tiers_of
 from kvrelay.vllm._drafter import Drafter
 from kvrelay.vllm._events import Events
 from kvrelay.vllm._internals import checksums, children, connector, requests, speculation
@@ -52,6 +52,8 @@ class ConnectorScheduler:
         self.handshakes = handshakes
         vllm_config = self._vllm_config = scheduler.vllm_config
         self._blocks = Blocks(scheduler)
+        if tiers_of(config.stack):
+            self._blocks.allocate_whole_windows()
         hash_size = self._blocks.hash_block_size if self._blocks.events_enabled else None
         hash_lookahead = speculation.hash_lookahead(vllm_config)
         self._events = Events(groups, hash_size, hash_lookahead) if hash_size else None
@@ -137,7 +139,7 @@ class ConnectorScheduler:
             self.add(request)
             tracked = self._requests[name]
         self._sibling_loads.forget(name)
-        tracked.hit_tokens, tracked.loaded_by, tracked.padding = (local, 0), None, 0
+        tracked.begin_attempt(local)
         # vLLM's MultiConnector takes the first hit, and a tier's is shorter than a remote prefill.
         may_load = not (requests.must_compute_prompt(request) or tracked.awaits_sibling)
         hit = self.driver.lookup(name, tracked.take_new_tokens(), local, may_load)
@@ -159,6 +161,10 @@ class ConnectorScheduler:
             if self._weight_check.is_due:
                 self._sibling_loads.reset()
             return
+        if tracked.shares_a_failed_load:
+            # The driver takes the local hit for valid, so nothing of this attempt may be saved.
+            self.driver.preempt(name)
+            return
         # vLLM may keep a local hit that ends inside a block, or drop one that it would replay.
         exact = requests.local_hit(request, local)
         if tracked.loaded_by is None and not external and exact != local:
@@ -169,10 +175,10 @@ class ConnectorScheduler:
         tracked.loaded_by = self.driver.admit(name, external, tables)
         self._apply_pins()
         if external:
-            # vLLM would cache such a block as a full one, and could give it to a request whose
+            # vLLM would cache the block before as a full one, and could give it to a request whose
             # window starts earlier.
-            for group, place in self._partly_loaded_blocks(tracked):
-                self._blocks.keep_uncached(name, group, place + 1)
+            for group, place in self._first_whole_blocks(tracked):
+                self._blocks.keep_uncached(name, group, place)
         elif local + promised > request.num_computed_tokens > 0 and len(self._groups) == 1:
             requests.correct_sources(request, local)
 
@@ -222,8 +228,8 @@ class ConnectorScheduler:
         return Step(message, self._weight_check.take_question(), received)
 
     def handle_output(self, output: Any) -> None:
-        if output.invalid_block_ids:
-            self._sibling_loads.handle_failures(output.invalid_block_ids)
+        if self._siblings and output.invalid_block_ids:
+            self._handle_failed_blocks(output.invalid_block_ids)
         if (reports := output.kv_connector_worker_meta) and reports.messages:
             self.driver.handle_reports(reports.messages)
             self._apply_pins()
@@ -308,16 +314,29 @@ class ConnectorScheduler:
         states = self._states.among(offered, tracked, runs=scheduled > 0) if offered else []
         return tracked.progress(computed, self._blocks.tables(name), states)
 
-    def _partly_loaded_blocks(self, tracked: TrackedRequest) -> Iterator[tuple[int, int]]:
-        """The group and the index in its table of each block that is loaded from its middle on.
+    def _first_whole_blocks(self, tracked: TrackedRequest) -> Iterator[tuple[int, int]]:
+        """For each window or chunk that starts within a load: its group and first whole block.
 
-        That is where a sliding window or an attention chunk starts.
+        A window of 45 at token 320 starts at 276, so with blocks of 16 that is block 18.
         """
         local, external = tracked.hit_tokens
         for index, group in enumerate(self._groups):
             start = group.first_needed(local + external)
-            if start > local and start % group.block_size:
-                yield index, start // group.block_size
+            if start > local:
+                yield index, -(-start // group.block_size)
+
+    def _handle_failed_blocks(self, invalid: set[int]) -> None:
+        """vLLM takes invalid blocks only from a cache of one group.
+
+        It puts a sibling's synchronous load in its prefix cache before that load has run, so the
+        blocks can also be in the local hit of a request that this connector is loading.
+        """
+        self._sibling_loads.handle_failures(invalid)
+        for name, tracked in self._requests.items():
+            if tracked.is_loading():
+                count = tracked.hit_tokens[0] // self._groups[0].block_size
+                local_blocks = self._blocks.tables(name)[0][:count]
+                tracked.shares_a_failed_load |= not invalid.isdisjoint(local_blocks)
 
     def _cut_checksums(self, output: Any) -> None:
         for name, blocks in checksums.sends(output):
@@ -325,8 +344,8 @@ class ConnectorScheduler:
                 checksums.end_at(blocks, self._groups, tracked.decoder_resumes_at)
         for name, blocks in checksums.loads(output):
             if tracked := self._requests.get(name):
-                for group, place in self._partly_loaded_blocks(tracked):
-                    checksums.start_at(blocks, group, place + 1)
+                for group, place in self._first_whole_blocks(tracked):
+                    checksums.start_at(blocks, group, place)
 
     def _apply_pins(self) -> None:
         """Applies the driver's new pins and unpins to the reference counts of vLLM's blocks."""

@@ -5,7 +5,7 @@ import inspect
 import msgspec
 import prometheus_client
 import pytest
-from configs import connector, consumer, multi, offload, producer, store
+from configs import connector, consumer, multi, offload, ours, producer, store
 from sibling import Greeting, sibling
 from vllm.distributed.kv_transfer.kv_connector.v1 import multi_connector
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
@@ -19,11 +19,6 @@ from kvrelay.vllm._harness.engine import text
 PROMPT = text(333)
 SOURCES = ("local_compute", "local_cache_hit", "external_kv_transfer")
 BOTH_ORDERS = pytest.mark.parametrize("order", [1, -1], ids=["first", "last"])
-
-
-def ours(config):
-    extra = {"lookup_timeout_s": 60} | config["kv_connector_extra_config"]
-    return config | {"kv_connector_module_path": "kvrelay.vllm", "kv_connector_extra_config": extra}
 
 
 @pytest.fixture
@@ -136,6 +131,18 @@ def test_nothing_is_saved_of_a_request_that_shares_a_failed_loads_blocks(under_v
     loader, sharer = engine.add(PROMPT[:260]), engine.add(PROMPT[:300])
     engine.settle()
     assert (loader.finish, sharer.finish, sharer.ran) == ("error", "error", [range(256, 300)])
+    assert engine.counted("saved_bytes") == 0
+
+
+def test_a_handoff_on_top_of_a_failed_loads_blocks_saves_none_of_them(start, under_vllm):
+    other = sibling(tokens=256, sync=True, fails_from=5)
+    engine = under_vllm(model.FULL, other, ours(multi(consumer(), offload())), step_tokens=64)
+    params = start(model.FULL, producer()).prefill(PROMPT)
+    loader, sharer = engine.add(PROMPT[:260]), engine.add(PROMPT, params)
+    engine.step()
+    engine.abort(loader)
+    engine.settle()
+    assert sharer.ran[0] == range(80, 144)
     assert engine.counted("saved_bytes") == 0
 
 

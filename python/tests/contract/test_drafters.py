@@ -1,11 +1,14 @@
 """Speculative decoding. The drafter's layer checks which next tokens its KV was made with."""
 
+from dataclasses import replace
+
 import pytest
 import releases
 from configs import consumer, multi, offload, producer, store
 from safetensors.torch import save_file
 from torch import full
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.core import single_type_kv_cache_manager as managers
 
 import kvrelay
 from kvrelay.vllm._harness import layers as model
@@ -24,11 +27,11 @@ PROMPT = text(333)
 @pytest.mark.parametrize(
     ("layers", "speculation", "computed"),
     [
-        (FULL, Speculation("eagle"), 1),
+        (GDN, Speculation("eagle"), 1),
         (WINDOW, Speculation("eagle3"), 1),
         (GDN, MTP, 1),
         (model.MAMBA2 + DRAFT, DSPARK, 1),
-        (FULL, Speculation("draft_model"), 1),
+        (GDN, Speculation("draft_model"), 1),
         (WINDOW, THREE_MODULES, 3),
         (model.GDN, Speculation("ngram"), 1),
     ],
@@ -92,9 +95,17 @@ def test_a_state_is_found_after_a_step_that_vllm_has_padded_with_drafts(start):
     assert decoder.ask(text(70), prefill.params).sources == (1, 0, 69)
 
 
-@pytest.mark.parametrize("async_scheduling", [False, True])
 @pytest.mark.parametrize(
-    ("layers", "speculation"), [(FULL, MTP), (WINDOW, THREE_MODULES), (GDN, MTP)]
+    ("layers", "speculation", "async_scheduling"),
+    [
+        (FULL, MTP, True),
+        (WINDOW, THREE_MODULES, False),
+        (WINDOW, THREE_MODULES, True),
+        (GDN, MTP, True),
+        (GDN, Speculation("eagle3"), False),
+        (GDN, Speculation("draft_model"), False),
+        (GDN, DSPARK, True),
+    ],
 )
 def test_a_tier_serves_the_drafters_kv(start, tmp_path, layers, speculation, async_scheduling):
     shape = {"speculation": speculation, "async_scheduling": async_scheduling}
@@ -124,6 +135,48 @@ def test_a_hit_needs_the_lookahead_to_match_too(start, speculation, shared, load
     engine.empty_own_cache()
     answer = engine.serve(PROMPT[:shared] + text(200 - shared, seed=1))
     assert answer.sources == (200 - loaded, 0, loaded)
+
+
+class DFlashWindow(model.Attention):
+    """From 0.35 on, vLLM keeps only what such a layer reads: the window after the step's end."""
+
+    def config(self, place, block_size, caching):
+        spec = super().config(place, block_size, caching).spec
+        return managers.DFlashSlidingWindowManager.layer_config(
+            spec, sliding_window=self.window, num_speculative_tokens=place.drafts
+        )
+
+    def forward(self, name, tensor, place, table, block_size, hashes, start):
+        layer = replace(self, window=max(1, self.window - (len(hashes) - start)))
+        model.Attention.forward(layer, name, tensor, place, table, block_size, hashes, start)
+
+
+needs_dflash_windows = pytest.mark.skipif(
+    not hasattr(managers, "DFlashSlidingWindowManager"), reason="such a window is an ordinary one"
+)
+DFLASH_WINDOW = (*model.FULL, DFlashWindow(window=45, draft=True))
+
+
+@needs_dflash_windows
+def test_a_tier_has_a_dspark_drafters_window(start):
+    engine = start(DFLASH_WINDOW, offload(), speculation=DSPARK, step_tokens=512)
+    engine.serve(PROMPT)
+    engine.empty_own_cache()
+    assert engine.serve(PROMPT, max_tokens=20).sources == (13, 0, 320)
+
+
+@needs_dflash_windows
+def test_a_dspark_drafters_window_is_handed_off_after_a_local_hit(start):
+    shape = {"speculation": DSPARK, "step_tokens": 512}
+    prefiller = start(DFLASH_WINDOW, producer(), **shape)
+    decoder = start(DFLASH_WINDOW, consumer(), **shape)
+    # The drafter's first query reads from token 288 on, so the local hit lacks the block before.
+    prompt = text(288 + 44)
+    prefiller.serve(prompt)
+    assert decoder.serve(prompt, prefiller.prefill(prompt)).sources == (1, 0, 331)
+    assert prefiller.answers["request-1"].sources == (12, 320, 0)
+    # This one reads from token 277 on, which the decoder has not loaded.
+    assert decoder.serve(prompt[:321]).sources[1] < 288
 
 
 def test_kv_that_was_made_with_drafts_is_not_saved(start):

@@ -5,7 +5,8 @@ import random
 
 import pytest
 import releases
-from configs import consumer, multi, offload, producer, store
+from configs import consumer, multi, offload, ours, producer, store
+from sibling import sibling
 
 from kvrelay.vllm._harness import layers as model
 from kvrelay.vllm._harness.drafter import Speculation
@@ -26,14 +27,20 @@ SEEDS = range(*map(int, os.environ.get("KVRELAY_SOAK_SEEDS", "0:8").split(":")))
 def engine_of(start, draw, layers, speculation, handoff, path):
     tiers = [offload(cpu_bytes_to_use=draw.choice([4e5, 5e7])), store(path)]
     children = [handoff, *draw.sample(tiers, draw.randrange(3))]
+    if under_vllm := draw.random() < 0.4:
+        children = list(map(ours, children))
+        # The sibling cannot make a drafter's KV.
+        tokens = 0 if speculation else draw.choice([0, 96])
+        children.append(sibling(tokens=tokens, sync=draw.random() < 0.5))
     draw.shuffle(children)
     block_size = 16 if layers == model.OPAQUE else draw.choice([16, 32, 48])
     return start(
         layers,
         multi(*children) | {"kv_role": handoff["kv_role"]},
+        module=None if under_vllm else "kvrelay.vllm",
         speculation=speculation,
         block_size=block_size,
-        num_blocks=draw.choice([1300, 1800, 6000]) // block_size,
+        num_blocks=draw.choice([1600 if speculation else 1300, 1800, 6000]) // block_size,
         step_tokens=draw.choice([64, 128, 512]),
         prefix_caching=draw.random() < 0.8,
         async_scheduling=draw.random() < 0.5,

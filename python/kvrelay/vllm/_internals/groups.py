@@ -87,6 +87,8 @@ def _read(group: Any, dcp: int) -> Group:
     window = None
     if policy == "SlidingWindow" and shared.prefix_cacheable:
         window = params.sliding_window + params.extra_retained_tokens
+        # This drafter's first query comes one token after the model's, and vLLM keeps no more.
+        window -= kind == "DFlashSlidingWindow"
     return Group(
         kind=kind,
         rank_block_size=shared.block_size,

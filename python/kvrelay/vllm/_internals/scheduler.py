@@ -1,5 +1,6 @@
 """vLLM's scheduler, its cache manager and its block pool."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,16 @@ class Blocks:
 
     def unpin(self, ids: list[int]) -> None:
         self._pool.free_blocks([self._pool.blocks[block] for block in ids])
+
+    def allocate_whole_windows(self) -> None:
+        """Gives a DFlash or DSpark drafter's sliding window blocks for all the tokens of a step.
+
+        From 0.35 on, vLLM gives it blocks only for the window at the step's end. A tier needs the
+        window at the end of a chunk, which is earlier.
+        """
+        for manager in self._manager.coordinator.single_type_managers:
+            if hasattr(manager, "tail_tokens"):
+                manager.tail_tokens = sys.maxsize
 
     def keep_uncached(self, request_id: str, group: int, count: int) -> None:
         """Keeps the request's first `count` blocks in a group out of vLLM's prefix cache."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-# These make their KV from the model's hidden states alone. Before 0.34, vLLM does not say so.
+# These make their KV from the model's hidden states alone. Before 0.35, vLLM does not say so.
 _WITHOUT_LOOKAHEAD = ("dflash", "dspark")
 
 
@@ -20,10 +20,8 @@ def kv_lookahead(vllm_config: Any) -> int:
     if settings is None:
         return 0
     declared = getattr(settings, "speculator_config", None)
-    if hasattr(declared, "draft_kv_depends_on_lookahead"):
-        depends = declared is not None and declared.draft_kv_depends_on_lookahead
-    else:
-        depends = settings.method not in _WITHOUT_LOOKAHEAD
+    by_method = settings.method not in _WITHOUT_LOOKAHEAD
+    depends = getattr(declared, "draft_kv_depends_on_lookahead", by_method)
     return int(vllm_config.num_prefill_lookahead_tokens) if depends else 0
 
 
