@@ -43,10 +43,10 @@ def _load() -> None:
 
 def __getattr__(name: str) -> type:
     if not name.startswith("_"):
+        _load()
         from kvrelay.vllm._config import unknown_connector
         from kvrelay.vllm._internals.connector import KVConnectorFactory
 
-        _load()
         if isinstance(kind := globals().get(name), type):
             return kind
         # vLLM's factory replaces an AttributeError with its own message, so it gets our error,

@@ -1,11 +1,9 @@
 """Decides whether the plugin can run in the installed release of vLLM.
 
-This module must be importable beside any release, so it imports nothing else of the plugin's at
-the top.
+This module must be importable beside any release, so it imports nothing of vLLM's at the top.
 """
 
 import os
-import re
 
 from kvrelay import Error
 from kvrelay.vllm._internals import probes
@@ -23,7 +21,7 @@ def release() -> str:
 
 def check() -> None:
     """Refuses a vLLM that is too old, or that lacks an internal which the plugin relies on."""
-    number = _number()
+    number = probes.version_number()
     # A build from a shallow clone calls itself 0.1, whatever it holds.
     if number and number < OLDEST and os.environ.get(_OVERRIDE) != "1":
         raise Error(
@@ -40,7 +38,7 @@ def check() -> None:
 def warn_if_untested() -> None:
     from kvrelay.vllm._log import logger
 
-    number = _number()
+    number = probes.version_number()
     if not (number and OLDEST <= number <= NEWEST):
         logger.warning_once(
             "kvrelay has been tested with vLLM %s, and this is %s. It has all that kvrelay relies "
@@ -49,8 +47,3 @@ def warn_if_untested() -> None:
             _TESTED,
             probes.version(),
         )
-
-
-def _number() -> tuple[int, int] | None:
-    found = re.match(r"(\d+)\.(\d+)", probes.version())
-    return (int(found[1]), int(found[2])) if found else None
