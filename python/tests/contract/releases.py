@@ -22,6 +22,11 @@ needs_position_deltas = pytest.mark.skipif(
 )
 
 
+def by_source(**tokens):
+    """What `Engine.hit_sources` must be. vLLM 0.31 has no such count, so there it must be empty."""
+    return tokens if COUNTS_HITS_BY_SOURCE else {}
+
+
 def uuid(name):
     """A client's uuid, or vLLM's counter, as it reaches the scheduler."""
     return f"{UUID_PREFIX or ''}{name}"

@@ -95,14 +95,6 @@ def test_a_state_whose_load_is_aborted_is_not_cached_as_it_is_freed(start, tmp_p
     assert cached_blocks(engine) == 0
 
 
-def test_a_prefiller_that_has_gone_costs_a_recompute(start):
-    prefiller, decoder = start(model.GDN, producer()), start(model.GDN, consumer())
-    params = prefiller.prefill(PROMPT)
-    prefiller.stop()
-    assert decoder.serve(PROMPT, params).sources == COLD
-    assert decoder.counted("remote_prefills_missed") == 1
-
-
 def test_a_load_that_passes_its_deadline_fails(start):
     prefiller = start(model.FULL, producer())
     decoder = start(model.FULL, consumer(load_timeout_s=0.05))

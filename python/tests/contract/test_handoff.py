@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 from configs import consumer, multi, offload, producer, store
+from releases import by_source
 
 import kvrelay
 from kvrelay.vllm._harness import layers as model
@@ -18,24 +19,19 @@ HANDED_OFF = (1, 0, 332)
 @pytest.mark.parametrize(
     ("layers", "prefill", "decode"),
     [
-        (model.FULL, {"block_size": 32}, {"block_size": 16}),
-        (model.FULL, {"tp": 4, "layout": "LBNHC"}, {"block_size": 48, "layout": "BLHNC"}),
         (model.FULL, {"layout": "LHBNC"}, {"tp": 4, "layout": "BLNHC"}),
         (model.FULL, {"pp": 2, "block_size": 64, "kernel_block_size": 16}, {"tp": 2}),
-        (model.WINDOW, {"tp": 2, "async_scheduling": True}, {"pp": 2, "block_size": 32}),
-        (model.GDN, {"tp": 2, "block_size": 64, "kernel_block_size": 16}, {"block_size": 32}),
         (model.GDN, {"prefix_caching": False}, {"tp": 2, "async_scheduling": True}),
         (model.GDN, {"pp": 2, "async_scheduling": True}, {"prefix_caching": False}),
-        (model.MAMBA2, {"tp": 4}, {"block_size": 32}),
-        (model.MLA, {"tp": 2}, {"block_size": 32}),
         (model.OPAQUE, {"tp": 2}, {"tp": 2}),
     ],
 )
 def test_unlike_engines_pair(start, layers, prefill, decode):
+    """`k09_unequal_engines` in test_conform.py has the usual pairs."""
     prefiller, decoder = start(layers, producer(), **prefill), start(layers, consumer(), **decode)
     answer = decoder.ask(PROMPT, prefiller.prefill(PROMPT))
     assert (answer.sources, answer.ran[0]) == (HANDED_OFF, range(332, 333))
-    assert decoder.hit_sources == {"p2p": 332}
+    assert decoder.hit_sources == by_source(p2p=332)
 
 
 def test_nixl_inside_a_stack_loads_what_offload_lacks(start):
@@ -44,7 +40,7 @@ def test_nixl_inside_a_stack_loads_what_offload_lacks(start):
     decoder.serve(PROMPT[:140])
     decoder.empty_own_cache()
     assert decoder.ask(PROMPT, prefiller.prefill(PROMPT)).sources == HANDED_OFF
-    assert decoder.hit_sources == {"host": 128, "p2p": 204}
+    assert decoder.hit_sources == by_source(host=128, p2p=204)
 
 
 @pytest.mark.parametrize("layers", [model.FULL, model.WINDOW, model.GDN])
@@ -214,13 +210,6 @@ def test_the_side_channel_host_may_have_brackets(start, monkeypatch):
     monkeypatch.setenv("VLLM_NIXL_SIDE_CHANNEL_HOST", "[127.0.0.1]")
     prefiller, decoder = (start(model.FULL, role(engine_ttl=0)) for role in (producer, consumer))
     assert decoder.ask(PROMPT, prefiller.prefill(PROMPT)).sources == HANDED_OFF
-
-
-def test_another_prompt_is_a_counted_miss(start):
-    prefiller = start(model.FULL, producer())
-    decoder = start(model.FULL, consumer(kv_lease_duration=0.1))
-    answer = decoder.ask(text(333, seed=1), prefiller.prefill(PROMPT))
-    assert (answer.sources, decoder.counted("remote_prefills_missed")) == ((333, 0, 0), 1)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import time
 
 import pytest
 from configs import consumer, multi, offload, producer, store
+from releases import by_source
 from vllm.v1.core.sched.interface import PauseState
 
 from kvrelay.vllm._harness import layers as model
@@ -35,7 +36,7 @@ def test_with_the_same_weights_an_engine_goes_on_sharing(start, tmp_path, async_
     reset(engine)
     reset(engine)
     assert engine.serve(PROMPT).sources == WARM
-    assert engine.hit_sources == {"disk": 320}
+    assert engine.hit_sources == by_source(disk=320)
     assert engine.serve(OTHER).sources == COLD
     assert start(model.FULL, store(tmp_path)).serve(OTHER).sources == WARM
     assert is_private(engine) == 0

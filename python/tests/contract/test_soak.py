@@ -8,9 +8,9 @@ import releases
 from configs import consumer, multi, offload, ours, producer, store
 from sibling import sibling
 
+from kvrelay.vllm._conform import traffic
 from kvrelay.vllm._harness import layers as model
 from kvrelay.vllm._harness.drafter import Speculation
-from kvrelay.vllm._harness.engine import text
 
 MODELS = [model.FULL, model.WINDOW, model.GDN, model.MAMBA2, model.MLA, model.OPAQUE]
 DRAFT = (model.Attention(draft=True),)
@@ -49,45 +49,11 @@ def engine_of(start, draw, layers, speculation, handoff, path):
     )
 
 
-def prompt_of(draw):
-    shared = text(draw.randrange(1, 280), seed=draw.randrange(3))
-    return shared + text(draw.choice([0, 0, 1, 30]), seed=draw.random())
-
-
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_traffic(start, tmp_path, seed):
     draw = random.Random(seed)
     case = CASES[seed % len(CASES)]
     prefiller = engine_of(start, draw, *case, producer(), tmp_path)
     decoder = engine_of(start, draw, *case, consumer(), tmp_path)
-    engines, prefills = (prefiller, decoder), []
-
-    def advance():
-        for engine in engines:
-            if engine.has_work():
-                engine.step()
-        for prompt, answer in [it for it in prefills if it[1].finish]:
-            prefills.remove((prompt, answer))
-            for _ in range(draw.choice([1, 1, 2]) if answer.params else 0):
-                decoder.add(prompt, answer.params, max_tokens=draw.randrange(1, 60))
-
-    for _ in range(200):
-        engine, prompt, dice = draw.choice(engines), prompt_of(draw), draw.random()
-        if dice < 0.08:
-            answer = prefiller.add(prompt, {"do_remote_decode": True}, max_tokens=1)
-            prefills.append((prompt, answer))
-        elif dice < 0.18:
-            engine.add(prompt, max_tokens=draw.randrange(1, 60))
-        elif dice < 0.24:
-            if live := [answer for answer in engine.answers.values() if not answer.finish]:
-                engine.abort(draw.choice(live))
-        elif dice < 0.26:
-            engine.scheduler.reset_prefix_cache(reset_connector=draw.random() < 0.3)
-        advance()
-    for _ in range(20_000):
-        if all(answer.finish for engine in engines for answer in engine.answers.values()):
-            break
-        advance()
-    else:
-        pytest.fail("a request never finishes")
-    assert [engine.counted("calls_refused") for engine in engines] == [0, 0]
+    traffic.run(prefiller, decoder, draw, 200)
+    assert [engine.counted("calls_refused") for engine in (prefiller, decoder)] == [0, 0]

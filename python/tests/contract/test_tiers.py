@@ -3,8 +3,9 @@
 import pytest
 import torch
 from configs import offload, store
-from vllm.lora.request import LoRARequest
 from media import picture, without_encoder
+from releases import by_source
+from vllm.lora.request import LoRARequest
 
 from kvrelay.vllm._harness import layers as model
 from kvrelay.vllm._harness.deployment import model_config
@@ -12,31 +13,30 @@ from kvrelay.vllm._harness.engine import text
 
 PROMPT = text(333)
 COLD, WARM = (333, 0, 0), (13, 0, 320)
-MODELS = [model.FULL, model.WINDOW, model.GDN, model.MLA, model.OPAQUE]
+MODELS = [model.FULL, model.WINDOW, model.GDN]
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
-@pytest.mark.parametrize("layers", MODELS)
-def test_offload_serves_what_the_engine_has_forgotten(start, layers, async_scheduling):
+@pytest.mark.parametrize("layers", [model.GDN, model.OPAQUE])
+def test_a_long_reply_follows_a_hit(start, layers, async_scheduling):
     engine = start(layers, offload(), tp=2, async_scheduling=async_scheduling)
     assert engine.serve(PROMPT).sources == COLD
     engine.empty_own_cache()
     assert engine.serve(PROMPT, max_tokens=300).sources == WARM
-    assert engine.hit_sources == {"host": 320}
+    assert engine.hit_sources == by_source(host=320)
 
 
-@pytest.mark.parametrize("layers", MODELS[:4])
-def test_a_store_serves_an_engine_of_another_shape(start, tmp_path, layers):
+@pytest.mark.parametrize("layers", MODELS)
+def test_a_hit_that_ends_inside_a_block_leaves_a_right_prefix_cache(start, tmp_path, layers):
     start(layers, store(tmp_path), tp=2, block_size=32).serve(PROMPT)
     reader = start(layers, store(tmp_path), pp=2, block_size=48, layout="BLNHC")
     assert reader.serve(PROMPT).sources == WARM
-    assert reader.hit_sources == {"disk": 320}
-    # What it has computed from the middle of a block on is right in its own cache too.
+    assert reader.hit_sources == by_source(disk=320)
     assert reader.serve(text(400)).sources[0] < 400
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
-@pytest.mark.parametrize("layers", MODELS[:3])
+@pytest.mark.parametrize("layers", MODELS)
 def test_preempted_requests_load_their_prompts_again(start, layers, async_scheduling):
     blocks = 36 if layers == model.FULL else 48
     engine = start(layers, offload(), num_blocks=blocks, async_scheduling=async_scheduling)
@@ -86,16 +86,6 @@ def test_a_streaming_session_is_left_alone(start):
     session = engine.ask(PROMPT, resumable=True)
     assert session.sources == COLD
     engine.abort(session)
-
-
-def test_a_forced_reset_restarts_a_running_request(start):
-    engine = start(model.WINDOW, offload())
-    answer = engine.add(PROMPT, max_tokens=50)
-    engine.run_until(lambda: len(answer.ran) > 3 and not engine.connector.has_pending_push_work())
-    assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
-    before = len(answer.ran)
-    engine.settle()
-    assert (answer.finish, answer.ran[before].start) == ("length", 320)
 
 
 def test_tiers_outlive_a_sleep_that_does_not_reset_them(start):

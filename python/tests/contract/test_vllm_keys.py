@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import vllm_source
 from configs import connector, consumer, multi, offload, producer
-from releases import newest_only
+from releases import by_source, newest_only
 from vllm.config import KVTransferConfig
 
 import kvrelay
@@ -168,7 +168,7 @@ def test_a_file_tier_becomes_a_store_that_serves_another_engine(start, config):
     reader = start(model.FULL, config, tp=2)
     assert reader.serve(PROMPT).sources == ONE_CHUNK
     assert reader.counted("loaded_tokens", connector="StoreConnector") == 256
-    assert {source.name: tokens for source, tokens in reader.hit_sources.items()} == {"DISK": 256}
+    assert reader.hit_sources == by_source(disk=256)
 
 
 def test_host_memory_serves_before_a_file_tier_and_both_have_the_given_chunk(start):

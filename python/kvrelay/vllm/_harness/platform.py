@@ -3,7 +3,7 @@
 import os
 
 
-def use_cpu() -> None:
+def set_environment() -> None:
     """Call it before vLLM is imported: vLLM picks its platform once."""
     os.environ |= {
         "VLLM_TARGET_DEVICE": "cpu",
@@ -11,6 +11,10 @@ def use_cpu() -> None:
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
     }
+
+
+def use_cpu() -> None:
+    set_environment()
     from vllm.platforms.cpu import CpuPlatform
 
     # It would turn off async scheduling, and look for the CPU's kernels, which vLLM's official
