@@ -17,6 +17,7 @@ from transformers import AutoTokenizer
 
 BLOCK = 32
 CHUNK = 64
+BYTES_PER_TOKEN = 23_040
 # Room for one prompt and not for two, so that a second prompt evicts the first.
 PREFILL_BLOCKS = 16
 # Dynamo takes only ports below 32768. In the test's own network namespace all are free.
@@ -76,6 +77,8 @@ class Graph:
         return text, *(it.sources_since(then) for it, then in zip(workers, before, strict=True))
 
     def indexed_blocks(self, tokens):
+        """The prompt's leading blocks that the router finds in vLLM's own cache, in that cache
+        and host memory together, and in those two and the store."""
         print(json.dumps(tokens), file=self.second_router.stdin, flush=True)
         workers = json.loads(self.second_router.stdout.readline())
         tiers = ("device_blocks", "host_pinned_blocks", "disk_blocks")
@@ -88,8 +91,13 @@ def graph(tmp_path_factory):
     assert socket.if_nameindex() == [(1, "lo")], "run this test by `scripts/test dynamo`"
     folder = tmp_path_factory.mktemp("dynamo")
     os.environ |= {"DYN_DISCOVERY_BACKEND": "file", "DYN_FILE_KV": str(folder / "discovery")}
-    # Offload holds 8 chunks of this model, so an older prompt is left only in the store.
-    tiers = offload(cpu_bytes_to_use=8.5 * CHUNK * 23_040), store(folder / "store")
+    prefill_config = multi(
+        offload(cpu_bytes_to_use=8.5 * CHUNK * BYTES_PER_TOKEN, eviction_policy="lru"),
+        store(folder / "store"),
+        connector("NixlConnector", "kv_producer", kv_lease_duration=60),
+    )
+    # One prompt nearly fills the pool, and all of it is to be saved.
+    prefill_config["kv_connector_extra_config"]["save_hold_fraction"] = 1
     events = {"enable_kv_cache_events": True, "endpoint": f"tcp://*:{free_port()}"}
     with ExitStack() as stack:
 
@@ -101,7 +109,7 @@ def graph(tmp_path_factory):
             Worker(
                 folder / "prefill.log",
                 "prefill",
-                multi(*tiers, connector("NixlConnector", "kv_producer", kv_lease_duration=60)),
+                prefill_config,
                 *("--num-gpu-blocks-override", PREFILL_BLOCKS),
                 *("--kv-events-config", json.dumps(events)),
             )
@@ -128,7 +136,6 @@ def prompt(first_word, password):
 
 def test_a_prompt_is_handed_off_and_the_router_indexes_both_tiers(graph):
     first, second = prompt("Monday", "marmalade"), prompt("Tuesday", "pineapple")
-    kept = 6 * CHUNK // BLOCK
 
     def hand_off(tokens, password):
         text, on_prefiller, on_decoder = graph.ask(tokens)
@@ -137,15 +144,15 @@ def test_a_prompt_is_handed_off_and_the_router_indexes_both_tiers(graph):
         assert on_decoder == (1, 0, len(tokens) - 1)
 
     hand_off(first, "marmalade")
-    wait_until(lambda: min(graph.indexed_blocks(first)) >= kept, "the router has the prompt")
-
     hand_off(second, "pineapple")
 
-    def only_the_store_has_all():
-        device, host, disk = graph.indexed_blocks(first)
-        return device < kept and host < kept and disk == kept
+    # Each prompt has 6 chunks and offload has room for 8, so offload keeps 2 of the first prompt's.
+    def has_taken_the_events():
+        on_device, *with_tiers = graph.indexed_blocks(first)
+        return on_device < 4 and with_tiers == [2 * CHUNK // BLOCK, 6 * CHUNK // BLOCK]
 
-    wait_until(only_the_store_has_all, "the router has taken the removals")
-    text, (computed, _, loaded), _ = graph.ask(first)
+    wait_until(has_taken_the_events, "the router knows what each tier has of the first prompt")
+    on_device = graph.indexed_blocks(first)[0] * BLOCK
+    text, on_prefiller, _ = graph.ask(first)
     assert "marmalade" in text
-    assert computed == len(first) - 6 * CHUNK and loaded > 0
+    assert on_prefiller == (len(first) - 6 * CHUNK, on_device, 6 * CHUNK - on_device)
