@@ -107,11 +107,11 @@ impl CacheSpec {
     }
 
     /// Gives each group the [granule](Group::granule) that its opaque layers call for. `opaque`
-    /// lists the groups that have such a layer on any rank.
+    /// lists the unmarked groups that have such a layer on any rank.
     ///
     /// Engines may group their layers differently, so all the groups of one retention rule get the
     /// same granule where their blocks allow it. A window then starts at the same token on both.
-    pub(crate) fn set_granules(&mut self, opaque: &BTreeSet<GroupId>) {
+    pub(crate) fn set_granules(&mut self, opaque: &BTreeSet<GroupId>) -> Result<()> {
         let declared = self.groups.clone();
         for (id, group) in (0..).map(GroupId::new).zip(&mut self.groups) {
             let alike = opaque.iter().map(|other| &declared[other.index()]);
@@ -124,7 +124,18 @@ impl CacheSpec {
             );
             let own = if opaque.contains(&id) { group.kernel_block_size() } else { 1 };
             group.set_granule(of_rule.map_or(own, |tokens| tokens as u32));
+            // A request that resumes at the start of an attention chunk loads nothing, so it would
+            // later offer a page whose first tokens it never had.
+            if let Retention::ChunkedLocal(chunk) = group.retention() {
+                ensure!(
+                    chunk.is_multiple_of(group.granule()),
+                    Config,
+                    "group {id}: an attention chunk of {chunk} tokens would split opaque pages of {}",
+                    group.granule()
+                );
+            }
         }
+        Ok(())
     }
 
     pub(crate) fn group_list(&self) -> &[Group] {

@@ -97,7 +97,8 @@ impl Pair {
         let sides = Sharding::draw_both(rng, opaque);
         let (dtype, element) = pick(rng, &[("bf16", 2), ("f16", 2), ("f32", 4), ("fp8", 1)]);
 
-        let mut layers = Layers::new(rng, sides, element);
+        let page = if opaque == Opaque::None { 1 } else { sides[0].block_size };
+        let mut layers = Layers::new(rng, sides, element, page);
         let pattern: Vec<_> = (0..rng.u32(1..=4)).map(|_| layers.draw(rng)).collect();
         let repeat = rng.usize(1..=2);
         let drafts = pick(rng, &[0, 0, 0, 0, 0, 1, 1, 2]);

@@ -12,7 +12,7 @@ impl Pair {
         let needs_nothing = |tokens: &u32| {
             self.needs.iter().all(|needs| match needs {
                 Needs::TokensOfAChunk(size) | Needs::Ring(size) => tokens.is_multiple_of(*size),
-                Needs::Tokens | Needs::State => false,
+                Needs::Tokens | Needs::Sinks { .. } | Needs::State => false,
             })
         };
         (0..prompt).rfind(needs_nothing).unwrap_or(0)
@@ -43,13 +43,19 @@ impl Pair {
         };
         let hit = (0..=usable).filter(needs_no_ring).rfind(is_kept).unwrap_or(0);
         let last_chunk = usable / self.chunk * self.chunk;
-        match self.needs.contains(&Needs::Tokens) {
-            _ if recurrent => hit..=hit,
-            // Where a ring rules out the last chunk's end, a position within a chunk may serve.
-            true => hit..=last_chunk,
-            false => {
-                hit.max(self.hit_without_kv(prompt))..=last_chunk.max(self.hit_without_kv(prompt))
-            }
+        if recurrent {
+            return hit..=hit;
         }
+        // A hit may also end within a chunk, as where a ring rules out the last chunk's end. It may
+        // even end later, if no layer needs tokens there that only a later chunk would have.
+        let furthest = |needs: &Needs| match *needs {
+            Needs::Tokens => last_chunk,
+            Needs::Sinks { end, slides: true } => last_chunk.max(end),
+            _ => prompt - 1,
+        };
+        let has_sinks = self.needs.iter().any(|needs| matches!(needs, Needs::Sinks { .. }));
+        let free = self.hit_without_kv(prompt);
+        let most = self.needs.iter().map(furthest).min().filter(|_| has_sinks);
+        hit.max(free)..=most.unwrap_or(last_chunk.max(free))
     }
 }

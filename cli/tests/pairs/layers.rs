@@ -12,6 +12,8 @@ pub(crate) enum Needs {
     Tokens,
     /// The same, but nothing at a multiple of this.
     TokensOfAChunk(u32),
+    /// The first tokens, which a tier keeps up to `end`, and KV of the latest if it `slides`.
+    Sinks { end: u32, slides: bool },
     /// A recurrent state.
     State,
     /// A ring, but nothing at a multiple of this.
@@ -21,6 +23,8 @@ pub(crate) enum Needs {
 pub(crate) struct Layers {
     sides: [Sharding; 2],
     element: u32,
+    /// The tokens of an opaque page, or 1 if no layer is opaque.
+    page: u32,
     /// The sizes of windows and chunks. There are few, so that layers share groups.
     windows: [u32; 2],
     sinks: u32,
@@ -29,9 +33,9 @@ pub(crate) struct Layers {
 }
 
 impl Layers {
-    pub(crate) fn new(rng: &mut Rng, sides: [Sharding; 2], element: u32) -> Self {
+    pub(crate) fn new(rng: &mut Rng, sides: [Sharding; 2], element: u32, page: u32) -> Self {
         let (windows, sinks) = ([rng.u32(2..12), rng.u32(2..100)], pick(rng, &[1, 4, 4, 16, 27]));
-        Self { sides, element, windows, sinks, boundaries: Vec::new(), needs: Vec::new() }
+        Self { sides, element, page, windows, sinks, boundaries: Vec::new(), needs: Vec::new() }
     }
 
     pub(crate) fn draw(&mut self, rng: &mut Rng) -> Value {
@@ -89,7 +93,7 @@ impl Layers {
                 self.boundaries.push(self.sinks);
             }
             _ => {
-                let chunk = pick(rng, &self.windows);
+                let chunk = pick(rng, &self.windows).next_multiple_of(self.page);
                 layer["chunk"] = chunk.into();
                 self.boundaries.push(chunk);
                 self.needs.push(Needs::TokensOfAChunk(chunk));
@@ -127,9 +131,13 @@ impl Layers {
     fn window(&mut self, rng: &mut Rng, has_sinks: bool) -> u32 {
         let window = if rng.u8(..16) == 0 { 1 } else { pick(rng, &self.windows) };
         self.boundaries.push(window);
-        // A window of one token needs nothing, like a chunk of one.
-        let needs_nothing = window == 1 && !has_sinks;
-        self.needs.push(if needs_nothing { Needs::TokensOfAChunk(1) } else { Needs::Tokens });
+        let end = self.sinks.next_multiple_of(self.page);
+        self.needs.push(match window {
+            _ if has_sinks => Needs::Sinks { end, slides: window > 1 },
+            // A window of one token needs nothing, like a chunk of one.
+            1 => Needs::TokensOfAChunk(1),
+            _ => Needs::Tokens,
+        });
         window
     }
 }

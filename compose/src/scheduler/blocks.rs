@@ -27,8 +27,8 @@ impl BlockTables for () {
     }
 }
 
-/// A block that holds a recurrent (Mamba) group's state or a ring at some position, and that the engine
-/// will not write again.
+/// A block that holds a recurrent (Mamba) group's state or a ring at some position, and that the
+/// engine will not write again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Snapshot {
     group: GroupId,

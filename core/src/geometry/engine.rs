@@ -69,7 +69,9 @@ impl CacheLayout {
                         error.context(format_args!("layer `{}`, part `{}`", layer.name, part.name))
                     })?;
                 held.entry(part.tokens.rank()).or_default().insert(part.shards.clone());
-                if part.packing.is_some() {
+                // A marked group has its granule already. It leaves other groups' granules as the
+                // first release did, because they are part of the names of stored objects.
+                if part.packing.is_some() && group.granule() == 1 {
                     opaque.insert(layer.group);
                 }
             }
@@ -79,7 +81,7 @@ impl CacheLayout {
             check_complete(part, held)
                 .map_err(|error| error.context(format_args!("layer `{layer}`, part `{name}`")))?;
         }
-        spec.set_granules(&opaque);
+        spec.set_granules(&opaque)?;
         Ok(Self { spec, ranks })
     }
 

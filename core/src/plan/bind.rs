@@ -65,7 +65,8 @@ struct Batch {
 }
 
 impl Side {
-    /// The offset of the state at this side's local position `state`, and how many evenly spaced states start there.
+    /// The offset of the state at this side's local position `state`, and how many evenly spaced
+    /// states start there.
     fn locate(&self, stepping: Stepping, state: u64, blocks: Blocks<'_>) -> (u64, u64) {
         let first = match blocks {
             Blocks::Rows { first_token } => {

@@ -66,8 +66,8 @@ impl PeerPlan {
         decoder.ranks().iter().enumerate().map(plan).collect()
     }
 
-    /// Plans one rank. Each token of each shard is read once. If several of the peer's ranks hold it, `spread`
-    /// picks one, so that readers with different values share the load among those ranks.
+    /// Plans one rank. Each token of each shard is read once. If several of the peer's ranks hold
+    /// it, `spread` picks one, so that readers with different values share the load among them.
     pub fn for_rank(
         prefiller: &CacheLayout,
         local: &RankLayout,

@@ -50,6 +50,13 @@ fn described_layers_pair_across_tp_and_block_sizes_beside_an_opaque_one() {
 }
 
 #[test]
+fn a_marked_group_leaves_the_others_as_in_the_first_release() {
+    let group = Group::new(Retention::Full, 16, 10);
+    assert_eq!(granules(&engine(&[group, group], 1)), [16, 16]);
+    assert_eq!(granules(&engine(&[group, group.with_opaque_pages()], 1)), [1, 16]);
+}
+
+#[test]
 fn a_window_starts_at_the_same_token_however_the_layers_are_grouped() {
     let group = |block_size| Group::new(Retention::Window(20), block_size, 10);
     let (together, apart) = (engine(&[group(16)], 1), engine(&[group(32), group(16)], 2));

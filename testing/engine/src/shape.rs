@@ -247,9 +247,10 @@ impl CacheShape {
         (stage * total / pp..end).map(layer).collect()
     }
 
-    /// Whether the group has an opaque layer, so that its loads start at whole kernel blocks.
+    /// Whether a layer with the group's rule is opaque, so that loads start at whole kernel blocks.
     pub(super) fn is_opaque(&self, group: usize) -> bool {
-        self.layers.iter().any(|layer| layer.group == group && layer.is_opaque)
+        let rule = self.groups[group].rule;
+        self.layers.iter().any(|layer| layer.kind.retention() == rule && layer.is_opaque)
     }
 
     /// The cache's identity and groups, as kvrelay takes them.

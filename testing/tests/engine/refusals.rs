@@ -67,11 +67,18 @@ fn a_budget_that_is_wrong_for_this_cache_or_machine_is_refused_with_its_path() {
 fn context_parallelism_and_opaque_layers_that_do_not_fit_are_refused() {
     let compressed =
         json!({"name": "m", "layers": [{"kind": "mla", "state_bytes": 8, "tokens_per_state": 4}]});
+    let chunked = json!({"kind": "attention", "kv_heads": 1, "head_dim": 8, "chunk": 24});
+    let chunked = json!({"name": "m", "layers": [chunked]});
     for (model, decode, cause) in [
         (dense(), json!({"tp": 4, "dcp": 3}), "dcp is 3, which does not divide tp 4"),
         (dense(), json!({"tp": 4, "dcp": 4}), "does not divide the 2 ranks that hold each KV head"),
         (dense(), json!({"tp": 4, "dcp": 2, "cp_interleave": 32}), "cp_interleave is 32"),
-        (compressed, json!({"tp": 2, "dcp": 2}), "tokens_per_state"),
+        (compressed, json!({"tp": 2, "dcp": 2}), "would divide a state of 4 tokens"),
+        (
+            chunked,
+            json!({"opaque_layers": [0]}),
+            "chunk of 24 tokens would split opaque pages of 16",
+        ),
         (hybrid(), json!({"opaque_layers": [2]}), "no attention or mla layer 2"),
         (dense(), json!({"opaque_layers": [0], "layout": "LHBNC"}), "opaque_layers needs a layout"),
     ] {
