@@ -68,7 +68,8 @@ impl Location {
                 return error!(Config, "this build has no `{scheme}` backend: turn on the feature `{feature}` of kvrelay-store, or of kvrelay-cli for the command");
             }
             let unknown = unknown_name("scheme", scheme, known.iter().map(|each| each.scheme));
-            error!(Config, "{unknown}. A plugin is found only if the program names its crate, as in `use the_plugin as _;`")
+            // The wheel's users read this too, so it gives no advice about crates.
+            error!(Config, "{unknown}. Any other scheme needs a build that has its plugin")
         })?;
         ensure!(claims.next().is_none(), Config, "two backends are registered as `{scheme}`");
         Ok(*backend)
