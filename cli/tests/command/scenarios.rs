@@ -138,7 +138,7 @@ fn drafter_hybrid() {
         let report = run(&example("drafter-hybrid", transport)).flawless_report();
         assert_figures(&report, &[(transport, 2714)], 3, bytes);
         let drafts = ["/drafts_accepted", "/drafts_rejected"].map(|count| number(&report, count));
-        assert_eq!(drafts, [0, 0]);
+        assert_eq!(drafts, [20, 15]);
     }
 }
 

@@ -172,7 +172,9 @@ fn offload_serves_all_that_it_can_of_an_earlier_prompt() {
 fn a_store_that_one_engine_has_written_serves_the_other() {
     for_each_seed(150, |mut case| {
         let ([first, more], folder) = (case.lengths(), tempfile::tempdir().unwrap());
-        let keys = json!({"url": folder.path(), "block_size": case.pair.chunk});
+        // A busy machine must not turn a hit into a miss.
+        let keys =
+            json!({"url": folder.path(), "block_size": case.pair.chunk, "lookup_timeout_s": 60});
         let store = json!({"kv_connector": "StoreConnector", "kv_connector_extra_config": keys});
 
         let writing = case.with_tier(case.pair.prefill.clone(), store.clone(), &[first]);

@@ -67,7 +67,7 @@ broken! {
     a_state_from_another_position: tier(OffersTheLastStateEverywhere) => k08_the_engine_takes_less, 8, "bytes are wrong";
     no_sinks: tier_for_all_caches(KeepsNoSinks) => k08_chunks_sinks_and_rings, 8, "resumed after 0";
     a_network_that_drops_a_run_of_a_chunk: transport(LeavesOutTheLastRun) => k08_chunks_sinks_and_rings, 8, "bytes are wrong";
-    one_rank_that_loads_for_all: tier_for_all_caches(TakesContextRanksForCopies) => k09_context_parallel, 9, "resumed after 0";
+    one_rank_that_loads_for_all: tier_for_all_caches(TakesContextRanksForCopies) => k09_context_parallel, 9, "earlier requests have left";
     a_network_that_drops_a_rank_s_run: transport(LeavesOutTheLastRun) => k09_context_parallel, 9, "bytes are wrong";
     a_flipped_bit_in_an_opaque_page: tier(FlipsABit) => k09_one_opaque_layer, 9, "bytes are wrong";
     a_false_promise_to_reshard: handoff(PairsOnlyWithEqualBlocks) => k09_unequal_engines, 9, "its prefiller has";

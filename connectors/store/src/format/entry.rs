@@ -108,8 +108,8 @@ impl Entry {
         bytes.fold(0, u64::saturating_add)
     }
 
-    /// Whether the runs cover every token of every row exactly once. It also checks that the objects are numbered
-    /// in order from 0, which bounds their count.
+    /// Whether the runs cover every token of every row exactly once. It also checks that the objects
+    /// are numbered in order from 0, which bounds their count.
     fn has_each_row_once(&self, class: &Class) -> bool {
         let mut held = vec![Vec::new(); class.parts.len()];
         let mut allowed = 0..=0;

@@ -12,6 +12,9 @@ mod draw;
 mod events;
 mod full_disk;
 mod golden;
+#[allow(dead_code)]
+#[path = "../../../../cli/tests/pairs/layers.rs"]
+mod layers;
 mod obstacles;
 mod outages;
 mod paused;

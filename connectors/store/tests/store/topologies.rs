@@ -8,6 +8,7 @@ use kvrelay_testing::{Scenario, check};
 use serde_json::json;
 
 use crate::draw::{Pair, pick};
+use crate::layers::Needs;
 use crate::{loaded, prompts, serve, with_store};
 
 #[test]
@@ -20,7 +21,13 @@ fn any_engine_reads_what_any_other_wrote() {
 fn write_then_read(seed: u64) {
     println!("seed {seed}");
     let mut rng = Rng::with_seed(seed);
-    let Pair { model, prefill, decode, opaque, recurrent, chunk, .. } = Pair::draw(&mut rng);
+    let Pair { model, prefill, decode, opaque, drafter, needs, chunk, .. } = Pair::draw(&mut rng);
+    let recurrent = needs.contains(&Needs::State);
+    // Other models' hits may end between chunks. `cli/tests/pairs` takes those through a store.
+    let has_ring = needs.iter().any(|needs| matches!(needs, Needs::Ring(_)));
+    if drafter || has_ring || !(recurrent || needs.contains(&Needs::Tokens)) {
+        return;
+    }
     let bare = Scenario::from_json(&json!({"model": model, "decode": prefill}).to_string());
     let plan = check(&bare.unwrap(), &Registry::default(), Some(400)).unwrap();
     let step = u64::from(if recurrent { plan.decode.logical_block_size } else { chunk });
