@@ -28,16 +28,19 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         self._groups = groups(vllm_config, kv_cache_config)
         check_support(vllm_config, self._groups)
         self._vllm_scheduler = calling_scheduler()
+        of_parent = children.engine_config(self)
         if self._vllm_scheduler is not None:
             _releases.warn_if_untested()
             _policy.inherit(vllm_config, self._vllm_scheduler.vllm_config)
+        elif of_parent is not None:
+            _policy.inherit(vllm_config, of_parent)
         self._config = translate(vllm_config)
         if found := "; ".join(_drafter.unsupported(vllm_config, self._groups, self._config)):
             raise Error(f"kvrelay does not support {found}")
         # vLLM does not always carry each rank's handshake. Before 0.35, its MultiConnector gives
         # every child the first child's. With PCP, it drops those of the ranks that hold copies.
         self._fetches_handshakes = (
-            children.is_child(self) or vllm_config.parallel_config.prefill_context_parallel_size > 1
+            of_parent is not None or vllm_config.parallel_config.prefill_context_parallel_size > 1
         )
         self._scheduler_side: ConnectorScheduler | None = None
         self._worker_side: ConnectorWorker | None = None

@@ -15,12 +15,12 @@ KEY = "kv_load_failure_policy"
 
 
 def inherit(own_config: Any, engine_config: Any) -> None:
-    """Adopts the engine's `recompute` when this connector is a child of vLLM's MultiConnector.
+    """Adopts the engine's policy when this connector is a child of vLLM's MultiConnector.
 
     That gives each child a separate config, which has the default policy and not the engine's.
     """
-    if engine_config.kv_transfer_config.kv_load_failure_policy == "recompute":
-        own_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+    policy = engine_config.kv_transfer_config.kv_load_failure_policy
+    own_config.kv_transfer_config.kv_load_failure_policy = policy
 
 
 def resolve(kv_transfer_config: Any, on_children: dict[str, Any], tiers: Iterable[str]) -> str:

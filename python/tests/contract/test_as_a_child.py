@@ -134,16 +134,21 @@ def test_nothing_is_saved_of_a_request_that_shares_a_failed_loads_blocks(under_v
     assert engine.counted("saved_bytes") == 0
 
 
-def test_a_handoff_on_top_of_a_failed_loads_blocks_saves_none_of_them(start, under_vllm):
-    other = sibling(tokens=256, sync=True, fails_from=5)
-    engine = under_vllm(model.FULL, other, ours(multi(consumer(), offload())), step_tokens=64)
-    params = start(model.FULL, producer()).prefill(PROMPT)
-    loader, sharer = engine.add(PROMPT[:260]), engine.add(PROMPT, params)
+def test_a_load_on_top_of_a_failed_loads_blocks_saves_none_of_them(under_vllm):
+    tiers = multi(offload(name="large"), offload(name="small", cpu_bytes_to_use=1e5))
+    engine = under_vllm(model.FULL, sibling(sync=True), ours(tiers), step_tokens=64)
+    # The second prompt evicts the first from the small tier, which would so save it again.
+    engine.serve(PROMPT)
+    engine.serve(text(400, seed=1))
+    engine.empty_own_cache()
+    saved = engine.counted("saved_bytes")
+    sibling_in(engine.connector).settings.update(tokens=256, fails_from=5)
+    loader, sharer = engine.add(PROMPT[:260]), engine.add(PROMPT)
     engine.step()
     engine.abort(loader)
     engine.settle()
     assert sharer.ran[0] == range(80, 144)
-    assert engine.counted("saved_bytes") == 0
+    assert engine.counted("saved_bytes") == saved
 
 
 def test_a_tier_leaves_a_remote_prefill_to_its_sibling(under_vllm):

@@ -90,3 +90,12 @@ def test_a_child_of_vllms_own_multi_connector_has_the_engines_policy(start):
     child = consumer() | {"kv_connector_module_path": "kvrelay.vllm"}
     decoder = start(model.FULL, multi(child), module=None, policy="recompute")
     assert decoder.ask(text(333), {"do_remote_prefill": True}).sources == (333, 0, 0)
+
+
+@pytest.mark.parametrize(("outermost", "child"), [("recompute", DEFAULT), (DEFAULT, "recompute")])
+def test_such_a_child_warns_of_the_engines_policy_and_not_its_own(
+    start, damaged, warnings, outermost, child
+):
+    tier = damaged | {"kv_connector_module_path": "kvrelay.vllm", POLICY: child}
+    start(model.FULL, multi(tier), module=None, policy=outermost)
+    assert len(warnings()) == (outermost == "fail")

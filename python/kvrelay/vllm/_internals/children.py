@@ -10,11 +10,15 @@ from kvrelay.vllm._internals.callers import calling_executor, calling_frames
 from kvrelay.vllm._internals.connector import KVConnectorBase_V1
 
 
-def is_child(connector: Any) -> bool:
-    """Whether MultiConnectors alone are building `connector`. Call this from its constructor."""
+def engine_config(connector: Any) -> Any:
+    """The engine's own `VllmConfig` if MultiConnectors alone are building `connector`, or None.
+
+    Call it from the connector's constructor.
+    """
     callers = (names.get("self") for names in calling_frames())
     parents = [it for it in callers if isinstance(it, KVConnectorBase_V1) and it is not connector]
-    return bool(parents) and all(isinstance(parent, MultiConnector) for parent in parents)
+    is_child = parents and all(isinstance(parent, MultiConnector) for parent in parents)
+    return parents[-1]._vllm_config if is_child else None
 
 
 def leaves(connector: Any) -> list[Any]:
