@@ -10,6 +10,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 import kvrelay
 from kvrelay.vllm._harness import layers as model
+from kvrelay.vllm._harness import planning
 from kvrelay.vllm._harness.deployment import Deployment
 from kvrelay.vllm._harness.engine import text
 from kvrelay.vllm._internals.fields import unhandled_fields
@@ -51,6 +52,9 @@ def test_a_chunk_loaded_from_the_middle_of_a_block_does_not_enter_the_prefix_cac
     assert [block.block_hash is None for block in blocks[chunked][12:14]] == [True, False]
 
 
+@pytest.mark.skipif(
+    not planning.LAYERS_NAME_MANAGERS, reason="this vLLM fails to make its SinkFullAttentionManager"
+)
 def test_a_model_with_sinks_is_handed_off_and_stored(start, tmp_path):
     layers = (model.Attention(sinks=32, backend="FLASH_ATTN_DIFFKV"),) * 2
     prefiller, decoder = start(layers, producer(), tp=2), start(layers, consumer(), block_size=32)
