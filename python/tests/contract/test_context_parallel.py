@@ -1,6 +1,7 @@
 """Decode context parallelism. Each rank checks that it has exactly its own tokens."""
 
 import pytest
+import releases
 from configs import consumer, offload, producer, store
 
 import kvrelay
@@ -35,7 +36,7 @@ PAIRS = [
 def test_any_two_sizes_and_interleaves_pair(start, layers, prefill, decode):
     prefiller, decoder = start(layers, producer(), **prefill), start(layers, consumer(), **decode)
     assert decoder.ask(PROMPT, prefiller.prefill(PROMPT), max_tokens=20).sources == (1, 0, 332)
-    assert decoder.hit_sources == {"p2p": 332}
+    assert decoder.hit_sources == releases.by_source(p2p=332)
 
 
 @pytest.mark.parametrize(("layers", "writes", "reads"), PAIRS)
@@ -43,7 +44,7 @@ def test_they_share_a_store(start, tmp_path, layers, writes, reads):
     start(layers, store(tmp_path), **writes).serve(PROMPT)
     reader = start(layers, store(tmp_path), **reads)
     assert reader.serve(PROMPT, max_tokens=20).sources == (13, 0, 320)
-    assert reader.hit_sources == {"disk": 320}
+    assert reader.hit_sources == releases.by_source(disk=320)
 
 
 @pytest.mark.parametrize(("length", "sources"), [(333, (1, 256, 76)), (305, (1, 304, 0))])
