@@ -20,6 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 SMOL = os.environ.get("KVRELAY_TEST_MODEL") or "HuggingFaceTB/SmolLM2-135M-Instruct"
 SOURCES = ("local_compute", "local_cache_hit", "external_kv_transfer")
 PATIENCE_S = 600
+# The worker runs in the engine's process, and the first request for logprobs compiles no kernel.
+QUICK_START = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCH_COMPILE_DISABLE": "1"}
 _SHUTDOWN_S = 20
 
 _ENVIRONMENT = {

@@ -6,23 +6,22 @@ that it survives them.
 
 import importlib.util
 import random
+import signal
 import time
 import uuid
+from contextlib import contextmanager
 
 import pytest
 import torch
 import transformers
-from configs import connector, multi, offload, patient, store
-from server import SOURCES, Service, free_port, new_salt, wait_until
+from configs import connector, multi, offload, ours, store
+from server import QUICK_START, SOURCES, Service, free_port, new_salt, wait_until
 
 SERVE_S = 60
+PAUSE_S = 4
 TOKENS = 300
 # What each tier keeps of a prompt: whole blocks of 32, or whole chunks of 64.
 BLOCKS, CHUNKS = 288, 256
-
-
-def ours(config):
-    return patient(config) | {"kv_connector_module_path": "kvrelay.vllm"}
 
 
 def example(path):
@@ -54,21 +53,35 @@ def serve(launch, model):
     """Starts a server with vLLM's MultiConnector over `children`, for this test alone."""
     servers = []
 
-    def start(*children, **environment):
+    def start(*children, policy="recompute", **environment):
+        environment = QUICK_START | environment
         environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = "127.0.0.1"
         environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
-        config = multi(*children) | {"kv_load_failure_policy": "recompute"}
+        config = multi(*children) | {"kv_load_failure_policy": policy}
         servers.append(launch(config, model=model, plugin=False, environment=environment))
         return servers[-1]
 
     yield start
     for server in servers:
+        server.signal(signal.SIGCONT)
         server.shut_down()
 
 
-def prompts_for_a_minute():
+@contextmanager
+def frozen(*servers):
+    """vLLM's NIXL progress thread spins on a core, and no setting stops that."""
+    for server in servers:
+        server.signal(signal.SIGSTOP)
+    yield
+    for server in servers:
+        server.signal(signal.SIGCONT)
+
+
+def prompts_for_a_minute(*spinning):
     deadline, seed = time.monotonic() + SERVE_S, 0
     while seed < 3 or time.monotonic() < deadline:
+        with frozen(*spinning):
+            time.sleep(PAUSE_S if seed else 0)
         seed += 1
         yield random.Random(seed).choices(range(100, 40000), k=TOKENS)
     print(f"{seed} prompts")
@@ -106,6 +119,18 @@ def check_counts(server):
     assert server.metric("kvrelay_handoffs_missed_total") == 0
 
 
+def abort_a_load(prefiller, decoder):
+    """A decoder's first load waits for the handshake with its prefiller, which is frozen."""
+    prompt, salt = list(range(100, 100 + TOKENS)), new_salt()
+    params = prefiller.prefill(prompt, salt)
+    with frozen(prefiller):
+        connection = decoder.submit(prompt, salt, params)
+        wait_until(lambda: decoder.metric("vllm:kv_cache_usage_perc") > 0, "it is loading")
+        connection.close()
+        wait_until(lambda: decoder.metric("vllm:num_requests_waiting") == 0, "it is aborted")
+    decoder.wait_for_free_blocks()
+
+
 def test_our_handoffs_beside_a_sibling_without_hma(serve, tmp_path):
     nixl = connector("NixlConnector")
     prefiller = serve(ours(nixl), example(tmp_path / "p"))
@@ -123,10 +148,15 @@ def test_our_handoffs_beside_a_sibling_without_hma(serve, tmp_path):
 
 
 def test_our_store_before_and_after_vllms_nixl_connector(serve, tmp_path):
-    prefiller = serve(connector("NixlConnector", "kv_producer"), ours(store(tmp_path / "p")))
-    decoder = serve(ours(store(tmp_path / "d")), connector("NixlConnector", "kv_consumer"))
+    nixl = connector("NixlConnector", num_threads=0)
+    prefiller = serve(nixl | {"kv_role": "kv_producer"}, ours(store(tmp_path / "p")))
+    with frozen(prefiller):
+        children = ours(store(tmp_path / "d")), nixl | {"kv_role": "kv_consumer"}
+        decoder = serve(*children, policy="fail")
+    abort_a_load(prefiller, decoder)
+    assert decoder.metric("kvrelay_saved_bytes_total") == 0
     handoffs = 0
-    for prompt in prompts_for_a_minute():
+    for prompt in prompts_for_a_minute(prefiller, decoder):
         salt = new_salt()
         cold = run_cold(prefiller, prompt, salt)
         before = prefiller.sources()
@@ -145,7 +175,8 @@ def test_our_store_before_and_after_vllms_nixl_connector(serve, tmp_path):
 
 
 def test_two_of_ours(serve, tmp_path):
-    server = serve(ours(offload()), ours(store(tmp_path)))
+    # The children fetch their handshakes from the worker, so here it has a process of its own.
+    server = serve(ours(offload()), ours(store(tmp_path)), VLLM_ENABLE_V1_MULTIPROCESSING="1")
     hits = 0
     for prompt in prompts_for_a_minute():
         salt = new_salt()

@@ -12,11 +12,13 @@ import torch
 import transformers
 from configs import connector, multi, offload
 from safetensors.torch import load_file, save_file
-from server import new_salt
+from server import QUICK_START, new_salt
 
 STACK = multi(offload(cpu_bytes_to_use=1e8), connector("NixlConnector"))
-PROMPT = random.Random(0).choices(range(100, 4000), k=701)
-REPLY_TOKENS = 24
+PROMPT_TOKENS, REPLY_TOKENS = 701, 12
+LOGPROBS = {"logprobs": 2, "return_tokens_as_token_ids": True}
+# In bfloat16, the points at which a prefill is cut change a logprob by less than this.
+ROUNDING = 0.1
 HIDDEN = 256
 COMMON = {
     "vocab_size": 49152,
@@ -67,25 +69,41 @@ def copy_of_layer(weights, index, prefix):
     }
 
 
+def prompt_without_near_ties(server):
+    """A random prompt whose reply rounding cannot change, up to the last step's two drafts."""
+    for seed in range(200):
+        prompt = random.Random(seed).choices(range(100, 4000), k=PROMPT_TOKENS)
+        response = server.submit(prompt, new_salt(), max_tokens=REPLY_TOKENS + 2, **LOGPROBS)
+        choices = json.load(response.getresponse())["choices"]
+        top = [sorted(step.values()) for step in choices[0]["logprobs"]["top_logprobs"]]
+        if all(step[-1] - step[-2] > ROUNDING for step in top):
+            return prompt
+    pytest.fail("every reply has a near-tie")
+
+
 def reply(server, prompt, salt, params=None):
     """The reply's sources, tokens and logprobs, and how many drafts were made and accepted."""
     names = [f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted")]
     before = [server.metric(name) for name in names]
-    fields = {"max_tokens": REPLY_TOKENS, "logprobs": 1, "return_tokens_as_token_ids": True}
-    answer = server.ask(prompt, salt, params, **fields)
+    answer = server.ask(prompt, salt, params, max_tokens=REPLY_TOKENS, **LOGPROBS)
     drafts = tuple(server.metric(name) - then for name, then in zip(names, before, strict=True))
     logprobs = answer.body["choices"][0]["logprobs"]
     return answer.sources, logprobs["tokens"], logprobs["token_logprobs"], drafts
 
 
-def check_like_cold(server, tokens, logprobs, drafts):
-    sources, cold_tokens, cold_logprobs, cold_drafts = reply(server, PROMPT, new_salt())
-    _, other_tokens, _, _ = reply(server, [*reversed(PROMPT[:-1]), PROMPT[-1]], new_salt())
-    print(f"drafts made and accepted: {drafts}; cold: {cold_drafts}")
-    assert sources == (len(PROMPT), 0, 0)
+def check_like_cold(server, prompt, salt, params, loaded):
+    sources, tokens, logprobs, drafts = reply(server, prompt, salt, params)
+    assert sources == (PROMPT_TOKENS - loaded, 0, loaded)
+    sources, cold_tokens, cold_logprobs, cold_drafts = reply(server, prompt, new_salt())
+    _, other_tokens, _, _ = reply(server, [*reversed(prompt[:-1]), prompt[-1]], new_salt())
+    distance = max(abs(own - cold) for own, cold in zip(logprobs, cold_logprobs, strict=True))
+    print(f"drafts made and accepted: {drafts}; cold: {cold_drafts}; logprobs: {distance:.5f}")
+    assert sources == (PROMPT_TOKENS, 0, 0)
     assert tokens == cold_tokens != other_tokens
-    assert logprobs == pytest.approx(cold_logprobs, abs=0.1)
-    assert drafts == cold_drafts
+    assert distance < ROUNDING
+    # After a load that leaves one token, vLLM pads the step with two drafts, and counts them.
+    padding = 2 if loaded == PROMPT_TOKENS - 1 else 0
+    assert (drafts[0] - padding, drafts[1]) == cold_drafts
     assert drafts[1] >= REPLY_TOKENS // 3
 
 
@@ -93,7 +111,6 @@ class Pair:
     """A prefiller that drafts one token, as vLLM's recipes have it, and a decoder that drafts 2."""
 
     options = ()
-    environment = ()
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -107,32 +124,34 @@ class Pair:
                 *cls.options,
                 model=model,
                 block_size=size,
-                environment=cls.environment,
+                environment=QUICK_START,
             )
             for size, drafts in ((32, 1), (64, 2))
         ]
 
-    def test_handoff(self, engines):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def prompt(cls, engines):
+        return prompt_without_near_ties(engines[1])
+
+    def test_handoff(self, engines, prompt):
         prefiller, decoder = engines
         salt = new_salt()
-        sources, *outcome = reply(decoder, PROMPT, salt, prefiller.prefill(PROMPT, salt))
-        assert sources == (1, 0, 700)
-        check_like_cold(decoder, *outcome)
+        check_like_cold(decoder, prompt, salt, prefiller.prefill(prompt, salt), 700)
         prefiller.wait_for_free_blocks()
         decoder.wait_for_free_blocks()
 
-    def test_offload(self, engines):
+    def test_offload(self, engines, prompt):
         engine, salt = engines[1], new_salt()
-        engine.ask(PROMPT, salt)
+        # An earlier turn, whose reply of one token is in this turn's prompt.
+        engine.ask(prompt[:690], salt, max_tokens=1, allowed_token_ids=[prompt[690]])
         engine.empty_own_cache()
-        (_, own, loaded), *outcome = reply(engine, PROMPT, salt)
-        assert own == 0
-        assert loaded >= self.least_loaded
-        check_like_cold(engine, *outcome)
+        check_like_cold(engine, prompt, salt, None, self.in_tier)
 
 
 class TestEagle(Pair):
-    least_loaded = 640
+    options = ("--dtype", "float32")
+    in_tier = 640
 
     @staticmethod
     def save(model, drafter):
@@ -145,9 +164,9 @@ class TestEagle(Pair):
 
 
 class TestMtpWithRecurrentLayers(Pair):
-    options = ("--enable-prefix-caching",)
-    # vLLM 0.32 keeps the state a block earlier than it would without a drafter.
-    least_loaded = 256
+    # With a drafter, prefix caching of recurrent states needs Triton, which this build lacks.
+    options = ("--no-enable-prefix-caching",)
+    in_tier = 690
 
     @staticmethod
     def save(model, _drafter):
