@@ -3,16 +3,18 @@
 import importlib.util
 
 import pytest
-import vllm.outputs
 from vllm.distributed.kv_transfer.kv_connector import utils
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from kvrelay.vllm import _releases
 from kvrelay.vllm._internals.media import UUID_PREFIX
+from kvrelay.vllm._internals.probes import version_number
 
 IS_NEWEST = _releases.release() == "{}.{}".format(*_releases.NEWEST)
 COUNTS_HITS_BY_SOURCE = importlib.util.find_spec("vllm.v1.metrics.cache_hit_source") is not None
-TELLS_CLIENTS_WHY = hasattr(vllm.outputs, "RequestError")
+TELLS_CLIENTS_WHY = version_number() >= (0, 33)
+PIPELINES_ASYNCHRONOUSLY = version_number() >= (0, 34)
+"""Older releases refuse PP with async scheduling, on the CPU's model runner."""
 HASHES_LOOKAHEAD = hasattr(KVConnectorBase_V1, "supports_lookahead_block_hashes")
 
 newest_only = pytest.mark.skipif(not IS_NEWEST, reason="it is about the newest vLLM's source")

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 from configs import consumer, multi, offload, producer, store
-from releases import by_source
+from releases import PIPELINES_ASYNCHRONOUSLY, by_source
 
 import kvrelay
 from kvrelay.vllm._harness import layers as model
@@ -22,7 +22,11 @@ HANDED_OFF = (1, 0, 332)
         (model.FULL, {"layout": "LHBNC"}, {"tp": 4, "layout": "BLNHC"}),
         (model.FULL, {"pp": 2, "block_size": 64, "kernel_block_size": 16}, {"tp": 2}),
         (model.GDN, {"prefix_caching": False}, {"tp": 2, "async_scheduling": True}),
-        (model.GDN, {"pp": 2, "async_scheduling": True}, {"prefix_caching": False}),
+        (
+            model.GDN,
+            {"pp": 2, "async_scheduling": PIPELINES_ASYNCHRONOUSLY},
+            {"prefix_caching": False},
+        ),
         (model.OPAQUE, {"tp": 2}, {"tp": 2}),
     ],
 )

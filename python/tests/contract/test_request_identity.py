@@ -13,8 +13,7 @@ from vllm.config import MultiModalConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import Request
 
-from kvrelay.vllm._harness import deployment
-from kvrelay.vllm._harness import drafter
+from kvrelay.vllm._harness import deployment, drafter
 from kvrelay.vllm._harness import layers as model
 from kvrelay.vllm._harness.engine import text
 from kvrelay.vllm._requests import Prompts

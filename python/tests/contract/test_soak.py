@@ -34,9 +34,7 @@ def engine_of(start, draw, layers, speculation, handoff, path):
         children.append(sibling(tokens=tokens, sync=draw.random() < 0.5))
     draw.shuffle(children)
     block_size = 16 if layers == model.OPAQUE else draw.choice([16, 32, 48])
-    return start(
-        layers,
-        multi(*children) | {"kv_role": handoff["kv_role"]},
+    settings = dict(
         module=None if under_vllm else "kvrelay.vllm",
         speculation=speculation,
         block_size=block_size,
@@ -47,6 +45,9 @@ def engine_of(start, draw, layers, speculation, handoff, path):
         policy=draw.choice(["recompute", "fail"]),
         **({} if layers == model.OPAQUE else draw.choice([{}, {}, {"tp": 2}, {"pp": 2}])),
     )
+    if "pp" in settings and not releases.PIPELINES_ASYNCHRONOUSLY:
+        settings["async_scheduling"] = False
+    return start(layers, multi(*children) | {"kv_role": handoff["kv_role"]}, **settings)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -5,6 +5,7 @@ import torch
 from configs import offload, store
 from media import picture, without_encoder
 from releases import by_source
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.lora.request import LoRARequest
 
 from kvrelay.vllm._harness import layers as model
@@ -88,6 +89,9 @@ def test_a_streaming_session_is_left_alone(start):
     engine.abort(session)
 
 
+@pytest.mark.skipif(
+    not hasattr(KVConnectorBase_V1, "restore_kv_caches"), reason="this vLLM has no such hook"
+)
 def test_tiers_outlive_a_sleep_that_does_not_reset_them(start):
     engine = start(model.FULL, offload())
     engine.serve(PROMPT)

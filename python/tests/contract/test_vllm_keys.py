@@ -252,7 +252,8 @@ def test_every_key_in_vllms_source_is_handled(sections):
 @newest_only
 def test_every_rule_is_for_a_key_that_the_search_of_vllms_source_finds(sections):
     unfound = {key for theirs, ours in sections.values() for key in ours - theirs}
-    assert unfound == {"StoreConnector", "TcpConnector"}
+    only_in_0_31 = {"kv_buffer_size", "kv_ip", "kv_parallel_size", "kv_rank"}
+    assert unfound == {"StoreConnector", "TcpConnector"} | only_in_0_31
 
 
 def test_the_manual_has_every_key(sections):

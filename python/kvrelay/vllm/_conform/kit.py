@@ -151,9 +151,9 @@ def _reason_to_skip(needs: Needs, subject: Isolated, tiers: list[Tier]) -> str |
     if needs in (Needs.HANDOFF, Needs.ANYTHING):
         return None
     if needs in (Needs.STORE, Needs.DIRECTORY) and not any(tier.is_shared for tier in tiers):
-        return needs.value
+        return str(needs.value)
     if needs is Needs.DIRECTORY and subject.uses_servers:
-        return needs.value
+        return str(needs.value)
     if any(tier.chunk > _LONGEST_CHUNK for tier in tiers):
         return f"a tier's chunk has more than {_LONGEST_CHUNK} tokens"
     return None
