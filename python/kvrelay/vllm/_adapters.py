@@ -52,6 +52,9 @@ class Adapters:
         key = [lora.lora_name, lora.lora_path]
         if lora.is_3d_lora_weight:
             key.append("3d")
+        # In vLLM 0.31, this may name other weights than those at the path. It may hold credentials.
+        if tensorizer := getattr(lora, "tensorizer_config_dict", None):
+            key.append(hashlib.sha256(repr(sorted(tensorizer.items())).encode()).hexdigest())
         files = self._read_files(lora) if self._fingerprint else None
         if files is None:
             return Adapter(json.dumps(key))

@@ -41,7 +41,7 @@ SOURCES = {
 NOT_PROBED = {
     "only older releases have them, and those no longer change": """
         disable_eagle_block_drop kv_cache_spec layer_names model_version non_causal
-        skip_reading_prefix_cache state_alignment""",
+        skip_reading_prefix_cache state_alignment tensorizer_config_dict""",
     "some models' layers have them, and importing those takes seconds": """
         do_kv_cache_update is_draft_layer n_groups norm num_spec uses_shuffled_layout""",
     "without them, the weights count as changed at each reset": "get_draft_model get_model",

@@ -69,7 +69,7 @@ CLASSIFIED = {
             late_interaction_params late_chunking_params output_kind""",
     },
     LoRARequest: {
-        "in the key": "lora_name lora_path is_3d_lora_weight",
+        "in the key": "lora_name lora_path is_3d_lora_weight tensorizer_config_dict",
         "covered by the digest of the adapter's files": "lora_int_id load_inplace",
         "a label": "base_model_name",
     },

@@ -68,6 +68,13 @@ def test_salts_adapters_and_media_keep_caches_apart(start, first, second):
     assert sources == [COLD, COLD, WARM]
 
 
+@pytest.mark.skipif(not hasattr(LoRARequest, "tensorizer_config_dict"), reason="only 0.31 has it")
+def test_an_adapter_is_keyed_by_its_tensorizer_settings(start):
+    engine = start(model.FULL, offload(), prefix_caching=False)
+    loras = [LoRARequest("a", 1, "/a", tensorizer_config_dict={"lora_dir": it}) for it in "xyx"]
+    assert [engine.serve(PROMPT, lora_request=it).sources for it in loras] == [COLD, COLD, WARM]
+
+
 def test_embeddings_are_keyed_by_their_values(start):
     engine = start(model.FULL, offload(), prefix_caching=False)
     embeds = [torch.full((333, 4), value, dtype=torch.bfloat16) for value in (1, 2, 1)]
