@@ -221,6 +221,8 @@ def test_the_manual_has_each_rule_and_each_case():
         (ours(offload(cpu_bytes_to_us=1)), "cpu_bytes_to_us"),
         (ours(offload(lookup_timeout_s="soon")), "lookup_timeout_s"),
         (ours(connector("TcpConector")), "The nearest is TcpConnector"),
+        (ours(multi(offload(), 3)), "connectors[1]: it must be an object with a connector's name"),
+        (multi(ours(offload()), {"kv_connector": []}), "connectors[1]: it must be an object"),
         (ours(store("/dev/null/store")), "cannot make a folder for the store in `/dev/null/store`"),
         (ours(offload()) | {"kv_role": "both"}, "vLLM refuses it: kv_role"),
         (ours(offload()) | {"kv_conector": 1}, "vLLM refuses it: kv_conector"),

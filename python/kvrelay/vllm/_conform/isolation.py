@@ -1,6 +1,7 @@
 """Makes a production config safe to run beside the engines that use it.
 
-A malformed value is left as it is, so that start-up refuses it with its own message.
+A malformed value is left as it is, so that start-up refuses it with its own message. A handoff's
+addresses are the exception: they are replaced unread, so that no live port is ever used.
 """
 
 import copy
@@ -62,16 +63,18 @@ class Node:
         return f"{self.kind} at {self.path}" if self.path else str(self.kind)
 
 
-def nodes(config: Any, path: str = "", within_ours: bool = False) -> Iterator[Node]:
-    if not isinstance(config, dict):
-        return
+def nodes(config: Json, path: str = "", within_ours: bool = False) -> Iterator[Node]:
     if path.count(".") > _MOST_DEPTH:
         raise Error("its MultiConnectors are nested too deep")
     is_stack = not within_ours and config.get(MODULE_KEY) == MODULE
     node = Node(path, config, within_ours or is_stack, is_stack)
     yield node
     for index, child in enumerate(node.children):
-        yield from nodes(child, f"{path}.connectors[{index}]".removeprefix("."), node.is_ours)
+        place = f"{path}.connectors[{index}]".removeprefix(".")
+        # vLLM reads the children before kvrelay does, and fails on these without naming them.
+        if not (isinstance(child, dict) and isinstance(child.get("kv_connector"), str)):
+            raise Error(f"{place}: it must be an object with a connector's name in `kv_connector`")
+        yield from nodes(child, place, node.is_ours)
 
 
 def without(config: Json, unwanted: list[Node]) -> None:
