@@ -11,7 +11,7 @@ from kvrelay.vllm._config import HANDOFFS, Config, kinds_by_name, tiers_of
 from kvrelay.vllm._drafter import Drafter
 from kvrelay.vllm._events import Events
 from kvrelay.vllm._internals import checksums, children, connector, requests, speculation
-from kvrelay.vllm._internals.groups import Group
+from kvrelay.vllm._internals.groups import Group, first_computed
 from kvrelay.vllm._internals.scheduler import Blocks
 from kvrelay.vllm._log import logger
 from kvrelay.vllm._messages import Step
@@ -208,7 +208,7 @@ class ConnectorScheduler:
         ]
         if self._siblings:
             for name in preempted:
-                self._sibling_loads.forget(name)
+                self._sibling_loads.cut_short(name)
             for start in self._sibling_loads.take_starts(scheduled):
                 self.driver.resume(*start)
         for name, drafts in output.scheduled_spec_decode_tokens.items():
@@ -257,8 +257,9 @@ class ConnectorScheduler:
         self._apply_pins()
         if not params:
             return None
-        # With this, a decoder's frontend checks that all media are among the tokens handed off.
-        length = {"remote_num_tokens": tokens} if (tokens := tracked.decoder_resumes_at) else {}
+        # With this, a decoder's frontend checks that the decoder computes no token of the media.
+        tokens = tracked.decoder_resumes_at
+        length = {"remote_num_tokens": first_computed(self._groups, tokens)} if tokens else {}
         return {**json.loads(params), **tracked.for_decoder, **length}
 
     def reset(self) -> None:

@@ -6,7 +6,8 @@ vLLM's count of its computed tokens can be believed:
 
 - After an asynchronous load, that is at once. vLLM has already cut the count if the load failed.
 - A synchronous load runs in the request's first step, and may fail there. That request, and any
-  that shares its blocks, is held back until the step's output has come.
+  that shares its blocks, is held back until the step's output has come. If one of them is aborted
+  or preempted before then, its blocks are evicted from vLLM's prefix cache.
 """
 
 from collections.abc import Iterator
@@ -37,6 +38,8 @@ class _Admission:
     """Set when the request is first scheduled."""
     loading: set[int] = field(default_factory=set)
     """The request's blocks, if a synchronous load is writing to some of them."""
+    unconfirmed: list[int] = field(default_factory=list)
+    """Its blocks after the local hit, while it runs on a synchronous load that may yet fail."""
     unusable: bool = False
     """The request runs on KV that must not be saved."""
 
@@ -57,6 +60,15 @@ class SiblingLoads:
 
     def forget(self, name: str) -> None:
         self._admissions.pop(name, None)
+
+    def cut_short(self, name: str) -> None:
+        """Call it when the request is aborted or preempted.
+
+        vLLM caches a synchronous load's blocks before the load runs, and evicts those that fail
+        only for requests that still run. A later request could hit the others, and save them.
+        """
+        if admission := self._admissions.pop(name, None):
+            self._blocks.evict(admission.unconfirmed)
 
     def holds_back(self, name: str) -> bool:
         return name in self._admissions
@@ -82,14 +94,16 @@ class SiblingLoads:
             if admission.start and not self._must_wait(admission, loading):
                 starts.append(admission.start)
                 self.forget(admission.start.name)
+        for admission in self._admissions.values():
+            admission.unconfirmed = self._unconfirmed_blocks(admission)
         return starts
 
     def finish(self, request: Any) -> Start | None:
         """The start of a held-back request that has completed, so its load cannot have failed."""
+        if not requests.is_completed(request):
+            self.cut_short(request.request_id)
         admission = self._admissions.pop(request.request_id, None)
-        if admission and not admission.unusable and requests.is_completed(request):
-            return admission.start
-        return None
+        return admission.start if admission and not admission.unusable else None
 
     def handle_failures(self, invalid: set[int]) -> None:
         """Call it with a step's invalid blocks, which vLLM takes only from a cache of one group."""
@@ -121,6 +135,12 @@ class SiblingLoads:
         if not loading or (admission.is_handed_off and len(self._groups) > 1):
             return False
         return not loading.isdisjoint(self._blocks_of(admission.request.request_id))
+
+    def _unconfirmed_blocks(self, admission: _Admission) -> list[int]:
+        if admission.start is None or _has_run(admission) or len(self._groups) > 1:
+            return []
+        table = self._blocks.tables(admission.start.name)[0]
+        return table[admission.start.local // self._groups[0].block_size :]
 
     def _blocks_of(self, name: str) -> Iterator[int]:
         tables = self._blocks.tables(name)

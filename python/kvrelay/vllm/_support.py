@@ -21,7 +21,12 @@ _REFUSED_POLICIES = {
 
 def check_support(vllm_config: Any, groups: list[Group]) -> None:
     found = dict.fromkeys(
-        [*_in_engine(vllm_config), *_in_cache(groups), *_not_causal(vllm_config, groups)]
+        [
+            *_in_engine(vllm_config),
+            *_in_cache(groups),
+            *_replayed_media(vllm_config, groups),
+            *_not_causal(vllm_config, groups),
+        ]
     )
     if found:
         raise Error(f"kvrelay does not support {'; '.join(found)}")
@@ -37,7 +42,8 @@ def _in_engine(config: Any) -> Iterator[str]:
     if config.model_config.enable_sleep_mode and registers_memory(config.kv_transfer_config):
         yield (
             "sleep mode with a connector that registers the cache's memory "
-            "(replace --enable-sleep-mode with --enable-cumem-allocator, or use TcpConnector)"
+            "(if the engine never sleeps, replace --enable-sleep-mode with "
+            "--enable-cumem-allocator. Otherwise use TcpConnector)"
         )
     if config.aux_output_config.enabled:
         yield (
@@ -78,6 +84,15 @@ def _in_group(group: Group) -> Iterator[str]:
         for spec in group.specs.values():
             if spec.tokens_per_state < 1 or spec.tokens_per_state % 1:
                 yield f"KV with a tokens_per_state of {spec.tokens_per_state} ({_NO_CONNECTOR})"
+
+
+def _replayed_media(config: Any, groups: list[Group]) -> Iterator[str]:
+    extra = config.kv_transfer_config.kv_connector_extra_config
+    if extra.get("media_on_prefiller_only") and any(group.replayed for group in groups):
+        yield (
+            "media_on_prefiller_only with a window that vLLM computes again after a hit, which may "
+            "have media that the decoder lacks (set --no-swa-bounded-replay on both engines)"
+        )
 
 
 def _not_causal(config: Any, groups: list[Group]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """kvrelay as a child of vLLM's own MultiConnector."""
 
 import inspect
+from unittest import mock
 
 import msgspec
 import prometheus_client
@@ -132,6 +133,29 @@ def test_nothing_is_saved_of_a_request_that_shares_a_failed_loads_blocks(under_v
     engine.settle()
     assert (loader.finish, sharer.finish, sharer.ran) == ("error", "error", [range(256, 300)])
     assert engine.counted("saved_bytes") == 0
+
+
+@pytest.mark.parametrize("ending", ["abort", "preemption"])
+def test_a_failed_load_whose_request_has_gone_is_not_found_and_saved(under_vllm, ending):
+    other = sibling(tokens=256, sync=True, fails_from=5)
+    engine = under_vllm(model.FULL, other, ours(offload()), async_scheduling=True)
+    loader = engine.add(PROMPT[:260])
+    engine.launch()
+    assert loader.ran == [range(256, 260)]
+    # vLLM has cached the load's blocks, and has not yet heard that the load has failed.
+    if ending == "preemption":
+        # As on a prefiller. Otherwise vLLM waits for the step before it preempts.
+        engine.scheduler.defer_block_free = False
+        manager = engine.scheduler.kv_cache_manager
+        with mock.patch.object(manager, "allocate_slots", return_value=None):
+            engine.step()
+        assert loader.request.num_preemptions == 1
+    else:
+        engine.abort(loader)
+    engine.settle()
+    assert engine.serve(PROMPT).ran[0].start == (0 if ending == "abort" else 256)
+    engine.empty_own_cache()
+    assert engine.serve(PROMPT).sources == (13, 0, 320)
 
 
 def test_a_load_on_top_of_a_failed_loads_blocks_saves_none_of_them(under_vllm):

@@ -106,6 +106,16 @@ def test_a_cache_is_refused_with_the_way_to_avoid_it(change, advice):
         check_support(config, [replace(group, **change)])
 
 
+def test_a_decoder_without_the_media_may_not_replay_a_window():
+    deployment = Deployment(model.FULL, consumer(media_on_prefiller_only=True))
+    config = deployment.vllm_config()
+    [full] = groups(config, deployment.cache_configs(config)[0])
+    ring = replace(full, kind="CircularBuffer", prefix_cacheable=False)
+    check_support(config, [full, ring])
+    with pytest.raises(kvrelay.Error, match=r"media_on_prefiller_only .*--no-swa-bounded-replay"):
+        check_support(config, [full, replace(ring, kind="SlidingWindow", replayed=128)])
+
+
 def test_a_later_vllms_field_counts_only_when_it_is_set():
     @dataclass(frozen=True, kw_only=True)
     class Later(AttentionSpec):

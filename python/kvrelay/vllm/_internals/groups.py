@@ -1,5 +1,6 @@
 """vLLM's cache groups, and the specs of their layers."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,8 @@ class Group:
     """The number of ranks that share out its tokens."""
     window: int | None
     """The sliding window, with the earlier tokens that a drafter may have to compute again."""
+    replayed: int
+    """How many of a hit's last tokens vLLM computes again, to rebuild this group's window."""
     chunk: int | None
     """The chunk of chunked-local attention."""
     specs: dict[str, Any]
@@ -72,6 +75,16 @@ def groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
     return [_read(group, dcp) for group in kv_cache_config.kv_cache_groups]
 
 
+def first_computed(cache: list[Group], hit: int) -> int:
+    """The first token that vLLM computes after a hit. A replay starts from a block's end.
+
+    With blocks of 64 and a replayed window of 128, that is 512 after a hit of 699.
+    """
+    replayed = max(group.replayed for group in cache)
+    step = math.lcm(*(group.block_size for group in cache)) if replayed else 1
+    return max(0, hit // step * step - replayed)
+
+
 def _read(group: Any, dcp: int) -> Group:
     if hasattr(group, "manager_config"):
         # From vLLM 0.35 on, the class of a group's manager gives its policy.
@@ -94,6 +107,7 @@ def _read(group: Any, dcp: int) -> Group:
         rank_block_size=shared.block_size,
         dcp=dcp if getattr(params, "dcp_sharded", shared.dcp_sharded) else 1,
         window=window,
+        replayed=shared.prefix_replay_tokens,
         chunk=params.attention_chunk_size if policy == "ChunkedLocalAttention" else None,
         specs=specs,
         transferable=bool(group.enable_kv_transfer) and not group.host_resident,

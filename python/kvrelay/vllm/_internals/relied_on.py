@@ -77,7 +77,7 @@ _SCHEDULER: Names = {
     f"{_MANAGERS}:SingleTypeKVCacheManager": "num_cached_block",
     "v1.core.block_pool:BlockPool": """
         blocks null_block hash_block_size enable_kv_cache_events touch(blocks,...)
-        free_blocks(ordered_blocks,...)""",
+        free_blocks(ordered_blocks,...) evict_blocks(block_ids,...)""",
     "v1.core.kv_cache_utils:KVCacheBlock": "block_id block_hash",
     "v1.core.kv_cache_utils": """
         get_block_hash maybe_convert_block_hash to_event_extra_keys
@@ -206,7 +206,7 @@ SINCE: dict[tuple[int, int], Names] = {
         ),
         f"{_SPECS}:KVCacheGroup": """
             kv_cache_specs manager_cls manager_config block_size dcp_sharded host_resident
-            enable_kv_transfer prefix_cacheable""",
+            enable_kv_transfer prefix_cacheable prefix_replay_tokens""",
         f"{_SPECS}:ManagerConfig": "params",
         f"{_MANAGERS}:DFlashSlidingWindowManager": "tail_tokens",
         f"{_MANAGERS}:SlidingWindowManager.Params": "sliding_window extra_retained_tokens",

@@ -34,6 +34,10 @@ class Blocks:
     def unpin(self, ids: list[int]) -> None:
         self._pool.free_blocks([self._pool.blocks[block] for block in ids])
 
+    def evict(self, ids: list[int]) -> None:
+        """Takes the blocks out of vLLM's prefix cache. Requests that have them keep them."""
+        self._pool.evict_blocks(set(ids))
+
     def allocate_whole_windows(self) -> None:
         """Gives a DFlash or DSpark drafter's sliding window blocks for all the tokens of a step.
 

@@ -38,6 +38,8 @@ def run(name):
         # The decoder saves nothing, so the store has only what the prefiller's topology wrote.
         loads = [_load(decoder, prompt, params | {"max_offload_tokens": 0})]
         assert decoder.counted("saved_bytes") == 0
+        [handed_off] = decoder.answers.values()
+        assert params["remote_num_tokens"] == handed_off.ran[0].start
         prefiller.settle()
         loads += [_load(decoder, prompt), _load(prefiller, prompt)]
         engines = (prefiller, decoder)
