@@ -20,6 +20,23 @@ pub trait EvictionOrder: Send {
     /// tier evicts nothing and does not save the rest of the prompt that needed the room.
     fn victim(&mut self, is_pinned: &dyn Fn(u64) -> bool) -> Option<u64>;
 
+    /// How many bytes to evict for a prompt that needs `wanted` bytes more than are free. By
+    /// default, all of them. `prompt` has the id and the bytes of each whole chunk of attention,
+    /// from the head, whether or not the tier holds it.
+    ///
+    /// With fewer, the tier saves only the head that then fits. So that the order still sees the
+    /// whole prompt, each entry that is left out is inserted, used and removed when the prompt is
+    /// reported.
+    fn room_for(
+        &mut self,
+        prompt: &[(u64, u64)],
+        wanted: u64,
+        is_pinned: &dyn Fn(u64) -> bool,
+    ) -> u64 {
+        let _ = (prompt, is_pinned);
+        wanted
+    }
+
     /// An entry has left the tier, because it was evicted or because a copy of it failed.
     fn remove(&mut self, id: u64);
 

@@ -115,6 +115,35 @@ impl Index {
         positions
     }
 
+    /// How many bytes of new entries the eviction order lets a prompt save. `prompt` has the id and
+    /// the bytes of each of its entries.
+    pub(super) fn allowance(&mut self, prompt: &[(u64, u64)]) -> u64 {
+        let missing = prompt.iter().filter(|(id, _)| !self.entries.contains_key(id));
+        let missing = missing.fold(0u64, |sum, (_, bytes)| sum.saturating_add(*bytes));
+        let free = self.budget.saturating_sub(self.usage.bytes.load(Ordering::Relaxed));
+        if missing <= free {
+            return u64::MAX;
+        }
+        let is_pinned = |id| self.entries.get(&id).is_none_or(|it| Arc::strong_count(it) > 1);
+        let room = self.order.room_for(prompt, missing - free, &is_pinned);
+        if room >= missing - free { u64::MAX } else { free + room }
+    }
+
+    /// Tells the eviction order that a request has used `prefix`, of which the tier has not saved
+    /// the `declined` entries. They are given by id and bytes.
+    pub(super) fn report(
+        &mut self,
+        prefix: &[u64],
+        repeated: usize,
+        mut declined: Vec<(u64, u64)>,
+    ) {
+        // Another request may have saved some of them since.
+        declined.retain(|(id, _)| !self.entries.contains_key(id));
+        declined.iter().for_each(|(id, bytes)| self.order.insert(*id, *bytes));
+        self.order.used(prefix, repeated);
+        declined.iter().rev().for_each(|(id, _)| self.order.remove(*id));
+    }
+
     /// Adds an entry that is yet to be saved, and evicts to make room for it. Returns `None` if too
     /// much is pinned.
     pub(super) fn reserve(

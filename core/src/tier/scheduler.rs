@@ -38,23 +38,31 @@ struct Attempt {
     reported: Vec<u64>,
     /// An entry found no room. No later one is saved, because a prefix with a hole cannot hit.
     out_of_room: bool,
+    /// The bytes that it may still save, once the eviction order has been asked.
+    allowance: Option<u64>,
+    /// An entry was beyond the allowance, and so are all later ones.
+    over_allowance: bool,
+    /// Those entries, until they are reported: the position where each ends, its id and its bytes.
+    declined: Vec<(u32, u64, u64)>,
 }
 
 impl Attempt {
     /// Unpins the prompt's entries, and marks them as the most recently used. The load and the
     /// saves after it are reported together, or a policy would count one request as two.
     fn unpin(&mut self, index: &mut Index) {
-        let mut entries: Entries = self.kept.drain(..).chain(self.loaded.drain(..)).collect();
-        if entries.is_empty() {
+        let pinned = self.kept.drain(..).chain(self.loaded.drain(..));
+        let mut ends: Vec<_> = pinned.map(|entry| (entry.tokens.end, id_of(entry.key))).collect();
+        ends.extend(self.declined.iter().map(|(end, id, _)| (*end, *id)));
+        if ends.is_empty() {
             return;
         }
-        entries.sort_by_key(|entry| entry.tokens.end);
+        ends.sort_by_key(|(end, _)| *end);
         let repeated = self.reported.len();
         let mut seen: HashSet<u64> = self.reported.iter().copied().collect();
-        let ids = entries.iter().map(|entry| id_of(entry.key));
-        self.reported.extend(ids.filter(|id| seen.insert(*id)));
+        self.reported.extend(ends.iter().map(|(_, id)| *id).filter(|id| seen.insert(*id)));
+        let declined = self.declined.drain(..).map(|(_, id, bytes)| (id, bytes)).collect();
         if self.reported.len() > repeated {
-            index.order.used(&self.reported, repeated);
+            index.report(&self.reported, repeated, declined);
         }
     }
 
@@ -68,6 +76,8 @@ impl Attempt {
 struct EntrySizes {
     ranks: Vec<Packings>,
     emitter: Option<EventEmitter>,
+    /// What a chunk takes in each group that has an entry for every chunk.
+    chunks: Vec<(GroupId, u64)>,
 }
 
 impl EntrySizes {
@@ -76,6 +86,13 @@ impl EntrySizes {
         let packings = self.ranks.iter().flat_map(|rank| rank.get(group));
         let buffers = packings.map(|packing| packing.buffer_bytes(tokens));
         buffers.fold(TierScheduler::entry_overhead(self.ranks.len()) + event, u64::saturating_add)
+    }
+
+    /// The id and the bytes of each entry for a whole chunk of the prompt.
+    fn of_prompt(&self, request: &RequestView, chunk: u32) -> Vec<(u64, u64)> {
+        let keys = (1..=request.prompt_len() / chunk).filter_map(|n| request.key(n * chunk));
+        let entries = |key| self.chunks.iter().map(move |(id, bytes)| (id_of((key, *id)), *bytes));
+        keys.flat_map(entries).collect()
     }
 }
 
@@ -105,7 +122,11 @@ impl TierScheduler {
             chunk,
             budget_key: "the tier's budget",
             link: context.link(),
-            sizes: EntrySizes { ranks: Vec::new(), emitter: context.event_emitter(medium) },
+            sizes: EntrySizes {
+                ranks: Vec::new(),
+                emitter: context.event_emitter(medium),
+                chunks: Vec::new(),
+            },
             index: Index::new(budget, context.link()),
             attempts: Attempts::default(),
         }
@@ -155,7 +176,18 @@ impl TierScheduler {
                     && let Some(tokens) = cache.worth_keeping(group, point, *chunk, available)
                 {
                     let bytes = self.sizes.bytes(group, &tokens);
-                    if let Some(entry) = index.reserve((key, group), tokens, chunk_start, bytes) {
+                    let allowance = attempt.allowance.get_or_insert_with(|| {
+                        index.allowance(&self.sizes.of_prompt(request, *chunk))
+                    });
+                    if attempt.over_allowance || *allowance < bytes {
+                        attempt.declined.push((point, id_of((key, group)), bytes));
+                        if !std::mem::replace(&mut attempt.over_allowance, true) {
+                            self.link.count("prompts_cut_short", 1);
+                        }
+                    } else if let Some(entry) =
+                        index.reserve((key, group), tokens, chunk_start, bytes)
+                    {
+                        *allowance -= bytes;
                         attempt.kept.push(entry.clone());
                         added.push(entry);
                     } else {
@@ -197,9 +229,12 @@ impl SchedulerConnector for TierScheduler {
 
         let first_chunk = self.cache.groups().map(|(group, _)| (group, 0..chunk)).collect();
         let mut least = 0u64;
-        for (group, _) in self.cache.groups() {
-            if let Some(tokens) = self.cache.worth_keeping(group, chunk, chunk, &first_chunk) {
-                least = least.saturating_add(self.sizes.bytes(group, &tokens));
+        self.sizes.chunks.clear();
+        for (id, group) in self.cache.groups() {
+            if let Some(tokens) = self.cache.worth_keeping(id, chunk, chunk, &first_chunk) {
+                let bytes = self.sizes.bytes(id, &tokens);
+                least = least.saturating_add(bytes);
+                self.sizes.chunks.extend((!group.is_recurrent()).then_some((id, bytes)));
             }
         }
         ensure!(

@@ -36,7 +36,6 @@ mod lru;
 mod order;
 mod policy;
 mod replay;
-mod reuse;
 
 pub(crate) use order::PolicyOrder;
 pub use policy::{Policy, PolicyContext};
@@ -83,10 +82,21 @@ pub trait Eviction: Send {
     /// An entry has left the tier, because it was evicted or a copy of it failed. An entry whose
     /// save failed may never have been reported as used.
     fn removed(&mut self, id: EntryId);
+
+    /// How many bytes to evict for a `prompt` that is larger than an eighth of the budget, and
+    /// needs `wanted` bytes more than are free. By default, all of them.
+    ///
+    /// With fewer, the tier saves only the head that then fits. It reports the whole prompt as
+    /// [`used`](Self::used), and at once reports the entries that it left out as
+    /// [`removed`](Self::removed).
+    fn room_for(&mut self, prompt: &[Use], wanted: u64, candidates: &Candidates<'_>) -> u64 {
+        let _ = (prompt, candidates);
+        wanted
+    }
 }
 
-/// The entries that may be evicted now: neither pinned by a request or a copy, nor in the most
-/// recently used quarter of the budget.
+/// The entries that may be evicted now: neither pinned by a request or a copy, nor of the latest
+/// prompts that together fit an eighth of the budget.
 pub struct Candidates<'a>(&'a dyn Fn(EntryId) -> Status);
 
 #[derive(PartialEq)]
@@ -100,6 +110,10 @@ impl Candidates<'_> {
     /// Whether `id` may be evicted.
     pub fn contains(&self, id: EntryId) -> bool {
         self.0(id) == Status::Candidate
+    }
+
+    fn is_recent(&self, id: EntryId) -> bool {
+        self.0(id) == Status::Recent
     }
 
     /// The first candidate in `queue`, which lists the least recently used entry first and each

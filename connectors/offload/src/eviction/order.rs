@@ -6,13 +6,19 @@ use kvrelay_core::tier::EvictionOrder;
 
 use super::{Candidates, EntryId, Eviction, MAX_SKIPPED, Policy, PolicyContext, Status, Use};
 
-/// The most recently used `1 / RECENT_SHARE` of the budget is protected from the policy. The
-/// conformance kit expects a saved prompt to hit until an eighth of the budget has been saved after
-/// it, and twice that allows for padding.
-const RECENT_SHARE: u64 = 4;
+/// A prompt is protected from the policy while it and all later prompts fit `1 / RECENT_SHARE` of
+/// the budget. That is how long the conformance kit expects a prompt to hit.
+const RECENT_SHARE: u64 = 8;
 
-/// Entries with their sizes in bytes, least recently used first.
-type Queue = LinkedHashMap<u64, u64>;
+#[derive(Clone, Copy)]
+struct Record {
+    bytes: u64,
+    /// The number of the last report that had the entry.
+    report: u64,
+}
+
+/// Least recently used first.
+type Queue = LinkedHashMap<u64, Record>;
 
 /// The eviction order of both the connector and a [`Replay`](super::Replay). Each entry is in one
 /// of its three queues.
@@ -21,9 +27,10 @@ pub(crate) struct PolicyOrder {
     /// need not skip them again.
     skipped: Queue,
     old: Queue,
-    /// The protected share of the budget.
+    /// The protected prompts.
     recent: Queue,
     recent_bytes: u64,
+    reports: u64,
     budget: u64,
     policy: Policy,
     eviction: Box<dyn Eviction>,
@@ -33,7 +40,7 @@ impl PolicyOrder {
     pub(crate) fn new(policy: Policy, budget: u64) -> Self {
         let (skipped, old, recent) = Default::default();
         let eviction = (policy.build)(&PolicyContext { budget });
-        Self { skipped, old, recent, recent_bytes: 0, budget, policy, eviction }
+        Self { skipped, old, recent, recent_bytes: 0, reports: 0, budget, policy, eviction }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -55,8 +62,8 @@ impl PolicyOrder {
             if !is_pinned(id) {
                 return Some(id);
             }
-            let bytes = self.take(id)?;
-            self.skipped.insert(id, bytes);
+            let record = self.take(id)?;
+            self.skipped.insert(id, record);
         }
     }
 
@@ -73,40 +80,32 @@ impl PolicyOrder {
         None
     }
 
-    /// Takes an entry out of its queue, and returns its size.
-    fn take(&mut self, id: u64) -> Option<u64> {
-        let recent = || self.recent.remove(&id).inspect(|bytes| self.recent_bytes -= bytes);
+    /// Takes an entry out of its queue.
+    fn take(&mut self, id: u64) -> Option<Record> {
+        let recent = || self.recent.remove(&id).inspect(|it| self.recent_bytes -= it.bytes);
         self.old.remove(&id).or_else(recent).or_else(|| self.skipped.remove(&id))
     }
-}
 
-impl EvictionOrder for PolicyOrder {
-    fn insert(&mut self, id: u64, bytes: u64) {
-        self.old.insert(id, bytes);
-    }
-
-    fn used(&mut self, prefix: &[u64], repeated: usize) {
-        let mut uses = Vec::new();
-        // Tail first, so that the head is the last to be evicted.
-        for (place, &id) in prefix.iter().enumerate().rev() {
-            let Some(bytes) = self.take(id) else { continue };
-            uses.push(Use { id: EntryId(id), bytes, repeated: place < repeated });
-            self.recent.insert(id, bytes);
-            self.recent_bytes += bytes;
-            while self.recent_bytes > self.budget / RECENT_SHARE
-                && let Some((id, bytes)) = self.recent.pop_front()
-            {
-                self.recent_bytes -= bytes;
-                self.old.insert(id, bytes);
-            }
-        }
-        uses.reverse();
-        if !uses.is_empty() {
-            self.eviction.used(&uses);
+    /// Ends the protection of the oldest prompts, each as a whole, until `bytes` more would fit.
+    fn unprotect(&mut self, bytes: u64) {
+        let mut ending = None;
+        while let Some((&id, &record)) = self.recent.front()
+            && (self.recent_bytes + bytes > self.budget / RECENT_SHARE
+                || ending == Some(record.report))
+        {
+            ending = Some(record.report);
+            self.recent.pop_front();
+            self.recent_bytes -= record.bytes;
+            self.old.insert(id, record);
         }
     }
 
-    fn victim(&mut self, is_pinned: &dyn Fn(u64) -> bool) -> Option<u64> {
+    /// Asks the policy a question about the entries that may be evicted now.
+    fn ask<T>(
+        &mut self,
+        is_pinned: &dyn Fn(u64) -> bool,
+        question: impl FnOnce(&mut dyn Eviction, &Candidates<'_>) -> T,
+    ) -> T {
         let status = |EntryId(id)| {
             if self.old.contains_key(&id) || self.skipped.contains_key(&id) {
                 if is_pinned(id) { Status::PinnedOrAbsent } else { Status::Candidate }
@@ -116,8 +115,58 @@ impl EvictionOrder for PolicyOrder {
                 Status::PinnedOrAbsent
             }
         };
-        let candidates = Candidates(&status);
-        let advice = self.eviction.victim(&candidates).filter(|id| candidates.contains(*id));
+        question(&mut *self.eviction, &Candidates(&status))
+    }
+}
+
+impl EvictionOrder for PolicyOrder {
+    fn insert(&mut self, id: u64, bytes: u64) {
+        self.old.insert(id, Record { bytes, report: self.reports });
+    }
+
+    fn used(&mut self, prefix: &[u64], repeated: usize) {
+        let take = |(place, &id): (usize, &u64)| {
+            Some(Use { id: EntryId(id), bytes: self.take(id)?.bytes, repeated: place < repeated })
+        };
+        let uses: Vec<_> = prefix.iter().enumerate().filter_map(take).collect();
+        if uses.is_empty() {
+            return;
+        }
+        let bytes = uses.iter().map(|entry| entry.bytes).sum();
+        self.unprotect(bytes);
+        self.reports += 1;
+        let queue = if bytes <= self.budget / RECENT_SHARE {
+            self.recent_bytes += bytes;
+            &mut self.recent
+        } else {
+            &mut self.old
+        };
+        // Tail first, so that the head is the last to be evicted.
+        for entry in uses.iter().rev() {
+            queue.insert(entry.id.0, Record { bytes: entry.bytes, report: self.reports });
+        }
+        self.eviction.used(&uses);
+    }
+
+    fn room_for(
+        &mut self,
+        prompt: &[(u64, u64)],
+        wanted: u64,
+        is_pinned: &dyn Fn(u64) -> bool,
+    ) -> u64 {
+        if prompt.iter().map(|(_, bytes)| bytes).sum::<u64>() <= self.budget / RECENT_SHARE {
+            return wanted;
+        }
+        let uses =
+            prompt.iter().map(|&(id, bytes)| Use { id: EntryId(id), bytes, repeated: false });
+        let uses: Vec<_> = uses.collect();
+        self.ask(is_pinned, |policy, candidates| policy.room_for(&uses, wanted, candidates))
+    }
+
+    fn victim(&mut self, is_pinned: &dyn Fn(u64) -> bool) -> Option<u64> {
+        let advice = self.ask(is_pinned, |policy, candidates| {
+            policy.victim(candidates).filter(|id| candidates.contains(*id))
+        });
         advice
             .map(|EntryId(id)| id)
             .or_else(|| self.no_longer_pinned(is_pinned, 1))
@@ -176,6 +225,17 @@ mod tests {
         assert_eq!(order.victim(&|id| id < first_recent), Some(first_recent));
         let victim = order.victim(&|id| id % 100 != 99).unwrap();
         assert!(victim < first_recent, "{victim:?}");
+    }
+
+    #[test]
+    fn a_prompt_is_protected_whole_or_not_at_all() {
+        let mut order = PolicyOrder::new(Policy::LRU, 10 * RECENT_SHARE);
+        let protected = [0..4, 4..10, 10..11, 11..22].map(|ids| {
+            ids.clone().for_each(|id| order.insert(id, 1));
+            order.used(&Vec::from_iter(ids), 0);
+            order.recent.len()
+        });
+        assert_eq!(protected, [4, 10, 7, 0]);
     }
 
     #[test]

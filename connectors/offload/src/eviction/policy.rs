@@ -34,9 +34,9 @@ impl Policy {
     pub const LRU: Self = Self::new("lru", |_| Box::new(Lru));
     /// Megiddo and Modha's adaptive replacement cache, in bytes.
     pub const ARC: Self = Self::new("arc", |tier| Box::new(AdaptiveReplacement::new(tier.budget)));
-    /// The default. It measures how soon each kind of entry is reused, and evicts the entry that is
-    /// expected to give the fewest hits for the time that it is kept.
-    pub const LEARNED: Self = Self::new("learned", |tier| Box::new(Learned::new(tier.budget)));
+    /// The default. It learns how soon each kind of conversation comes back, and evicts from the one
+    /// that is expected to give the fewest hits for the time that it is kept.
+    pub const LEARNED: Self = Self::new("learned", |_| Box::new(Learned::new()));
 
     /// A policy called `name`. `build` is called at start-up and at each reset.
     pub const fn new(name: &'static str, build: fn(&PolicyContext) -> Box<dyn Eviction>) -> Self {

@@ -1,8 +1,8 @@
 //! Simulates a tier without any KV, for trying capacities and policies on a trace.
 
-use std::collections::HashSet;
 use std::fmt;
 
+use foldhash::HashSet;
 use kvrelay_core::tier::{EvictionOrder, TierScheduler};
 use kvrelay_core::{Result, error};
 
@@ -43,17 +43,24 @@ impl Replay {
         self.chunks * self.entry_bytes
     }
 
-    /// Runs one prompt: returns how many of its leading chunks hit, and saves the rest. Each number
-    /// in `prompt` identifies a whole chunk together with all the chunks before it, as a block hash
-    /// does in vLLM.
+    /// Runs one prompt: returns how many of its leading chunks hit, and saves what the policy admits
+    /// of the rest. Each number in `prompt` identifies a whole chunk together with all the chunks
+    /// before it, as a block hash does in vLLM.
     pub fn serve(&mut self, prompt: &[u64]) -> usize {
         let hit = prompt.iter().take_while(|id| self.order.contains(**id)).count();
-        let (mut pins, mut prefix, mut out_of_room) = (HashSet::new(), Vec::new(), false);
+        let (mut pins, mut prefix, mut declined) = (HashSet::default(), Vec::new(), Vec::new());
+        let (mut allowance, mut out_of_room) = (None, false);
         for &id in prompt {
             if !self.order.contains(id) {
-                out_of_room = out_of_room || !self.make_room(&pins);
-                if out_of_room {
-                    continue;
+                let chunks = allowance.get_or_insert_with(|| self.allowance(prompt, &pins));
+                if *chunks == 0 && !out_of_room {
+                    declined.push(id);
+                } else {
+                    out_of_room = out_of_room || !self.make_room(&pins);
+                    if out_of_room {
+                        continue;
+                    }
+                    *chunks -= 1;
                 }
                 self.order.insert(id, self.entry_bytes);
             }
@@ -62,7 +69,21 @@ impl Replay {
             }
         }
         self.order.used(&prefix, 0);
+        declined.into_iter().rev().for_each(|id| self.order.remove(id));
         hit
+    }
+
+    /// How many new chunks the policy lets a prompt save.
+    fn allowance(&mut self, prompt: &[u64], pins: &HashSet<u64>) -> u64 {
+        let missing = prompt.iter().filter(|id| !self.order.contains(**id)).count() as u64;
+        let free = self.chunks - self.order.len() as u64;
+        if missing <= free {
+            return u64::MAX;
+        }
+        let entries: Vec<_> = prompt.iter().map(|id| (*id, self.entry_bytes)).collect();
+        let wanted = (missing - free) * self.entry_bytes;
+        let room = self.order.room_for(&entries, wanted, &|id| pins.contains(&id));
+        if room >= wanted { u64::MAX } else { free + room / self.entry_bytes }
     }
 
     fn make_room(&mut self, pins: &HashSet<u64>) -> bool {
