@@ -23,3 +23,4 @@ mod rig;
 mod saves;
 mod script;
 mod single_group;
+mod tier_room;

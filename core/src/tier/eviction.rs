@@ -21,8 +21,8 @@ pub trait EvictionOrder: Send {
     fn victim(&mut self, is_pinned: &dyn Fn(u64) -> bool) -> Option<u64>;
 
     /// How many bytes to evict for a prompt that needs `wanted` bytes more than are free. By
-    /// default, all of them. `prompt` has the id and the bytes of each whole chunk of attention,
-    /// from the head, whether or not the tier holds it.
+    /// default, all of them. `prompt` has the id and the bytes of each whole chunk of attention
+    /// that the request may save, from the head, whether or not the tier holds it.
     ///
     /// With fewer, the tier saves only the head that then fits. So that the order still sees the
     /// whole prompt, each entry that is left out is inserted, used and removed when the prompt is

@@ -35,10 +35,9 @@ impl SavePoints {
         cache: &CacheSpec,
         chunk: u32,
     ) -> Vec<u32> {
-        // The driver applies this limit to `available` too, but not for a request that is handed
-        // off, because the decoder needs the whole prompt.
-        let limit = request.params().number(TransferParams::MAX_OFFLOAD_TOKENS).unwrap_or(Some(0));
-        let prompt = u64::from(request.prompt_len()).min(limit.unwrap_or(u64::MAX)) as u32;
+        // The driver limits `available` too, but not for a request that is handed off, because the
+        // decoder needs the whole prompt.
+        let prompt = tokens_to_save(request);
         let (done, end) = (self.tokens_done, computed.min(prompt));
         let chunks = |tokens: u32| tokens.checked_div(chunk).unwrap_or(0);
         let mut points: BTreeSet<_> = (chunks(done) + 1..=chunks(end)).map(|n| n * chunk).collect();
@@ -51,6 +50,12 @@ impl SavePoints {
         }
         points.into_iter().collect()
     }
+}
+
+/// How many of the prompt's tokens a tier may save, given the request's `max_offload_tokens`.
+pub(super) fn tokens_to_save(request: &RequestView) -> u32 {
+    let limit = request.params().number(TransferParams::MAX_OFFLOAD_TOKENS).unwrap_or(Some(0));
+    u64::from(request.prompt_len()).min(limit.unwrap_or(u64::MAX)) as u32
 }
 
 /// Groups `entries` into saves, in order. `reads` returns the tokens of one entry, and each save

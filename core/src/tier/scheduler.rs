@@ -1,5 +1,6 @@
 //! The scheduler connector of a tier that one engine owns.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,6 +8,7 @@ use std::sync::Arc;
 use foldhash::HashSet;
 
 use super::index::{Entry, Index, id_of};
+use super::saves::tokens_to_save;
 use super::{Attempts, EvictionOrder, Packings, SavePoints, split_into_saves, split_load};
 use crate::connector::{
     FinishActions, FinishInfo, Gauge, Intent, JobResult, Link, Load, Lookup, Offer, Outcome,
@@ -38,12 +40,13 @@ struct Attempt {
     reported: Vec<u64>,
     /// An entry found no room. No later one is saved, because a prefix with a hole cannot hit.
     out_of_room: bool,
-    /// The bytes that it may still save, once the eviction order has been asked.
+    /// The bytes that the attempt may still save, once the eviction order has been asked.
     allowance: Option<u64>,
     /// An entry was beyond the allowance, and so are all later ones.
     over_allowance: bool,
-    /// Those entries, until they are reported: the position where each ends, its id and its bytes.
-    declined: Vec<(u32, u64, u64)>,
+    /// The id and the bytes of each such entry, by its end and its group, until it is reported. A
+    /// position comes up twice if its state snapshot arrives late.
+    declined: BTreeMap<(u32, GroupId), (u64, u64)>,
 }
 
 impl Attempt {
@@ -52,7 +55,7 @@ impl Attempt {
     fn unpin(&mut self, index: &mut Index) {
         let pinned = self.kept.drain(..).chain(self.loaded.drain(..));
         let mut ends: Vec<_> = pinned.map(|entry| (entry.tokens.end, id_of(entry.key))).collect();
-        ends.extend(self.declined.iter().map(|(end, id, _)| (*end, *id)));
+        ends.extend(self.declined.iter().map(|((end, _), (id, _))| (*end, *id)));
         if ends.is_empty() {
             return;
         }
@@ -60,7 +63,7 @@ impl Attempt {
         let repeated = self.reported.len();
         let mut seen: HashSet<u64> = self.reported.iter().copied().collect();
         self.reported.extend(ends.iter().map(|(_, id)| *id).filter(|id| seen.insert(*id)));
-        let declined = self.declined.drain(..).map(|(_, id, bytes)| (id, bytes)).collect();
+        let declined = std::mem::take(&mut self.declined).into_values().collect();
         if self.reported.len() > repeated {
             index.report(&self.reported, repeated, declined);
         }
@@ -88,9 +91,9 @@ impl EntrySizes {
         buffers.fold(TierScheduler::entry_overhead(self.ranks.len()) + event, u64::saturating_add)
     }
 
-    /// The id and the bytes of each entry for a whole chunk of the prompt.
+    /// The id and the bytes of each entry for a whole chunk that the request may save.
     fn of_prompt(&self, request: &RequestView, chunk: u32) -> Vec<(u64, u64)> {
-        let keys = (1..=request.prompt_len() / chunk).filter_map(|n| request.key(n * chunk));
+        let keys = (1..=tokens_to_save(request) / chunk).filter_map(|n| request.key(n * chunk));
         let entries = |key| self.chunks.iter().map(move |(id, bytes)| (id_of((key, *id)), *bytes));
         keys.flat_map(entries).collect()
     }
@@ -102,7 +105,8 @@ impl EntrySizes {
 /// It keeps each prompt's whole chunks and its state snapshots, for every cache group. An entry
 /// is offered once every rank has saved it, is dropped if a copy of it fails, and is never evicted
 /// while an offer, a job or a running prefill is using it. If the engine wants cache events, it
-/// publishes them. It counts `evictions`, and `prompts_cut_short` when a prompt's tail finds no room.
+/// publishes them. It counts `evictions`, and `prompts_cut_short` when a prompt's tail finds no room
+/// or the eviction order [gives it none](EvictionOrder::room_for).
 pub struct TierScheduler {
     cache: CacheSpec,
     chunk: u32,
@@ -180,7 +184,7 @@ impl TierScheduler {
                         index.allowance(&self.sizes.of_prompt(request, *chunk))
                     });
                     if attempt.over_allowance || *allowance < bytes {
-                        attempt.declined.push((point, id_of((key, group)), bytes));
+                        attempt.declined.insert((point, group), (id_of((key, group)), bytes));
                         if !std::mem::replace(&mut attempt.over_allowance, true) {
                             self.link.count("prompts_cut_short", 1);
                         }

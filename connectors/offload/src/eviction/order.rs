@@ -7,7 +7,8 @@ use kvrelay_core::tier::EvictionOrder;
 use super::{Candidates, EntryId, Eviction, MAX_SKIPPED, Policy, PolicyContext, Status, Use};
 
 /// A prompt is protected from the policy while it and all later prompts fit `1 / RECENT_SHARE` of
-/// the budget. That is how long the conformance kit expects a prompt to hit.
+/// the budget. The conformance kit expects a prompt to hit for the same share, though the kit counts
+/// only KV and this counts each entry's overhead too.
 const RECENT_SHARE: u64 = 8;
 
 #[derive(Clone, Copy)]
