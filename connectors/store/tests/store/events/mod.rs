@@ -52,7 +52,7 @@ async fn the_index_follows_host_memory_through_evictions() {
         let (mut engine, mut rng) =
             (Engine::new(rules, &offload(bytes), on()), fastrand::Rng::with_seed(5));
         let mut loaded = 0;
-        for _ in 0..40 {
+        for _ in 0..60 {
             loaded += engine.serve(rng.u32(5..15)).await;
             assert_eq!(engine.index(OFFLOAD), engine.held(5..15).await);
         }
