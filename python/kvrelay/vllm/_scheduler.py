@@ -149,37 +149,51 @@ class ConnectorScheduler:
         return hit
 
     def admit(self, request: Any, blocks: Any, external: int) -> None:
+        """vLLM has allocated the request's blocks, and this connector is to load `external` tokens.
+
+        After a load, vLLM admits the request a second time, with no external tokens.
+        """
         name = request.request_id
         tracked = self._requests.get(name)
         if tracked is None:
             return
-        local, promised = tracked.hit_tokens
+        local, external_before = tracked.hit_tokens
         tracked.hit_tokens, tracked.awaits_sibling = (local, external), False
-        if self._siblings and not (external or promised):
+        if self._siblings and not (external or external_before):
             self._sibling_loads.admit(request, local, tracked.decoder_resumes_at is not None)
             # An earlier sibling has kept this connector from deferring the request.
             if self._weight_check.is_due:
                 self._sibling_loads.reset()
-            return
-        if tracked.shares_a_failed_load:
+        elif tracked.shares_a_failed_load:
             # The driver takes the local hit for valid, so nothing of this attempt may be saved.
             self.driver.preempt(name)
-            return
+        elif external:
+            self._start_load(tracked, blocks.get_block_ids(), external)
+        else:
+            self._start_running(tracked, local, external_before)
+
+    def _start_load(self, tracked: TrackedRequest, tables: Any, external: int) -> None:
+        name = tracked.request.request_id
+        tracked.loaded_by = self.driver.admit(name, external, tables)
+        self._apply_pins()
+        # vLLM would cache a window's partly loaded block as a full one, and could give that block
+        # to a request whose window starts earlier.
+        for group, place in self._first_whole_blocks(tracked):
+            self._blocks.keep_uncached(name, group, place)
+
+    def _start_running(self, tracked: TrackedRequest, local: int, asked_to_load: int) -> None:
+        """The request has nothing to load, or its load of `asked_to_load` tokens has ended."""
+        request, name = tracked.request, tracked.request.request_id
         # vLLM may keep a local hit that ends inside a block, or drop one that it would replay.
         exact = requests.local_hit(request, local)
-        if tracked.loaded_by is None and not external and exact != local:
+        if tracked.loaded_by is None and exact != local:
             tracked.hit_tokens, tracked.loaded_by = (exact, 0), {}
             self.driver.resume(name, exact, exact)
             return
-        tables = blocks.get_block_ids() if external else ()
-        tracked.loaded_by = self.driver.admit(name, external, tables)
+        tracked.loaded_by = self.driver.admit(name, 0, ())
         self._apply_pins()
-        if external:
-            # vLLM would cache the block before as a full one, and could give it to a request whose
-            # window starts earlier.
-            for group, place in self._first_whole_blocks(tracked):
-                self._blocks.keep_uncached(name, group, place)
-        elif local + promised > request.num_computed_tokens > 0 and len(self._groups) == 1:
+        load_was_short = local + asked_to_load > request.num_computed_tokens > 0
+        if load_was_short and len(self._groups) == 1:
             requests.correct_sources(request, local)
 
     def hit_sources(self, request: Any, external: int) -> dict[Any, int]:
