@@ -41,7 +41,7 @@ class Adapters:
     def __init__(self, fingerprint: bool) -> None:
         self._fingerprint = fingerprint
         self._files: dict[tuple[int, str], _Files] = {}
-        self._log: dict[tuple[str, str], set[str]] = {}
+        self._versions: dict[tuple[str, str], set[str]] = {}
 
     def identify(self, lora: Any, nonce: str) -> Adapter:
         """Identifies the adapter of a `LoRARequest`.
@@ -58,7 +58,7 @@ class Adapters:
         files = self._read_files(lora) if self._fingerprint else None
         if files is None:
             return Adapter(json.dumps(key))
-        versions = self._log.setdefault((lora.lora_name, lora.lora_path), set())
+        versions = self._versions.setdefault((lora.lora_name, lora.lora_path), set())
         versions.add(files.weights)
         # vLLM does not tell a connector when it reloads an adapter's files, so the workers may have
         # either the old weights or the new.
