@@ -103,10 +103,7 @@ class VllmHandoff(Handoff):
 
 
 class Offload(Side):
-    """Both sides' chunks end at token 1,984, so they load and compute the same tokens."""
-
     block_size = 32
-    chunk_size: int
 
     def _start_engine(self, transfer, **environment):
         self.source = self.loader = self._launch("engine", transfer, **environment)
@@ -115,16 +112,18 @@ class Offload(Side):
     def prepare(self, prompt):
         return None
 
-    def loadable(self, tokens):
-        return min(tokens - tokens % self.chunk_size, tokens - 1)
-
 
 class OurOffload(Offload):
+    """With the manual's config for chat, the tier keeps the prompt's exact end."""
+
     plugin = True
-    chunk_size = 64
 
     def start(self):
-        self._start_engine(offload(cpu_bytes_to_use=TIER_BYTES, block_size=self.chunk_size))
+        keys = {"cpu_bytes_to_use": TIER_BYTES, "block_size": 256, "offload_prompt_only": False}
+        self._start_engine(offload(**keys))
+
+    def loadable(self, tokens):
+        return tokens - 1
 
 
 class LMCacheServer(Service):
@@ -135,6 +134,9 @@ class LMCacheOffload(Offload):
     plugin = False
     # It copies a chunk and a layer at a time, so the fewest chunks are the fastest.
     chunk_size = 992
+
+    def loadable(self, tokens):
+        return min(tokens - tokens % self.chunk_size, tokens - 1)
 
     def start(self):
         port, http_port = free_port(), free_port()

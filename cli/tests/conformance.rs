@@ -31,15 +31,27 @@ fn directory() -> Value {
     connector("StoreConnector", json!({"url": FOLDER}))
 }
 
+/// The same connector as for chat: a tier keeps replies, and a handoff runs both ways.
+fn for_chat(mut connector: Value) -> Value {
+    let is_handoff =
+        ["TcpConnector", "NixlConnector"].map(Value::from).contains(&connector["kv_connector"]);
+    let key = if is_handoff { "bidirectional_kv_xfer" } else { "offload_prompt_only" };
+    connector["kv_connector_extra_config"][key] = is_handoff.into();
+    connector
+}
+
 conformance!(directory_store: Kit::store(|| kvrelay_store::open(FOLDER)).quick());
 conformance!(offload: kit(offloading(256)));
 conformance!(tcp: kit(connector("TcpConnector", json!({}))));
 conformance!(offload_store_and_tcp: kit(multi([offloading(48), directory(), connector("TcpConnector", json!({}))])).quick());
+conformance!(offload_with_replies: kit(for_chat(offloading(64))).quick());
+conformance!(store_with_replies: kit(for_chat(directory())).quick());
+conformance!(bidirectional_tcp: kit(for_chat(connector("TcpConnector", json!({})))).quick());
 conformance!(offload_on_a_simulated_device: kit(offloading(256)).quick().on_simulated_device());
 conformance!(tcp_on_a_simulated_device: Kit::transport(TcpConnector::transport).quick().on_simulated_device());
 conformance!(store_on_a_simulated_device: Kit::store(|| kvrelay_store::open(FOLDER)).quick().on_simulated_device());
 #[cfg(feature = "nixl")]
-conformance!(nixl_and_offload: kit(multi([connector("NixlConnector", json!({})), offloading(256)])).quick());
+conformance!(nixl_and_offload: kit(multi([connector("NixlConnector", json!({})), offloading(256)].map(for_chat))).quick());
 
 /// The cases that inject faults into the transport itself, which a config cannot give the kit.
 fn pass_in_flight(kit: Kit) {

@@ -43,6 +43,7 @@ pub struct CacheSpec {
     identity: CacheIdentity,
     groups: Vec<Group>,
     resume_step: u32,
+    prefix_cache: bool,
 }
 
 impl CacheSpec {
@@ -52,7 +53,7 @@ impl CacheSpec {
     pub fn new(identity: CacheIdentity, groups: impl Into<Vec<Group>>) -> Result<Self> {
         let groups: Vec<_> = groups.into().iter().map(Group::as_declared).collect();
         check_groups(&groups)?;
-        Ok(Self { identity, groups, resume_step: 1 })
+        Ok(Self { identity, groups, resume_step: 1, prefix_cache: false })
     }
 
     /// Declares that the engine can resume a request only at a multiple of `tokens`, so hits are
@@ -70,6 +71,22 @@ impl CacheSpec {
     /// [`resuming_at_multiples_of`](Self::resuming_at_multiples_of).
     pub fn resume_step(&self) -> u32 {
         self.resume_step
+    }
+
+    /// Declares that the engine has a prefix cache, which takes only whole blocks.
+    ///
+    /// A load of just the tokens that a sliding window needs leaves that cache without a hit. With
+    /// this, tiers and prefillers keep up to a few blocks more of each window, and a hit offers them
+    /// to the engine. For example, take blocks of 16 and a window of 45. A request resumes after 699
+    /// tokens with `655..699`, but a later hit on its whole blocks, at 688, needs `640..688`.
+    #[must_use]
+    pub fn with_prefix_cache(self) -> Self {
+        Self { prefix_cache: true, ..self }
+    }
+
+    /// Whether the engine has declared [a prefix cache](Self::with_prefix_cache).
+    pub fn has_prefix_cache(&self) -> bool {
+        self.prefix_cache
     }
 
     /// The model, weights and dtype whose KV this cache holds.

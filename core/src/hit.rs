@@ -100,8 +100,8 @@ impl CacheSpec {
     /// to the last chunk, since earlier chunks are saved under their own keys.
     ///
     /// A prompt of exactly `point` tokens resumes before `point`, so a sliding window or a chunk of
-    /// local attention is kept from further back if those tokens are available. A ring is never
-    /// kept.
+    /// local attention is kept from further back if those tokens are available. So are the tokens
+    /// that a [prefix cache](Self::with_prefix_cache) can use. A ring is never kept.
     pub fn worth_keeping(
         &self,
         id: GroupId,
@@ -114,11 +114,15 @@ impl CacheSpec {
             return None;
         }
         let least = group.kept_at(point, chunk);
-        let earlier = group.needs(self.last_tier_hit(self.longest_hit(point)));
+        let repeated_hit = self.last_tier_hit(self.longest_hit(point));
+        let earlier = group.needs(repeated_hit);
+        // Few prompts end exactly with a chunk, and those do not justify a block more in every chunk.
+        let likely_hit = if point.is_multiple_of(chunk) { point } else { repeated_hit };
         let start = if group.is_recurrent() || (earlier.is_empty() && least.is_empty()) {
             least.start
         } else {
-            earlier.start.clamp(chunk_start(point, chunk), least.start)
+            let first = earlier.start.min(self.before_window(group, likely_hit).start);
+            first.clamp(chunk_start(point, chunk), least.start)
         };
         let kept = available.group(id).within(start..point).next_back()?;
         let latest_start = if least.is_empty() { start } else { least.start };
@@ -137,13 +141,16 @@ impl CacheSpec {
         let has_snapshot = |(id, group): (GroupId, &Group)| {
             group.is_recurrent() && available.group(id).contains(&(point - 1..point))
         };
+        // Otherwise the prompt or the reply may end there too.
+        let goes_on = available.iter().any(|(_, tokens)| tokens.end > point);
         self.sink_ends().any(|end| end == point)
+            && goes_on
             && !point.is_multiple_of(chunk)
             && !self.groups().any(has_snapshot)
     }
 
     /// The last position up to `t` at which the engine can resume without a ring.
-    fn last_tier_hit(&self, t: u32) -> u32 {
+    pub(crate) fn last_tier_hit(&self, t: u32) -> u32 {
         let step = self.groups().try_fold(self.resume_step(), |step, (_, group)| {
             match group.retention() {
                 Retention::Ring(run) => u64::from(step).lcm(&run.into()).try_into().ok(),

@@ -37,6 +37,7 @@ pub mod plan;
 pub mod registry;
 pub mod tier;
 pub mod time;
+mod whole_blocks;
 
 pub use cache::{
     CacheIdentity, CacheSpec, Digests, Dtype, Group, MAX_TOKENS, Retention, SingleGroupProof,

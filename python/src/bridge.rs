@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use kvrelay::connector::{Placeholder, Status};
+use kvrelay::connector::{Capabilities, Placeholder, Status};
 use kvrelay::events::EventOptions;
 use kvrelay::{
     BlockId, BlockTables, CacheSpec, Coverage, ErrorKind, FailurePolicy, FinishReason, GroupId,
@@ -37,6 +37,8 @@ pub(crate) struct Progress {
     name: String,
     /// The generated tokens that the driver has not seen.
     new_tokens: Vec<u32>,
+    /// vLLM's hashes of the blocks that those complete, if cache events need them.
+    new_hashes: Vec<PyBackedBytes>,
     /// The tokens that are final after the step.
     computed: u32,
     tables: Tables,
@@ -68,6 +70,7 @@ pub(crate) struct Bridge {
     pub(crate) unpins: Vec<u32>,
     described: description::Cache,
     cache: CacheSpec,
+    pub(crate) capabilities: Capabilities,
     pub(crate) driver: Scheduler,
 }
 
@@ -87,8 +90,9 @@ impl Bridge {
         );
         let (described, cache) = (first.cache.clone(), first.cache.spec()?);
         let stack = Stack::from_json(config, &cache)?;
-        let mut builder =
-            Scheduler::builder(&stack, &cache).default_failure_policy(FailurePolicy::Fail);
+        let mut builder = Scheduler::builder(&stack, &cache)
+            .default_failure_policy(FailurePolicy::Fail)
+            .accept_hits_up_to_stop();
         // vLLM takes bad blocks only from a cache of one group.
         if cache.single_group().is_ok() {
             builder = builder.accept_short_loads();
@@ -105,6 +109,7 @@ impl Bridge {
             refusal: None,
             pins: Vec::new(),
             unpins: Vec::new(),
+            capabilities: stack.connector().capabilities(),
             described,
             cache,
         })
@@ -150,23 +155,34 @@ impl Bridge {
 
     /// The tokens that connectors have beyond vLLM's own `local` ones, once they have answered.
     /// A request that must not run gets no answer, and leaves a [`refusal`](Self::refusal).
+    ///
+    /// With `may_reach_stop`, a prefill that stops early may get a hit of all its tokens.
     pub(crate) fn lookup(
         &mut self,
         name: &str,
         new_tokens: &[u32],
         local: u32,
         may_load: bool,
+        may_reach_stop: bool,
     ) -> Result<Option<u32>> {
         // A forced reset preempts between steps, so this may be the first that we hear of it.
         self.preempt(name)?;
         let request = find(&self.requests, name)?;
+        // vLLM has ended such a request itself, unless it was told to recompute every failed load.
+        if let Phase::Failed(reason) = self.driver.phase(request)? {
+            self.refusal = Some(reason.to_string());
+            return Ok(None);
+        }
         self.driver.append_tokens(request, new_tokens)?;
         let held = local_coverage(&self.cache, local);
         let hit = match may_load {
             true => self.driver.lookup(request, &held)?,
             false => Some(self.driver.local_hit(request, &held)?),
         };
-        let Some(hit) = hit else { return Ok(None) };
+        let Some(mut hit) = hit else { return Ok(None) };
+        if !may_reach_stop && request.resumes_at() == Some(request.stop_at()) {
+            hit = hit.at_most(self.cache.longest_hit(request.stop_at()));
+        }
         if let Some(reason) = self.driver.refusal(request, &hit)? {
             self.refusal = Some(reason.to_string());
             return Ok(None);
@@ -174,6 +190,24 @@ impl Bridge {
         let external = hit.tokens().saturating_sub(local);
         self.hits.insert(name.to_owned(), (local, hit));
         Ok(Some(external))
+    }
+
+    /// For each window that a load of `external` tokens of the last lookup could fill from further
+    /// back: its group, and the place of the first block that would be whole.
+    pub(crate) fn first_whole_blocks(&mut self, name: &str, external: u32) -> BTreeMap<u32, u32> {
+        let Some((name, (local, hit))) = self.hits.remove_entry(name) else {
+            return BTreeMap::new();
+        };
+        let hit = hit.at_most(local + external);
+        let earlier = hit.for_prefix_cache();
+        let places = earlier.iter().filter_map(|(id, tokens)| {
+            let group = self.cache.group(id)?;
+            let is_next_to_window = tokens.end == group.needs(hit.tokens()).start;
+            is_next_to_window.then(|| (id.get(), tokens.start / group.block_size()))
+        });
+        let places = places.collect();
+        self.hits.insert(name, (local, hit));
+        places
     }
 
     /// Starts to load `external` tokens of the last lookup, and returns them by connector. vLLM
@@ -287,6 +321,7 @@ impl Bridge {
     fn append_tokens(&mut self, progress: &Progress) -> Result<Option<u32>> {
         let request = find(&self.requests, &progress.name)?;
         self.driver.append_tokens(request, &progress.new_tokens)?;
+        self.driver.append_block_hashes(request, &progress.new_hashes)?;
         let Phase::Running(tokens) = self.driver.phase(request)? else { return Ok(None) };
         Ok(Some(tokens))
     }

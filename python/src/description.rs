@@ -58,6 +58,7 @@ impl Cache {
         let groups = self.groups.iter().map(|group| group.build(self.num_blocks));
         CacheSpec::new(self.identity(|_| true), Vec::from_iter(groups))?
             .resuming_at_multiples_of(self.resume_step)
+            .map(CacheSpec::with_prefix_cache)
     }
 }
 

@@ -115,8 +115,19 @@ impl Scheduler {
         new_tokens: Vec<u32>,
         local: u32,
         may_load: bool,
+        may_reach_stop: bool,
     ) -> PyResult<Option<u32>> {
-        self.bridge.with(py, |bridge| bridge.lookup(name, &new_tokens, local, may_load))
+        self.bridge
+            .with(py, |bridge| bridge.lookup(name, &new_tokens, local, may_load, may_reach_stop))
+    }
+
+    fn first_whole_blocks(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        external: u32,
+    ) -> PyResult<BTreeMap<u32, u32>> {
+        self.bridge.with(py, |bridge| Ok(bridge.first_whole_blocks(name, external)))
     }
 
     fn admit(
@@ -202,6 +213,21 @@ impl Scheduler {
 
     fn frees_expected(&self) -> PyResult<bool> {
         self.bridge.peek(|bridge| bridge.driver.frees_expected())
+    }
+
+    fn give_up_decoder_leases(&self, py: Python<'_>, blocks: usize) -> PyResult<()> {
+        self.bridge.with(py, |bridge| {
+            bridge.driver.give_up_decoder_leases(blocks);
+            Ok(())
+        })
+    }
+
+    fn reply_chunk(&self) -> PyResult<Option<u32>> {
+        self.bridge.peek(|bridge| bridge.capabilities.reply_chunk())
+    }
+
+    fn hands_back(&self) -> PyResult<bool> {
+        self.bridge.peek(|bridge| bridge.capabilities.decoder_lease().is_some())
     }
 
     fn close(&self, py: Python<'_>) {

@@ -20,8 +20,8 @@ def offload(**extra):
     return connector("OffloadingConnector", **{"cpu_bytes_to_use": 5e7, "block_size": 64} | extra)
 
 
-def store(path):
-    return connector("StoreConnector", url=str(path), block_size=64)
+def store(path, **extra):
+    return connector("StoreConnector", **{"url": str(path), "block_size": 64} | extra)
 
 
 def producer(kind="TcpConnector", **extra):

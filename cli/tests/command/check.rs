@@ -155,7 +155,7 @@ fn a_published_model_moves_the_bytes_of_vllms_cache_in_a_check_and_in_a_run() {
     let scenario = json!({
         "model": "config.json",
         "prefill": {"tp": 2, "kv_transfer_config": stack},
-        "decode": {"kv_transfer_config": stack},
+        "decode": {"prefix_caching": false, "kv_transfer_config": stack},
         "workload": {"requests": [{"prompt_tokens": 1001}]},
     });
     for (config, bytes) in published_models() {

@@ -3,6 +3,7 @@
 mod bad_input;
 mod check;
 mod churn;
+mod conversations;
 mod discovery;
 mod faults;
 mod harness;

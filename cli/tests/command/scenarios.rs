@@ -112,7 +112,8 @@ fn mla_crosses_once_and_every_rank_lets_go() {
 
 #[test]
 fn mixed_pages() {
-    let four_layers = 749 / 4 * 584 + 749 / 128 * 584 + 749 / 4 * 132 + 127 * 584;
+    // A later local hit at 512 needs the window's blocks from 256 on.
+    let four_layers = 749 / 4 * 584 + 749 / 128 * 584 + 749 / 4 * 132 + (749 - 256) * 584;
     assert_handoff("mixed-pages", 1498, 2, 2 * 4 * four_layers);
 }
 
@@ -120,13 +121,16 @@ fn mixed_pages() {
 fn everything_differs() {
     // Each of the decoder's six tensor-parallel ranks has a copy of the one group's B and C.
     let state = state_bytes(24 * 16 + 6 * 2 * 32, 24 * 16 * 32);
-    let three_layers = (199 + 999) * kv_bytes(12, 32) + state;
+    // The window starts at 800, in a block that starts at 768.
+    let three_layers = (999 - 768 + 999) * kv_bytes(12, 32) + state;
     assert_handoff("everything-differs", 2997, 3, 3 * 3 * three_layers);
 }
 
 #[test]
 fn window_edges() {
-    assert_handoff("window-edges", 1192, 5, (1192 + 5 * 127) * kv_bytes(4, 16));
+    // Each window comes with the 128 tokens before the end of the prompt's whole blocks of 32.
+    let windows: u64 = [142, 158, 254, 255, 383].map(|tokens| 128 + tokens % 32).iter().sum();
+    assert_handoff("window-edges", 1192, 5, (1192 + windows) * kv_bytes(4, 16));
 }
 
 #[test]
@@ -188,7 +192,7 @@ fn a_person_gets_the_same_figures_as_a_table() {
         "prefill decode prompt tokens 1,197 1,197 local compute 1,197 5",
         "external KV transfer 0 1,192 TcpConnector 0 1,192",
         "5 completed, 0 aborted, 0 failed",
-        "467,712 verified, 0 wrong",
+        "503,808 verified, 0 wrong",
     ] {
         assert!(words.contains(row), "{row}: {}", outcome.text());
     }

@@ -3,6 +3,7 @@
 //!
 //! `KVRELAY_PAIRS` sets how many each test draws, and `KVRELAY_FIRST_SEED` where it starts.
 
+mod conversations;
 mod draw;
 mod hits;
 mod layers;
@@ -17,7 +18,7 @@ use kvrelay_handoff as _;
 use kvrelay_nixl as _;
 use kvrelay_offload as _;
 use kvrelay_store as _;
-use kvrelay_testing::{Launcher, Scenario, check, run};
+use kvrelay_testing::{Launcher, RunReport, Scenario, check, run};
 use serde_json::{Value, json};
 
 const LONGEST_PROMPT: u32 = 400;
@@ -80,7 +81,7 @@ impl Case {
     }
 
     /// Runs `scenario`, and expects its decoder to compute `computed` prompt tokens.
-    fn expect(&self, scenario: &Value, computed: RangeInclusive<u32>) {
+    fn expect(&self, scenario: &Value, computed: RangeInclusive<u32>) -> RunReport {
         let report = run(
             &parse(self.seed, scenario),
             &Launcher::threads(Registry::linked().unwrap()),
@@ -107,6 +108,7 @@ impl Case {
             "{}",
             context()
         );
+        report
     }
 
     /// Enough for several steps with drafts, if the model has a drafter.

@@ -108,6 +108,7 @@ impl<B: BlockManager> Relay<B> {
             return Ok(Admission::Failed(error));
         }
         if !self.blocks.allocate(id, self.scheduler.tokens(request)?, &hit) {
+            self.scheduler.give_up_decoder_leases(1);
             return Ok(Admission::NoRoom);
         }
         let resume = hit.tokens();
@@ -240,8 +241,8 @@ impl<B: BlockManager> Relay<B> {
         &self.scheduler
     }
 
-    /// The scheduler, for [`reject`](Scheduler::reject), [`drain`](Scheduler::drain), [`reset`](Scheduler::reset)
-    /// and cache events. Leave steps, and the calls for a request, to the relay.
+    /// The scheduler, for [`reject`](Scheduler::reject), [`drain`](Scheduler::drain), [`reset`](Scheduler::reset),
+    /// [`give_up_decoder_leases`](Scheduler::give_up_decoder_leases) and cache events. Leave steps, and the calls for a request, to the relay.
     pub fn scheduler_mut(&mut self) -> &mut Scheduler {
         &mut self.scheduler
     }

@@ -49,12 +49,14 @@ pub(super) struct ActiveLoad {
     /// The jobs that have succeeded. Their connectors hear of them only with the verdict.
     delivered: Vec<(Assignment, Memo)>,
     failure: Option<Failure>,
+    /// Some job reads what a decoder kept of the previous turn.
+    reads_previous_turn: bool,
     /// When the load times out. `None` once it has its verdict.
     pub(super) deadline: Option<Instant>,
 }
 
 impl ActiveLoad {
-    /// Pins `pieces`, which are the blocks under [`Hit::missing`], and starts the jobs.
+    /// Pins `pieces`, which are the blocks to load, and starts the jobs.
     pub(super) fn start(
         id: LoadId,
         hit: Hit,
@@ -67,14 +69,14 @@ impl ActiveLoad {
         // If a connector had yet to answer the lookup, it may have all that a short load would
         // lack, so a new attempt is better.
         let may_be_short = engine_accepts_short && !hit.skipped_a_lookup;
-        let missing = hit.missing();
+        let missing = coverage_of(&pieces).collect();
         let mut load = Self {
             id,
             request: request.view.id(),
             request_name: request.view.name().to_owned(),
             tokens: hit.tokens(),
             local_tokens: hit.local_tokens(),
-            from_prefix_cache: hit.shared(),
+            from_prefix_cache: hit.shared_blocks(),
             shortest: may_be_short.then(|| request.media.first_computable_token()),
             hold: shared.holds.acquire(&pieces),
             pieces,
@@ -82,6 +84,7 @@ impl ActiveLoad {
             jobs: BTreeMap::new(),
             delivered: Vec::new(),
             failure: None,
+            reads_previous_turn: false,
             deadline: Some(shared.deadline(shared.settings.load_timeout)),
         };
         load.start_jobs(missing, request, shared);
@@ -128,6 +131,7 @@ impl ActiveLoad {
                 }
                 let (offer, connectors) = (&self.offers[index], &mut shared.connectors);
                 let source = offer.source;
+                self.reads_previous_turn |= offer.least_gain.is_some();
                 match connectors.root.start_load(&request.view, &offer.load(&coverage)) {
                     Ok(task) => {
                         wanted.subtract(&coverage);
@@ -316,9 +320,12 @@ impl ActiveLoad {
             failed = self.failure.is_some().then(|| self.describe_failure(resume, &shared.cache));
             let delivered = self.delivered.iter().map(|(job, _)| (job.source, &job.coverage));
             match resume {
-                Some(at) => {
-                    request.resume(at, self.local_tokens, &Vec::from_iter(delivered), shared)
-                }
+                Some(at) => request.resume(
+                    at,
+                    (self.local_tokens, &self.from_prefix_cache),
+                    &Vec::from_iter(delivered),
+                    shared,
+                ),
                 None => request.load_failed(),
             }
         }
@@ -337,7 +344,11 @@ impl ActiveLoad {
             }
             Some(Failure::Fault(error)) => error,
         };
-        let policy = shared.failure_policy();
+        let policy = if self.reads_previous_turn {
+            FailurePolicy::Recompute
+        } else {
+            shared.failure_policy()
+        };
         // The engine computes on in the same blocks, so no job may still be writing to them.
         if let Some(shortest) = self.shortest
             && !self.has_jobs()

@@ -42,6 +42,11 @@ impl Snapshot {
         Self { group, block, position }
     }
 
+    /// The number of tokens after which the state was taken.
+    pub fn position(&self) -> u32 {
+        self.position
+    }
+
     /// The snapshot as a piece, if it is of a recurrent group and lies within `computed` tokens.
     pub(super) fn piece(&self, cache: &CacheSpec, computed: u32) -> Result<Piece> {
         let Self { group: id, block, position } = *self;
@@ -78,6 +83,14 @@ impl BlockFinder<'_> {
             }
         }
         Ok(pieces)
+    }
+
+    /// The end of `tokens` for which the engine's table has blocks without a gap.
+    pub(super) fn end_with_blocks(&self, id: GroupId, tokens: Range<u32>) -> Range<u32> {
+        let Some(group) = self.cache.group(id) else { return tokens };
+        let gap = group.table_span(&tokens).rfind(|place| self.tables.block(id, *place).is_none());
+        gap.map_or(tokens.start, |place| ((place + 1) * group.block_size()).min(tokens.end))
+            ..tokens.end
     }
 
     fn piece(&self, id: GroupId, tokens: Range<u32>) -> Result<Piece> {

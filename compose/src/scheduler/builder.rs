@@ -20,6 +20,7 @@ pub struct SchedulerBuilder<'a> {
     pub(crate) stack: &'a Stack,
     pub(crate) cache: &'a CacheSpec,
     short_loads: bool,
+    hits_up_to_stop: bool,
     default_policy: FailurePolicy,
     events: Option<EventOptions>,
 }
@@ -31,6 +32,7 @@ impl Scheduler {
             stack,
             cache,
             short_loads: false,
+            hits_up_to_stop: false,
             default_policy: FailurePolicy::Recompute,
             events: None,
         }
@@ -42,6 +44,17 @@ impl SchedulerBuilder<'_> {
     /// there. The cache must be one full-attention group. By default such a load fails.
     pub fn accept_short_loads(mut self) -> Self {
         self.short_loads = true;
+        self
+    }
+
+    /// The engine can hand off a request that has nothing left to compute. A prefiller with recurrent
+    /// state [stops early](crate::Request::stop_at), and that is where a tier has the state when the
+    /// same prompt comes again. By default a hit ends before the stop, and so misses that state.
+    ///
+    /// After such a hit, call `computed` with the hit's length as for any first step. Give the state
+    /// as a snapshot there, or leave it untouched and give it to `request_finished`.
+    pub fn accept_hits_up_to_stop(mut self) -> Self {
+        self.hits_up_to_stop = true;
         self
     }
 
@@ -63,7 +76,7 @@ impl SchedulerBuilder<'_> {
     /// Every metric is registered with the `metrics` recorder that is in place now, whether global
     /// or local to this thread. The scheduler keeps using that recorder.
     pub fn build(self, hellos: Vec<Hello>) -> Result<Scheduler> {
-        let Self { stack, cache, short_loads, default_policy, events } = self;
+        let Self { stack, cache, short_loads, hits_up_to_stop, default_policy, events } = self;
         if short_loads {
             cache
                 .single_group()
@@ -83,6 +96,7 @@ impl SchedulerBuilder<'_> {
             cache: cache.clone(),
             settings,
             clock: stack.clock.clone(),
+            accepts_hits_up_to_stop: hits_up_to_stop,
             draining: false,
         };
         let hands_off = stack.root.connector.capabilities().lease().is_some();

@@ -94,8 +94,8 @@ impl Scheduler {
     /// instead of our keys. Without events, this does nothing.
     ///
     /// Give the prompt's hashes before the first [`lookup`](Self::lookup): once a request has any
-    /// hash, its blocks without one get no event. The built-in tiers keep prompts only, and need no
-    /// more. A [`rewind`](Self::rewind) drops the hashes that depend on the dropped tokens.
+    /// hash, its blocks without one get no event. Tiers that keep replies also need the hashes of
+    /// generated blocks, before `computed`. A [`rewind`](Self::rewind) drops the hashes that depend on the dropped tokens.
     pub fn append_block_hashes(
         &mut self,
         request: &Request,
@@ -217,6 +217,9 @@ impl Scheduler {
 
     /// Ends a request, in whatever phase. `states` are its running recurrent states, which are
     /// final now. Put the returned pins on, then free the request's blocks as usual.
+    ///
+    /// With a drafter, [append](Self::append_tokens) the last sampled token first: the key of the
+    /// reply's end covers that token.
     pub fn request_finished(
         &mut self,
         request: Request,
@@ -270,7 +273,7 @@ impl Scheduler {
         self.catch_up();
         let messages = self.shared.connectors.links.take_messages();
         for lease in messages.ended_leases {
-            self.saves.end_lease(lease, &mut self.shared);
+            self.saves.leases.end(lease, &mut self.shared);
         }
         Step {
             messages: messages.for_workers,
@@ -315,10 +318,21 @@ impl Scheduler {
     }
 
     /// Whether pins are due to come off soon, so that an engine short of blocks can wait instead
-    /// of preempting. A save counts for its first `save_wait_s`. Loads and leases never count,
-    /// because they last as long as a peer likes.
+    /// of preempting. A save counts for its first `save_wait_s`. A load or a lease lasts as long as
+    /// a peer likes, and so counts only if it is a decoder lease that has been ended.
     pub fn frees_expected(&self) -> bool {
-        self.shared.holds.has_unpins() || self.saves.has_recent_save(&self.shared)
+        self.shared.holds.has_unpins()
+            || self.saves.has_recent_save(&self.shared)
+            || self.saves.leases.frees_expected()
+    }
+
+    /// Says that the engine lacks `blocks` blocks. Call this whenever an allocation fails, before
+    /// [`frees_expected`](Self::frees_expected).
+    ///
+    /// With `bidirectional_kv_xfer`, a decoder keeps finished requests pinned for their conversations'
+    /// next turns. This ends the oldest of those leases, until as many pins are on their way off.
+    pub fn give_up_decoder_leases(&mut self, blocks: usize) {
+        self.saves.leases.give_up(blocks, &mut self.shared);
     }
 
     /// Calls `waker` when a connector has something for an idle engine. `waker` is called from any
@@ -332,7 +346,7 @@ impl Scheduler {
     /// lookup is pending has a deadline of its own, `lookup_timeout_s`.
     pub fn next_deadline(&self) -> Option<Instant> {
         let deadlines =
-            [self.loads.next_deadline(), self.saves.next_deadline(), self.drain_deadline];
+            [self.loads.next_deadline(), self.saves.leases.next_deadline(), self.drain_deadline];
         deadlines.into_iter().flatten().min()
     }
 
@@ -345,7 +359,9 @@ impl Scheduler {
                     let request = self.requests.get_mut(job.request);
                     self.loads.job_ended(load, job, request, shared);
                 }
-                Purpose::Save | Purpose::Lease => self.saves.job_ended(job, shared),
+                Purpose::Save | Purpose::Lease | Purpose::DecoderLease => {
+                    self.saves.job_ended(job, shared)
+                }
             },
             Some(JobEvent::Quarantined { job, load, request, failure }) => {
                 self.loads.quarantine(
@@ -372,7 +388,7 @@ impl Scheduler {
             && due <= self.now()
         {
             self.loads.handle_timeout(due, &mut self.requests, &mut self.shared);
-            self.saves.handle_timeout(due, &mut self.shared);
+            self.saves.leases.handle_timeout(due, &mut self.shared);
             if self.drain_deadline == Some(due) {
                 self.drain_deadline = None;
                 self.stop_all_jobs("the engine is draining");
@@ -476,6 +492,7 @@ impl Scheduler {
     /// drivers all the same, and the memory that the transfer writes to then stays allocated.
     pub fn drain(&mut self, within: Duration) {
         self.shared.draining = true;
+        self.give_up_decoder_leases(usize::MAX);
         self.drain_deadline = Some(self.shared.deadline(within));
     }
 
@@ -490,6 +507,7 @@ impl Scheduler {
         Stats {
             saves_dropped: self.shared.connectors.saves_dropped(),
             pins: self.shared.holds.pinned(),
+            decoder_lease_pins: self.saves.leases.decoder_pins(),
             jobs_in_quarantine: self.shared.jobs.quarantined_jobs(),
             ..self.shared.metrics.stats()
         }

@@ -49,11 +49,50 @@ impl Hit {
         shared
     }
 
+    /// All the tokens of the cached blocks under [`shared`](Self::shared).
+    pub(super) fn shared_blocks(&self) -> Coverage {
+        let shared = self.shared();
+        let blocks = shared.iter().filter_map(|(id, tokens)| {
+            let group = self.cache.group(id)?;
+            let size = if group.is_recurrent() { 1 } else { group.block_size() };
+            Some((id, tokens.start / size * size..tokens.end))
+        });
+        blocks.collect()
+    }
+
     /// The tokens that connectors are to load. The engine must allocate fresh blocks for them.
     pub fn missing(&self) -> Coverage {
         let mut missing = self.cache.needs(self.tokens);
         missing.subtract(&driver::usable_local(&self.cache, &self.local, self.tokens));
         missing
+    }
+
+    /// Tokens just before a sliding window that connectors can load too, so that the engine's
+    /// [prefix cache](CacheSpec::with_prefix_cache) later hits on the request's whole blocks. They
+    /// start at the start of a block, and the last of them may share a block with the window.
+    ///
+    /// They are loaded as far back as the request's tables have blocks, which must be fresh ones.
+    pub fn for_prefix_cache(&self) -> Coverage {
+        if !self.cache.has_prefix_cache() || self.missing().is_empty() {
+            return Coverage::new();
+        }
+        let offers: Vec<_> = self.offers.iter().map(|offer| &offer.coverage).collect();
+        driver::for_prefix_cache(&self.cache, self.tokens, &self.local, &offers)
+    }
+
+    /// Drops the offers of a conversation's previous turn that lengthen the hit by too little.
+    pub(super) fn without_small_gains(mut self) -> Self {
+        let Some(least) = self.offers.iter().filter_map(|offer| offer.least_gain).min() else {
+            return self;
+        };
+        let others = self.offers.iter().filter(|offer| offer.least_gain.is_none());
+        let others: Vec<_> = others.map(|offer| &offer.coverage).collect();
+        let without = hit::resume_point(&self.cache, &self.local, &others, self.tokens);
+        if self.tokens - without < least.max(1) {
+            self.offers.retain(|offer| offer.least_gain.is_none());
+            self.tokens = without;
+        }
+        self
     }
 
     /// The hit's tokens by source, if no load fails. `name` gives a connector's name.

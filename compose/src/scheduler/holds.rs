@@ -77,6 +77,12 @@ impl SubAssign for PoolShare {
 #[must_use]
 pub(super) struct Hold(Vec<Pin>);
 
+impl Hold {
+    pub(super) fn pins(&self) -> usize {
+        self.0.len()
+    }
+}
+
 pub(super) fn pins_of(pieces: &[Piece]) -> impl Iterator<Item = Pin> {
     pieces
         .iter()

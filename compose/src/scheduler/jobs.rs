@@ -25,6 +25,8 @@ pub(super) enum Purpose {
     Zero(LoadId),
     Save,
     Lease,
+    /// A lease with which a decoder keeps a finished request for the next turn.
+    DecoderLease,
 }
 
 impl Purpose {
@@ -33,14 +35,14 @@ impl Purpose {
             Self::Load(_) => Some(Transfer::Load),
             Self::Zero(_) => None,
             Self::Save => Some(Transfer::Save),
-            Self::Lease => Some(Transfer::Lease),
+            Self::Lease | Self::DecoderLease => Some(Transfer::Lease),
         }
     }
 
     fn operation(self) -> Operation {
         match self {
             Self::Load(_) | Self::Zero(_) => Operation::Load,
-            Self::Save | Self::Lease => Operation::Save,
+            Self::Save | Self::Lease | Self::DecoderLease => Operation::Save,
         }
     }
 }
@@ -127,6 +129,8 @@ struct RunningJob {
     source: SourceId,
     request: RequestId,
     memo: Memo,
+    /// The step that carries the job.
+    sent_in: StepId,
     ranks: Vec<OnRank>,
     /// The first one that a rank reported.
     failure: Option<Failure>,
@@ -185,6 +189,7 @@ impl Jobs {
             source,
             request,
             memo,
+            sent_in: self.next_step.id,
             ranks: vec![OnRank::Running; self.ranks],
             failure: None,
             bytes: 0,
@@ -361,8 +366,16 @@ impl Jobs {
     }
 
     /// Whether a rank still owes a report. A job that only sits in quarantine owes none.
+    ///
+    /// Nor does a decoder lease that stands, once it has surely started. For that the ranks must have
+    /// ended its step, which some do only as the next step begins.
     pub(super) fn awaits_reports(&self) -> bool {
-        self.running.values().any(|job| job.ranks.contains(&OnRank::Running))
+        let is_idle = |job: &RunningJob| {
+            matches!(job.purpose, Purpose::DecoderLease)
+                && !job.asked_to_stop
+                && self.next_step.id.0 > job.sent_in.0 + 1
+        };
+        self.running.values().any(|job| !is_idle(job) && job.ranks.contains(&OnRank::Running))
     }
 
     pub(super) fn has_unsent(&self) -> bool {

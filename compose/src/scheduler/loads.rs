@@ -48,9 +48,13 @@ impl Loads {
         );
         request.media.check_setting()?;
         let finder = BlockFinder { cache: &shared.cache, known: [&[], &[]], tables };
-        let pieces = finder.pieces(&hit.missing())?;
+        let mut wanted = hit.missing();
+        for (group, tokens) in hit.for_prefix_cache().iter() {
+            wanted.insert(group, finder.end_with_blocks(group, tokens));
+        }
+        let pieces = finder.pieces(&wanted)?;
         if pieces.is_empty() {
-            request.resume(hit.tokens(), hit.tokens(), &[], shared);
+            request.resume(hit.tokens(), (hit.tokens(), &hit.shared_blocks()), &[], shared);
             return Ok(None);
         }
         self.last_id += 1;

@@ -19,7 +19,7 @@ pub(super) fn lookup(
     let longest = hit.tokens;
     let answer = ask_connectors(local, longest, request, shared);
     hit.offers = answer.offers;
-    let mut hit = hit.at_most(longest);
+    let mut hit = hit.at_most(longest).without_small_gains();
 
     let can_grow = longest - hit.tokens >= shared.cache.resume_step();
     let is_provisional = hit.offers.iter().any(|offer| offer.provisional);
@@ -55,6 +55,7 @@ fn longest_possible_hit(local: &Coverage, request: &RequestState, shared: &Share
         "request {id} has started; preempt it before another lookup"
     );
     let tokens = match request.handoff {
+        Some(point) if shared.accepts_hits_up_to_stop && point.stop == point.resume => point.stop,
         // After a longer hit, the start of the window that the decoder needs would be missing.
         Some(point) => shared.cache.longest_hit(point.stop).min(point.resume),
         None => shared.cache.longest_hit(request.len()),

@@ -30,6 +30,7 @@ mod driver;
 mod hit;
 mod holds;
 mod jobs;
+mod leases;
 mod limits;
 mod loads;
 mod lookup;

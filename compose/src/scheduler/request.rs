@@ -130,8 +130,9 @@ impl RequestState {
             && *theirs != view.placeholders()
         {
             // Connectors may have started lookups with the request's own keys.
-            let answer =
-                connectors.root.request_finished(&view, &driver::finish(&Coverage::new(), None));
+            let answer = connectors
+                .root
+                .request_finished(&view, &driver::finish(&Coverage::new(), None, None));
             let saves = FinishAnswer::new(connectors.root.source, answer).saves;
             connectors.drop_saves(view.id(), saves, "the request has computed nothing");
             view = view.with_placeholders(new_id(), theirs).into();
@@ -173,12 +174,12 @@ impl RequestState {
         self.failure = None;
     }
 
-    /// Lets the request compute from `tokens`, after a load or with nothing to load. `loaded` is
-    /// what each connector delivered.
+    /// Lets the request compute from `tokens`, after a load or with nothing to load. `cached` is
+    /// what it shares of the engine's own cache, and `loaded` is what each connector delivered.
     pub(super) fn resume(
         &mut self,
         tokens: u32,
-        local_tokens: u32,
+        (local_tokens, cached): (u32, &Coverage),
         loaded: &[(SourceId, &Coverage)],
         shared: &Shared,
     ) {
@@ -193,6 +194,19 @@ impl RequestState {
         attempt.final_after = shared.jobs.step_id();
         // A loaded recurrent state is about to be advanced in place, so it is not final.
         attempt.filled = shared.cache.needs(tokens);
+        if shared.cache.has_prefix_cache() {
+            // The block in which a window starts may be whole: a cached one, or one that was loaded.
+            let blocks = shared.cache.groups().map(|(id, group)| {
+                let start = group.needs(tokens).start;
+                (id, start / group.block_size() * group.block_size()..start)
+            });
+            for (id, before_window) in blocks {
+                let mut sources = loaded.iter().map(|(_, coverage)| *coverage).chain([cached]);
+                if sources.any(|source| source.group(id).contains(&before_window)) {
+                    attempt.filled.insert(id, before_window);
+                }
+            }
+        }
         for (id, _) in shared.cache.groups().filter(|(_, group)| group.is_recurrent()) {
             attempt.filled.remove(id, 0..tokens);
         }
@@ -213,7 +227,7 @@ impl RequestState {
             "{tokens} tokens are declared loaded, and must be from the {local_tokens} local ones to the request's {len}"
         );
         self.media.check_setting()?;
-        self.resume(tokens, local_tokens, &[], shared);
+        self.resume(tokens, (local_tokens, &Coverage::new()), &[], shared);
         Ok(())
     }
 

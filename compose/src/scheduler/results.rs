@@ -81,7 +81,8 @@ pub enum FinishReason {
 pub struct FinishedRequest {
     /// The blocks that saves and leases still have to read.
     pub pins: Pins,
-    /// What to return to the router, after a prefill that is handed off.
+    /// What to return to the router, after a prefill that is handed off, or from a decoder that keeps
+    /// the request for the next turn.
     pub kv_transfer_params: Option<TransferParams>,
     /// Where the prompt's KV came from. `None` if the request never ran.
     pub usage: Option<Usage>,

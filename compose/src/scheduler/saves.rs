@@ -1,9 +1,8 @@
 //! Saves and leases: the jobs that read a request's KV once it is final.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Instant;
 
-use foldhash::HashMap;
 use kvrelay_core::connector::{JobResult, SchedulerConnector};
 use kvrelay_core::driver::{self, FinishAnswer, SourcedSave};
 use kvrelay_core::job::Piece;
@@ -12,10 +11,15 @@ use kvrelay_core::{Coverage, Result, Retention, TransferParams, ensure, error};
 use super::blocks::{BlockFinder, BlockTables, Snapshot, coverage_of};
 use super::holds::{Hold, PoolShare};
 use super::jobs::{EndedJob, NewJob, Purpose};
+use super::leases::Leases;
 use super::request::RequestState;
 use super::results::FinishReason;
 use super::shared::Shared;
 use crate::messages::{JobId, JobKind};
+
+/// The largest share of the pool that a prefill pins for blocks that only help the decoder's prefix
+/// cache. The engine has not counted on those pins, and a small pool would stall on them.
+const MOST_FOR_PREFIX_CACHE: f64 = 0.125;
 
 /// What can be read of a request during one call of the engine.
 struct Readable<'a> {
@@ -37,7 +41,21 @@ impl<'a> Readable<'a> {
     ) -> Self {
         let mut coverage = request.attempt.filled.clone();
         for (id, group) in shared.cache.groups() {
-            coverage.remove(id, group.sinks(position).end..group.needs(position).start);
+            let (size, mut first) = (group.block_size(), group.needs(position).start);
+            if shared.cache.has_prefix_cache() {
+                first = first / size * size;
+            }
+            // An engine may report only some decoding steps, and has then freed more of a window
+            // since `position`. In a prefill, a missing block is the engine's mistake.
+            let slides = !group.is_recurrent() && group.retention() != Retention::Full;
+            while slides
+                && request.attempt.position > request.view.prompt_len()
+                && first < request.attempt.position
+                && tables.block(id, first / size).is_none()
+            {
+                first = (first / size + 1) * size;
+            }
+            coverage.remove(id, group.sinks(position).end..first);
         }
         coverage.extend(coverage_of(&snapshots));
         coverage.extend(coverage_of(&request.attempt.kept_for_handoff));
@@ -60,18 +78,10 @@ struct RunningSave {
     began: Instant,
 }
 
-struct RunningLease {
-    hold: Hold,
-    id: u64,
-    deadline: Instant,
-}
-
 #[derive(Default)]
 pub(super) struct Saves {
     saves: BTreeMap<JobId, RunningSave>,
-    leases: HashMap<JobId, RunningLease>,
-    job_of_lease: HashMap<u64, JobId>,
-    lease_deadlines: BTreeSet<(Instant, JobId)>,
+    pub(super) leases: Leases,
 }
 
 impl Saves {
@@ -154,11 +164,18 @@ impl Saves {
                 && shared.accepts_jobs()
                 && readable.coverage.covers(&shared.cache.needs(*resume))
         });
+        let ran_to_its_end = reason == FinishReason::Completed
+            && shared.accepts_jobs()
+            && !readable.coverage.is_empty();
+        let end = ran_to_its_end.then(|| {
+            let step = shared.cache.resume_step();
+            request.attempt.position.min(request.view.tokens_with_keys()) / step * step
+        });
         // A lease needs the whole prompt, whatever the request's `max_offload_tokens`.
         let savable = request.limits.savable(&readable.coverage);
         let available = if handoff.is_some() { &readable.coverage } else { &*savable };
         let root = &mut shared.connectors.root;
-        let answer = root.request_finished(&request.view, &driver::finish(available, handoff));
+        let answer = root.request_finished(&request.view, &driver::finish(available, handoff, end));
         let FinishAnswer { saves, params } = FinishAnswer::new(root.source, answer);
         self.start_all(saves, &readable, request, shared);
         if reason == FinishReason::Completed && params.is_empty() {
@@ -217,7 +234,11 @@ impl Saves {
         };
         let Some(hold) = hold else { return Some(save) };
         let job = NewJob {
-            purpose: if save.lease.is_some() { Purpose::Lease } else { Purpose::Save },
+            purpose: match save.lease {
+                Some(terms) if terms.on_decoder => Purpose::DecoderLease,
+                Some(_) => Purpose::Lease,
+                None => Purpose::Save,
+            },
             kind: JobKind::Save { sealed: readable.sealed },
             source: save.source,
             request: request.view.id(),
@@ -228,10 +249,7 @@ impl Saves {
         };
         let job = shared.jobs.start(job, &shared.metrics);
         if let Some(lease) = save.lease {
-            let deadline = shared.deadline(lease.longest_life);
-            self.leases.insert(job, RunningLease { hold, id: lease.id, deadline });
-            self.job_of_lease.insert(lease.id, job);
-            self.lease_deadlines.insert((deadline, job));
+            self.leases.add(job, save.source, lease, hold, shared);
         } else {
             self.saves.insert(job, RunningSave { hold, began: shared.clock.now() });
         }
@@ -242,34 +260,10 @@ impl Saves {
     pub(super) fn job_ended(&mut self, job: EndedJob, shared: &mut Shared) {
         if let Some(save) = self.saves.remove(&job.id) {
             shared.holds.release_save(&shared.cache, save.hold);
-        } else if let Some(lease) = self.leases.remove(&job.id) {
-            self.job_of_lease.remove(&lease.id);
-            self.lease_deadlines.remove(&(lease.deadline, job.id));
-            shared.holds.release(lease.hold);
         }
+        self.leases.job_ended(job.id, shared);
         let result = job.failure.map_or(JobResult::Done, |failure| failure.job_result());
         shared.connectors.job_ended(job.source, job.request, result, job.memo);
-    }
-
-    /// Stops the job of a lease that its connector has ended.
-    pub(super) fn end_lease(&self, lease: u64, shared: &mut Shared) {
-        if let Some(job) = self.job_of_lease.get(&lease) {
-            shared.jobs.stop(*job);
-        }
-    }
-
-    pub(super) fn next_deadline(&self) -> Option<Instant> {
-        self.lease_deadlines.first().map(|(deadline, _)| *deadline)
-    }
-
-    /// Stops the leases that have reached their longest life by `now`.
-    pub(super) fn handle_timeout(&mut self, now: Instant, shared: &mut Shared) {
-        while let Some(&(deadline, job)) = self.lease_deadlines.first()
-            && deadline <= now
-        {
-            self.lease_deadlines.pop_first();
-            shared.jobs.stop(job);
-        }
     }
 
     /// Whether a running save began less than `save_wait_s` ago.
@@ -314,8 +308,13 @@ fn check_save(
 /// more before the prompt's end, and the prefiller frees some of those blocks before it finishes.
 fn keep_for_handoff(readable: &Readable<'_>, request: &mut RequestState, shared: &mut Shared) {
     let Some(point) = request.handoff else { return };
+    let mut needs = shared.cache.needs(point.resume);
+    let earlier = driver::for_any_decoder(&shared.cache, point.resume);
+    if PoolShare::of(&shared.cache, &earlier) <= PoolShare::fraction(MOST_FOR_PREFIX_CACHE) {
+        needs.extend(earlier.iter());
+    }
     let mut wanted = Coverage::new();
-    for (id, needed) in shared.cache.needs(point.resume).iter() {
+    for (id, needed) in needs.iter() {
         if shared.cache.group(id).is_some_and(|group| group.retention() != Retention::Full) {
             wanted.extend(readable.coverage.group(id).within(needed).map(|tokens| (id, tokens)));
         }

@@ -19,6 +19,8 @@ pub(super) struct Shared {
     pub(super) cache: CacheSpec,
     pub(super) settings: Settings,
     pub(super) clock: Clock,
+    /// See [`SchedulerBuilder::accept_hits_up_to_stop`](crate::SchedulerBuilder::accept_hits_up_to_stop).
+    pub(super) accepts_hits_up_to_stop: bool,
     /// Set from `drain` until `resume`.
     pub(super) draining: bool,
 }

@@ -107,6 +107,9 @@ pub struct Stats {
     pub last_refusal: Option<Error>,
     /// Pins that are on now.
     pub pins: u64,
+    /// Those of them that keep finished requests for their conversations' next turns.
+    #[serde(default)]
+    pub decoder_lease_pins: u64,
     /// Jobs that keep blocks pinned now after their loads have failed, because a device may still
     /// be writing.
     pub jobs_in_quarantine: u64,

@@ -31,6 +31,13 @@ pub struct HandoffConfig {
     /// How long a lease lasts at most, however often it is renewed. By default 600, or
     /// kv_lease_duration if that is more.
     kv_lease_max_duration: Option<Seconds>,
+    /// A decoder keeps each finished request's KV, and the prefiller of the conversation's next turn
+    /// reads it. Set it on both.
+    bidirectional_kv_xfer: bool,
+    /// How long a decoder keeps that KV, unless it needs the blocks sooner.
+    decoder_kv_blocks_ttl: Seconds,
+    /// A prefiller reads that KV only if it would otherwise compute at least so many more tokens.
+    kv_recompute_threshold: Bounded<0, { 1 << 30 }>,
     /// How long to wait for each answer from a peer.
     peer_timeout_s: Seconds,
     /// How long the connections and copy plans of an unused peer are kept. With 0 or less, they are
@@ -64,6 +71,9 @@ impl Default for HandoffConfig {
         Self {
             kv_lease_duration: Seconds::of_millis::<30_000>(),
             kv_lease_max_duration: None,
+            bidirectional_kv_xfer: false,
+            decoder_kv_blocks_ttl: Seconds::of_millis::<480_000>(),
+            kv_recompute_threshold: Bounded::of::<64>(),
             peer_timeout_s: Seconds::of_millis::<10_000>(),
             engine_ttl: ENGINE_TTL_S,
             bind_host: None,
@@ -86,6 +96,9 @@ pub(crate) struct HandoffSettings {
     pub(crate) role: Role,
     pub(crate) lease_duration: Duration,
     pub(crate) max_lease_duration: Duration,
+    pub(crate) bidirectional: bool,
+    pub(crate) decoder_lease_duration: Duration,
+    pub(crate) recompute_threshold: u32,
     pub(crate) peer_timeout: Duration,
     pub(crate) peer_ttl: Duration,
     /// How long a silent peer counts as alive. This is `peer_ttl`, unless `engine_ttl` turns that
@@ -105,6 +118,11 @@ pub(crate) struct HandoffSettings {
 }
 
 impl HandoffSettings {
+    /// Whether the engine may grant leases, so that its ranks must listen.
+    pub(crate) fn grants_leases(&self) -> bool {
+        self.role != Role::Consumer || self.bidirectional
+    }
+
     pub(crate) fn rank_port(&self, rank: RankId) -> Result<u16> {
         let port = self.first_rank_port.map_or(0, |first| first + u64::from(rank.get()));
         u16::try_from(port).map_err(|_| {
@@ -195,6 +213,9 @@ impl HandoffSettings {
             role,
             lease_duration: lease,
             max_lease_duration,
+            bidirectional: config.bidirectional_kv_xfer,
+            decoder_lease_duration: config.decoder_kv_blocks_ttl.get(),
+            recompute_threshold: config.kv_recompute_threshold.get_u32(),
             peer_timeout: config.peer_timeout_s.get(),
             peer_ttl: peer_ttl(config.engine_ttl),
             max_silence: peer_ttl(if config.engine_ttl > 0.0 {

@@ -4,7 +4,9 @@
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use kvrelay_core::connector::{Placeholder, RequestView};
-use kvrelay_core::{Digests, Key, Result, TransferParams, ensure, error};
+use kvrelay_core::{
+    CacheSpec, Coverage, Digests, Key, Result, Retention, TransferParams, ensure, error,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::config::HandoffSettings;
@@ -19,6 +21,8 @@ const MAX_HANDLES: usize = 64;
 /// The most bytes of media placeholders in one handle. That is about 160 of vLLM's images, and
 /// three such handles fit the field.
 const MAX_PLACEHOLDER_BYTES: usize = 15 << 10;
+/// The most [`Extent::shorter`] prefixes that are compared with a prompt.
+const MAX_SHORTER: usize = 34;
 
 /// Names a lease, and the prefiller that granted it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,20 +57,57 @@ pub(crate) struct Handle {
     pub(crate) placeholders: Option<Vec<Placeholder>>,
     #[serde(skip)]
     pub(crate) digests: Digests,
+    /// Encoded as a third value.
+    #[serde(skip)]
+    pub(crate) extent: Extent,
+}
+
+/// What a lease holds beyond the KV for resuming after the handle's `tokens`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Extent {
+    /// The first leased token of each kind of sliding window, if that is before the window. The
+    /// reader's prefix cache can use those tokens.
+    pub(crate) windows: Vec<(Retention, u32)>,
+    /// Shorter prefixes after which a request can resume too, longest first, each with its key. The
+    /// next turn may have changed the end of a decoder's reply.
+    pub(crate) shorter: Vec<(u32, Key)>,
 }
 
 impl Handle {
     /// Encodes the handle as `v<wire version>.<body and tag in base64>`.
     pub(crate) fn sign(&self, settings: &HandoffSettings) -> String {
         let mut body = encode(self);
-        if self.placeholders.is_some() || !self.digests.is_empty() {
+        let has_extent = self.extent != Extent::default();
+        if self.placeholders.is_some() || !self.digests.is_empty() || has_extent {
             let placeholders = self
                 .placeholders
                 .as_deref()
                 .map(|list| if encode(list).len() <= MAX_PLACEHOLDER_BYTES { list } else { &[] });
             body.extend(encode(&(placeholders, &self.digests)));
         }
+        if has_extent {
+            body.extend(encode(&self.extent));
+        }
         Self::sign_body(body, settings)
+    }
+
+    /// What a request can load from the lease into `cache`.
+    pub(crate) fn coverage(&self, cache: &CacheSpec) -> Coverage {
+        let mut coverage = cache.needs(self.tokens);
+        for (id, group) in cache.groups().filter(|(_, group)| !group.is_recurrent()) {
+            let window = self.extent.windows.iter().find(|(rule, _)| *rule == group.retention());
+            coverage.extend(window.map(|(_, first)| (id, *first..self.tokens)));
+        }
+        coverage
+    }
+
+    /// The handle for the longest of the lease's prefixes that `request` starts with, if there is one.
+    pub(crate) fn cut_to(&self, request: &RequestView) -> Option<Self> {
+        let shorter = self.extent.shorter.iter().take(MAX_SHORTER).copied();
+        let mut prefixes = [(self.tokens, self.prefix)].into_iter().chain(shorter);
+        let (tokens, prefix) =
+            prefixes.find(|(tokens, key)| request.key_without_digests(*tokens) == Some(*key))?;
+        Some(Self { tokens, prefix, ..self.clone() })
     }
 
     /// Whether `request` starts with the prompt that this handle was made for.
@@ -191,6 +232,9 @@ impl Handle {
         if !decoder.get_ref().is_empty() {
             (handle.placeholders, handle.digests) = Deserialize::deserialize(&mut decoder)?;
         }
+        if !decoder.get_ref().is_empty() {
+            handle.extent = Extent::deserialize(&mut decoder)?;
+        }
         Ok(handle)
     }
 }
@@ -235,6 +279,7 @@ mod tests {
             identity: key,
             placeholders: None,
             digests: Digests::default(),
+            extent: Extent::default(),
         }
     }
 
@@ -273,6 +318,19 @@ mod tests {
         let signed = URL_SAFE_NO_PAD.decode(&with(2).sign(&settings)["v1.".len()..]).unwrap();
         let body = &signed[..signed.len() - TAG_BYTES];
         assert_eq!(limits::decode::<Handle>(body).unwrap(), plain);
+    }
+
+    #[test]
+    fn the_extent_follows_them_too() {
+        let settings = resolve("{}", &[]).unwrap();
+        let plain = handle("first", "127.0.0.1:1");
+        let extent =
+            Extent { windows: vec![(Retention::Window(8), 16)], shorter: vec![(30, plain.prefix)] };
+        let extended = Handle { extent, ..plain.clone() };
+        assert_eq!(find(&extended.sign(&settings), &settings), Ok(extended.clone()));
+
+        let signed = URL_SAFE_NO_PAD.decode(&extended.sign(&settings)["v1.".len()..]).unwrap();
+        assert_eq!(limits::decode::<Handle>(&signed[..signed.len() - TAG_BYTES]).unwrap(), plain);
     }
 
     #[test]

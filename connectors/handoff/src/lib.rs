@@ -11,12 +11,17 @@
 //!    might otherwise have been reused for another request, and
 //! 4. releases its claim, so that the prefiller can free the blocks.
 //!
+//! With `bidirectional_kv_xfer`, the same steps also run the other way. A decoder keeps a finished
+//! request under a *decoder lease*, and the prefiller of the conversation's next turn reads it. The
+//! modules `prefill` and `decode` are named for the usual direction.
+//!
 //! To add a network, implement [`Transport`] and pass it to [`HandoffConnector::new`].
 
 mod blocking;
 mod config;
 mod decode;
 mod fallback;
+mod grant;
 mod handle;
 mod metrics;
 mod prefill;
@@ -85,10 +90,17 @@ impl Connector for HandoffConnector {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities::default()
+        let forward = Capabilities::default()
             .hands_off(self.settings.lease_duration, self.settings.max_lease_duration)
             .context_parallel()
-            .chunks_sinks_and_rings()
+            .chunks_sinks_and_rings();
+        match self.settings.bidirectional {
+            true => forward.hands_back(
+                self.settings.decoder_lease_duration,
+                self.settings.recompute_threshold,
+            ),
+            false => forward,
+        }
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

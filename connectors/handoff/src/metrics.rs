@@ -2,7 +2,7 @@
 
 use kvrelay_core::connector::{Link, Metric};
 
-const COUNTERS: [(&str, Metric); 5] = [
+const COUNTERS: [(&str, Metric); 9] = [
     (
         "leases_granted",
         Metric::new("kvrelay_leases_granted_total", "Leases that a prefiller granted."),
@@ -10,6 +10,34 @@ const COUNTERS: [(&str, Metric); 5] = [
     (
         "leases_expired",
         Metric::new("kvrelay_leases_expired_total", "Leases that no decoder released in time."),
+    ),
+    (
+        "decoder_leases_granted",
+        Metric::new(
+            "kvrelay_decoder_leases_granted_total",
+            "Finished requests that a decoder kept for the next turn.",
+        ),
+    ),
+    (
+        "decoder_leases_expired",
+        Metric::new(
+            "kvrelay_decoder_leases_expired_total",
+            "Decoder leases that no prefiller had read within decoder_kv_blocks_ttl.",
+        ),
+    ),
+    (
+        "decoder_leases_given_up",
+        Metric::new(
+            "kvrelay_decoder_leases_given_up_total",
+            "Decoder leases that ended early, because the decoder needed the blocks or drained.",
+        ),
+    ),
+    (
+        "decoder_leases_missed",
+        Metric::new(
+            "kvrelay_decoder_leases_missed_total",
+            "Prefills that came with a decoder's handle, and could not read its lease.",
+        ),
     ),
     (
         "claims_renewed",

@@ -1,4 +1,5 @@
-//! The scheduler connector. On a prefiller it grants leases, and on a decoder it claims them.
+//! The scheduler connector. A prefiller grants leases and a decoder claims them. With
+//! `bidirectional_kv_xfer`, each also does the other, for a conversation's next turn.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,8 +17,9 @@ use crate::config::HandoffSettings;
 use crate::decode::{
     ClaimState, LeaseClaim, PeerChecker, PullPayload, SpareLeases, wrong_prompt_error,
 };
+use crate::grant::{Direction, Grant};
 use crate::handle::{Handle, LeaseRef};
-use crate::prefill::{ClientCall, LeaseServer};
+use crate::prefill::{ClientCall, LeasePurpose, LeaseServer};
 use crate::secret::Nonce;
 use crate::wire::{Address, EngineDescription, Listener, RankDescription};
 
@@ -27,6 +29,14 @@ struct Incarnation {
     identity: Key,
     peer_checker: Arc<PeerChecker>,
     _watch: Background,
+}
+
+/// What a request has of the leases that its `kv_transfer_params` name.
+struct Claims {
+    direction: Direction,
+    /// This connector's claim, or the reason why it has none.
+    own: Result<LeaseClaim>,
+    spares: SpareLeases,
 }
 
 pub(crate) struct HandoffScheduler {
@@ -44,9 +54,7 @@ pub(crate) struct HandoffScheduler {
     /// sees an engine whose ranks are not ready.
     listener: Option<Listener>,
     current: Option<Incarnation>,
-    /// For each request that asked for a remote prefill: its claim or the reason why it has none,
-    /// and the other leases that it came with.
-    claims: HashMap<RequestId, (Result<LeaseClaim>, SpareLeases)>,
+    claims: HashMap<RequestId, Claims>,
     newest_request: RequestId,
     background: Vec<Background>,
 }
@@ -135,19 +143,64 @@ impl HandoffScheduler {
             });
         let spares =
             |handles| SpareLeases::new(handles, self.settings.clone(), self.runtime.clone());
-        let entry = if for_a_sibling {
+        let (own, spares) = if for_a_sibling {
             let reason = handle.as_ref().err().cloned().unwrap_or_else(wrong_prompt_error);
             others.extend(handle);
             (Err(reason), spares(others).for_a_sibling())
         } else {
             let (peer_checker, link) = (peer_checker.clone(), self.link.clone());
             let start = |handle| {
-                LeaseClaim::start(handle, request, *identity, peer_checker, &self.runtime, link)
+                LeaseClaim::start(
+                    (handle, Direction::ToDecoder),
+                    request,
+                    *identity,
+                    peer_checker,
+                    &self.runtime,
+                    link,
+                )
             };
             (handle.and_then(start), spares(others))
         };
-        self.claims.insert(request.id(), entry);
+        self.claims.insert(request.id(), Claims { direction: Direction::ToDecoder, own, spares });
         prefilled
+    }
+
+    /// Claims the lease with which a decoder has kept the previous turn of the request's conversation.
+    ///
+    /// A handle for other tokens is left alone, since it may be another conversation's, and its
+    /// decoder frees the blocks when it needs them.
+    fn claim_previous_turn(&mut self, request: &RequestView) {
+        let Some(Incarnation { identity, peer_checker, .. }) = &self.current else { return };
+        let (handle, others) = Handle::find(request.params(), &self.name, &self.settings);
+        let own = handle.and_then(|handle| {
+            let handle = handle.cut_to(request).ok_or_else(wrong_prompt_error)?;
+            let (peer_checker, link) = (peer_checker.clone(), self.link.clone());
+            LeaseClaim::start(
+                (handle, Direction::ToNextTurn),
+                request,
+                *identity,
+                peer_checker,
+                &self.runtime,
+                link,
+            )
+        });
+        let others = others.iter().filter_map(|handle| handle.cut_to(request)).collect();
+        let spares = SpareLeases::new(others, self.settings.clone(), self.runtime.clone());
+        self.claims.insert(request.id(), Claims { direction: Direction::ToNextTurn, own, spares });
+    }
+
+    /// Releases the request's leases. A decoder lease that it could not read is counted, because the
+    /// request's output is right all the same.
+    fn release(&mut self, request: RequestId) {
+        let Some(Claims { direction: Direction::ToNextTurn, own, .. }) =
+            self.claims.remove(&request)
+        else {
+            return;
+        };
+        if let Err(reason) | Ok(ClaimState::Lost(reason)) = own.map(|claim| claim.state()) {
+            self.link.count("decoder_leases_missed", 1);
+            kvrelay_core::warn_limited!(%request, %reason, "a prefill got no KV from the previous turn's decoder");
+        }
     }
 
     /// Whether another request may yet claim `handle`, which does not match `request`.
@@ -157,27 +210,50 @@ impl HandoffScheduler {
     /// request, which vLLM passes with the prompt `[0]`. Its whole call was rejected, so only a
     /// claim that this engine has already sent has to be waited for.
     fn may_have_a_sibling(&self, request: &RequestView, handle: &Handle) -> bool {
-        let mut claims = self.claims.values().filter_map(|(claim, _)| claim.as_ref().ok());
+        let mut claims = self.claims.values().filter_map(|claims| claims.own.as_ref().ok());
         request.tokens() != [0] || claims.any(|claim| claim.handle.lease == handle.lease)
     }
 
-    fn offer(&self, claim: &LeaseClaim) -> Result<Lookup> {
+    fn offer(&self, claim: &LeaseClaim, direction: Direction) -> Result<Lookup> {
         let offer =
-            Offer::new(self.lease_server.description()?.layout.spec().needs(claim.handle.tokens))
-                .of_remote_prefill();
-        match claim.state() {
-            ClaimState::Valid => Ok(offer.into()),
-            ClaimState::Unchecked => Ok(offer.provisional().into()),
-            ClaimState::IdentityDiffers => Ok(Lookup::pending()),
-            ClaimState::Lost(reason) => Err(reason),
+            Offer::new(claim.handle.coverage(self.lease_server.description()?.layout.spec()));
+        match (claim.state(), direction) {
+            (ClaimState::Lost(reason), _) => Err(reason),
+            (ClaimState::Valid, Direction::ToDecoder) => Ok(offer.of_remote_prefill().into()),
+            (ClaimState::Unchecked, Direction::ToDecoder) => {
+                Ok(offer.of_remote_prefill().provisional().into())
+            }
+            (ClaimState::Valid, Direction::ToNextTurn) => {
+                Ok(offer.of_previous_turn(self.settings.recompute_threshold).into())
+            }
+            (ClaimState::Unchecked | ClaimState::IdentityDiffers, _) => Ok(Lookup::pending()),
         }
     }
 
-    fn grant(&self, request: &RequestView, tokens: u32) -> Result<FinishActions> {
+    /// The lease that a finished request is to get, if any.
+    fn plan_grant(&self, request: &RequestView, finish: &FinishInfo<'_>) -> Result<Option<Grant>> {
+        let HandoffSettings { role, bidirectional, .. } = *self.settings;
+        let was_prefilled = || request.params().flag(TransferParams::DO_REMOTE_PREFILL) == Ok(true);
+        let (direction, tokens) = match (finish.handoff(), finish.end()) {
+            (Some(tokens), _) if role != Role::Consumer => (Direction::ToDecoder, tokens),
+            (None, Some(end))
+                if bidirectional && role != Role::Producer && end > 0 && was_prefilled() =>
+            {
+                (Direction::ToNextTurn, end)
+            }
+            _ => return Ok(None),
+        };
+        let description = self.lease_server.description()?;
+        let (cache, available) = (description.layout.spec(), finish.available());
+        let is_available = available.covers(&cache.needs(tokens));
+        is_available.then(|| Grant::new(direction, request, tokens, available, cache)).transpose()
+    }
+
+    fn grant(&self, request: &RequestView, grant: Grant) -> Result<FinishActions> {
         let (description, lease) = (self.lease_server.description()?, Nonce::random()?);
-        let prefix = request
-            .key_without_digests(tokens)
-            .ok_or_else(|| error!(Misuse, "the request has no key at token {tokens}"))?;
+        let prefixes = grant.prefixes();
+        let Grant { direction, coverage, tokens, prefix, extent } = grant;
+        let to_decoder = direction == Direction::ToDecoder;
         let handle = Handle {
             transport: self.settings.transport.to_owned(),
             connector: self.name.clone(),
@@ -190,27 +266,33 @@ impl HandoffScheduler {
             prefix,
             identity: self.current()?.identity,
             digests: request.digests().clone(),
-            placeholders: Some(request.placeholders()).filter(|list| !list.is_empty()),
+            placeholders: Some(request.placeholders())
+                .filter(|list| to_decoder && !list.is_empty()),
+            extent,
         };
         let params = TransferParams::default()
-            .with_flag(TransferParams::DO_REMOTE_PREFILL, true)
-            .with_flag(TransferParams::DO_REMOTE_DECODE, false)
+            .with_flag(TransferParams::DO_REMOTE_PREFILL, to_decoder)
+            .with_flag(TransferParams::DO_REMOTE_DECODE, !to_decoder)
             .with_text("remote_engine_id", &self.engine_id)
             .with_text("remote_request_id", request.name())
             .with_text("remote_host", &self.address.host)
             .with_number("remote_port", self.address.port.into())
             .with_text(TransferParams::HANDLES, handle.sign(&self.settings));
-        let needs = description.layout.spec().needs(tokens);
-        let (save, hold) = self.link.lease(
-            needs,
-            Task::new(&(lease, prefix)).with_memo(lease),
-            self.settings.max_lease_duration,
-        );
-        let call = match request.params().text(TransferParams::CALL) {
-            Ok(Some(name)) => ClientCall::Named(name.to_owned()),
-            _ => ClientCall::Unnamed { prefix, requests: request.id()..=self.newest_request },
+        let task = Task::new(&(lease, &prefixes)).with_memo(lease);
+        let longest = self.settings.max_lease_duration;
+        let (save, hold, purpose) = if to_decoder {
+            let call = match request.params().text(TransferParams::CALL) {
+                Ok(Some(name)) => ClientCall::Named(name.to_owned()),
+                _ => ClientCall::Unnamed { prefix, requests: request.id()..=self.newest_request },
+            };
+            let (save, hold) = self.link.lease(coverage, task, longest);
+            (save, hold, LeasePurpose::Handoff(call))
+        } else {
+            let ttl = self.settings.decoder_lease_duration;
+            let (save, hold) = self.link.decoder_lease(coverage, task, ttl + longest);
+            (save, hold, LeasePurpose::NextTurn { ttl })
         };
-        self.lease_server.grant(lease, prefix, call, hold);
+        self.lease_server.grant(lease, prefixes, purpose, hold);
         Ok(FinishActions::default().with_save(save).with_params(params))
     }
 }
@@ -233,6 +315,11 @@ impl SchedulerConnector for HandoffScheduler {
         let mut intent = Intent::default();
         if asks(TransferParams::DO_REMOTE_DECODE) && self.settings.role != Role::Consumer {
             intent = Intent::hand_off();
+            let has_handle = request.params().text(TransferParams::HANDLES) != Ok(None);
+            if self.settings.bidirectional && has_handle && !asks(TransferParams::DO_REMOTE_PREFILL)
+            {
+                self.claim_previous_turn(request);
+            }
         }
         if asks(TransferParams::DO_REMOTE_PREFILL)
             && self.settings.role != Role::Producer
@@ -244,7 +331,9 @@ impl SchedulerConnector for HandoffScheduler {
     }
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
-        let Some((claim, _)) = self.claims.get(&request.id()) else { return Lookup::miss() };
+        let Some(Claims { direction, own: claim, .. }) = self.claims.get(&request.id()) else {
+            return Lookup::miss();
+        };
         // A rewind or a reset may have changed the prefix since the claim was made.
         let outdated = |claim: &LeaseClaim| {
             matches!(claim.state(), ClaimState::Valid | ClaimState::Unchecked)
@@ -255,14 +344,14 @@ impl SchedulerConnector for HandoffScheduler {
                 Incompatible,
                 "the prompt or the weights have changed since the prefill"
             )),
-            Ok(claim) => self.offer(claim),
+            Ok(claim) => self.offer(claim, *direction),
             Err(reason) => Err(reason.clone()),
         };
         answer.unwrap_or_else(|reason| Lookup::miss_because(reason.in_connector(&self.name)))
     }
 
     fn start_load(&mut self, request: &RequestView, _: &Load<'_>) -> Result<Task> {
-        let claim = self.claims.get(&request.id()).and_then(|(claim, _)| claim.as_ref().ok());
+        let claim = self.claims.get(&request.id()).and_then(|claims| claims.own.as_ref().ok());
         let claim = claim.ok_or_else(|| error!(Misuse, "the request has no claim on a lease"))?;
         let prefix = request
             .key_without_digests(claim.handle.tokens)
@@ -277,8 +366,8 @@ impl SchedulerConnector for HandoffScheduler {
     fn computed(&mut self, request: &RequestView, _: &Progress<'_>) -> Vec<Save> {
         // The request has started computing, so release its leases. A lease that a sibling may
         // claim is kept until this request finishes.
-        if self.claims.get(&request.id()).is_some_and(|(_, spares)| !spares.are_for_a_sibling()) {
-            self.claims.remove(&request.id());
+        if self.claims.get(&request.id()).is_some_and(|claims| !claims.spares.are_for_a_sibling()) {
+            self.release(request.id());
         }
         Vec::new()
     }
@@ -288,11 +377,11 @@ impl SchedulerConnector for HandoffScheduler {
         request: &RequestView,
         finish: &FinishInfo<'_>,
     ) -> FinishActions {
-        self.claims.remove(&request.id());
-        let Some(tokens) = finish.handoff().filter(|_| self.settings.role != Role::Consumer) else {
-            return FinishActions::default();
-        };
-        self.grant(request, tokens)
+        self.release(request.id());
+        self.plan_grant(request, finish)
+            .and_then(|grant| {
+                grant.map_or(Ok(FinishActions::default()), |grant| self.grant(request, grant))
+            })
             .inspect_err(|error| kvrelay_core::warn_limited!(%error, "no lease could be granted"))
             .unwrap_or_default()
     }
@@ -306,8 +395,8 @@ impl SchedulerConnector for HandoffScheduler {
             // Keep the spare leases, since another connector may take the load over with one of
             // them.
             (None, JobResult::Failed(error)) => {
-                if let Some((claim, _)) = self.claims.get_mut(&outcome.request()) {
-                    *claim = Err(error.clone());
+                if let Some(claims) = self.claims.get_mut(&outcome.request()) {
+                    claims.own = Err(error.clone());
                 }
             }
             (None, _) => {

@@ -1,12 +1,11 @@
-//! The worker connector, one for each rank. On a prefiller it serves leased blocks to decoders, and
-//! on a decoder it runs the loads.
+//! The worker connector, one for each rank. It serves the engine's leased blocks to peers, and runs
+//! the engine's loads.
 
 use std::sync::Arc;
 
 use kvrelay_core::connector::{Background, Runtime, WorkerConnector, WorkerContext};
 use kvrelay_core::job::{LoadJob, SaveJob};
 use kvrelay_core::memory::Pools;
-use kvrelay_core::registry::Role;
 use kvrelay_core::{Clock, Payload, RankId, Result, SourceId, error};
 use tracing::Instrument;
 
@@ -21,8 +20,8 @@ pub(crate) struct HandoffWorker {
     runtime: Runtime,
     clock: Clock,
     rank_server: Arc<RankServer>,
-    /// The address that this rank listens on, and the task that serves it. An engine that only
-    /// decodes has neither.
+    /// The address that this rank listens on, and the task that serves it. An engine that grants
+    /// no leases has neither.
     server: Option<(Address, Background)>,
     /// The puller, and its task that drops idle peers. They exist once the memory is attached.
     puller: Option<(Arc<Puller>, Background)>,
@@ -33,7 +32,7 @@ impl HandoffWorker {
         let (settings, runtime) = (&connector.settings, context.runtime()?);
         let rank_server = Arc::new(RankServer::new(settings.peer_timeout));
         let mut server = None;
-        if settings.role != Role::Consumer {
+        if settings.grants_leases() {
             let listener = Listener::bind(settings, settings.rank_port(context.rank())?)?;
             server = Some((
                 listener.address.clone(),

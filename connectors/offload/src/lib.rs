@@ -40,6 +40,13 @@ pub struct OffloadConfig {
     /// What leaves a full tier. `kvrelay connectors` lists the names.
     #[serde(default = "default_policy")]
     eviction_policy: String,
+    /// With false, the tier also keeps generated tokens, and the exact ends of prompts and replies.
+    #[serde(default = "prompt_only")]
+    offload_prompt_only: bool,
+}
+
+fn prompt_only() -> bool {
+    true
 }
 
 fn default_policy() -> String {
@@ -57,6 +64,7 @@ pub struct OffloadingConnector {
     budget: u64,
     chunk: u32,
     policy: Policy,
+    replies: bool,
 }
 
 impl OffloadingConnector {
@@ -71,15 +79,23 @@ impl OffloadingConnector {
             budget: bytes.get(),
             chunk: default_chunk().get_u32(),
             policy: Policy::default(),
+            replies: false,
         })
     }
 
-    /// Keeps prompts in chunks of `tokens`. Tokens after the last whole chunk are kept only up to
-    /// a snapshot of recurrent state.
+    /// Keeps prompts in chunks of `tokens`. Without [replies](Self::with_replies), tokens after the
+    /// last whole chunk are kept only up to a snapshot of recurrent state.
     pub fn with_chunks_of(self, tokens: u32) -> Result<Self> {
         let tokens =
             ChunkTokens::new(tokens.into()).map_err(|error| error.context("block_size"))?;
         Ok(Self { chunk: tokens.get_u32(), ..self })
+    }
+
+    /// Also keeps generated tokens, and the exact ends of prompts and replies, as
+    /// `"offload_prompt_only": false` does.
+    #[must_use]
+    pub fn with_replies(self) -> Self {
+        Self { replies: true, ..self }
     }
 
     /// Evicts by `policy`, which need not be registered.
@@ -104,6 +120,7 @@ impl FromConfig for OffloadingConnector {
             budget: config.cpu_bytes_to_use.get(),
             chunk: config.block_size.get_u32(),
             policy,
+            replies: !config.offload_prompt_only,
         })
     }
 }
@@ -114,11 +131,12 @@ impl Connector for OffloadingConnector {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities::default()
+        let prompts = Capabilities::default()
             .keeps_chunks_of(self.chunk)
             .within_bytes(self.budget)
             .context_parallel()
-            .chunks_sinks_and_rings()
+            .chunks_sinks_and_rings();
+        if self.replies { prompts.keeps_replies() } else { prompts }
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {

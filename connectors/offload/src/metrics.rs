@@ -3,7 +3,12 @@
 use kvrelay_core::connector::{Gauge, Link, Metric};
 
 /// Each counter, with its metric's name and help.
-const COUNTERS: [(&str, &str, &str); 2] = [
+const COUNTERS: [(&str, &str, &str); 3] = [
+    (
+        "tails_replaced",
+        "kvrelay_tails_replaced_total",
+        "Entries for the end of a prompt or a reply that a tier deleted after a later turn.",
+    ),
     (
         "evictions",
         "kvrelay_evictions_total",

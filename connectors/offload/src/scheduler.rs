@@ -21,8 +21,9 @@ pub(crate) struct OffloadScheduler {
 
 impl OffloadScheduler {
     pub(crate) fn new(connector: &OffloadingConnector, context: &SchedulerContext) -> Self {
-        let OffloadingConnector { budget, chunk, policy } = *connector;
+        let OffloadingConnector { budget, chunk, policy, replies } = *connector;
         let tier = TierScheduler::new(context, Medium::Cpu, chunk, budget)
+            .with_replies(replies)
             .with_budget_key("cpu_bytes_to_use")
             .with_usage_gauge(metrics::export(&context.link(), budget))
             .with_eviction(PolicyOrder::new(policy, budget));

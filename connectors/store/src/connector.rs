@@ -8,6 +8,7 @@ use kvrelay_core::connector::{
     Capabilities, Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
 };
 use kvrelay_core::registry::{FromConfig, Registration, Role};
+use kvrelay_core::tier::SaveRule;
 use kvrelay_core::{Result, ensure};
 use serde::Deserialize;
 
@@ -60,6 +61,14 @@ pub struct StoreConfig {
     /// With cache events, the most entries that it keeps track of.
     #[serde(default = "Entries::of::<ANNOUNCED_ENTRIES>")]
     max_announced_entries: Entries,
+    /// With false, the engine also keeps and looks for generated tokens, and the exact ends of prompts
+    /// and replies.
+    #[serde(default = "prompt_only")]
+    offload_prompt_only: bool,
+}
+
+fn prompt_only() -> bool {
+    true
 }
 
 fn known_location<'de, D: serde::Deserializer<'de>>(url: D) -> Result<Location, D::Error> {
@@ -83,6 +92,7 @@ enum StoreSource {
 pub struct StoreConnector {
     source: StoreSource,
     chunk: u32,
+    replies: bool,
     io_timeout: Duration,
     retry_after: Duration,
     batch_bytes: u64,
@@ -107,6 +117,13 @@ impl StoreConnector {
         Ok(Self { chunk: tokens.get_u32(), ..self })
     }
 
+    /// Also keeps generated tokens, and the exact ends of prompts and replies, as
+    /// `"offload_prompt_only": false` does.
+    #[must_use]
+    pub fn with_replies(self) -> Self {
+        Self { replies: true, ..self }
+    }
+
     /// Gives up on a call to the store after `timeout`, instead of 10 seconds.
     pub fn with_io_timeout(self, timeout: Duration) -> Result<Self> {
         let timeout = Seconds::try_from(timeout.as_secs_f64())
@@ -118,6 +135,7 @@ impl StoreConnector {
         Self {
             source,
             chunk: CHUNK as u32,
+            replies: false,
             io_timeout: Duration::from_millis(IO_TIMEOUT_MS),
             retry_after: Duration::from_millis(RETRY_AFTER_MS),
             batch_bytes: BATCH_BYTES,
@@ -158,6 +176,7 @@ impl FromConfig for StoreConnector {
         Ok(Self {
             source,
             chunk: config.block_size.get_u32(),
+            replies: !config.offload_prompt_only,
             io_timeout: config.io_timeout_s.get(),
             retry_after: config.retry_after_s.get(),
             batch_bytes: config.batch_bytes.get(),
@@ -176,6 +195,7 @@ impl Connector for StoreConnector {
             .shares_chunks_of(self.chunk)
             .context_parallel()
             .chunks_sinks_and_rings();
+        let shared = if self.replies { shared.keeps_replies() } else { shared };
         if let StoreSource::Capped(_, bytes) = self.source {
             shared.within_bytes(bytes)
         } else {
@@ -187,7 +207,7 @@ impl Connector for StoreConnector {
         let client = self.client(Evictions::default())?;
         Ok(Box::new(StoreScheduler::new(
             client,
-            self.chunk,
+            SaveRule::new(self.chunk).with_replies(self.replies),
             self.announced_entries as usize,
             context,
         )?))

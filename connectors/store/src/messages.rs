@@ -34,8 +34,17 @@ pub(crate) struct LoadOrder {
     pub(crate) wanted: Vec<(GroupId, Range<u32>)>,
 }
 
-/// An entry to write, unless the store has it undamaged. A save's payload is a list of them.
-/// A save with an empty list is a probe: it only shows whether every rank can read the store.
+/// The payload of a save's job.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum SavePayload {
+    Write(Vec<SaveOrder>),
+    /// The names of the objects of tails that a later turn has replaced.
+    Delete(Vec<[u8; 32]>),
+    /// The job only shows whether every rank can read the store.
+    Probe,
+}
+
+/// An entry to write, unless the store has it undamaged.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct SaveOrder {
     pub(crate) class: usize,
@@ -43,6 +52,6 @@ pub(crate) struct SaveOrder {
     /// The entry that the lookup found under the same head, if an engine with other ranks wrote it
     /// and so split it into objects differently.
     pub(crate) existing: Option<Entry>,
-    /// The names of its marks, if it is a snapshot.
+    /// The names of its marks, if it is a snapshot or a tail.
     pub(crate) marks: Vec<[u8; 32]>,
 }

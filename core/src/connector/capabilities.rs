@@ -1,6 +1,11 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
+use num_integer::Integer;
+
+/// Sums and multiples of a lease's duration must not overflow.
+const LONGEST_TIME: Duration = Duration::from_secs(1 << 28);
+
 /// What a connector promises. The conformance kit holds it to each promise, and skips the cases
 /// for those that it does not make. The default promises no hits. It says only that the connector
 /// serves hybrid models, and that whatever it moves between unlike engines is right.
@@ -9,7 +14,10 @@ use std::time::Duration;
 pub struct Capabilities {
     chunk: Option<u32>,
     shared_chunk: Option<u32>,
+    reply_chunk: Option<u32>,
     budget: Option<u64>,
+    shared_replies: bool,
+    decoder_lease: Option<(Duration, u32)>,
     lease: Option<(Duration, Duration)>,
     fixed_geometry: bool,
     single_group: bool,
@@ -30,6 +38,13 @@ impl Capabilities {
         Self { shared_chunk: Some(tokens.max(1)), ..self.keeps_chunks_of(tokens) }
     }
 
+    /// Promises that the connector also keeps generated tokens, and the exact ends of each prompt and
+    /// reply. Declare the connector's [chunks](Self::keeps_chunks_of) first: if it shares those, it
+    /// promises to share replies too.
+    pub fn keeps_replies(self) -> Self {
+        Self { reply_chunk: self.chunk, shared_replies: self.shared_chunk.is_some(), ..self }
+    }
+
     /// Promises that the connector keeps at most `bytes`.
     pub fn within_bytes(self, bytes: u64) -> Self {
         Self { budget: Some(bytes), ..self }
@@ -38,9 +53,15 @@ impl Capabilities {
     /// Promises to hand a prompt from a prefiller to a decoder. The prefiller keeps the blocks for
     /// `lease` after it last heard from a decoder, and for `longest` in all.
     pub fn hands_off(self, lease: Duration, longest: Duration) -> Self {
-        // Sums and multiples of these must not overflow.
-        let finite = |time: Duration| time.min(Duration::from_secs(1 << 28));
+        let finite = |time: Duration| time.min(LONGEST_TIME);
         Self { lease: Some((finite(lease), finite(longest.max(lease)))), ..self }
+    }
+
+    /// Promises to hand a finished request back from a decoder to the prefiller of the next turn. The
+    /// decoder keeps the blocks for `lease`, unless it needs them. The prefiller reads them if that
+    /// lengthens its hit by at least `least_gain` tokens.
+    pub fn hands_back(self, lease: Duration, least_gain: u32) -> Self {
+        Self { decoder_lease: Some((lease.min(LONGEST_TIME), least_gain)), ..self }
     }
 
     /// Says that the connector may refuse or miss between engines whose ranks, blocks or layouts differ.
@@ -83,7 +104,14 @@ impl Capabilities {
         Self {
             chunk: of_largest_tier(Self::chunk),
             shared_chunk: of_largest_tier(Self::shared_chunk),
+            reply_chunk: self
+                .reply_chunk
+                .into_iter()
+                .chain(child.reply_chunk)
+                .reduce(|a, b| a.gcd(&b)),
+            shared_replies: self.shared_replies || child.shared_replies,
             budget,
+            decoder_lease: self.decoder_lease.max(child.decoder_lease),
             lease: leases.reduce(|ours, theirs| (ours.0.max(theirs.0), ours.1.max(theirs.1))),
             fixed_geometry: self.fixed_geometry || child.fixed_geometry,
             single_group: self.single_group || child.single_group,
@@ -100,6 +128,27 @@ impl Capabilities {
     /// The tokens of a chunk, if other engines find what the connector keeps.
     pub fn shared_chunk(&self) -> Option<u32> {
         self.shared_chunk
+    }
+
+    /// A number of tokens that divides every chunk of a reply, if the connector keeps replies. While a
+    /// request decodes, an engine need call `computed` only for a step that passes a multiple of it.
+    pub fn reply_chunk(&self) -> Option<u32> {
+        self.reply_chunk
+    }
+
+    /// How long a decoder keeps a finished request for the next turn, if the connector hands back.
+    pub fn decoder_lease(&self) -> Option<Duration> {
+        self.decoder_lease.map(|(lease, _)| lease)
+    }
+
+    /// The fewest tokens for which a prefiller reads a decoder's KV, if the connector hands back.
+    pub fn least_gain(&self) -> Option<u32> {
+        self.decoder_lease.map(|(_, tokens)| tokens)
+    }
+
+    /// Whether other engines find the replies that the connector keeps.
+    pub fn shares_replies(&self) -> bool {
+        self.shared_replies
     }
 
     /// The most bytes that the connector keeps, if there is a limit.

@@ -138,10 +138,31 @@ impl Link {
     /// `request_finished`. `save_hold_fraction` does not apply to it, and its jobs run until they
     /// are asked to stop: when the [`Lease`] is dropped, or after `longest_life`.
     pub fn lease(&self, coverage: Coverage, task: Task, longest_life: Duration) -> (Save, Lease) {
+        self.make_lease(Save::new(coverage, task), longest_life, false)
+    }
+
+    /// Makes a [`lease`](Self::lease) with which a decoder keeps a finished request's KV for the
+    /// conversation's next turn. That turn may never come. So such a lease keeps no idle engine
+    /// stepping, and the driver ends it when the engine is short of blocks, or drains. The driver
+    /// counts those ends as `decoder_leases_given_up`.
+    pub fn decoder_lease(
+        &self,
+        coverage: Coverage,
+        task: Task,
+        longest_life: Duration,
+    ) -> (Save, Lease) {
+        self.make_lease(Save::new(coverage, task), longest_life, true)
+    }
+
+    fn make_lease(
+        &self,
+        mut save: Save,
+        longest_life: Duration,
+        on_decoder: bool,
+    ) -> (Save, Lease) {
         let mut state = self.receiver.state.lock();
         state.leases_made += 1;
-        let mut save = Save::new(coverage, task);
-        save.lease = Some(LeaseTerms { id: state.leases_made, longest_life });
+        save.lease = Some(LeaseTerms { id: state.leases_made, longest_life, on_decoder });
         (save, Lease { receiver: self.receiver.clone(), id: state.leases_made })
     }
 

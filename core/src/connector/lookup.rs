@@ -14,6 +14,7 @@ pub struct Offer {
     pub(crate) source: Option<SourceId>,
     pub(crate) from_prefiller: bool,
     pub(crate) provisional: bool,
+    pub(crate) least_gain: Option<u32>,
     pub(crate) guard: ConnectorData,
 }
 
@@ -25,6 +26,7 @@ impl Offer {
             source: None,
             from_prefiller: false,
             provisional: false,
+            least_gain: None,
             guard: ConnectorData::default(),
         }
     }
@@ -40,6 +42,14 @@ impl Offer {
     #[must_use]
     pub fn of_remote_prefill(self) -> Self {
         Self { from_prefiller: true, ..self }
+    }
+
+    /// Marks the offer as KV that a decoder kept from the conversation's previous turn. The offer is
+    /// used only if it lengthens the hit by at least `least_gain` tokens. A decoder may free those
+    /// blocks at any time, so a failed load is recomputed whatever `kv_load_failure_policy` says.
+    #[must_use]
+    pub fn of_previous_turn(self, least_gain: u32) -> Self {
+        Self { least_gain: Some(least_gain), ..self }
     }
 
     /// Marks the offer as still being checked. The request waits as for a pending lookup, and takes the

@@ -163,6 +163,7 @@ impl<'a> Progress<'a> {
 pub struct FinishInfo<'a> {
     pub(crate) available: &'a Coverage,
     pub(crate) handoff: Option<u32>,
+    pub(crate) end: Option<u32>,
 }
 
 impl<'a> FinishInfo<'a> {
@@ -176,5 +177,11 @@ impl<'a> FinishInfo<'a> {
     /// is then available.
     pub fn handoff(&self) -> Option<u32> {
         self.handoff
+    }
+
+    /// The last position that has KV and a key, if the request has run to its end. A conversation's
+    /// next turn can resume there, if what the cache needs is [`available`](Self::available).
+    pub fn end(&self) -> Option<u32> {
+        self.end
     }
 }

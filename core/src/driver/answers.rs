@@ -33,6 +33,7 @@ impl LookupAnswer {
             coverage: offer.coverage,
             from_prefiller: offer.from_prefiller,
             provisional: offer.provisional,
+            least_gain: offer.least_gain,
             guard: offer.guard,
         });
         Self { offers: offers.collect(), pending: lookup.pending, reasons: lookup.reasons }
@@ -50,6 +51,8 @@ pub struct SourcedOffer {
     pub from_prefiller: bool,
     /// Whether the connector is still checking the offer.
     pub provisional: bool,
+    /// Set for an offer [of the previous turn](crate::connector::Offer::of_previous_turn).
+    pub least_gain: Option<u32>,
     guard: ConnectorData,
 }
 
@@ -99,6 +102,8 @@ pub struct LeaseTerms {
     pub id: u64,
     /// The scheduler ends the lease itself after this long.
     pub longest_life: Duration,
+    /// Set for a [decoder lease](crate::connector::Link::decoder_lease).
+    pub on_decoder: bool,
 }
 
 /// The contents of a [`FinishActions`].

@@ -29,6 +29,7 @@ pub use crate::job::state::{JobEnd, JobOrder, StopSwitch};
 use crate::job::{LoadJob, Piece, SaveJob};
 pub use crate::log_limit::LogMeter;
 pub use crate::memory::executor::host_copy_threads;
+pub use crate::whole_blocks::{for_any_decoder, for_prefix_cache};
 use crate::{BlockId, Coverage, Group, GroupId, Payload, RequestId, Result, SourceId};
 
 /// The argument of a connector's `computed`.
@@ -37,8 +38,8 @@ pub fn progress(tokens: Range<u32>, available: &Coverage) -> Progress<'_> {
 }
 
 /// The argument of a connector's `request_finished`.
-pub fn finish(available: &Coverage, handoff: Option<u32>) -> FinishInfo<'_> {
-    FinishInfo { available, handoff }
+pub fn finish(available: &Coverage, handoff: Option<u32>, end: Option<u32>) -> FinishInfo<'_> {
+    FinishInfo { available, handoff, end }
 }
 
 /// The argument of a connector's `job_ended`.

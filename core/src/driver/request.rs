@@ -29,6 +29,11 @@ impl OwnedRequest {
         })
     }
 
+    /// The last position that has a key.
+    pub fn tokens_with_keys(&self) -> u32 {
+        (self.tokens().len() as u32).saturating_sub(self.lookahead())
+    }
+
     /// Counts a new attempt.
     pub fn next_attempt(&mut self) {
         self.0.attempt = self.0.attempt.wrapping_add(1);

@@ -32,9 +32,12 @@ impl CacheLayout {
     /// The identity and the resume step come from `cache`. The groups come from `ranks`, because a
     /// pool may have grown since `cache` was made.
     pub fn new(cache: &CacheSpec, ranks: Vec<RankLayout>) -> Result<Self> {
-        Self::check(Unchecked {
-            identity: cache.identity().clone(),
-            resume_step: cache.resume_step(),
+        let identity = cache.identity().clone();
+        let Self { spec, ranks } =
+            Self::check(Unchecked { identity, resume_step: cache.resume_step(), ranks })?;
+        // Peers need not know of the prefix cache, so it is not among the serialised fields.
+        Ok(Self {
+            spec: if cache.has_prefix_cache() { spec.with_prefix_cache() } else { spec },
             ranks,
         })
     }

@@ -1,5 +1,6 @@
 //! The entries that a tier holds, their pins, and the bytes that they take.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -44,6 +45,8 @@ pub(super) struct Entry {
     pub(super) tokens: Range<u32>,
     /// For an entry that ends inside a chunk: the key of that chunk's start.
     chunk_start: Option<Key>,
+    /// See [`SavePoint::is_tail`](super::SavePoint::is_tail).
+    pub(super) is_tail: bool,
     buffer: BufferId,
     bytes: u64,
     /// Every rank has saved it.
@@ -76,9 +79,10 @@ impl Drop for Entry {
 pub(super) struct Index {
     entries: HashMap<u64, Arc<Entry>>,
     pub(super) order: Box<dyn EvictionOrder>,
-    /// For the key of a chunk's start: the positions inside that chunk at which entries end.
-    /// Without it, a lookup would have to compute the key of every token to find a snapshot.
-    tails: HashMap<Key, Vec<u32>>,
+    /// For the key of a chunk's start: the positions inside that chunk at which entries end, and how
+    /// many end at each. Without it, a lookup would have to compute the key of every token to find
+    /// a snapshot or a tail.
+    inner_ends: HashMap<Key, BTreeMap<u32, usize>>,
     /// Kept apart from the entries, because a pin may keep an entry alive after its removal.
     announced: HashMap<BufferId, Announcement>,
     usage: Arc<Usage>,
@@ -91,7 +95,7 @@ impl Index {
         Self {
             entries: HashMap::default(),
             order: Box::<LeastRecentlyUsed>::default(),
-            tails: HashMap::default(),
+            inner_ends: HashMap::default(),
             announced: HashMap::default(),
             usage: Arc::new(Usage { bytes: AtomicU64::new(0), gauge: OnceLock::new(), link }),
             budget,
@@ -108,11 +112,8 @@ impl Index {
     }
 
     /// The positions inside the chunk that starts at `chunk_start` at which some prompt has entries.
-    pub(super) fn tails(&self, chunk_start: Key) -> Vec<u32> {
-        let mut positions = self.tails.get(&chunk_start).cloned().unwrap_or_default();
-        positions.sort_unstable();
-        positions.dedup();
-        positions
+    pub(super) fn inner_ends(&self, chunk_start: Key) -> impl Iterator<Item = u32> {
+        self.inner_ends.get(&chunk_start).into_iter().flat_map(BTreeMap::keys).copied()
     }
 
     /// How many bytes of new entries the eviction order lets a prompt save. `prompt` has the id and
@@ -151,6 +152,7 @@ impl Index {
         key: EntryKey,
         tokens: Range<u32>,
         chunk_start: Option<Key>,
+        is_tail: bool,
         bytes: u64,
     ) -> Option<Arc<Entry>> {
         if bytes > self.budget || self.entries.contains_key(&id_of(key)) {
@@ -167,11 +169,12 @@ impl Index {
         self.usage.bytes.fetch_add(bytes, Ordering::Relaxed);
         self.usage.update_gauge();
         if let Some(chunk_start) = chunk_start {
-            self.tails.entry(chunk_start).or_default().push(tokens.end);
+            *self.inner_ends.entry(chunk_start).or_default().entry(tokens.end).or_default() += 1;
         }
         let (buffer, ready) = (BufferId(self.last_buffer), AtomicBool::new(false));
         let usage = self.usage.clone();
-        let entry = Arc::new(Entry { key, tokens, chunk_start, buffer, bytes, ready, usage });
+        let entry =
+            Arc::new(Entry { key, tokens, chunk_start, is_tail, buffer, bytes, ready, usage });
         self.entries.insert(id_of(key), entry.clone());
         self.order.insert(id_of(key), bytes);
         Some(entry)
@@ -200,12 +203,15 @@ impl Index {
         self.entries.remove(&id_of(entry.key));
         self.order.remove(id_of(entry.key));
         if let Some(chunk_start) = entry.chunk_start
-            && let Some(positions) = self.tails.get_mut(&chunk_start)
-            && let Some(place) = positions.iter().position(|end| *end == entry.tokens.end)
+            && let Some(positions) = self.inner_ends.get_mut(&chunk_start)
+            && let Some(entries) = positions.get_mut(&entry.tokens.end)
         {
-            positions.swap_remove(place);
+            *entries -= 1;
+            if *entries == 0 {
+                positions.remove(&entry.tokens.end);
+            }
             if positions.is_empty() {
-                self.tails.remove(&chunk_start);
+                self.inner_ends.remove(&chunk_start);
             }
         }
     }
@@ -213,7 +219,7 @@ impl Index {
     pub(super) fn clear(&mut self) {
         self.entries.clear();
         self.order.clear();
-        self.tails.clear();
+        self.inner_ends.clear();
         self.announced.clear();
     }
 }

@@ -8,6 +8,9 @@
 //! 600. The attention group gets the entries `0..256`, `256..512` and `512..600`. The recurrent
 //! group gets one entry, the state at 600.
 //!
+//! A tier that keeps [replies](SaveRule::replies) also has entries for the chunks of generated
+//! tokens, and *tails*: entries that end exactly where a prompt or a reply does.
+//!
 //! # A tier that one engine owns
 //!
 //! [`TierScheduler`] is the whole scheduler connector of such a tier. It chooses the entries, answers
@@ -46,5 +49,5 @@ pub use attempts::Attempts;
 pub use buffers::{BufferId, EntryCopy, Packings};
 pub use eviction::EvictionOrder;
 pub use loads::split_load;
-pub use saves::{SavePoints, split_into_saves};
+pub use saves::{SavePoint, SavePoints, SaveRule, split_into_saves};
 pub use scheduler::TierScheduler;

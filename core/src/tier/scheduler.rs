@@ -9,7 +9,10 @@ use foldhash::HashSet;
 
 use super::index::{Entry, Index, id_of};
 use super::saves::tokens_to_save;
-use super::{Attempts, EvictionOrder, Packings, SavePoints, split_into_saves, split_load};
+use super::{
+    Attempts, EvictionOrder, Packings, SavePoint, SavePoints, SaveRule, split_into_saves,
+    split_load,
+};
 use crate::connector::{
     FinishActions, FinishInfo, Gauge, Intent, JobResult, Link, Load, Lookup, Offer, Outcome,
     Progress, RequestView, Save, SchedulerConnector, SchedulerContext, Task,
@@ -31,6 +34,7 @@ enum Memo {
 #[derive(Default)]
 struct Attempt {
     points: SavePoints,
+    has_computed: bool,
     /// The prompt's entries. They stay pinned during its prefill, so that saving its tail cannot
     /// evict its head.
     kept: Entries,
@@ -93,7 +97,8 @@ impl EntrySizes {
 
     /// The id and the bytes of each entry for a whole chunk that the request may save.
     fn of_prompt(&self, request: &RequestView, chunk: u32) -> Vec<(u64, u64)> {
-        let keys = (1..=tokens_to_save(request) / chunk).filter_map(|n| request.key(n * chunk));
+        let keys = (1..=tokens_to_save(request, SaveRule::new(chunk)) / chunk)
+            .filter_map(|n| request.key(n * chunk));
         let entries = |key| self.chunks.iter().map(move |(id, bytes)| (id_of((key, *id)), *bytes));
         keys.flat_map(entries).collect()
     }
@@ -106,10 +111,11 @@ impl EntrySizes {
 /// is offered once every rank has saved it, is dropped if a copy of it fails, and is never evicted
 /// while an offer, a job or a running prefill is using it. If the engine wants cache events, it
 /// publishes them. It counts `evictions`, and `prompts_cut_short` when a prompt's tail finds no room
-/// or the eviction order [gives it none](EvictionOrder::room_for).
+/// or the eviction order [gives it none](EvictionOrder::room_for). With
+/// [replies](Self::with_replies), it counts `tails_replaced` too.
 pub struct TierScheduler {
     cache: CacheSpec,
-    chunk: u32,
+    rule: SaveRule,
     budget_key: &'static str,
     link: Link,
     sizes: EntrySizes,
@@ -123,7 +129,7 @@ impl TierScheduler {
     pub fn new(context: &SchedulerContext, medium: Medium, chunk: u32, budget: u64) -> Self {
         Self {
             cache: context.cache().clone(),
-            chunk,
+            rule: SaveRule::new(chunk),
             budget_key: "the tier's budget",
             link: context.link(),
             sizes: EntrySizes {
@@ -134,6 +140,13 @@ impl TierScheduler {
             index: Index::new(budget, context.link()),
             attempts: Attempts::default(),
         }
+    }
+
+    /// Whether to keep generated tokens too, and the tails of each prompt and reply. A tail is dropped
+    /// once a request has run that has both that tail and a later one in its prompt.
+    #[must_use]
+    pub fn with_replies(self, replies: bool) -> Self {
+        Self { rule: self.rule.with_replies(replies), ..self }
     }
 
     /// Evicts in `order` instead.
@@ -164,12 +177,51 @@ impl TierScheduler {
         index + eviction_order + on_each_rank * ranks as u64
     }
 
-    /// Pins the prompt's entries up to `computed`, and returns the saves of those that are new.
-    fn keep(&mut self, request: &RequestView, computed: u32, available: &Coverage) -> Vec<Save> {
-        let Self { cache, chunk, index, .. } = self;
+    fn attempt(&mut self, request: &RequestView) -> &mut Attempt {
+        self.attempts.current(request, |ended| ended.restart(&mut self.index))
+    }
+
+    /// The saved entries of the request's tokens, in order of where they end. This goes on past a
+    /// missing chunk, since the driver decides which ranges make a hit.
+    fn find(&self, request: &RequestView) -> Entries {
+        let (mut found, chunk) = (Entries::new(), self.rule.chunk);
+        for start in (0..request.tokens().len() as u32).step_by(chunk as usize) {
+            let Some(chunk_start) = request.key(start) else { break };
+            let ends = self.index.inner_ends(chunk_start).chain([start + chunk]);
+            for key in ends.map_while(|end| request.key(end)) {
+                let entries = self.cache.groups().filter_map(|(id, _)| self.index.get((key, id)));
+                found.extend(entries.filter(|entry| entry.is_ready()).cloned());
+            }
+        }
+        found
+    }
+
+    /// Drops the tails of the conversation's earlier turns, apart from the last. That one stays,
+    /// because the request's own tails are not saved yet, and its new tokens may still be edited.
+    fn drop_replaced_tails(&mut self, request: &RequestView) {
+        let mut tails = self.find(request);
+        tails.retain(|entry| entry.is_tail);
+        let Some(last) = tails.last().map(|entry| entry.tokens.end) else { return };
+        let latest = tails.split_off(tails.partition_point(|entry| entry.tokens.end < last));
+        for entry in &tails {
+            self.index.remove(entry);
+        }
+        self.link.count("tails_replaced", tails.len() as u64);
+        // The eviction order then sees that the request continues all that is left of that turn.
+        self.attempt(request).kept.extend(latest);
+    }
+
+    /// Pins the request's entries at `points`, and returns the saves of those that are new.
+    fn keep(
+        &mut self,
+        request: &RequestView,
+        points: Vec<SavePoint>,
+        available: &Coverage,
+    ) -> Vec<Save> {
+        let Self { cache, rule: SaveRule { chunk, .. }, index, .. } = self;
         let attempt = self.attempts.current(request, |ended| ended.restart(index));
         let mut added = Entries::new();
-        for point in attempt.points.advance(request, computed, available, cache, *chunk) {
+        for SavePoint { position: point, is_tail } in points {
             let Some(key) = request.key(point) else { continue };
             let into_chunk = point % *chunk;
             let chunk_start = if into_chunk == 0 { None } else { request.key(point - into_chunk) };
@@ -189,7 +241,7 @@ impl TierScheduler {
                             self.link.count("prompts_cut_short", 1);
                         }
                     } else if let Some(entry) =
-                        index.reserve((key, group), tokens, chunk_start, bytes)
+                        index.reserve((key, group), tokens, chunk_start, is_tail, bytes)
                     {
                         *allowance -= bytes;
                         attempt.kept.push(entry.clone());
@@ -200,9 +252,6 @@ impl TierScheduler {
                     }
                 }
             }
-        }
-        if computed >= request.prompt_len() {
-            attempt.unpin(index);
         }
         let saves = split_into_saves(cache, added, |entry| coverage([entry]));
         saves.into_iter().map(|(tokens, entries)| self.save(request, tokens, entries)).collect()
@@ -224,7 +273,8 @@ fn coverage<'a>(entries: impl IntoIterator<Item = &'a Arc<Entry>>) -> Coverage {
 
 impl SchedulerConnector for TierScheduler {
     fn attach(&mut self, layout: &CacheLayout, _: &[Payload]) -> Result<()> {
-        let Self { chunk, budget_key, index: Index { budget, .. }, .. } = *self;
+        let Self { rule: SaveRule { chunk, .. }, budget_key, index: Index { budget, .. }, .. } =
+            *self;
         self.sizes.ranks.resize(layout.ranks().len(), Packings::new(chunk));
         for (packings, layout) in self.sizes.ranks.iter_mut().zip(layout.ranks()) {
             packings.attach(layout)?;
@@ -254,16 +304,7 @@ impl SchedulerConnector for TierScheduler {
     }
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
-        let mut found = Entries::new();
-        // This goes on past a missing chunk, since the driver decides which ranges make a hit.
-        for start in (0..request.tokens().len() as u32).step_by(self.chunk as usize) {
-            let Some(chunk_start) = request.key(start) else { break };
-            let ends = self.index.tails(chunk_start).into_iter().chain([start + self.chunk]);
-            for key in ends.filter_map(|end| request.key(end)) {
-                let entries = self.cache.groups().filter_map(|(id, _)| self.index.get((key, id)));
-                found.extend(entries.filter(|entry| entry.is_ready()).cloned());
-            }
-        }
+        let found = self.find(request);
         if found.is_empty() {
             Lookup::miss()
         } else {
@@ -279,13 +320,23 @@ impl SchedulerConnector for TierScheduler {
             copies.extend(tokens.iter().map(|(_, tokens)| entry.copy(tokens)));
             loading.push(entry.clone());
         }
-        let attempt = self.attempts.current(request, |ended| ended.restart(&mut self.index));
-        attempt.loaded.extend(loading.iter().rev().cloned());
+        self.attempt(request).loaded.extend(loading.iter().rev().cloned());
         Ok(Task::new(&copies).with_memo(Memo::Loading(loading)))
     }
 
     fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save> {
-        self.keep(request, progress.tokens().end, progress.available())
+        if self.rule.replies && !std::mem::replace(&mut self.attempt(request).has_computed, true) {
+            self.drop_replaced_tails(request);
+        }
+        let attempt = self.attempts.current(request, |ended| ended.restart(&mut self.index));
+        let points = attempt.points.after_step(request, progress, &self.cache, self.rule);
+        let saves = self.keep(request, points, progress.available());
+        if progress.tokens().end >= request.prompt_len()
+            && let Some(attempt) = self.attempts.get_mut(request.id())
+        {
+            attempt.unpin(&mut self.index);
+        }
+        saves
     }
 
     fn request_finished(
@@ -293,8 +344,9 @@ impl SchedulerConnector for TierScheduler {
         request: &RequestView,
         finish: &FinishInfo<'_>,
     ) -> FinishActions {
-        // No more tokens are computed, but the final recurrent state is available only now.
-        let saves = self.keep(request, 0, finish.available());
+        let attempt = self.attempts.current(request, |ended| ended.restart(&mut self.index));
+        let points = attempt.points.at_finish(request, finish, &self.cache, self.rule);
+        let saves = self.keep(request, points, finish.available());
         if let Some(mut attempt) = self.attempts.remove(request.id()) {
             attempt.unpin(&mut self.index);
         }
@@ -328,6 +380,6 @@ impl SchedulerConnector for TierScheduler {
 
 impl fmt::Debug for TierScheduler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TierScheduler").field("chunk", &self.chunk).finish_non_exhaustive()
+        f.debug_struct("TierScheduler").field("rule", &self.rule).finish_non_exhaustive()
     }
 }

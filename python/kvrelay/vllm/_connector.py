@@ -154,7 +154,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         return external, bool(external)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.admit(request, blocks, num_external_tokens)
+        self._scheduler.admit(request, num_external_tokens)
 
     def get_external_cache_hit_sources(
         self, request: Any, num_external_tokens: int
@@ -180,7 +180,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         return self.request_finished_all_groups(request, (block_ids,))
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler_side is not None and self._scheduler.driver.has_pending_work()
+        return self._scheduler_side is not None and self._scheduler.has_pending_work()
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler.driver.frees_expected()

@@ -38,13 +38,13 @@ class Events:
         self._groups = groups
         self._extras: OrderedDict[bytes, _Extras] = OrderedDict()
 
-    def remember(self, request: Any) -> None:
-        """Records the extra keys of the request's blocks, for events that come after it ends."""
+    def remember(self, request: Any, first: int) -> None:
+        """Records the extra keys of the request's blocks from `first` on, for later events."""
         lora, embeds = request.lora_request, request.prompt_embeds
         if not (request.cache_salt or request.mm_features or lora or embeds is not None):
             return
         item = 0
-        for index, block_hash in enumerate(request.block_hashes):
+        for index, block_hash in enumerate(request.block_hashes[first:], first):
             start = index * self.block_size
             keys, item = extra_keys(request, start, start + self.block_size, self._lookahead, item)
             if keys:

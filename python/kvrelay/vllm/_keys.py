@@ -139,16 +139,13 @@ NIXL: dict[str, Rule] = {
     "num_threads": _ignored,
     "enforce_handshake_compat": _handshake_check,
     "transfer_mode": _only(lambda mode: mode == "pull", PULL_INSTEAD),
-    "bidirectional_kv_xfer": _never(
-        "kvrelay moves KV only from a prefiller to a decoder. Remove the key. To keep earlier "
-        "turns' prompts, put an OffloadingConnector beside the prefiller's NixlConnector"
-    ),
+    "bidirectional_kv_xfer": bool,
+    "decoder_kv_blocks_ttl": _kept,
+    "kv_recompute_threshold": lambda tokens: max(0, _whole(tokens)),
     "mamba_checkpoint_backoff": _never(
         "kvrelay's prefiller hands over the state one token before the prompt's end. Remove the key"
     ),
-    # In vLLM these act only in the modes that are refused above.
-    "kv_recompute_threshold": _ignored,
-    "decoder_kv_blocks_ttl": _ignored,
+    # In vLLM this acts only in push mode, which is refused above.
     "push_registration_timeout": _ignored,
 }
 
@@ -164,11 +161,7 @@ OFFLOADING: dict[str, Rule] = {
     "secondary_tiers": _kept,
     "root_dir": _kept,
     "access_mode": _ACCESS_MODE,
-    "offload_prompt_only": _only(
-        bool,
-        "kvrelay's tiers keep only prompts. Remove the key: a reply is then kept as part of the "
-        "next turn's prompt",
-    ),
+    "offload_prompt_only": bool,
     "store_threshold": _only(
         lambda count: _whole(count) < 2,
         "kvrelay saves a chunk the first time that it is computed. Remove the key, and leave "

@@ -52,6 +52,7 @@ class Progress:
 
     name: str
     new_tokens: list[int]
+    new_hashes: list[bytes]
     computed: int
     tables: Sequence[list[int]]
     states: list[State]
@@ -179,7 +180,12 @@ class TrackedRequest:
         """The dummy drafts that vLLM has scheduled after the prompt's last token, in one step."""
         self.shares_a_failed_load = False
         """Its local hit has blocks that a sibling has since failed to load for another request."""
+        self.hashes_sent: int | None = None
+        """How many of its block hashes the driver has, if the driver needs those of the reply."""
+        self.runs_past_stop = False
+        """Its prompt was cut, and has got a token back: see `_stop_hits.py`."""
         self._lookahead = lookahead
+        self._whole_prompt: dict[str, Any] | None = None
         self._tokens_sent: int = request.num_tokens
         self._token_after_cut: int | None = None
 
@@ -200,15 +206,32 @@ class TrackedRequest:
         self._tokens_sent = self.request.num_tokens
         return list(self.request.all_token_ids[sent:])
 
-    def progress(self, computed: int, tables: Sequence[list[int]], states: list[State]) -> Progress:
-        """Declares up to `computed` tokens final.
+    def final_tokens(self, computed: int) -> int:
+        """How many of `computed` tokens are final.
 
         That leaves out drafts and unsampled tokens, and the tokens before those whose KV in the
         drafter depends on them.
         """
-        request = self.request
-        self.declared = max(0, min(computed, self._known_tokens() - self._lookahead))
-        return Progress(request.request_id, self.take_new_tokens(), self.declared, tables, states)
+        return max(0, min(computed, self._known_tokens() - self._lookahead))
+
+    def progress(self, computed: int, tables: Sequence[list[int]], states: list[State]) -> Progress:
+        """Declares the final ones of `computed` tokens."""
+        request, hashes = self.request, []
+        self.declared = self.final_tokens(computed)
+        if self.hashes_sent is not None and not self.is_cut():
+            hashes = request.block_hashes[self.hashes_sent :]
+            self.hashes_sent += len(hashes)
+        tokens = self.take_new_tokens()
+        return Progress(request.request_id, tokens, hashes, self.declared, tables, states)
+
+    def is_cut(self) -> bool:
+        return self._token_after_cut is not None
+
+    def run_past_stop(self) -> None:
+        """Gives a cut prompt its next token back."""
+        request, self.runs_past_stop = self.request, True
+        whole = self._whole_prompt or {}
+        requests.set_prompt(request, whole, self.prompt_tokens + 1, len(request.block_hashes))
 
     def stop_after(self, tokens: int, hash_block_size: int, vllm_config: Any) -> None:
         """Cuts the prompt to `tokens`, so that a prefiller stops where its decoder resumes.
@@ -220,8 +243,9 @@ class TrackedRequest:
         request = self.request
         token = self._token_after_cut = request.all_token_ids[tokens]
         hashed = max(0, tokens - speculation.hash_lookahead(vllm_config))
-        requests.cut_prompt(request, tokens, hashed // hash_block_size)
-        self.prompt_tokens = tokens
+        self._whole_prompt = self._whole_prompt or requests.prompt_of(request)
+        requests.set_prompt(request, self._whole_prompt, tokens, hashed // hash_block_size)
+        self.prompt_tokens, self.runs_past_stop = tokens, False
         can_be_sampled = (
             request.sampling_params and token < vllm_config.model_config.get_vocab_size()
         )
@@ -233,5 +257,7 @@ class TrackedRequest:
         request = self.request
         if self._token_after_cut is None:
             return int(request.num_tokens)
+        if self.runs_past_stop:
+            return self.prompt_tokens + self._lookahead
         sampled = list(request.output_token_ids[:1])
         return self.prompt_tokens + (sampled == [self._token_after_cut])

@@ -3,16 +3,17 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from kvrelay import _native
-from kvrelay.vllm._config import HANDOFFS, Config, kinds_by_name, tiers_of
+from kvrelay.vllm._config import HANDOFFS, Config, hands_off, kinds_by_name, tiers_of
+from kvrelay.vllm._decoder_leases import DecoderLeases
 from kvrelay.vllm._drafter import Drafter
 from kvrelay.vllm._events import Events
 from kvrelay.vllm._internals import checksums, children, connector, requests, speculation
 from kvrelay.vllm._internals.groups import Group, first_computed
-from kvrelay.vllm._internals.scheduler import Blocks
+from kvrelay.vllm._internals.scheduler import Blocks, look_up_after_failed_loads
 from kvrelay.vllm._log import logger
 from kvrelay.vllm._messages import Step
 from kvrelay.vllm._metrics import Sample
@@ -30,9 +31,12 @@ from kvrelay.vllm._resets import WeightCheck
 from kvrelay.vllm._sibling_loads import SiblingLoads
 from kvrelay.vllm._siblings import Siblings
 from kvrelay.vllm._states import States
+from kvrelay.vllm._stop_hits import StopHits
+from kvrelay.vllm._windows import Windows
 
 # Reading a block table takes time in proportion to its length. So while a request decodes, its
-# progress is reported to the driver only once in this many tokens.
+# progress is reported to the driver only once in this many tokens, and when it completes a chunk
+# that a tier keeps.
 _DECODE_STRIDE = 256
 _SOURCES = dict.fromkeys(HANDOFFS, "P2P") | {
     "OffloadingConnector": "HOST",
@@ -75,6 +79,17 @@ class ConnectorScheduler:
         self._workers_report_loads = self._checksums or children.tracks_loads_on_workers(
             scheduler.connector
         )
+        drafts = vllm_config.num_speculative_tokens
+        self._windows = Windows(groups, self._blocks, drafts)
+        self._stop_hits = StopHits(groups, self._blocks, drafts)
+        self._reply_chunk = self.driver.reply_chunk()
+        self._decoder_leases = None
+        if self.driver.hands_back():
+            self._decoder_leases = DecoderLeases(self.driver, scheduler, self._blocks, groups)
+            # A failed read of a decoder's lease must not end the request. The driver knows which
+            # load was one, and refuses the request at its next lookup after any other.
+            if hands_off(config):
+                look_up_after_failed_loads(scheduler)
 
     def wait_for_peers(self) -> None:
         """Blocks start-up until the listed peers have paired.
@@ -117,7 +132,8 @@ class ConnectorScheduler:
         if stop_at < request.num_prompt_tokens and not requests.must_compute_prompt(request):
             tracked.stop_after(stop_at, self._blocks.hash_block_size, self._vllm_config)
         if self._events:
-            self._events.remember(request)
+            self._events.remember(request, 0)
+            tracked.hashes_sent = len(request.block_hashes) if self._reply_chunk else None
             self.driver.set_block_hashes(request.request_id, request.block_hashes)
 
     def lookup(self, request: Any, local: int) -> int | None:
@@ -133,6 +149,13 @@ class ConnectorScheduler:
             return None
         if tracked is None:
             return 0
+        self._stop_hits.release(tracked)
+        if tracked.runs_past_stop:
+            # Its load has failed. vLLM must look in its own cache for the cut prompt again.
+            tracked.stop_after(
+                tracked.prompt_tokens, self._blocks.hash_block_size, self._vllm_config
+            )
+            return None
         if tracked.prompt_tokens != request.num_prompt_tokens:
             # A later sibling has cut the prompt for its own handoff.
             self.finish(request, ())
@@ -142,13 +165,19 @@ class ConnectorScheduler:
         tracked.begin_attempt(local)
         # vLLM's MultiConnector takes the first hit, and a tier's is shorter than a remote prefill.
         may_load = not (requests.must_compute_prompt(request) or tracked.awaits_sibling)
-        hit = self.driver.lookup(name, tracked.take_new_tokens(), local, may_load)
+        # A sibling may take the load, and vLLM's checksum would be of the advanced state.
+        may_reach_stop = not (self._siblings or self._checksums) and self._stop_hits.has_room(
+            tracked
+        )
+        hit = self.driver.lookup(name, tracked.take_new_tokens(), local, may_load, may_reach_stop)
+        if hit and may_reach_stop and local + hit == tracked.prompt_tokens:
+            self._stop_hits.reserve(tracked)
         if hit is None and (reason := self.driver.take_refusal()):
             self._refusals.add(request, reason)
             self._refusals.end_if_refused(request)
         return hit
 
-    def admit(self, request: Any, blocks: Any, external: int) -> None:
+    def admit(self, request: Any, external: int) -> None:
         """vLLM has allocated the request's blocks, and this connector is to load `external` tokens.
 
         After a load, vLLM admits the request a second time, with no external tokens.
@@ -168,18 +197,16 @@ class ConnectorScheduler:
             # The driver takes the local hit for valid, so nothing of this attempt may be saved.
             self.driver.preempt(name)
         elif external:
-            self._start_load(tracked, blocks.get_block_ids(), external)
+            self._start_load(tracked, external)
         else:
             self._start_running(tracked, local, external_before)
 
-    def _start_load(self, tracked: TrackedRequest, tables: Any, external: int) -> None:
+    def _start_load(self, tracked: TrackedRequest, external: int) -> None:
         name = tracked.request.request_id
-        tracked.loaded_by = self.driver.admit(name, external, tables)
+        self._stop_hits.admit(tracked)
+        self._windows.prepare(tracked, self.driver.first_whole_blocks(name, external))
+        tracked.loaded_by = self.driver.admit(name, external, self._blocks.tables(name))
         self._apply_pins()
-        # vLLM would cache a window's partly loaded block as a full one, and could give that block
-        # to a request whose window starts earlier.
-        for group, place in self._first_whole_blocks(tracked):
-            self._blocks.keep_uncached(name, group, place)
 
     def _start_running(self, tracked: TrackedRequest, local: int, asked_to_load: int) -> None:
         """The request has nothing to load, or its load of `asked_to_load` tokens has ended."""
@@ -194,7 +221,7 @@ class ConnectorScheduler:
         self._apply_pins()
         load_was_short = local + asked_to_load > request.num_computed_tokens > 0
         if load_was_short and len(self._groups) == 1:
-            requests.correct_sources(request, local)
+            requests.correct_sources(request, local, request.num_computed_tokens - local)
 
     def hit_sources(self, request: Any, external: int) -> dict[Any, int]:
         """Divides the request's `external` tokens among vLLM's sources, also before admission."""
@@ -227,17 +254,20 @@ class ConnectorScheduler:
                 self.driver.resume(*start)
         for name, drafts in output.scheduled_spec_decode_tokens.items():
             tracked = self._requests.get(name)
-            if tracked and tracked.request.num_computed_tokens < tracked.prompt_tokens:
+            if tracked and tracked.request.num_computed_tokens < tracked.request.num_prompt_tokens:
                 tracked.padding = len(drafts)
         if self._checksums:
             self._cut_checksums(output)
-        progress = [
-            update
-            for name in (dict.fromkeys(offered, 0) | scheduled if offered else scheduled)
-            if (update := self._progress(name, scheduled.get(name, 0), offered.get(name, ())))
-        ]
-        message = self.driver.step(preempted, progress)
-        self._apply_pins()
+        with self._stop_hits.step(output) as copied:
+            progress = [
+                update
+                for name in (dict.fromkeys(offered, 0) | scheduled if offered else scheduled)
+                if (update := self._progress(name, scheduled.get(name, 0), offered.get(name, ())))
+            ]
+            for update in progress if copied else ():
+                update.states += copied.get(update.name, ())
+            message = self.driver.step(preempted, progress)
+            self._apply_pins()
         received = self.driver.take_received() if self._workers_report_loads else []
         return Step(message, self._weight_check.take_question(), received)
 
@@ -265,16 +295,25 @@ class ConnectorScheduler:
             request.num_computed_tokens = 0
             # The load may also have ended well, and then failed vLLM's checksum.
             self.driver.preempt(request.request_id)
-        computed = request.num_computed_tokens - request.num_in_flight_tokens
-        progress = tracked.progress(computed, tables, self._states.at_finish(tracked))
+        self._stop_hits.release(tracked)
+        computed = self._states.tokens_at_finish(request)
+        progress = self._declare(tracked, computed, tables, self._states.at_finish(tracked))
         params = self.driver.finish(progress, requests.is_completed(request))
         self._apply_pins()
         if not params:
             return None
-        # With this, a decoder's frontend checks that the decoder computes no token of the media.
+        returned: dict[str, Any] = json.loads(params)
         tokens = tracked.decoder_resumes_at
-        length = {"remote_num_tokens": first_computed(self._groups, tokens)} if tokens else {}
-        return {**json.loads(params), **tracked.for_decoder, **length}
+        if tokens is None:
+            return returned | {"remote_num_tokens": progress.computed}
+        # With this, a decoder's frontend checks that the decoder computes no token of the media.
+        length = {"remote_num_tokens": first_computed(self._groups, tokens)}
+        return returned | tracked.for_decoder | length
+
+    def has_pending_work(self) -> bool:
+        if self._decoder_leases:
+            self._decoder_leases.give_up_if_paused()
+        return self.driver.has_pending_work()
 
     def reset(self) -> None:
         # If an earlier reset's check is still due, no request has been admitted since, and the
@@ -325,20 +364,22 @@ class ConnectorScheduler:
         computed = request.num_computed_tokens + scheduled
         decoding = request.num_computed_tokens >= request.num_prompt_tokens
         if decoding and not offered and 0 <= computed - tracked.declared < _DECODE_STRIDE:
-            return None
+            chunk = self._reply_chunk
+            if not chunk or tracked.final_tokens(computed) // chunk <= tracked.declared // chunk:
+                return None
         states = self._states.among(offered, tracked, runs=scheduled > 0) if offered else []
-        return tracked.progress(computed, self._blocks.tables(name), states)
+        return self._declare(tracked, computed, self._blocks.tables(name), states)
 
-    def _first_whole_blocks(self, tracked: TrackedRequest) -> Iterator[tuple[int, int]]:
-        """For each window or chunk that starts within a load: its group and first whole block.
-
-        A window of 45 at token 320 starts at 276, so with blocks of 16 that is block 18.
-        """
-        local, external = tracked.hit_tokens
-        for index, group in enumerate(self._groups):
-            start = group.first_needed(local + external)
-            if start > local:
-                yield index, -(-start // group.block_size)
+    def _declare(
+        self,
+        tracked: TrackedRequest,
+        computed: int,
+        tables: Sequence[list[int]],
+        states: list[State],
+    ) -> Progress:
+        if self._events and tracked.hashes_sent is not None:
+            self._events.remember(tracked.request, tracked.hashes_sent)
+        return tracked.progress(computed, tables, states)
 
     def _handle_failed_blocks(self, invalid: set[int]) -> None:
         """vLLM takes invalid blocks only from a cache of one group.
@@ -359,7 +400,7 @@ class ConnectorScheduler:
                 checksums.end_at(blocks, self._groups, tracked.decoder_resumes_at)
         for name, blocks in checksums.loads(output):
             if tracked := self._requests.get(name):
-                for group, place in self._first_whole_blocks(tracked):
+                for group, _, place in self._windows.starts(tracked):
                     checksums.start_at(blocks, group, place)
 
     def _apply_pins(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from kvrelay.vllm._internals import requests
 from kvrelay.vllm._internals.groups import Group
 from kvrelay.vllm._internals.scheduler import Blocks
 from kvrelay.vllm._requests import State, TrackedRequest
@@ -39,12 +40,26 @@ class States:
             if block in tables[group] or (runs and self._blocks.caches(block, request, position))
         ]
 
+    def tokens_at_finish(self, request: Any) -> int:
+        """How many tokens a request that has finished has computed.
+
+        With async scheduling, a request that samples its stop token has one more step in flight.
+        That step computes the stop token and overwrites the states, so it is counted for them.
+        """
+        counts_last_step = (
+            self._recurrent
+            and not self._speculates
+            and requests.is_completed(request)
+            and request.num_computed_tokens <= request.num_tokens
+        )
+        in_flight = 0 if counts_last_step else request.num_in_flight_tokens
+        return int(request.num_computed_tokens - in_flight)
+
     def at_finish(self, tracked: TrackedRequest) -> list[State]:
         """The request's current state in each recurrent group."""
         request = tracked.request
         position = request.num_computed_tokens
-        # A step that is still in flight is overwriting the states.
-        if not (self._recurrent and position) or request.num_in_flight_tokens:
+        if not (self._recurrent and position) or self.tokens_at_finish(request) < position:
             return []
         if self._speculates and position > request.num_prompt_tokens:
             return []

@@ -15,7 +15,8 @@ from kvrelay.vllm._log import logger
 Tier = tuple[str, dict[str, Any]]
 
 SPECS = ("CPUOffloadingSpec", "TieringOffloadingSpec", "FSOffloadingSpec")
-_HOST_KEYS = ("cpu_bytes_to_use", "eviction_policy", "block_size")
+_EVERY_TIERS_KEYS = ("block_size", "offload_prompt_only")
+_HOST_KEYS = ("cpu_bytes_to_use", "eviction_policy", *_EVERY_TIERS_KEYS)
 # SimpleCPUOffloadConnector's defaults.
 _SIMPLE_CPU_BYTES = 8 << 30
 _SIMPLE_DISK_BYTES_PER_RANK = 100 << 30
@@ -69,8 +70,9 @@ def offloading(given: dict[str, Any], path: str, vllm_config: Any) -> Tier:
     if "cpu_bytes_to_use" not in extra:
         raise Error(f"{path}cpu_bytes_to_use: it is missing. Give the bytes of host memory to use")
     host = {key: extra.pop(key) for key in _HOST_KEYS if key in extra}
+    common = {key: host[key] for key in _EVERY_TIERS_KEYS if key in host}
     stores = [
-        _secondary(tier, f"{path}secondary_tiers[{index}]", host.get("block_size"))
+        _secondary(tier, f"{path}secondary_tiers[{index}]", common)
         for index, tier in enumerate(tiers)
     ]
     children = [
@@ -115,14 +117,14 @@ def _check_eviction_policy(extra: dict[str, Any], path: str) -> None:
         raise refused(f"{path}cache_policy_module_path", module, advice)
 
 
-def _secondary(tier: Any, path: str, chunk: int | None) -> Tier:
+def _secondary(tier: Any, path: str, common: dict[str, Any]) -> Tier:
     """Translates one of `secondary_tiers`. Errors do not quote it, as it may hold credentials."""
     if not isinstance(tier, dict):
         raise Error(f"{path}: it must be an object, such as {_FS_TIER}")
     if (kind := tier.get("type")) != "fs":
         raise refused(f"{path}.type", kind, REFUSED_TIERS.get(str(kind), REFUSED_TIERS["example"]))
     keys = _keys.apply(_keys.FS_TIER, tier, f"{path}.")
-    return _directory({"block_size": chunk} | keys, "root_dir", f"{path}.")
+    return _directory(common | keys, "root_dir", f"{path}.")
 
 
 def _directory(extra: dict[str, Any], key: str, path: str) -> Tier:

@@ -3,7 +3,8 @@
 use kvrelay::{Prompt, Result, TransferParams};
 
 use super::sequence::Sequence;
-use super::{Engine, RequestOutcome, Stage};
+use super::tokens::TokenHashes;
+use super::{CacheShape, Engine, RequestOutcome, Stage};
 
 /// A prompt, with everything else that its KV depends on.
 #[derive(Clone, Debug, Default)]
@@ -20,7 +21,29 @@ pub struct PromptSpec {
     pub media: Option<(u32, u64)>,
 }
 
+/// What a conversation's next prompt adds to the last one.
+#[derive(Clone, Debug)]
+pub struct Turn {
+    /// How many tokens of the model's own answer it repeats.
+    pub answered: u32,
+    /// The tokens that follow those.
+    pub tokens: Vec<u32>,
+}
+
 impl PromptSpec {
+    /// The prompt after `turns` of a conversation with the model of `shape`.
+    #[must_use]
+    pub fn continued(self, shape: &CacheShape, turns: impl IntoIterator<Item = Turn>) -> Self {
+        let mut text = TokenHashes::new(shape, self);
+        for turn in turns {
+            for _ in 0..turn.answered {
+                text.sample();
+            }
+            turn.tokens.into_iter().for_each(|token| text.push(token));
+        }
+        text.prompt().clone()
+    }
+
     pub(super) fn to_prompt(&self) -> Prompt {
         let mut prompt = Prompt::new(&self.tokens);
         if let Some(salt) = &self.salt {
@@ -92,6 +115,11 @@ pub enum RequestState {
 }
 
 impl Engine {
+    /// The engine's cache.
+    pub fn shape(&self) -> &CacheShape {
+        &self.shape
+    }
+
     /// How far request `id` has come, or `None` if it has ended.
     pub fn request_state(&self, id: u64) -> Option<RequestState> {
         let active = &self.active[&self.key_of(id)?];

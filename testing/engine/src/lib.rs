@@ -30,7 +30,7 @@ mod values;
 
 use std::collections::BTreeMap;
 
-pub use control::{NewRequest, PromptSpec, QueuePoint, RequestOptions, RequestState};
+pub use control::{NewRequest, PromptSpec, QueuePoint, RequestOptions, RequestState, Turn};
 use kvrelay::registry::Registry;
 use kvrelay::{
     FinishReason, Health, Hello, Hit, LoadId, MultiConnector, Pins, Request, Result, Scheduler,
@@ -120,8 +120,8 @@ struct Active {
     options: RequestOptions,
     /// The hit that the request keeps while it is queued after its lookup.
     offered: Option<Hit>,
-    /// What the current step has accepted. The driver is told once the step has run, which is when
-    /// a real engine knows.
+    /// What the current step has accepted, and its snapshots whose keys cover the token that it will
+    /// sample. The driver is told once the step has run, which is when a real engine knows.
     accepted: AcceptedDrafts,
     /// How many tokens of the hit came from the prefix cache. `None` once the request is counted,
     /// so that a preempted request is counted only once.
@@ -154,8 +154,9 @@ impl Engine {
     /// Starts an engine from the `hellos` of all its ranks.
     pub fn new(shape: &CacheShape, stack: &Stack, hellos: Vec<Hello>) -> Result<Self> {
         let spec = shape.spec()?;
-        let mut builder =
-            Scheduler::builder(stack, &spec).default_failure_policy(shape.failure_policy);
+        let mut builder = Scheduler::builder(stack, &spec)
+            .default_failure_policy(shape.failure_policy)
+            .accept_hits_up_to_stop();
         if shape.config.short_loads && spec.single_group().is_ok() {
             builder = builder.accept_short_loads();
         }
@@ -207,25 +208,27 @@ impl Engine {
         self.counts.verification.add(verification);
         for key in std::mem::take(&mut self.in_batch) {
             let Some(active) = self.active.get_mut(&key) else { continue };
-            let AcceptedDrafts { tokens, snapshots } = std::mem::take(&mut active.accepted);
-            if !tokens.is_empty() {
-                let Active { request, sequence, .. } = active;
-                self.scheduler.append_tokens(request, &tokens)?;
+            let AcceptedDrafts { mut tokens, snapshots } = std::mem::take(&mut active.accepted);
+            let has_news = !(tokens.is_empty() && snapshots.is_empty());
+            let reached_target = active.sequence.position >= active.target();
+            let generated = active.sequence.len() - active.prompt_len + 1;
+            let samples = reached_target && active.request.stop_at() == active.prompt_len;
+            let Active { request, sequence, .. } = active;
+            tokens.extend(samples.then(|| sequence.sample()));
+            self.scheduler.append_tokens(request, &tokens)?;
+            if has_news {
                 let pins =
                     self.scheduler.computed(request, sequence.position, sequence, &snapshots)?;
                 pin(&mut self.pool, pins);
             }
-            active.sequence.settle(&mut self.pool, self.shape.config.prefix_caching);
-            if active.sequence.position < active.target() {
+            sequence.settle(&mut self.pool, self.shape.config.prefix_caching);
+            if !reached_target {
                 continue;
             }
-            let generated = active.sequence.len() - active.prompt_len + 1;
             if generated == 1 {
                 self.events.push((active.id, RequestEvent::FirstToken));
             }
-            if generated < active.output_tokens && active.request.stop_at() == active.prompt_len {
-                self.scheduler.append_tokens(&active.request, &[active.sequence.sample()])?;
-            } else {
+            if generated >= active.output_tokens || !samples {
                 let outcome = if active.abort_after.is_some() {
                     RequestOutcome::Aborted
                 } else {

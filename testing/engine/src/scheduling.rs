@@ -1,6 +1,6 @@
 //! Makes one batch: first come, first served, with chunked prefill and preemption.
 
-use kvrelay::{Coverage, FailurePolicy, Hit, LoadResult, Result, Verdict, error};
+use kvrelay::{Coverage, FailurePolicy, Hit, LoadResult, Result, Snapshot, Verdict, error};
 
 use super::{Active, Batch, Engine, QueuePoint, RequestEvent, RequestOutcome, Stage, pin};
 
@@ -115,6 +115,8 @@ impl Engine {
                 return self.step(key, end, pending).map(|()| had_room);
             }
             had_room = false;
+            let lacking = active.sequence.blocks_to_reach(end) - self.pool.free();
+            self.scheduler.give_up_decoder_leases(lacking);
             if self.awaits_frees() {
                 return Ok(false);
             }
@@ -155,7 +157,11 @@ impl Engine {
             usage.external_kv_transfer += u64::from(start - local);
             usage.local_compute += u64::from(active.target() - start);
         }
-        let snapshots = active.sequence.advance(&mut self.pool, end, &mut pending.batch.work);
+        let mut snapshots = active.sequence.advance(&mut self.pool, end, &mut pending.batch.work);
+        if self.shape.has_drafter() && end == active.sequence.len() {
+            let is_at_end = |snapshot: &mut Snapshot| snapshot.position() == end;
+            active.accepted.snapshots.extend(snapshots.extract_if(.., is_at_end));
+        }
         // With a drafter the driver never sees a draft: the last token's key would then cover the
         // draft, which its KV does not depend on.
         let drafting = end == active.sequence.len() && !self.shape.has_drafter();
@@ -189,8 +195,9 @@ impl Engine {
         let drafts = self.shape.speculative_tokens().min(wanted).min(pending.tokens_left);
         let is_decoding = generated > 0 && sequence.position == sequence.len();
         if is_decoding && drafts > 0 && sequence.blocks_for_drafts(drafts) <= self.pool.free() {
-            active.accepted =
-                sequence.verify_drafts(&mut self.pool, drafts, &mut pending.batch.work);
+            let verified = sequence.verify_drafts(&mut self.pool, drafts, &mut pending.batch.work);
+            active.accepted.tokens = verified.tokens;
+            active.accepted.snapshots.extend(verified.snapshots);
             pending.tokens_left -= drafts;
             let accepted = active.accepted.tokens.len() as u64;
             self.counts.drafts_accepted += accepted;
@@ -209,7 +216,10 @@ impl Engine {
             .pool
             .in_use()
             .saturating_sub(admitted().map(|active| active.sequence.blocks_held()).sum());
-        (admitted().count() as u64 + 1) * self.shape.request_blocks + left_behind as u64
+        // Decoder leases are no saves, and are given up when their blocks are needed.
+        let left_behind =
+            (left_behind as u64).saturating_sub(self.scheduler.stats().decoder_lease_pins);
+        (admitted().count() as u64 + 1) * self.shape.request_blocks + left_behind
             <= u64::from(self.shape.num_blocks / 2)
     }
 
@@ -256,7 +266,8 @@ impl Engine {
             return Ok(true);
         }
         let step_end = active.target().min(hit.tokens() + pending.tokens_left);
-        if !active.sequence.admit(&self.shape, &mut self.pool, hit.tokens(), step_end) {
+        if let Err(lacking) = active.sequence.admit(&self.shape, &mut self.pool, &hit, step_end) {
+            self.scheduler.give_up_decoder_leases(lacking);
             return Ok(false);
         }
         active.uncounted_local =

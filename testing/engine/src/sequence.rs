@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kvrelay::{BlockId, BlockTables, Coverage, GroupId, Retention, Snapshot};
+use kvrelay::{BlockId, BlockTables, Coverage, GroupId, Hit, Retention, Snapshot};
 
 use super::control::PromptSpec;
 use super::draft_states::DraftStates;
@@ -127,15 +127,17 @@ impl Sequence {
         })
     }
 
-    /// Takes the blocks for resuming after `tokens`: cached ones where it can, and fresh ones for
-    /// the load. Returns false and holds nothing, unless a first step up to `step_end` fits too.
+    /// Takes the blocks for resuming after `hit`: cached ones where it can, and fresh ones for the
+    /// load. Unless a first step up to `step_end` fits too, it holds nothing, and returns how many
+    /// blocks the pool lacks.
     pub(super) fn admit(
         &mut self,
         shape: &CacheShape,
         pool: &mut Pool,
-        tokens: u32,
+        hit: &Hit,
         step_end: u32,
-    ) -> bool {
+    ) -> Result<(), usize> {
+        let tokens = hit.tokens();
         self.position = tokens;
         let mut fresh = Vec::new();
         for group in 0..self.tables.len() {
@@ -155,16 +157,22 @@ impl Sequence {
         }
         // A loaded state goes into the running block, which `blocks_to_reach` counts.
         let for_load = fresh.iter().filter(|(group, _)| !self.tables[*group].has_state()).count();
-        if for_load + self.blocks_to_reach(step_end) > pool.free() {
+        let needed = for_load + self.blocks_to_reach(step_end);
+        let Some(mut spare) = pool.free().checked_sub(needed) else {
+            let lacking = needed - pool.free();
             self.release(pool);
-            return false;
+            return Err(lacking);
+        };
+        for (group, earlier) in hit.for_prefix_cache().iter() {
+            let places = self.tables[group.index()].load_earlier(earlier, &mut spare);
+            fresh.extend(places.map(|place| (group.index(), place)));
         }
         for (group, place) in fresh {
             if let Some(block) = pool.allocate() {
                 self.take_fresh(shape, group, place, block);
             }
         }
-        true
+        Ok(())
     }
 
     fn take_shared(&mut self, group: usize, place: u32, block: BlockId) {
@@ -179,7 +187,7 @@ impl Sequence {
     }
 
     fn take_fresh(&mut self, shape: &CacheShape, group: usize, place: u32, block: BlockId) {
-        let loaded: Vec<_> = self.tables[group].attended_in(self.position, place).collect();
+        let loaded: Vec<_> = self.tables[group].resumed_with(place).collect();
         for tokens in &loaded {
             let span = self.span(group, tokens.clone(), vec![block.get()]);
             self.checks.push(Work::VerifyLoaded(span));

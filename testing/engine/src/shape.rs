@@ -277,7 +277,8 @@ impl CacheShape {
         if self.has_drafter() {
             identity = identity.drafter("drafter", 1, 0);
         }
-        CacheSpec::new(identity, (0..self.groups.len()).map(group).collect::<Vec<_>>())
+        let spec = CacheSpec::new(identity, (0..self.groups.len()).map(group).collect::<Vec<_>>())?;
+        Ok(if self.config.prefix_caching { spec.with_prefix_cache() } else { spec })
     }
 
     /// Describes every rank, and allocates nothing.

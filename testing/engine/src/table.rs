@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use kvrelay::{BlockId, Retention};
+use kvrelay::{BlockId, Retention, TokenRanges};
 
 use super::pool::Pool;
 
@@ -15,8 +15,11 @@ pub(super) struct Table {
     pub(super) blocks: Vec<Option<BlockId>>,
     /// The running state of a recurrent group, or a ring.
     pub(super) state: Option<BlockId>,
-    /// Where the request resumed. Of the earlier tokens, only those attended to there have KV.
+    /// Where the request resumed.
     resumed_at: u32,
+    /// The tokens before that which have KV: those attended to there, and those loaded for the
+    /// prefix cache.
+    resumed_with: TokenRanges,
     /// The blocks from the end of the sinks up to this one are freed.
     first_live: u32,
     /// The blocks before this one are in the prefix cache, or never will be.
@@ -26,7 +29,16 @@ pub(super) struct Table {
 impl Table {
     pub(super) fn new(rule: Retention, block_size: u32) -> Self {
         let (blocks, state) = (Vec::new(), None);
-        Self { rule, block_size, blocks, state, resumed_at: 0, first_live: 0, cached: 0 }
+        Self {
+            rule,
+            block_size,
+            blocks,
+            state,
+            resumed_at: 0,
+            resumed_with: TokenRanges::default(),
+            first_live: 0,
+            cached: 0,
+        }
     }
 
     /// Whether the group keeps one block that each step overwrites.
@@ -71,12 +83,33 @@ impl Table {
     pub(super) fn resume(&mut self, tokens: u32) -> Vec<u32> {
         let mut places: Vec<_> = self.attended(tokens).flat_map(|run| self.places(&run)).collect();
         places.dedup();
+        self.resumed_with = self.attended(tokens).collect();
         if !self.has_state() {
             self.blocks = vec![None; places.last().map_or(0, |last| *last as usize + 1)];
             self.resumed_at = tokens;
             self.first_live = self.first_recent(tokens) / self.block_size;
         }
         places
+    }
+
+    /// Has the load fill `earlier` too, as far back as `spare` blocks reach. Returns the places that
+    /// then need a block as well.
+    pub(super) fn load_earlier(&mut self, earlier: Range<u32>, spare: &mut usize) -> Range<u32> {
+        let places = self.places(&earlier);
+        let end = places.end.min(self.first_live).max(places.start);
+        let start = places.start.max(self.sinks().div_ceil(self.block_size)).min(end);
+        let taken = ((end - start) as usize).min(*spare) as u32;
+        *spare -= taken as usize;
+        let first =
+            if taken == end - start { earlier.start } else { (end - taken) * self.block_size };
+        self.resumed_with.insert(first..earlier.end);
+        self.first_live = self.first_live.min(end - taken);
+        end - taken..end
+    }
+
+    /// The tokens in the block at `place` that had KV when the request resumed.
+    pub(super) fn resumed_with(&self, place: u32) -> impl Iterator<Item = Range<u32>> {
+        self.resumed_with.within(place * self.block_size..(place + 1) * self.block_size)
     }
 
     /// Gives a block to each place of `tokens` that has none. Returns the blocks of those places.
@@ -101,7 +134,7 @@ impl Table {
         let places = std::mem::replace(&mut self.cached, whole)..whole;
         let is_full = |(place, _): &(u32, BlockId)| {
             let earlier = self.resumed_at.saturating_sub(place * self.block_size);
-            let loaded = self.attended_in(self.resumed_at, *place).map(|run| run.end - run.start);
+            let loaded = self.resumed_with(*place).map(|run| run.end - run.start);
             loaded.sum::<u32>() == earlier.min(self.block_size)
         };
         let blocks = places.filter_map(|place| Some((place, (*self.blocks.get(place as usize)?)?)));

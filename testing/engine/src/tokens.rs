@@ -43,7 +43,7 @@ impl TokenHashes {
         &self.prompt
     }
 
-    fn push(&mut self, token: u32) {
+    pub(super) fn push(&mut self, token: u32) {
         self.hashes.push(self.hash_with(token));
         self.prompt.tokens.push(token);
     }

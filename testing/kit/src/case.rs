@@ -5,7 +5,7 @@ use kvrelay::connector::Capabilities;
 use kvrelay_testing_engine::Side;
 use serde_json::Value;
 
-use super::script::{KvPath, LARGEST_BUDGET, LONGEST_REQUEST, Script};
+use super::script::{KvPath, LARGEST_BUDGET, LONGEST_REQUEST, Script, serves_conversations};
 use super::subject::Origin;
 use super::{CaseOutcome, Failure, Kit, Rule, caches};
 use crate::sim::{CheckResult, Event, Setup, StackPlacement, Symptom, Totals, require};
@@ -18,6 +18,10 @@ pub(super) enum Need {
     Config,
     SmallBudget,
     SingleGroup,
+    KeepsReplies,
+    HandsBack,
+    /// Either of those two.
+    Conversations,
 }
 
 enum Body {
@@ -69,6 +73,10 @@ impl Case {
 
     pub(super) fn for_shared_stores(self) -> Self {
         Self { paths: &[KvPath::Shared], ..self }
+    }
+
+    pub(super) fn for_tiers_and_shared_stores(self) -> Self {
+        Self { paths: &[KvPath::Tier, KvPath::Shared], ..self }
     }
 
     pub(super) fn between_engines(self) -> Self {
@@ -132,6 +140,15 @@ impl Case {
             }
             Some(Need::SingleGroup) if capabilities.serves_hybrid_models() => {
                 "the connector serves hybrid models"
+            }
+            Some(Need::KeepsReplies) if capabilities.reply_chunk().is_none() => {
+                "the connector's capabilities lack keeps_replies"
+            }
+            Some(Need::HandsBack) if capabilities.decoder_lease().is_none() => {
+                "the connector's capabilities lack hands_back"
+            }
+            Some(Need::Conversations) if !serves_conversations(capabilities) => {
+                "the connector's capabilities lack keeps_replies or hands_back"
             }
             _ if matches!(self.body, Body::Direct(_)) => return None,
             _ if !self.paths.iter().any(|path| path.is_promised(capabilities)) => {

@@ -49,6 +49,10 @@ impl KvPath {
     }
 }
 
+pub(super) fn serves_conversations(capabilities: &Capabilities) -> bool {
+    capabilities.reply_chunk().is_some() || capabilities.decoder_lease().is_some()
+}
+
 /// The events of one case in one setup, and the sizes and times from which a case makes them.
 pub(super) struct Script {
     pub(super) path: KvPath,
@@ -60,6 +64,10 @@ pub(super) struct Script {
     /// A time within which all of the drivers' own deadlines pass.
     pub(super) past_deadlines: Duration,
     pub(super) ranks: u32,
+    /// How long a decoder keeps a request for the next turn, if it does.
+    pub(super) decoder_lease: Duration,
+    /// The connector keeps replies or hands them back.
+    conversations: bool,
     seed: u64,
     backend_faults: Vec<Fault>,
     /// The tokens that fill the connector's budget twice, unless the budget is too large for that.
@@ -92,6 +100,8 @@ impl Script {
             longest_lease: capabilities.longest_lease().unwrap_or(lease),
             past_deadlines: load_timeout(capabilities) + Duration::from_secs(1),
             ranks: shape.ranks(),
+            decoder_lease: capabilities.decoder_lease().unwrap_or_default(),
+            conversations: serves_conversations(capabilities),
             seed,
             backend_faults: origin.transient_faults(),
             overflow: budget.map(|budget| 2 * budget / token_bytes),
@@ -103,6 +113,7 @@ impl Script {
 
     pub(super) fn traffic(&self) -> RandomTraffic {
         RandomTraffic::new(self.seed, self.unit, self.lease, self.backend_faults.clone())
+            .with_conversations(self.conversations)
     }
 
     /// The most tokens of any request in the script.

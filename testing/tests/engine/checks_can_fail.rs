@@ -83,8 +83,9 @@ fn each_rank_misses_its_own_tokens_of_every_kind_of_layer() {
             37 * TOKEN_BYTES,
         ),
     ] {
+        let idle = connector("IdleConnector", json!({}));
         let engine =
-            json!({"tp": 2, "dcp": 2, "kv_transfer_config": connector("IdleConnector", json!({}))});
+            json!({"tp": 2, "dcp": 2, "prefix_caching": false, "kv_transfer_config": idle});
         let report = run(json!({
             "model": {"name": "m", "layers": [layer], "drafter": drafter},
             "prefill": engine, "decode": engine, "workload": {"requests": [{"prompt_tokens": 38}]},

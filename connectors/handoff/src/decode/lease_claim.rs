@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 
 use super::peer_checker::{CheckedPeer, PeerChecker};
 use crate::config::HandoffSettings;
+use crate::grant::Direction;
 use crate::handle::{Handle, LeaseRef};
 use crate::secret::Nonce;
 use crate::wire::{Client, EngineRequest};
@@ -22,7 +23,7 @@ const SHORTEST_RENEWAL: Duration = Duration::from_millis(1);
 #[derive(Clone)]
 pub(crate) enum ClaimState {
     /// The prefiller is new to this decoder, which is still checking that their caches are
-    /// compatible.
+    /// compatible. Or the claim is on a decoder lease, and the decoder has yet to confirm it.
     Unchecked,
     /// The handle was made for another cache identity, so the claim will be lost. The lookup waits
     /// for the check of the prefiller, whose error names the field that differs.
@@ -42,8 +43,10 @@ pub(crate) struct LeaseClaim {
 }
 
 impl LeaseClaim {
+    /// A prefiller's lease has only just been granted, so the claim is valid at once if the peer is
+    /// known. A decoder lease has often ended by the next turn, so that claim waits for the answer.
     pub(crate) fn start(
-        handle: Handle,
+        (handle, direction): (Handle, Direction),
         request: &RequestView,
         identity: Key,
         peer_checker: Arc<PeerChecker>,
@@ -56,8 +59,8 @@ impl LeaseClaim {
         let state = Arc::new(Mutex::new(match (peer.info(), digests_agree) {
             (_, Err(refusal)) => ClaimState::Lost(refusal),
             (Some(Err(refusal)), _) => ClaimState::Lost(refusal.clone()),
-            (Some(Ok(_)), _) if can_claim => ClaimState::Valid,
-            (None, _) if can_claim => ClaimState::Unchecked,
+            (Some(Ok(_)), _) if can_claim && direction == Direction::ToDecoder => ClaimState::Valid,
+            _ if can_claim => ClaimState::Unchecked,
             (None, _) if handle.identity != identity => ClaimState::IdentityDiffers,
             _ => ClaimState::Lost(wrong_prompt_error()),
         }));

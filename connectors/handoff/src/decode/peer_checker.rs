@@ -57,7 +57,11 @@ impl PeerChecker {
         let pair =
             |prefiller, decoder| PeerPlan::for_engine(prefiller, decoder, Fabric::Stream).map(drop);
         if self.peers.settings.role == Role::Producer {
-            return pair(&self.layout, &peer.layout).map(|()| Vec::new());
+            pair(&self.layout, &peer.layout)?;
+            // A decoder's ranks listen only if it keeps requests for their next turns.
+            if !self.peers.settings.bidirectional || peer.ranks.is_empty() {
+                return Ok(Vec::new());
+            }
         }
         peer.check_prefiller()?;
         pair(&peer.layout, &self.layout)?;

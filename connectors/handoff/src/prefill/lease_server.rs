@@ -8,7 +8,7 @@ use kvrelay_core::connector::{Lease, Link};
 use kvrelay_core::{Clock, Key, Result, error};
 use parking_lot::Mutex;
 
-use super::lease_table::{ClientCall, LeaseTable};
+use super::lease_table::{Expired, LeasePurpose, LeaseTable};
 use crate::config::HandoffSettings;
 use crate::secret::Nonce;
 use crate::wire::{Connection, EngineDescription, EngineRequest, Service};
@@ -51,15 +51,19 @@ impl LeaseServer {
             .ok_or_else(|| error!(Unavailable, "the engine is still starting"))
     }
 
-    pub(crate) fn grant(&self, id: Nonce, prefix: Key, call: ClientCall, hold: Lease) {
-        self.leases.lock().grant(id, prefix, call, hold, self.clock.now());
-        self.link.count("leases_granted", 1);
+    pub(crate) fn grant(&self, id: Nonce, prefixes: Vec<Key>, purpose: LeasePurpose, hold: Lease) {
+        let counter = match purpose {
+            LeasePurpose::Handoff(_) => "leases_granted",
+            LeasePurpose::NextTurn { .. } => "decoder_leases_granted",
+        };
+        self.leases.lock().grant(id, prefixes, purpose, hold, self.clock.now());
+        self.link.count(counter, 1);
     }
 
     /// Removes a lease whose jobs have ended on every rank.
     pub(crate) fn forget(&self, id: Nonce) {
         let expired = self.leases.lock().revoke(id, self.clock.now());
-        self.count_expired(expired.into());
+        self.count_expired(expired);
     }
 
     pub(crate) async fn expire_leases(self: Arc<Self>) {
@@ -72,7 +76,11 @@ impl LeaseServer {
         }
     }
 
-    fn count_expired(&self, leases: u64) {
+    fn count_expired(&self, Expired { handoffs: leases, next_turns }: Expired) {
+        // Every conversation has a last turn, so this is no reason for a warning.
+        if next_turns > 0 {
+            self.link.count("decoder_leases_expired", next_turns);
+        }
         if leases > 0 {
             self.link.count("leases_expired", leases);
             kvrelay_core::warn_limited!(leases, "leases expired before a decoder released them");

@@ -44,9 +44,25 @@ impl ClientCall {
     }
 }
 
+/// Who is expected to read a lease.
+pub(crate) enum LeasePurpose {
+    /// The decoder of this call.
+    Handoff(ClientCall),
+    /// The prefiller of the conversation's next turn, which has `ttl` to claim the lease.
+    NextTurn { ttl: Duration },
+}
+
+/// How many leases have run out that nobody released, by their purpose.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Expired {
+    pub(super) handoffs: u64,
+    pub(super) next_turns: u64,
+}
+
 struct LeaseEntry<Hold> {
-    prefix: Key,
-    call: ClientCall,
+    /// The keys of the prefixes that may be read.
+    prefixes: Vec<Key>,
+    purpose: LeasePurpose,
     /// Another lease of the same call has been released, so no decoder is expected to claim this
     /// one.
     surplus: bool,
@@ -62,9 +78,18 @@ impl<Hold> LeaseEntry<Hold> {
         now < self.deadline && self.claims.values().any(|until| now < *until)
     }
 
-    /// Whether the lease ran out although a decoder was expected to release it.
-    fn counts_as_expired(&self, now: Instant) -> bool {
-        !self.is_valid(now) && !self.surplus
+    /// Adds the lease to `expired` if it has run out, and is not surplus.
+    fn count_in(&self, mut expired: Expired, now: Instant) -> Expired {
+        let count = match self.purpose {
+            LeasePurpose::Handoff(_) => &mut expired.handoffs,
+            LeasePurpose::NextTurn { .. } => &mut expired.next_turns,
+        };
+        *count += u64::from(!self.is_valid(now) && !self.surplus);
+        expired
+    }
+
+    fn is_of(&self, call: &ClientCall) -> bool {
+        matches!(&self.purpose, LeasePurpose::Handoff(own) if own.is_same_as(call))
     }
 }
 
@@ -87,16 +112,19 @@ impl<Hold> LeaseTable<Hold> {
     pub(super) fn grant(
         &mut self,
         lease: Nonce,
-        prefix: Key,
-        call: ClientCall,
+        prefixes: Vec<Key>,
+        purpose: LeasePurpose,
         hold: Hold,
         now: Instant,
     ) {
-        let claims = HashMap::from([(None, now + self.duration)]);
-        let deadline = now + self.max_duration;
+        let (unclaimed, longest) = match purpose {
+            LeasePurpose::Handoff(_) => (self.duration, self.max_duration),
+            LeasePurpose::NextTurn { ttl } => (ttl, ttl + self.max_duration),
+        };
+        let (claims, deadline) = (HashMap::from([(None, now + unclaimed)]), now + longest);
         self.leases.insert(
             lease,
-            LeaseEntry { prefix, call, surplus: false, claims, deadline, _hold: hold },
+            LeaseEntry { prefixes, purpose, surplus: false, claims, deadline, _hold: hold },
         );
     }
 
@@ -111,7 +139,7 @@ impl<Hold> LeaseTable<Hold> {
         let lease = self.leases.get_mut(&lease).filter(|lease| lease.is_valid(now));
         let lease =
             lease.ok_or_else(|| error!(Unavailable, "the lease has expired or was released"))?;
-        ensure!(lease.prefix == prefix, Protocol, "the lease is for another prompt");
+        ensure!(lease.prefixes.contains(&prefix), Protocol, "the lease is for another prompt");
         if lease.claims.len() == MAX_CLAIMS {
             lease.claims.retain(|_, until| now < *until);
         }
@@ -136,15 +164,16 @@ impl<Hold> LeaseTable<Hold> {
         };
         lease.claims.remove(&claim);
         if !lease.is_valid(now)
-            && let Some(ended) = self.leases.remove(&id)
+            && let Some(LeaseEntry { purpose: LeasePurpose::Handoff(call), .. }) =
+                self.leases.remove(&id)
         {
-            self.mark_siblings_surplus(&ended.call, now);
+            self.mark_siblings_surplus(&call, now);
         }
     }
 
     /// Shortens the unclaimed leases of `call` to `surplus_wait`.
     fn mark_siblings_surplus(&mut self, call: &ClientCall, now: Instant) {
-        for lease in self.leases.values_mut().filter(|lease| lease.call.is_same_as(call)) {
+        for lease in self.leases.values_mut().filter(|lease| lease.is_of(call)) {
             if let Some(until) = lease.claims.get_mut(&None).filter(|until| now < **until) {
                 *until = (*until).min(now + self.surplus_wait);
                 lease.surplus = true;
@@ -152,17 +181,18 @@ impl<Hold> LeaseTable<Hold> {
         }
     }
 
-    /// Ends the leases that have run out, and returns how many of them a decoder was expected to
-    /// release.
-    pub(super) fn expire(&mut self, now: Instant) -> u64 {
-        let expired = self.leases.values().filter(|lease| lease.counts_as_expired(now)).count();
+    /// Ends the leases that have run out.
+    pub(super) fn expire(&mut self, now: Instant) -> Expired {
+        let expired =
+            self.leases.values().fold(Expired::default(), |sum, it| it.count_in(sum, now));
         self.leases.retain(|_, lease| lease.is_valid(now));
-        expired as u64
+        expired
     }
 
-    /// Ends a lease regardless of its claims, and returns whether it had expired.
-    pub(super) fn revoke(&mut self, lease: Nonce, now: Instant) -> bool {
-        self.leases.remove(&lease).is_some_and(|lease| lease.counts_as_expired(now))
+    /// Ends a lease regardless of its claims, and says whether it had expired.
+    pub(super) fn revoke(&mut self, lease: Nonce, now: Instant) -> Expired {
+        let none = Expired::default();
+        self.leases.remove(&lease).map_or(none, |lease| lease.count_in(none, now))
     }
 
     pub(super) fn clear(&mut self) {
@@ -201,16 +231,16 @@ mod tests {
             Duration::from_secs(100),
             Duration::from_secs(2),
         );
-        leases.grant(LEASE, key("p"), unnamed("p", 1, 3), hold, start);
+        leases.grant(LEASE, vec![key("p")], LeasePurpose::Handoff(unnamed("p", 1, 3)), hold, start);
         (leases, weak, move |seconds| start + Duration::from_secs(seconds))
     }
 
     #[test]
     fn an_unclaimed_lease_expires_and_cannot_be_claimed_late() {
         let (mut leases, hold, at) = granted();
-        assert_eq!(leases.expire(at(29)), 0);
+        assert_eq!(leases.expire(at(29)).handoffs, 0);
         assert!(leases.claim(LEASE, FIRST, key("p"), at(30)).is_err());
-        assert_eq!((leases.expire(at(30)), hold.strong_count()), (1, 0));
+        assert_eq!((leases.expire(at(30)).handoffs, hold.strong_count()), (1, 0));
     }
 
     #[test]
@@ -221,9 +251,9 @@ mod tests {
                 leases.claim(LEASE, FIRST, key("p"), at(second)),
                 Ok(Duration::from_secs(30))
             );
-            assert_eq!(leases.expire(at(second)), 0);
+            assert_eq!(leases.expire(at(second)).handoffs, 0);
         }
-        assert_eq!(leases.expire(at(100)), 1);
+        assert_eq!(leases.expire(at(100)).handoffs, 1);
     }
 
     #[test]
@@ -236,7 +266,7 @@ mod tests {
         leases.release(LEASE, Some(FIRST), at(2));
         assert_eq!(hold.strong_count(), 1);
         leases.release(LEASE, Some(SECOND), at(2));
-        assert_eq!((hold.strong_count(), leases.expire(at(200))), (0, 0));
+        assert_eq!((hold.strong_count(), leases.expire(at(200)).handoffs), (0, 0));
     }
 
     #[test]
@@ -256,7 +286,7 @@ mod tests {
         let (mut leases, _, at) = granted();
         leases.claim(LEASE, FIRST, key("p"), at(1)).unwrap();
         leases.release(LEASE, Some(FIRST), at(31));
-        assert_eq!(leases.expire(at(31)), 1);
+        assert_eq!(leases.expire(at(31)).handoffs, 1);
     }
 
     #[test]
@@ -284,15 +314,28 @@ mod tests {
         ] {
             let (mut leases, _, at) = granted();
             let (other, hold) = (Nonce([9; 16]), Arc::new(()));
-            leases.grant(other, key("p"), call, hold.clone(), at(0));
+            leases.grant(other, vec![key("p")], LeasePurpose::Handoff(call), hold.clone(), at(0));
             leases.claim(LEASE, FIRST, key("p"), at(1)).unwrap();
             leases.release(LEASE, Some(FIRST), at(2));
             if claimed {
                 leases.claim(other, SECOND, key("p"), at(3)).unwrap();
             }
-            assert_eq!((leases.expire(at(4)), Arc::strong_count(&hold) == 1), (0, ends));
-            assert_eq!(leases.expire(at(40)), u64::from(!ends));
+            assert_eq!((leases.expire(at(4)).handoffs, Arc::strong_count(&hold) == 1), (0, ends));
+            assert_eq!(leases.expire(at(40)).handoffs, u64::from(!ends));
         }
+    }
+
+    #[test]
+    fn a_decoder_lease_waits_for_its_ttl_and_a_claim_carries_it_beyond() {
+        let (mut leases, _, at) = granted();
+        leases.clear();
+        for id in [LEASE, SECOND] {
+            let purpose = LeasePurpose::NextTurn { ttl: Duration::from_secs(480) };
+            leases.grant(id, vec![key("reply"), key("prompt")], purpose, Arc::new(()), at(0));
+        }
+        assert!(leases.claim(LEASE, FIRST, key("prompt"), at(479)).is_ok());
+        assert_eq!(leases.expire(at(480)), Expired { handoffs: 0, next_turns: 1 });
+        assert!(leases.claim(LEASE, FIRST, key("prompt"), at(500)).is_ok());
     }
 
     #[test]

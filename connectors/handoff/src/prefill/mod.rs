@@ -6,5 +6,5 @@ mod lease_table;
 mod rank_server;
 
 pub(crate) use lease_server::LeaseServer;
-pub(crate) use lease_table::ClientCall;
+pub(crate) use lease_table::{ClientCall, LeasePurpose};
 pub(crate) use rank_server::RankServer;

@@ -27,7 +27,8 @@ const DEVICE_SEND_BUFFER_BYTES: u64 = 2 << 20;
 
 /// A lease on this rank. Dropping it finishes the job.
 struct ServedLease {
-    prefix: Key,
+    /// The keys of the prefixes that may be read.
+    prefixes: Vec<Key>,
     job: Option<SaveJob>,
 }
 
@@ -71,11 +72,11 @@ impl RankServer {
     /// job to stop.
     pub(crate) fn add(
         self: &Arc<Self>,
-        (lease, prefix): (Nonce, Key),
+        (lease, prefixes): (Nonce, Vec<Key>),
         job: SaveJob,
     ) -> impl Future<Output = ()> + use<> {
         let (stop, rank_server) = (job.until_stop_requested(), Arc::downgrade(self));
-        self.table.lock().valid.insert(lease, Arc::new(ServedLease { prefix, job: Some(job) }));
+        self.table.lock().valid.insert(lease, Arc::new(ServedLease { prefixes, job: Some(job) }));
         self.arrivals.notify_waiters();
         async move {
             stop.await;
@@ -119,13 +120,10 @@ impl RankServer {
         let arrival = async {
             loop {
                 let arrived = self.arrivals.notified();
-                let leased_prefix = self.table.lock().valid.get(&lease).map(|served| served.prefix);
-                ensure!(
-                    leased_prefix.is_none_or(|leased_prefix| leased_prefix == prefix),
-                    Protocol,
-                    "the lease is for another prompt"
-                );
-                if leased_prefix.is_some() || self.table.lock().ended.contains(&lease) {
+                let fits =
+                    self.table.lock().valid.get(&lease).map(|it| it.prefixes.contains(&prefix));
+                ensure!(fits != Some(false), Protocol, "the lease is for another prompt");
+                if fits.is_some() || self.table.lock().ended.contains(&lease) {
                     return self
                         .with_job(lease, |job| Ok(job.pieces().iter().map(remote).collect()));
                 }

@@ -65,6 +65,8 @@ pub(crate) struct Class {
     pub(super) granule: u32,
     pub(super) parts: Vec<Part>,
     pub(crate) recurrent: bool,
+    /// Whether its layers are full attention.
+    pub(crate) full: bool,
     /// Where its attention sinks end, which have an entry of their own. It is 0 if it has none.
     pub(crate) sinks: u32,
     /// This engine's groups that have the layers.
@@ -105,7 +107,8 @@ impl Class {
             let parts = parts_of(&ranks, &groups);
             let digest = digest(&rule, granule, chunk, &parts);
             let (runs, writers) = (Vec::new(), Vec::new());
-            Self { digest, chunk, granule, parts, recurrent, sinks, groups, runs, writers }
+            let full = rule == "full";
+            Self { digest, chunk, granule, parts, recurrent, full, sinks, groups, runs, writers }
                 .assigned_to(&ranks)
         };
         grouped.into_iter().map(class).collect()

@@ -1,4 +1,5 @@
-//! Marks: empty objects that tell a reader where a prompt has snapshots of recurrent state.
+//! Marks: empty objects that tell a reader where a prompt has entries that end inside a chunk. Those
+//! are snapshots of recurrent state, and the tails of prompts and replies.
 //!
 //! A snapshot is taken where one of its writer's blocks ends, and a reader with another block size
 //! cannot guess that position. A store can be asked only for exact names, and asking for every
@@ -9,6 +10,9 @@
 //! asks for the mark of each stretch of its prompt, and finds `512..768`. It asks for that
 //! stretch's 16 spans, and finds `592..608`. Then it asks for a snapshot at each of those 16
 //! positions.
+//!
+//! A tail has the same two marks. It also has a [third](of_tail), which tells it apart from a
+//! snapshot, since only a tail may be deleted when its conversation has moved on.
 //!
 //! One object with a list of positions would take fewer reads, but two writers could overwrite each
 //! other's lists.
@@ -68,6 +72,15 @@ impl Stretch {
         let ranges = self.spans().filter(|span| span.contains(&token)).chain([self.tokens()]);
         ranges.map(|tokens| self.mark(class, namespace, &tokens)).collect()
     }
+}
+
+/// Names the mark which says that the entries under `key` are a tail.
+pub(crate) fn of_tail(class: &Class, namespace: u64, key: Key) -> ObjectName {
+    Digest::new("kvrelay store tail mark")
+        .number(namespace)
+        .bytes(class.digest())
+        .bytes(key.as_bytes())
+        .name()
 }
 
 /// The object for a mark. It is a header with no body, so that tools can check it like any other.

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use kvrelay_core::connector::RequestView;
-use kvrelay_core::tier::SavePoints;
+use kvrelay_core::tier::{SavePoint, SavePoints};
 use kvrelay_core::{CacheSpec, Coverage};
 
 use super::lookup::StoreLookup;
 use super::search::{EntryAddress, FoundEntry, Keys, Searcher};
+use crate::ObjectName;
 use crate::format::{Class, Entry};
 use crate::messages::SaveOrder;
 
@@ -25,7 +26,7 @@ pub(super) struct Attempt {
     pub(super) offer_withheld: bool,
     /// The position at which it began to compute.
     pub(super) resumed_at: Option<u32>,
-    points: SavePoints,
+    pub(super) points: SavePoints,
 }
 
 impl Attempt {
@@ -34,18 +35,17 @@ impl Attempt {
         Self { load_failed: self.load_failed, ..Self::default() }
     }
 
-    /// The entries to save for the prompt's new chunks up to `computed`, and for its new snapshots.
-    /// An entry that the lookup found is left out, unless it may be damaged.
+    /// The entries to save at `points`. An entry that the lookup found is left out, unless it may be
+    /// damaged.
     pub(super) fn orders(
-        &mut self,
+        &self,
         request: &RequestView,
-        (computed, available): (u32, &Coverage),
+        (points, available): (Vec<SavePoint>, &Coverage),
         cache: &CacheSpec,
         searcher: &Searcher,
     ) -> Vec<SaveOrder> {
-        let chunk = searcher.chunk;
-        let points = self.points.advance(request, computed, available, cache, chunk);
-        let order = |point: u32, index: usize| {
+        let chunk = searcher.rule.chunk;
+        let order = |SavePoint { position: point, is_tail, .. }, index: usize| {
             let (class, namespace) = (&searcher.classes[index], searcher.namespace);
             let address = (point, index);
             let existing = match self.lookup.as_ref().and_then(|it| it.found.get(&address)) {
@@ -54,8 +54,12 @@ impl Attempt {
                 Some(_) => return None,
             };
             let tokens = worth_keeping(cache, class, point, chunk, available)?;
-            let marks = searcher.marks_of((request, Keys::Current), class, &tokens);
-            let entry = Entry::ours(class, class.head(namespace, request.key(point)?), tokens);
+            let key = request.key(point)?;
+            let mut marks = searcher.marks_of((request, Keys::Current), index, &tokens);
+            if is_tail && !marks.is_empty() {
+                marks.extend(searcher.tail_mark(key));
+            }
+            let entry = Entry::ours(class, class.head(namespace, key), tokens);
             Some(SaveOrder {
                 class: index,
                 existing: existing.filter(|existing| **existing != entry).cloned(),
@@ -67,6 +71,26 @@ impl Attempt {
             .into_iter()
             .flat_map(|at| (0..searcher.classes.len()).map(move |class| (at, class)));
         addresses.filter_map(|(point, class)| order(point, class)).collect()
+    }
+
+    /// The objects of the tails that this request's conversation has left behind, and the number of
+    /// their entries. Marks of stretches and spans stay, since other conversations share them.
+    pub(super) fn replaced_tails(
+        &self,
+        request: &RequestView,
+        searcher: &Searcher,
+    ) -> (Vec<ObjectName>, u64) {
+        let (mut objects, mut entries) = (Vec::new(), 0);
+        let Some(lookup) = &self.lookup else { return (objects, entries) };
+        for position in lookup.replaced_tails() {
+            for ((_, class), found) in lookup.found.range((position, 0)..(position + 1, 0)) {
+                let Some(entry) = found.whole() else { continue };
+                objects.extend(entry.objects(&searcher.classes[*class]).map(|object| object.name));
+                entries += 1;
+            }
+            objects.extend(request.key(position).and_then(|key| searcher.tail_mark(key)));
+        }
+        (objects, entries)
     }
 
     /// Whether the ranks should check an entry that the lookup found, and rewrite it if it is bad.

@@ -66,14 +66,13 @@ impl EventTracker {
         class: usize,
         entry: &Entry,
     ) -> EntryEvents {
+        let marks = searcher.marks_of((request, keys), class, &entry.tokens);
         let class = &searcher.classes[class];
         let objects = entry.objects(class).map(|object| object.name);
         let groups = class.groups.iter();
         EntryEvents {
             head: entry.head(),
-            objects: objects
-                .chain(searcher.marks_of((request, keys), class, &entry.tokens))
-                .collect(),
+            objects: objects.chain(marks).collect(),
             groups: groups
                 .filter_map(|group| self.emitter.describe(request, *group, entry.tokens.clone()))
                 .collect(),

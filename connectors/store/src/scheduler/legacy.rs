@@ -51,11 +51,11 @@ impl LegacyObjects {
         // of attention KV, ask for the marks of its snapshots instead.
         let attention = searcher.classes.iter().filter(|class| !class.recurrent);
         let mut first_objects: Vec<_> = attention
-            .filter_map(|class| Some(class.head(searcher.namespace, key(searcher.chunk)?)))
+            .filter_map(|class| Some(class.head(searcher.namespace, key(searcher.rule.chunk)?)))
             .collect();
-        if let Some((_, states)) = searcher.states() {
+        if let Some((_, states)) = searcher.marked_class().filter(|(_, class)| class.recurrent) {
             let len = request.tokens().len() as u32;
-            let end = if first_objects.is_empty() { len } else { searcher.chunk };
+            let end = if first_objects.is_empty() { len } else { searcher.rule.chunk };
             let mark = |each: Stretch| each.mark(states, searcher.namespace, &each.tokens());
             first_objects.extend(Stretch::over(0..end, key).map(mark));
         }

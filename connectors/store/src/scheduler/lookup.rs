@@ -26,6 +26,8 @@ pub(super) struct StoreLookup {
     legacy_is_next: bool,
     pub(super) found: BTreeMap<EntryAddress, FoundEntry>,
     pub(super) coverage: Coverage,
+    /// The positions whose entries are tails.
+    tails: BTreeSet<u32>,
     /// The store's health epoch when the last result arrived.
     answered_in: Epoch,
 }
@@ -43,6 +45,7 @@ impl StoreLookup {
             legacy_is_next: false,
             found: BTreeMap::new(),
             coverage: Coverage::new(),
+            tails: BTreeSet::new(),
             answered_in: Epoch::default(),
         }
     }
@@ -61,8 +64,14 @@ impl StoreLookup {
         self.running.is_some()
     }
 
-    /// Takes in the running query's result, if it has arrived. If the result points to snapshots or
-    /// to legacy objects, starts the query for those.
+    /// The positions of the tails that were found, apart from the last. A request with these tokens
+    /// resumes from that last tail or later, so none is loading the earlier ones.
+    pub(super) fn replaced_tails(&self) -> impl Iterator<Item = u32> {
+        self.tails.iter().copied().rev().skip(1)
+    }
+
+    /// Takes in the running query's result, if it has arrived. If the result points to marked entries
+    /// or to legacy objects, starts the query for those.
     pub(super) fn advance(
         &mut self,
         request: &RequestView,
@@ -84,6 +93,7 @@ impl StoreLookup {
                 self.coverage.extend(searcher.coverage(class, entry).iter());
             }
         }
+        self.tails.extend(result.tails);
         self.legacy_is_next |= result.has_legacy;
 
         let tracker = tracker.as_deref();
@@ -91,7 +101,7 @@ impl StoreLookup {
         let points: Vec<_> =
             points.filter_map(|at| Some((at, self.keys.at(request, at)?))).collect();
         self.running = if !points.is_empty() {
-            Some(spawn_query(Query::Snapshots(points), searcher, tracker))
+            Some(spawn_query(Query::Marked(points), searcher, tracker))
         } else if std::mem::take(&mut self.legacy_is_next) {
             self.keys = Keys::Legacy;
             query_chunks((request, self.keys), searcher, tracker)
@@ -107,13 +117,13 @@ fn query_chunks(
     searcher: &Searcher,
     tracker: Option<&EventTracker>,
 ) -> Option<(Sequence, Receiver<QueryResult>)> {
-    let (len, chunk) = (request.tokens().len() as u32, searcher.chunk);
+    let (len, chunk) = (request.tokens().len() as u32, searcher.rule.chunk);
     let ends = (1..=len / chunk).map(|chunks| chunks * chunk);
     let sinks = searcher.classes.iter().map(|class| class.sinks).filter(|end| *end > 0);
     let ends = BTreeSet::from_iter(ends.chain(sinks)).into_iter();
     let ends: Vec<_> = ends.map_while(|end| Some((end, keys.at(request, end)?))).collect();
-    let with_state = if searcher.states().is_some() { 0..len } else { 0..0 };
-    let stretches: Vec<_> = Stretch::over(with_state, |at| keys.at(request, at)).collect();
+    let with_marks = if searcher.marked_class().is_some() { 0..len } else { 0..0 };
+    let stretches: Vec<_> = Stretch::over(with_marks, |at| keys.at(request, at)).collect();
     if ends.is_empty() && stretches.is_empty() {
         return None;
     }

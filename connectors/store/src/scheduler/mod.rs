@@ -22,7 +22,7 @@ use kvrelay_core::connector::{
 };
 use kvrelay_core::events::Medium;
 use kvrelay_core::geometry::CacheLayout;
-use kvrelay_core::tier::{Attempts, split_into_saves, split_load};
+use kvrelay_core::tier::{Attempts, SavePoint, SaveRule, split_into_saves, split_load};
 use kvrelay_core::{CacheIdentity, CacheSpec, Coverage, Payload, Result};
 use legacy::LegacyObjects;
 use lookup::StoreLookup;
@@ -33,7 +33,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::ObjectName;
 use crate::client::Client;
 use crate::format::Class;
-use crate::messages::{JobNote, LoadOrder, SaveOrder, WorkerSetup};
+use crate::messages::{JobNote, LoadOrder, SaveOrder, SavePayload, WorkerSetup};
 
 /// The most saves that may be unfinished. The driver limits only the blocks that saves pin, and any
 /// number of saves may pin the same blocks.
@@ -48,6 +48,8 @@ struct Memo {
     heads: Vec<ObjectName>,
     /// The cache events to publish for those entries if the save succeeds.
     events: Vec<EntryEvents>,
+    /// How many entries the job deletes.
+    tails_replaced: u64,
 }
 
 /// Decides what each request loads from the store and saves to it.
@@ -64,7 +66,7 @@ pub(crate) struct StoreScheduler {
 impl StoreScheduler {
     pub(crate) fn new(
         client: Client,
-        chunk: u32,
+        rule: SaveRule,
         announced_entries: usize,
         context: &SchedulerContext,
     ) -> Result<Self> {
@@ -73,7 +75,7 @@ impl StoreScheduler {
         let (runtime, closed) = (context.runtime()?, CancellationToken::new());
         let mut scheduler = Self {
             cache: context.cache().clone(),
-            searcher: Searcher::new(client, chunk, context.link(), runtime, closed.clone()),
+            searcher: Searcher::new(client, rule, context.link(), runtime, closed.clone()),
             attempts: Attempts::default(),
             open_saves: 0,
             tracker: context.event_emitter(Medium::Storage).map(tracker),
@@ -98,10 +100,15 @@ impl StoreScheduler {
         }
     }
 
-    /// Returns the saves for the prompt's new chunks up to `computed`, and for its new snapshots.
-    fn keep(&mut self, request: &RequestView, computed: u32, available: &Coverage) -> Vec<Save> {
+    /// Returns the saves for the request's entries at `points`.
+    fn keep(
+        &mut self,
+        request: &RequestView,
+        points: Vec<SavePoint>,
+        available: &Coverage,
+    ) -> Vec<Save> {
         let attempt = self.attempts.current(request, Attempt::restart);
-        let orders = attempt.orders(request, (computed, available), &self.cache, &self.searcher);
+        let orders = attempt.orders(request, (points, available), &self.cache, &self.searcher);
         let mut batches = split_into_saves(&self.cache, orders, |order| {
             self.searcher.coverage(order.class, &order.entry)
         });
@@ -118,7 +125,7 @@ impl StoreScheduler {
             });
             let heads = batch.iter().map(|order| order.entry.head()).collect();
             let memo = Memo { heads, events: events.collect(), ..self.memo(JobKind::Save) };
-            Save::new(coverage, Task::new(&batch).with_memo(memo))
+            Save::new(coverage, Task::new(&SavePayload::Write(batch)).with_memo(memo))
         };
         batches.into_iter().map(save).collect()
     }
@@ -126,19 +133,38 @@ impl StoreScheduler {
     /// A job that shows whether every rank can read the store, if that is in doubt.
     fn probe_ranks(&self) -> Option<Save> {
         self.searcher.health.start_rank_probe().then(|| {
-            let task = Task::new(&Vec::<SaveOrder>::new()).with_memo(self.memo(JobKind::Probe));
+            let task = Task::new(&SavePayload::Probe).with_memo(self.memo(JobKind::Probe));
             Save::new(Coverage::new(), task)
         })
     }
 
+    /// A job that deletes the tails which the request's conversation has left behind, if there are any.
+    fn delete_replaced_tails(&mut self, request: &RequestView) -> Option<Save> {
+        let (objects, entries) =
+            self.attempts.get_mut(request.id())?.replaced_tails(request, &self.searcher);
+        if objects.is_empty() || self.open_saves >= MAX_OPEN_SAVES {
+            return None;
+        }
+        self.open_saves += 1;
+        let payload = SavePayload::Delete(objects.iter().map(|name| *name.as_bytes()).collect());
+        let memo = Memo { tails_replaced: entries, ..self.memo(JobKind::Save) };
+        Some(Save::new(Coverage::new(), Task::new(&payload).with_memo(memo)))
+    }
+
     fn memo(&self, kind: JobKind) -> Memo {
-        Memo { kind, epoch: self.searcher.health.epoch(), heads: Vec::new(), events: Vec::new() }
+        Memo {
+            kind,
+            epoch: self.searcher.health.epoch(),
+            heads: Vec::new(),
+            events: Vec::new(),
+            tails_replaced: 0,
+        }
     }
 }
 
 impl SchedulerConnector for StoreScheduler {
     fn attach(&mut self, layout: &CacheLayout, _: &[Payload]) -> Result<()> {
-        self.searcher.classes = Class::all_of(layout, self.searcher.chunk)?;
+        self.searcher.classes = Class::all_of(layout, self.searcher.rule.chunk)?;
         let (classes, report_missing) = (self.searcher.classes.clone(), self.tracker.is_some());
         let setup = WorkerSetup { classes, report_missing };
         self.searcher.link().tell_workers(Payload::encode(&setup));
@@ -191,12 +217,16 @@ impl SchedulerConnector for StoreScheduler {
     }
 
     fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save> {
-        let resumed_at = &mut self.attempts.current(request, Attempt::restart).resumed_at;
-        let is_first_step = resumed_at.is_none();
-        resumed_at.get_or_insert(progress.tokens().start);
-        let probe = if is_first_step { self.probe_ranks() } else { None };
-        let saves = self.keep(request, progress.tokens().end, progress.available());
-        probe.into_iter().chain(saves).collect()
+        let attempt = self.attempts.current(request, Attempt::restart);
+        let points = attempt.points.after_step(request, progress, &self.cache, self.searcher.rule);
+        let mut saves = Vec::new();
+        if attempt.resumed_at.is_none() {
+            attempt.resumed_at = Some(progress.tokens().start);
+            saves.extend(self.probe_ranks());
+            saves.extend(self.delete_replaced_tails(request));
+        }
+        saves.extend(self.keep(request, points, progress.available()));
+        saves
     }
 
     fn request_finished(
@@ -204,14 +234,17 @@ impl SchedulerConnector for StoreScheduler {
         request: &RequestView,
         finish: &FinishInfo<'_>,
     ) -> FinishActions {
-        // No more tokens are computed, but the final recurrent state is available only now.
-        let saves = self.keep(request, 0, finish.available());
+        let attempt = self.attempts.current(request, Attempt::restart);
+        let points = attempt.points.at_finish(request, finish, &self.cache, self.searcher.rule);
+        let saves = self.keep(request, points, finish.available());
         self.attempts.remove(request.id());
         saves.into_iter().fold(FinishActions::default(), FinishActions::with_save)
     }
 
     fn job_ended(&mut self, mut outcome: Outcome) {
-        let Some(Memo { kind, epoch, heads, events }) = outcome.take_memo() else { return };
+        let Some(Memo { kind, epoch, heads, events, tails_replaced }) = outcome.take_memo() else {
+            return;
+        };
         let Searcher { health, damaged, .. } = &self.searcher;
         let done = *outcome.result() == JobResult::Done;
         let (mut gone, mut access) = (Vec::new(), done.then_some(Ok(())));
@@ -238,6 +271,9 @@ impl SchedulerConnector for StoreScheduler {
                 }
             }
             _ => {}
+        }
+        if done && tails_replaced > 0 {
+            self.searcher.link().count("tails_replaced", tails_replaced);
         }
         if done {
             for head in heads {

@@ -1,10 +1,11 @@
 //! Runs a lookup's queries against the store, off the scheduler's thread.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
 use kvrelay_core::connector::{Link, RequestView, Runtime};
+use kvrelay_core::tier::SaveRule;
 use kvrelay_core::{Coverage, ErrorKind, Key, Result};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -14,7 +15,7 @@ use super::damaged::DamagedEntries;
 use super::health::Health;
 use super::legacy::{LegacyObjects, LegacyProbe};
 use crate::client::{Caller, Client};
-use crate::format::marks::Stretch;
+use crate::format::marks::{self, Stretch};
 use crate::format::{Class, Classes, Entry, Header, MAX_HEADER_BYTES, ParsedHeader};
 use crate::{ObjectName, Read};
 
@@ -23,6 +24,10 @@ const FIRST_READ_BYTES: u64 = 1024;
 /// Only this many of a prompt's last marked stretches are searched for snapshots. Each costs 32
 /// reads or more, and only late snapshots give a long hit.
 const MARKED_STRETCHES: usize = 64;
+/// The same for a model without recurrent state. A conversation has at most this many tails: the last
+/// reply's end but one, the last prompt's end with and without a drafter's lookahead, and the last
+/// reply's end.
+const STRETCHES_WITH_TAILS: usize = 4;
 const CONCURRENT_SEARCHES: usize = 32;
 
 /// Identifies an entry of a prompt: the position where it ends, and the index of its class.
@@ -65,20 +70,22 @@ impl Keys {
     }
 }
 
-/// One round of a lookup. Only the scheduler's thread can compute keys, so a lookup for a recurrent
-/// model takes two rounds: the first finds the positions whose keys the second needs.
+/// One round of a lookup. Only the scheduler's thread can compute keys, so a lookup for snapshots
+/// or tails takes two rounds: the first finds the positions whose keys the second needs.
 pub(super) enum Query {
-    /// Which chunks are there, and where may snapshots be?
+    /// Which chunks are there, and where may snapshots and tails be?
     Chunks { ends: Vec<Point>, stretches: Vec<Stretch>, legacy: Option<LegacyProbe> },
-    /// Which of these positions have a snapshot, and the attention KV that leads up to it?
-    Snapshots(Vec<Point>),
+    /// Which of these positions have a snapshot or a tail, and the other classes' KV up to there?
+    Marked(Vec<Point>),
 }
 
 #[derive(Default)]
 pub(super) struct QueryResult {
     pub(super) found: BTreeMap<EntryAddress, FoundEntry>,
-    /// Ranges of tokens that have a mark: a snapshot ends somewhere in each.
+    /// Ranges of tokens that have a mark: a snapshot or a tail ends somewhere in each.
     pub(super) marked: Vec<Range<u32>>,
+    /// The positions whose entries are tails.
+    pub(super) tails: BTreeSet<u32>,
     /// Objects that were missing or unusable. They are collected only if cache events are on.
     pub(super) absent: Vec<ObjectName>,
     /// The store has legacy objects of the prompt, which this engine may read.
@@ -102,7 +109,7 @@ pub(super) struct Searcher {
     pub(super) runtime: Runtime,
     closed: CancellationToken,
     pub(super) permits: Arc<Semaphore>,
-    pub(super) chunk: u32,
+    pub(super) rule: SaveRule,
     pub(super) classes: Classes,
     /// Part of every object's name. It is 0 unless the engine must not see what others have stored.
     pub(super) namespace: u64,
@@ -114,7 +121,7 @@ pub(super) struct Searcher {
 impl Searcher {
     pub(super) fn new(
         client: Client,
-        chunk: u32,
+        rule: SaveRule,
         link: Link,
         runtime: Runtime,
         closed: CancellationToken,
@@ -129,7 +136,7 @@ impl Searcher {
             runtime,
             closed,
             permits,
-            chunk,
+            rule,
             classes: Classes::default(),
             namespace: 0,
             legacy: None,
@@ -146,9 +153,17 @@ impl Searcher {
         self.classes[class].groups.iter().map(|group| (*group, entry.tokens.clone())).collect()
     }
 
-    /// The class of recurrent state, if the model has any.
-    pub(super) fn states(&self) -> Option<(usize, &Class)> {
-        self.classes.iter().enumerate().find(|(_, class)| class.recurrent)
+    /// The class whose entries have marks if they end inside a chunk. That is the recurrent state,
+    /// or else one class of attention if the engine keeps tails.
+    pub(super) fn marked_class(&self) -> Option<(usize, &Class)> {
+        let classes = self.classes.iter().enumerate();
+        let classes = classes.filter(|(_, class)| class.recurrent || self.rule.replies);
+        classes.min_by_key(|(_, class)| (!class.recurrent, !class.full))
+    }
+
+    /// The mark which says that the entries under `key` are a tail.
+    pub(super) fn tail_mark(&self, key: Key) -> Option<ObjectName> {
+        self.marked_class().map(|(_, class)| marks::of_tail(class, self.namespace, key))
     }
 
     /// A clone for one query, which also collects the objects that are absent.
@@ -160,14 +175,23 @@ impl Searcher {
     pub(super) fn marks_of(
         &self,
         (request, keys): (&RequestView, Keys),
-        class: &Class,
+        class: usize,
         tokens: &Range<u32>,
     ) -> Vec<ObjectName> {
-        if !class.recurrent {
+        let marked = self.marked_class().filter(|(index, _)| *index == class);
+        let Some((_, class)) =
+            marked.filter(|(_, it)| it.recurrent || !self.is_asked_for(tokens.end))
+        else {
             return Vec::new();
-        }
-        let stretch = Stretch::over(tokens.clone(), |at| keys.at(request, at)).next();
+        };
+        let stretch = Stretch::over(tokens.end - 1..tokens.end, |at| keys.at(request, at)).next();
         stretch.map(|each| each.marks_of(class, self.namespace, tokens.end - 1)).unwrap_or_default()
+    }
+
+    /// Whether every lookup asks for the attention KV that ends at `position`.
+    fn is_asked_for(&self, position: u32) -> bool {
+        position.is_multiple_of(self.rule.chunk)
+            || self.classes.iter().any(|class| class.sinks == position)
     }
 
     /// Runs `query`. If the store fails, the result is empty, and the failure is counted.
@@ -176,7 +200,7 @@ impl Searcher {
             Query::Chunks { ends, stretches, legacy } => {
                 self.chunks(&ends, stretches, legacy).await
             }
-            Query::Snapshots(points) => self.snapshots(points).await,
+            Query::Marked(points) => self.marked_entries(points).await,
         };
         match &result {
             Ok(_) => self.health.answered(),
@@ -212,7 +236,7 @@ impl Searcher {
     async fn chunks(
         &self,
         ends: &[Point],
-        stretches: Vec<Stretch>,
+        mut stretches: Vec<Stretch>,
         legacy: Option<LegacyProbe>,
     ) -> Result<QueryResult> {
         let has_legacy = async {
@@ -221,32 +245,57 @@ impl Searcher {
                 None => Ok(false),
             }
         };
-        let (found, marked, has_legacy) =
-            tokio::try_join!(biased; self.attention(ends), self.marked(stretches), has_legacy)?;
-        Ok(QueryResult { found, marked, has_legacy, absent: Vec::new() })
+        let search = async {
+            let attention = self.entries_at(ends, |_, class| !class.recurrent);
+            if self.classes.iter().any(|class| class.recurrent) {
+                return tokio::try_join!(biased; attention, self.marked(stretches, MARKED_STRETCHES));
+            }
+            let found = attention.await?;
+            // A tail is of no use without the chunks before it.
+            let chunk = self.rule.chunk;
+            let reach = found.keys().next_back().map_or(0, |(end, _)| end / chunk * chunk) + chunk;
+            stretches.retain(|stretch| stretch.tokens().start < reach);
+            Ok((found, self.marked(stretches, STRETCHES_WITH_TAILS).await?))
+        };
+        let ((found, marked), has_legacy) = tokio::try_join!(biased; search, has_legacy)?;
+        Ok(QueryResult { found, marked, has_legacy, ..QueryResult::default() })
     }
 
-    async fn snapshots(&self, mut points: Vec<Point>) -> Result<QueryResult> {
-        let Some((states, _)) = self.states() else { return Ok(QueryResult::default()) };
-        let mut found = self.entries(points.iter().map(|point| (*point, states)).collect()).await?;
-        points
-            .retain(|(at, _)| found.contains_key(&(*at, states)) && !at.is_multiple_of(self.chunk));
-        found.extend(self.attention(&points).await?);
-        Ok(QueryResult { found, ..QueryResult::default() })
+    async fn marked_entries(&self, mut points: Vec<Point>) -> Result<QueryResult> {
+        let Some((marked, class)) = self.marked_class() else { return Ok(QueryResult::default()) };
+        points.retain(|(at, _)| class.recurrent || !self.is_asked_for(*at));
+        let mut found = self.entries_at(&points, |index, _| index == marked).await?;
+        points.retain(|(at, _)| found.contains_key(&(*at, marked)) && !self.is_asked_for(*at));
+        let others = self.entries_at(&points, |index, class| index != marked && !class.recurrent);
+        let (others, tails) = tokio::try_join!(biased; others, self.tails_among(&points))?;
+        found.extend(others);
+        Ok(QueryResult { found, tails, ..QueryResult::default() })
     }
 
-    async fn attention(&self, points: &[Point]) -> Result<BTreeMap<EntryAddress, FoundEntry>> {
-        let classes = (0..self.classes.len()).filter(|class| !self.classes[*class].recurrent);
+    async fn tails_among(&self, points: &[Point]) -> Result<BTreeSet<u32>> {
+        let marks =
+            points.iter().filter(|_| self.rule.replies).filter_map(|(_, key)| self.tail_mark(*key));
+        let answers = self.get(&Vec::from_iter(marks.map(|name| Read::new(name, 0..1)))).await?;
+        Ok(points.iter().zip(answers).filter_map(|((at, _), mark)| mark.map(|_| *at)).collect())
+    }
+
+    async fn entries_at(
+        &self,
+        points: &[Point],
+        is_wanted: impl Fn(usize, &Class) -> bool,
+    ) -> Result<BTreeMap<EntryAddress, FoundEntry>> {
+        let classes =
+            (0..self.classes.len()).filter(|index| is_wanted(*index, &self.classes[*index]));
         let addresses = classes.flat_map(|class| points.iter().map(move |point| (*point, class)));
         self.entries(addresses.collect()).await
     }
 
-    /// Narrows the search for snapshots: first to the stretches that have a mark, and then to the
-    /// marked spans of those.
-    async fn marked(&self, stretches: Vec<Stretch>) -> Result<Vec<Range<u32>>> {
+    /// Narrows the search for snapshots and tails: first to the last `most` stretches that have a
+    /// mark, and then to the marked spans of those.
+    async fn marked(&self, stretches: Vec<Stretch>, most: usize) -> Result<Vec<Range<u32>>> {
         let whole = stretches.into_iter().map(|stretch| (stretch, stretch.tokens()));
         let stretches = self.with_marks(whole.collect()).await?;
-        let last = &stretches[stretches.len().saturating_sub(MARKED_STRETCHES)..];
+        let last = &stretches[stretches.len().saturating_sub(most)..];
         let spans =
             last.iter().flat_map(|(stretch, _)| stretch.spans().map(|span| (*stretch, span)));
         Ok(self.with_marks(spans.collect()).await?.into_iter().map(|(_, span)| span).collect())
@@ -256,7 +305,7 @@ impl Searcher {
         &self,
         asked: Vec<(Stretch, Range<u32>)>,
     ) -> Result<Vec<(Stretch, Range<u32>)>> {
-        let Some((_, class)) = self.states() else { return Ok(Vec::new()) };
+        let Some((_, class)) = self.marked_class() else { return Ok(Vec::new()) };
         let marks =
             asked.iter().map(|(stretch, tokens)| stretch.mark(class, self.namespace, tokens));
         let reads: Vec<_> = marks.map(|name| Read::new(name, 0..1)).collect();

@@ -20,7 +20,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::client::Client;
 use crate::directory::Evictions;
 use crate::format::{Class, Classes, PartLocation, StoredRow};
-use crate::messages::{JobNote, SaveOrder, WorkerSetup};
+use crate::messages::{JobNote, SavePayload, WorkerSetup};
 use crate::{ObjectName, Read};
 
 const CONCURRENT_LOADS: usize = 4;
@@ -61,6 +61,16 @@ impl RankState {
     async fn probe(&self, job: &RunningJob<SaveJob>) -> Result<()> {
         let reads = vec![Read::new(ObjectName::PROBE, 0..1)];
         self.client.deliver(job, reads, |_| ControlFlow::Continue(())).await
+    }
+
+    /// Deletes objects, on the first rank alone.
+    async fn delete(&self, job: &RunningJob<SaveJob>, names: Vec<[u8; 32]>) -> Result<()> {
+        if self.id.index() > 0 {
+            return Ok(());
+        }
+        let names: Vec<_> = names.into_iter().map(ObjectName::from_bytes).collect();
+        self.report_missing_objects(job, names.iter().copied());
+        self.client.delete(job, &names).await
     }
 
     fn class(&self, index: usize) -> Result<&Class> {
@@ -156,18 +166,21 @@ impl WorkerConnector for StoreWorker {
         let (rank, permits) = (self.rank.clone(), self.saves.clone());
         let job = RunningJob::new(job, self.closed.clone());
         self.runtime.spawn(async move {
-            let orders = job.orders::<SaveOrder>();
-            let is_probe = orders.as_ref().is_ok_and(Vec::is_empty);
+            let payload = job.payload().decode();
+            let is_probe = matches!(payload, Ok(SavePayload::Probe));
             let job = if is_probe { job.ignoring_backoff() } else { job };
-            let result = if is_probe {
-                rank.probe(&job).await
-            } else {
-                let save = async {
-                    let result = save::run(&rank, &job, orders?).await;
-                    rank.report_evictions(&job);
-                    result
-                };
-                job.run_with_permit(&permits, save).await
+            let result = match payload {
+                Ok(SavePayload::Write(orders)) => {
+                    let save = async {
+                        let result = save::run(&rank, &job, orders).await;
+                        rank.report_evictions(&job);
+                        result
+                    };
+                    job.run_with_permit(&permits, save).await
+                }
+                Ok(SavePayload::Delete(names)) => rank.delete(&job, names).await,
+                Ok(SavePayload::Probe) => rank.probe(&job).await,
+                Err(error) => Err(error),
             };
             job.end(|job| job.finish(result)).await;
         });

@@ -39,7 +39,7 @@ fn gives_the_figures(url: impl Fn(&str) -> String) {
         json!({"kind": "attention", "kv_heads": 8, "head_dim": 64, "window": 128, "count": 4});
     let [write, read] = write_then_read(&url("window"), Some(window));
     assert_eq!(figures(&write), [0, 2000, 0, full + 7 * 128 * 4 * TOKEN_BYTES, 7 * 4 * 2]);
-    assert_eq!(figures(&read), [1792, 208, full + 127 * 4 * TOKEN_BYTES, 0, 0]);
+    assert_eq!(figures(&read), [1792, 208, full + 128 * 4 * TOKEN_BYTES, 0, 0]);
 
     // Objects of 9.4 MiB, which take many reads, in rows that end inside a checksum's segment.
     let layers = json!([{"kind": "attention", "kv_heads": 6, "head_dim": 100, "count": 16}]);

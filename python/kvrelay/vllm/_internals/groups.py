@@ -75,6 +75,11 @@ def groups(vllm_config: Any, kv_cache_config: Any) -> list[Group]:
     return [_read(group, dcp) for group in kv_cache_config.kv_cache_groups]
 
 
+def most_blocks(cache: list[Group], tokens: int) -> int:
+    """The most blocks that a request takes for `tokens` more tokens, without drafts."""
+    return sum(2 if group.recurrent else tokens // group.block_size + 2 for group in cache)
+
+
 def first_computed(cache: list[Group], hit: int) -> int:
     """The first token that vLLM computes after a hit. A replay starts from a block's end.
 

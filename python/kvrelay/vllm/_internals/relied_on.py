@@ -62,25 +62,28 @@ _SCHEDULER: Names = {
     "v1.engine.core:EngineCore": "model_executor",
     "v1.executor.abstract:Executor": "collective_rpc(method,timeout,args,...)",
     "v1.core.sched.scheduler:Scheduler": (
-        "vllm_config connector kv_cache_manager grammar_compile_error_reqs"
+        "vllm_config connector kv_cache_manager grammar_compile_error_reqs pause_state "
+        "recompute_kv_load_failures"
     ),
+    "v1.core.sched.interface:PauseState": "UNPAUSED",
     "v1.core.sched.output:SchedulerOutput": """
         num_scheduled_tokens scheduled_spec_decode_tokens preempted_req_ids
-        kv_connector_block_state""",
+        kv_connector_block_state kv_cache_block_copies""",
     "v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads",
     "v1.outputs:KVConnectorOutput": "finished_recving invalid_block_ids kv_connector_worker_meta",
     "v1.core.kv_cache_manager:KVCacheManager": (
-        "block_pool coordinator get_block_ids(request_id,...)"
+        "block_pool coordinator enable_caching allocate_slots get_block_ids(request_id,...)"
     ),
-    "v1.core.kv_cache_manager:KVCacheBlocks": "get_block_ids(...)",
     "v1.core.kv_cache_coordinator:KVCacheCoordinator": "single_type_managers",
-    f"{_MANAGERS}:SingleTypeKVCacheManager": "num_cached_block",
+    f"{_MANAGERS}:SingleTypeKVCacheManager": "num_cached_block req_to_blocks",
     "v1.core.block_pool:BlockPool": """
         blocks null_block hash_block_size enable_kv_cache_events touch(blocks,...)
-        free_blocks(ordered_blocks,...) evict_blocks(block_ids,...)""",
+        free_blocks(ordered_blocks,...) evict_blocks(block_ids,...) get_num_free_blocks(...)
+        get_new_blocks(num_blocks,...)""",
     "v1.core.kv_cache_utils:KVCacheBlock": "block_id block_hash",
     "v1.core.kv_cache_utils": """
         get_block_hash maybe_convert_block_hash to_event_extra_keys
+        KVCacheBlockCopy(src_block_id,dst_block_id,...)
         generate_block_hash_extra_keys(request,start_token_idx,end_token_idx,start_mm_idx,...)""",
 }
 
@@ -92,7 +95,7 @@ _REQUESTS: Names = {
         num_prompt_tokens num_computed_tokens num_in_flight_tokens num_preemptions prefill_stats
         block_hashes _block_hasher update_block_hashes(...)""",
     "v1.request:RequestStatus": (
-        "WAITING FINISHED_STOPPED FINISHED_LENGTH_CAPPED FINISHED_REPETITION"
+        "WAITING WAITING_FOR_REMOTE_KVS FINISHED_STOPPED FINISHED_LENGTH_CAPPED FINISHED_REPETITION"
     ),
     "v1.metrics.stats:PrefillStats": """
         num_local_cached_tokens
@@ -138,7 +141,7 @@ _CONFIG: Names = {
     "config:VllmConfig": """
         attention_config aux_output_config cache_config compilation_config device_config
         kv_transfer_config load_config lora_config model_config parallel_config scheduler_config
-        speculative_config num_prefill_lookahead_tokens""",
+        speculative_config num_prefill_lookahead_tokens num_speculative_tokens""",
     "config:AttentionConfig": "indexer_kv_dtype use_non_causal",
     "config:AuxOutputConfig": "enabled",
     "config:CacheConfig": "block_size cache_dtype enable_prefix_caching",

@@ -1,5 +1,6 @@
 """The fields of vLLM's `Request` that are private, are written to, or differ between releases."""
 
+import copy
 from array import array
 from typing import Any
 
@@ -12,6 +13,7 @@ _COMPLETED = (
     RequestStatus.FINISHED_LENGTH_CAPPED,
     RequestStatus.FINISHED_REPETITION,
 )
+_PROMPT_FIELDS = ("prompt_token_ids", "prompt_embeds", "prompt_is_token_ids")
 # With these values, a request may use a hit. Each release of vLLM has one or two of the fields.
 _MAY_HIT = {
     "skip_reading_prefix_cache": False,
@@ -29,6 +31,11 @@ def tokens_of(request: Any) -> "array[int]":
 def is_completed(request: Any) -> bool:
     """Whether the request has ended by itself, and not by an abort or an error."""
     return request.status in _COMPLETED
+
+
+def awaits_load(request: Any) -> bool:
+    """Whether vLLM has given the request blocks for a load. It may tell the connector later."""
+    return bool(request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
 
 
 def must_compute_prompt(request: Any) -> bool:
@@ -81,27 +88,33 @@ def position_delta(vllm_config: Any, request: Any) -> int | None:
     return delta
 
 
-def cut_prompt(request: Any, tokens: int, hashes: int) -> None:
-    """Shortens the prompt to `tokens`, and has the request end after one sampled token.
+def prompt_of(request: Any) -> dict[str, Any]:
+    """The fields that hold the request's prompt, for `set_prompt`."""
+    fields = {name: getattr(request, name) for name in _PROMPT_FIELDS}
+    return fields | {"_all_token_ids": copy.copy(request._all_token_ids)}
+
+
+def set_prompt(request: Any, whole: dict[str, Any], tokens: int, hashes: int) -> None:
+    """Makes the prompt the first `tokens` of `whole`, and has the request end after one token.
 
     The first `hashes` of its block hashes stay.
     """
+    for name in _PROMPT_FIELDS:
+        if whole[name] is not None:
+            setattr(request, name, whole[name][:tokens])
     if request.prompt_token_ids is not None:
-        request.prompt_token_ids = type(request.prompt_token_ids)(request.prompt_token_ids[:tokens])
-    if request.prompt_embeds is not None:
-        request.prompt_embeds = request.prompt_embeds[:tokens]
-    if request.prompt_is_token_ids is not None:
-        request.prompt_is_token_ids = request.prompt_is_token_ids[:tokens]
-    del request._all_token_ids[tokens:]
+        request.prompt_token_ids = type(whole["prompt_token_ids"])(request.prompt_token_ids)
+    # vLLM has a read-only view of this very list.
+    request._all_token_ids[:] = whole["_all_token_ids"][:tokens]
     del request.block_hashes[hashes:]
     request.num_prompt_tokens = tokens
     request.max_tokens = 1
+    request.update_block_hashes()
 
 
-def correct_sources(request: Any, local: int) -> None:
-    """Corrects vLLM's count of external tokens after a short load, which has the whole hit."""
+def correct_sources(request: Any, local: int, external: int) -> None:
+    """Corrects vLLM's count of the prompt's tokens by source, which it took at the lookup."""
     if request.prefill_stats is not None and request.num_preemptions == 0:
-        external = request.num_computed_tokens - local
         request.prefill_stats.set(request.num_prompt_tokens, local, external)
 
 

@@ -1,10 +1,11 @@
 """vLLM's scheduler, its cache manager and its block pool."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from vllm.v1.core.kv_cache_utils import get_block_hash
+from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy, get_block_hash
+from vllm.v1.core.sched.interface import PauseState
 
 
 class Blocks:
@@ -15,6 +16,7 @@ class Blocks:
         self._pool = self._manager.block_pool
         self.hash_block_size: int = self._pool.hash_block_size
         self.events_enabled: bool = self._pool.enable_kv_cache_events
+        self.caching: bool = self._manager.enable_caching
         self.null_id: int = self._pool.null_block.block_id
 
     def tables(self, request_id: str) -> Sequence[list[int]]:
@@ -27,6 +29,36 @@ class Blocks:
         cached = self._pool.blocks[block].block_hash
         hashes = request.block_hashes[position // self.hash_block_size - 1 :][:1]
         return cached is not None and get_block_hash(cached) in hashes
+
+    def count_free(self) -> int:
+        return int(self._pool.get_num_free_blocks())
+
+    def allocate(self, count: int) -> list[int]:
+        """Takes free blocks that belong to no request. `unpin` frees them."""
+        return [block.block_id for block in self._pool.get_new_blocks(count)]
+
+    def fill_table(self, request_id: str, group: int, places: range) -> None:
+        """Gives the request a fresh block at each of `places`, which its window has passed.
+
+        vLLM frees those blocks as it next allocates for the request, after it has cached them.
+        """
+        table = self._manager.coordinator.single_type_managers[group].req_to_blocks[request_id]
+        table[places.start : places.stop] = self._pool.get_new_blocks(len(places))
+
+    def on_shortage(self, callback: Callable[[Any], None]) -> None:
+        """Calls `callback` with each request for which vLLM finds too few blocks.
+
+        vLLM tells a connector only of a running request's shortage, and not whose it is.
+        """
+        allocate_slots = self._manager.allocate_slots
+
+        def allocate_or_tell(request: Any, *arguments: Any, **options: Any) -> Any:
+            blocks = allocate_slots(request, *arguments, **options)
+            if blocks is None:
+                callback(request)
+            return blocks
+
+        self._manager.allocate_slots = allocate_or_tell
 
     def pin(self, ids: list[int]) -> None:
         self._pool.touch([self._pool.blocks[block] for block in ids])
@@ -51,6 +83,21 @@ class Blocks:
     def keep_uncached(self, request_id: str, group: int, count: int) -> None:
         """Keeps the request's first `count` blocks in a group out of vLLM's prefix cache."""
         self._manager.coordinator.single_type_managers[group].num_cached_block[request_id] = count
+
+
+def copy_before_step(scheduler_output: Any, source: int, target: int) -> None:
+    """Has each worker copy a block before the step's forward pass."""
+    copies = scheduler_output.kv_cache_block_copies or ()
+    scheduler_output.kv_cache_block_copies = [*copies, KVCacheBlockCopy(source, target)]
+
+
+def is_paused(scheduler: Any) -> bool:
+    return bool(scheduler.pause_state != PauseState.UNPAUSED)
+
+
+def look_up_after_failed_loads(scheduler: Any) -> None:
+    """Has vLLM look a request up again after a failed load, whatever the failure policy is."""
+    scheduler.recompute_kv_load_failures = True
 
 
 def fail_waiting_request(scheduler: Any, request_id: str, reason: str) -> None:

@@ -4,6 +4,7 @@
 mod blocks;
 mod completion;
 mod composition;
+mod conversations;
 mod costs;
 mod failures;
 mod geometry;
@@ -108,6 +109,17 @@ macro_rules! __with_cases {
                 k08_vllm_46453
                 k08_vllm_42959
                 k08_lmcache_4984
+            }
+            conversations {
+                k04_a_decoder_s_handle_is_of_no_use
+                k04_a_decoder_lease_ends_during_the_read
+                k07_each_turn_hits_at_the_reply_s_end
+                k07_each_turn_hits_with_a_drafter
+                k07_an_edited_reply_hits_at_the_prompt_s_end
+                k07_the_next_turn_reads_the_decoder
+                k07_the_next_turn_reads_a_decoder_with_a_drafter
+                k08_a_load_leaves_whole_blocks
+                k12_idle_conversations_starve_no_decoder
             }
             geometry {
                 k09_every_layout

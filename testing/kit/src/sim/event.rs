@@ -22,8 +22,17 @@ pub(crate) enum Route {
     PrefillOnly,
     /// To the decoder, with what the prefiller returned for another request.
     HandleOf(RequestNumber, Tampering),
+    /// Like `Both`. The prefiller gets what the decoder returned for another request, if anything.
+    NextTurn(RequestNumber, Tampering),
     /// To one engine, with this JSON from a client.
     Params(Side, &'static str),
+}
+
+impl Route {
+    /// Whether the request goes to the prefiller and then to the decoder.
+    pub(super) fn is_through_both(self) -> bool {
+        matches!(self, Self::Both | Self::NextTurn(..))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,6 +137,8 @@ pub(crate) enum Event {
     /// Heals one fault, or else all.
     Heal(Option<Fault>),
     EmptyPrefixCache(Side),
+    /// The decoder is short of blocks, and gives up what it keeps for next turns.
+    GiveUpDecoderLeases,
     /// The engine's weights change to this version.
     Reset(Side, u32),
     /// The engine dies, and a new one starts when it is next needed.
@@ -146,6 +157,16 @@ pub(super) fn engine_name(side: Side) -> &'static str {
     if side == Side::Prefill { "the prefiller" } else { "the decoder" }
 }
 
+impl fmt::Display for Tampering {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::None => Ok(()),
+            Self::Forged => write!(f, ", altered"),
+            Self::Added(keys) => write!(f, " and {keys}"),
+        }
+    }
+}
+
 impl fmt::Display for RequestSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}, ", self.text)?;
@@ -154,12 +175,10 @@ impl fmt::Display for RequestSpec {
             Route::Both => write!(f, "to the prefiller and then the decoder"),
             Route::PrefillOnly => write!(f, "to the prefiller for a handle"),
             Route::HandleOf(other, tampering) => {
-                write!(f, "to the decoder with the handle of request {other}")?;
-                match tampering {
-                    Tampering::None => Ok(()),
-                    Tampering::Forged => write!(f, ", altered"),
-                    Tampering::Added(keys) => write!(f, " and {keys}"),
-                }
+                write!(f, "to the decoder with the handle of request {other}{tampering}")
+            }
+            Route::NextTurn(other, tampering) => {
+                write!(f, "to both engines with the decoder's handle of request {other}{tampering}")
             }
             Route::Params(side, json) => write!(f, "to {} with {json}", engine_name(side)),
         }?;
@@ -231,6 +250,7 @@ impl fmt::Display for Event {
             Self::EmptyPrefixCache(side) => {
                 write!(f, "empty the prefix cache of {}", engine_name(side))
             }
+            Self::GiveUpDecoderLeases => write!(f, "the decoder gives up its leases"),
             Self::Reset(side, version) => {
                 write!(f, "reset {} to weights {version}", engine_name(side))
             }

@@ -28,7 +28,7 @@ struct ComputedPrompt {
 
 pub(super) struct ExpectedHits {
     capabilities: Capabilities,
-    engines_pair: bool,
+    pub(super) engines_pair: bool,
     kept: Vec<ComputedPrompt>,
     /// Prompts whose saves may still be running.
     saving: Vec<ComputedPrompt>,
@@ -60,6 +60,12 @@ impl ExpectedHits {
         self.bytes_seen += u64::from(tokens.div_ceil(shape.logical_block)) * shape.block_bytes()?;
         self.blocks_seen[side as usize] += shape.blocks_for(tokens);
         Ok(bytes_before)
+    }
+
+    /// Whether a request that came after `bytes_before` bytes must still be within the budget.
+    pub(super) fn is_recent(&self, bytes_before: u64) -> bool {
+        let since = self.bytes_seen - bytes_before;
+        self.capabilities.budget().is_none_or(|budget| since * BUDGET_MARGIN <= budget)
     }
 
     /// Notes a prompt that ran undisturbed, after a hit of `resumed` tokens.
@@ -125,10 +131,7 @@ impl ExpectedHits {
                 text.common(kept.text).saturating_sub(shape.has_drafter().into()).min(text.len - 1);
             Some((u64::from(usable) / step * step) as u32)
         };
-        let is_recent = |kept: &&ComputedPrompt| {
-            let since = self.bytes_seen - kept.bytes_before;
-            self.capabilities.budget().is_none_or(|budget| since * BUDGET_MARGIN <= budget)
-        };
+        let is_recent = |kept: &&ComputedPrompt| self.is_recent(kept.bytes_before);
         let alike = self.kept.iter().filter(|kept| kept.identity == (shape.weights, shape.dtype));
         let owed = alike.clone().filter(is_recent).filter_map(hit).max().unwrap_or(0);
         self.waived += u64::from(alike.filter_map(hit).any(|hit| hit > owed));

@@ -91,6 +91,7 @@ impl Simulator {
         for live in self.live_requests.values_mut() {
             live.undisturbed = false;
         }
+        self.conversations.forget();
         for result in self.prefill_results.values_mut() {
             result.sound = false;
         }
@@ -227,5 +228,6 @@ impl Simulator {
         }
         self.totals.faults += 1;
         self.expected_hits.forget_engine(side);
+        self.conversations.forget();
     }
 }

@@ -8,6 +8,7 @@
 //! counts, and each hit that the connector's capabilities promise.
 
 mod accelerator;
+mod conversations;
 mod counts;
 mod device;
 mod event;
@@ -34,6 +35,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use accelerator::Accelerator;
+use conversations::Conversations;
 use counts::ExpectedCounts;
 pub(crate) use event::{
     Event, Fault, Milestone, RankFault, RequestNumber, RequestSpec, Route, Tampering,
@@ -114,6 +116,7 @@ pub(crate) struct Simulator {
 
     live_requests: BTreeMap<RequestNumber, LiveRequest>,
     prefill_results: BTreeMap<RequestNumber, PrefillResult>,
+    conversations: Conversations,
     expected_hits: ExpectedHits,
     totals: Totals,
 
@@ -164,6 +167,7 @@ impl Simulator {
             turns: 0,
             live_requests: BTreeMap::new(),
             prefill_results: BTreeMap::new(),
+            conversations: Conversations::new(capabilities),
             totals: Totals::default(),
             settled: true,
             disturbed: false,
@@ -185,6 +189,7 @@ impl Simulator {
         self.monitor.begin_event(events.len());
         self.conclude()?;
         self.prefill_results.clear();
+        self.conversations = Conversations::new(self.capabilities);
         self.expected_hits.forget_all();
         for expected in &mut self.expected_counts {
             expected.texts.clear();
@@ -209,12 +214,22 @@ impl Simulator {
             Event::UntilQuiet => self.until_quiet()?,
             Event::Until(request, milestone) => self.until(request, milestone)?,
             Event::UntilStruck(side) => self.until_struck(side)?,
-            Event::Pass(time) => self.pass(time)?,
+            Event::Pass(time) => {
+                self.excuse_next_turns();
+                self.pass(time)?;
+            }
             Event::PassDeadlines(request) => self.pass_deadlines(request)?,
             Event::OutliveLeases => self.outlive_leases()?,
             Event::Inject(fault) => self.inject(fault)?,
             Event::Heal(only) => self.heal(|fault| only.is_none_or(|only| only == fault)),
-            Event::EmptyPrefixCache(side) => self.node(side)?.engine.empty_prefix_cache(),
+            Event::EmptyPrefixCache(side) => {
+                self.conversations.last_decoded = None;
+                self.node(side)?.engine.empty_prefix_cache();
+            }
+            Event::GiveUpDecoderLeases => {
+                self.disturb();
+                self.node(Side::Decode)?.engine.scheduler.give_up_decoder_leases(usize::MAX);
+            }
             Event::Reset(side, weights) => self.reset(side, weights)?,
             Event::Kill(side) => self.kill(side),
             Event::ShutDown(side) => self.shut_down(side)?,

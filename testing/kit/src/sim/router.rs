@@ -7,6 +7,7 @@ use kvrelay_testing_engine::{
     NewRequest, QueuePoint, RequestEvent, RequestOptions, RequestOutcome, RequestState, Side,
 };
 
+use super::conversations::EndedTurn;
 use super::event::{Milestone, RequestNumber, RequestSpec, Route, Tampering, engine_name};
 use super::text::Text;
 use super::violation::{CheckResult, require};
@@ -28,11 +29,17 @@ pub(super) struct LiveRequest {
     handle: Option<(RequestNumber, u32)>,
     /// The request asks for a remote prefill that no prefiller can supply.
     cannot_get_prefill: bool,
+    /// The hit that the decoder's lease of the previous turn must give.
+    owed_by_decoder: u32,
     resumed: Option<u32>,
+    /// All that the request resumed with is in a tier that keeps replies, or it had no hit.
+    resumed_from_tail: bool,
     /// The KV bytes of all requests before this one.
     bytes_before: u64,
     arrival: u64,
     preemptions_before: u64,
+    /// The engine's count of tokens from its prefix cache, if the setup checks those.
+    local_hits_before: Option<u64>,
 }
 
 impl LiveRequest {
@@ -61,6 +68,19 @@ impl Simulator {
             Route::Both | Route::PrefillOnly => self
                 .add_to_engine(number, spec, Side::Prefill, TransferParams::for_prefill())
                 .map(drop),
+            Route::NextTurn(earlier, tampering) => {
+                let shape = &self.shapes[Side::Prefill as usize];
+                let (params, owed) =
+                    self.conversations.take_lease(earlier, spec.text, shape, self.now);
+                let params =
+                    tamper(params, tampering).with_flag(TransferParams::DO_REMOTE_DECODE, true);
+                let is_owed = tampering == Tampering::None
+                    && self.expected_hits.engines_pair
+                    && self.live_requests.is_empty();
+                self.add_to_engine(number, spec, Side::Prefill, params)?.owed_by_decoder =
+                    if is_owed { owed } else { 0 };
+                Ok(())
+            }
             Route::HandleOf(prefill, tampering) => {
                 self.until(prefill, Milestone::Arrived)?;
                 self.pass_on(number, spec, prefill, tampering)
@@ -110,8 +130,8 @@ impl Simulator {
         side: Side,
         params: TransferParams,
     ) -> CheckResult<&mut LiveRequest> {
-        let prefilling =
-            side == Side::Prefill && matches!(spec.route, Route::Both | Route::PrefillOnly);
+        let prefilling = side == Side::Prefill
+            && (spec.route.is_through_both() || spec.route == Route::PrefillOnly);
         let new_request = NewRequest {
             id: number,
             name: spec.name.map_or_else(|| format!("request-{number}"), str::to_owned),
@@ -122,10 +142,12 @@ impl Simulator {
             options: if prefilling { RequestOptions::default() } else { spec.options },
         };
         let tokens = spec.text.len + new_request.output_tokens;
+        let checks_prefix_cache = self.setup.checks_prefix_cache && side == Side::Decode;
         let engine = &mut self.node(side)?.engine;
         engine.add(new_request)?;
         let live = LiveRequest {
             preemptions_before: engine.preemptions(),
+            local_hits_before: checks_prefix_cache.then(|| engine.counts().usage.local_cache_hit),
             bytes_before: self.expected_hits.arrived(side, &self.shapes[side as usize], tokens)?,
             undisturbed: !self.disturbed,
             queue: spec.options.queue.filter(|_| !prefilling),
@@ -133,11 +155,15 @@ impl Simulator {
             prefilling,
             handle: None,
             cannot_get_prefill: false,
+            owed_by_decoder: 0,
             resumed: None,
+            resumed_from_tail: false,
             side,
             spec,
         };
         self.expected_counts[side as usize].saw(spec.text);
+        self.conversations.arrived(side);
+        self.excuse_next_turns();
         self.settled = false;
         Ok(self.live_requests.entry(number).or_insert(live))
     }
@@ -224,11 +250,19 @@ impl Simulator {
         if live.undisturbed && live.spec.options.max_hit.is_none() {
             // A prefiller may stop a token early, and its hit is then shorter too.
             let asked = text.of_len(text.len - u32::from(live.prefilling));
-            let from_tiers =
-                self.expected_hits.owed_by_tiers(side, &self.shapes[side as usize], asked);
-            let owed = from_tiers.max(handle.map_or(0, |(_, owed)| owed));
-            let why =
-                if owed > from_tiers { "its prefiller has" } else { "earlier requests have left" };
+            let (hits, shape) = (&mut self.expected_hits, &self.shapes[side as usize]);
+            let from_tails =
+                self.conversations.owed_by_tiers(side, shape, hits.engines_pair, asked);
+            live.resumed_from_tail = tokens == from_tails || tokens == 0;
+            let (owed, why) = [
+                (handle.map_or(0, |(_, owed)| owed), "its prefiller has"),
+                (live.owed_by_decoder, "the decoder of its last turn has"),
+                (from_tails, "its last turn has left"),
+                (hits.owed_by_tiers(side, shape, asked), "earlier requests have left"),
+            ]
+            .into_iter()
+            .max_by_key(|(owed, _)| *owed)
+            .unwrap_or_default();
             require!(
                 tokens >= owed,
                 MissedHit,
@@ -237,6 +271,20 @@ impl Simulator {
             );
             expected.may_miss -= u64::from(handle.is_some());
             self.totals.hits_checked += u64::from(owed > 0);
+        }
+        if let (Some(before), Some(node)) = (live.local_hits_before, &self.nodes[side as usize])
+            && self.conversations.last_decoded == Some(text)
+        {
+            let block = self.shapes[side as usize].logical_block;
+            let (local, owed) = (
+                node.engine.counts().usage.local_cache_hit - before,
+                (text.len - 1) / block * block,
+            );
+            require!(
+                local >= owed.into(),
+                MissedHit,
+                "request {number} found {local} tokens in the prefix cache, and would have found {owed} if the last request had loaded nothing"
+            );
         }
         self.totals.tokens_skipped += u64::from(tokens);
         if let Some((prefill, _)) = handle {
@@ -252,7 +300,7 @@ impl Simulator {
             self.spend_handle(prefill);
         }
         let goes_on = prefilling
-            && spec.route == Route::Both
+            && spec.route.is_through_both()
             && matches!(outcome, RequestOutcome::Completed(_));
         self.totals.requests += u64::from(!goes_on);
         let params = match outcome {
@@ -260,6 +308,13 @@ impl Simulator {
             RequestOutcome::Failed(why) if undisturbed && live.handle.is_some() => {
                 let seen = format!("request {number} failed with no fault injected: {why}");
                 return Err(Violation { symptom: Symptom::MissedHit, seen });
+            }
+            RequestOutcome::Failed(why)
+                if prefilling && matches!(spec.route, Route::NextTurn(..)) =>
+            {
+                let seen =
+                    format!("request {number} failed, and may only lose its decoder's KV: {why}");
+                return Err(Violation { symptom: Symptom::Broken, seen });
             }
             RequestOutcome::Failed(_) | RequestOutcome::Aborted => return Ok(()),
         };
@@ -273,7 +328,32 @@ impl Simulator {
                 live.bytes_before,
             );
         }
-        if prefilling || params.is_some() {
+        let shape = &self.shapes[side as usize];
+        let identity = (shape.weights, shape.dtype);
+        let turn = EndedTurn { text: spec.text, output_tokens: spec.output_tokens, side, identity };
+        if side == Side::Decode {
+            self.conversations.last_decoded = undisturbed.then_some(spec.text);
+        }
+        let fits = self.expected_hits.is_recent(live.bytes_before);
+        if undisturbed && live.resumed_from_tail && fits && !prefilling {
+            self.conversations.ended(turn);
+        }
+        let hands_back = self.capabilities.decoder_lease().is_some() && undisturbed;
+        let was_handed_off = live.handle.is_some_and(|(_, owed)| owed > 0);
+        require!(
+            !(hands_back && was_handed_off && params.is_none()),
+            MissedHit,
+            "the decoder returned no handle for the turn after request {number}"
+        );
+        let is_for_next_turn =
+            |params: &&TransferParams| params.flag(TransferParams::DO_REMOTE_DECODE) == Ok(true);
+        if let Some(params) = params.as_ref().filter(is_for_next_turn) {
+            self.conversations.leased(
+                number,
+                params.clone(),
+                undisturbed.then_some((turn, self.now)),
+            );
+        } else if prefilling || params.is_some() {
             let (dangling, params) = (params.is_some(), params.unwrap_or_default());
             let result = PrefillResult {
                 text: spec.text,
@@ -296,6 +376,13 @@ impl Simulator {
             if self.turns - sibling.arrival < TURNS_TO_CLAIM {
                 (sibling.undisturbed, self.needs_time) = (false, true);
             }
+        }
+    }
+
+    /// Excuses the prefills that await a decoder's lease. Time or other traffic may end the lease.
+    pub(super) fn excuse_next_turns(&mut self) {
+        for live in self.live_requests.values_mut() {
+            live.owed_by_decoder = 0;
         }
     }
 

@@ -48,6 +48,7 @@ impl Simulator {
 
         (self.settled, self.needs_time, self.backend_failed) = (true, false, false);
         self.expected_hits.on_settled(&self.shapes);
+        self.conversations.on_settled();
         for result in self.prefill_results.values_mut() {
             (result.sound, result.dangling) = (false, false);
         }
@@ -86,6 +87,9 @@ impl Simulator {
     }
 
     fn wait_for_pins(&mut self) -> CheckResult {
+        for node in self.nodes.iter_mut().flatten() {
+            node.engine.scheduler.give_up_decoder_leases(usize::MAX);
+        }
         let simulated = match self.capabilities.lease() {
             _ if !self.time_must_pass() => Duration::ZERO,
             Some(lease) if !self.backend_failed => lease + lease / 4,

@@ -67,6 +67,8 @@ pub(crate) struct Setup {
     pub(crate) may_not_pair: bool,
     /// Also counts sleeps, copies and the bytes of the handshake.
     pub(crate) checks_costs: bool,
+    /// Requires the decoder's prefix cache to serve its last prompt again. Requests must not overlap.
+    pub(crate) checks_prefix_cache: bool,
     /// With the feature `paused-time`, tokio's own timers follow simulated time too.
     pub(crate) pauses_tokio: bool,
 }
@@ -86,6 +88,7 @@ impl Setup {
             may_refuse: false,
             may_not_pair: false,
             checks_costs: false,
+            checks_prefix_cache: false,
             pauses_tokio: false,
         }
     }

@@ -50,6 +50,20 @@ impl Text {
         if self.number == other.number { departure(self).min(departure(other)) } else { 0 }
     }
 
+    /// The next turn: this text, the `reply` tokens that the model generates for it, and `more`.
+    pub(crate) fn next_turn(self, reply: u32, more: u32) -> Self {
+        let variant =
+            if self.variant == Variant::Plain { Variant::Answer(self.len) } else { self.variant };
+        Self { len: self.len + reply + more, variant, ..self }
+    }
+
+    /// Whether this text starts with `earlier` and the `reply` tokens that the model generates for it.
+    pub(super) fn continues(self, earlier: Self, reply: u32) -> bool {
+        let whole = earlier.next_turn(reply, 0);
+        let is_generated = matches!(whole.variant, Variant::Answer(at) if at <= earlier.len);
+        is_generated && self.of_len(whole.len) == whole && self.len >= whole.len
+    }
+
     pub(super) fn generate(self, seed: u64) -> PromptSpec {
         let stream = mix(mix(seed) ^ self.number);
         let token = |place: u32| {

@@ -23,12 +23,30 @@ pub(crate) struct RandomTraffic {
     requests: RequestNumber,
     texts: u64,
     weights: u32,
+    /// Whether some requests continue an earlier one.
+    conversations: bool,
+    /// The last request that another may continue.
+    last_turn: Option<(RequestNumber, RequestSpec)>,
 }
 
 impl RandomTraffic {
     pub(crate) fn new(seed: u64, unit: u32, lease: Duration, backend_faults: Vec<Fault>) -> Self {
         let rng = Rng::with_seed(seed);
-        Self { rng, unit, lease, backend_faults, requests: 0, texts: 0, weights: 0 }
+        Self {
+            rng,
+            unit,
+            lease,
+            backend_faults,
+            requests: 0,
+            texts: 0,
+            weights: 0,
+            conversations: false,
+            last_turn: None,
+        }
+    }
+
+    pub(crate) fn with_conversations(self, conversations: bool) -> Self {
+        Self { conversations, ..self }
     }
 
     /// The most tokens of any request that it makes.
@@ -90,7 +108,24 @@ impl RandomTraffic {
         };
         let name = (rng.u32(..4) == 0).then_some("reused");
         let output_tokens = rng.u32(1..=MOST_OUTPUT);
-        self.submit(RequestSpec { text, route, output_tokens, name, options })
+        let spec = RequestSpec { text, route, output_tokens, name, options };
+        let spec =
+            if self.conversations && self.rng.u32(..3) == 0 { self.next_turn(spec) } else { spec };
+        if matches!(spec.text.variant, Variant::Plain | Variant::Answer(_)) {
+            self.last_turn = Some((self.requests + 1, spec));
+        }
+        self.submit(spec)
+    }
+
+    /// `spec`, changed to continue an earlier request if there is one with room to grow.
+    fn next_turn(&mut self, spec: RequestSpec) -> RequestSpec {
+        let Some((number, earlier)) = self.last_turn else { return spec };
+        let text = earlier.text.next_turn(earlier.output_tokens, self.rng.u32(..3));
+        let route = match earlier.route {
+            Route::Direct(_) => earlier.route,
+            _ => Route::NextTurn(number, Tampering::None),
+        };
+        if text.len <= 3 * self.unit { RequestSpec { text, route, ..spec } } else { spec }
     }
 
     fn text(&mut self) -> Text {

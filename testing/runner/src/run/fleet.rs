@@ -205,6 +205,12 @@ impl<'a> Fleet<'a> {
         }
     }
 
+    pub(super) fn end_conversations(&self) {
+        for replica in self.slots.iter().flat_map(|slot| &slot.running) {
+            replica.send(Command::EndConversations);
+        }
+    }
+
     pub(super) fn take_event(&mut self) -> Option<FleetEvent> {
         self.pending.pop_front()
     }

@@ -1,5 +1,5 @@
 //! Runs a scenario. This file is the router: it sends each request to a prefiller, and passes
-//! what comes back to a decoder.
+//! what comes back to a decoder. What a decoder returns goes to the conversation's next turn.
 
 mod events;
 mod fleet;
@@ -84,7 +84,8 @@ pub fn run(
         faults: faults.into_iter().enumerate().collect(),
         trap_set_for: None,
         live_requests: BTreeMap::new(),
-        turns: [0; 2],
+        next_turns: VecDeque::new(),
+        round_robin: [0; 2],
         router_stats: RouterStats::default(),
     };
     let started = Instant::now();
@@ -105,6 +106,7 @@ enum Abort {
 struct LiveRequest {
     request: PlannedRequest,
     abort: Option<Abort>,
+    /// What its prefiller has returned.
     params: TransferParams,
     slot: usize,
     started: Instant,
@@ -119,15 +121,17 @@ struct Router<'a> {
     /// The fault that waits for a read. Later ones wait behind it.
     trap_set_for: Option<(usize, Fault)>,
     live_requests: BTreeMap<u64, LiveRequest>,
+    /// The conversations whose last turn has ended, each with what its decoder returned.
+    next_turns: VecDeque<(PlannedRequest, TransferParams)>,
     /// For each side, the position in its round robin.
-    turns: [u64; 2],
+    round_robin: [u64; 2],
     router_stats: RouterStats,
 }
 
 impl Router<'_> {
     fn serve(&mut self, on_progress: &mut impl FnMut(u64)) {
         let concurrency = self.workload.concurrency.get() as usize;
-        let mut requests = (0..).zip(self.workload.requests());
+        let (mut ids, mut first_turns) = (0..self.workload.len(), self.workload.requests());
         loop {
             let ended = self.router_stats.requests.total();
             on_progress(ended);
@@ -142,13 +146,17 @@ impl Router<'_> {
                 if concurrency == 1 && self.live_requests.is_empty() {
                     self.fleet.settle();
                 }
-            } else if let Some((id, request)) =
-                (self.live_requests.len() < concurrency).then(|| requests.next()).flatten()
+            } else if self.live_requests.len() < concurrency
+                && !ids.is_empty()
+                && let Some((request, params)) = (self.next_turns.pop_front())
+                    .or_else(|| Some((first_turns.next()?, TransferParams::default())))
+                && let Some(id) = ids.next()
             {
-                self.begin(id, request);
+                self.begin(id, request, params);
             } else if self.live_requests.is_empty() {
                 self.router_stats.not_injected = self.trap_set_for.take().map(|(_, fault)| fault);
                 self.fleet.remove_traps();
+                self.fleet.end_conversations();
                 return self.fleet.settle();
             } else {
                 self.fleet.listen();
@@ -183,7 +191,8 @@ impl Router<'_> {
         }
     }
 
-    fn begin(&mut self, id: u64, request: PlannedRequest) {
+    /// `params` are what the decoder of the conversation's previous turn has returned.
+    fn begin(&mut self, id: u64, request: PlannedRequest, params: TransferParams) {
         let prefiller = request.prefill.then(|| self.next_replica(Side::Prefill)).flatten();
         let abort = self.draw_abort(id, &request, prefiller.is_some());
         let live = LiveRequest {
@@ -195,7 +204,10 @@ impl Router<'_> {
             first_token: None,
         };
         match prefiller {
-            Some(slot) => self.submit(id, live, slot),
+            Some(slot) => {
+                let params = params.with_flag(TransferParams::DO_REMOTE_DECODE, true);
+                self.submit(id, live, slot, params);
+            }
             None => self.decode(id, live),
         }
     }
@@ -217,7 +229,7 @@ impl Router<'_> {
     }
 
     fn next_replica(&mut self, side: Side) -> Option<usize> {
-        let turn = &mut self.turns[side as usize];
+        let turn = &mut self.round_robin[side as usize];
         *turn += 1;
         self.fleet.pick(side, *turn - 1)
     }
@@ -225,29 +237,35 @@ impl Router<'_> {
     fn decode(&mut self, id: u64, live: LiveRequest) {
         match self.next_replica(Side::Decode) {
             Some(slot) if live.abort == Some(Abort::Rejected) => {
-                self.fleet.send(slot, Command::Reject(live.params));
-                self.router_stats.record(&RequestOutcome::Aborted, None);
+                self.fleet.send(slot, Command::Reject(live.params.clone()));
+                self.end(live, RequestOutcome::Aborted);
             }
-            Some(slot) => self.submit(id, live, slot),
-            None => self
-                .router_stats
-                .record(&RequestOutcome::Failed("no decoder is alive".to_owned()), None),
+            Some(slot) => {
+                let params = live.params.clone();
+                self.submit(id, live, slot, params);
+            }
+            None => self.end(live, RequestOutcome::Failed("no decoder is alive".to_owned())),
         }
     }
 
-    fn submit(&mut self, id: u64, live: LiveRequest, slot: usize) {
+    /// Counts a request. Its conversation goes on however the request has ended.
+    fn end(&mut self, live: LiveRequest, outcome: RequestOutcome) {
+        self.router_stats.record(&outcome, live.first_token);
+        let params = match outcome {
+            RequestOutcome::Completed(Some(params)) => params,
+            _ => TransferParams::default(),
+        };
+        self.next_turns.extend(live.request.next_turn().map(|request| (request, params)));
+    }
+
+    fn submit(&mut self, id: u64, live: LiveRequest, slot: usize, params: TransferParams) {
         let side = self.fleet.side(slot);
         let abort_after = match live.abort {
             Some(Abort::On(there, after)) if there == side => Some(after),
             _ => None,
         };
-        let (request, params) = match side {
-            Side::Prefill => (
-                PlannedRequest { output_tokens: 1, ..live.request.clone() },
-                TransferParams::for_prefill(),
-            ),
-            Side::Decode => (live.request.clone(), live.params.clone()),
-        };
+        let output_tokens = if side == Side::Prefill { 1 } else { live.request.output_tokens };
+        let request = PlannedRequest { output_tokens, ..live.request.clone() };
         self.fleet.send(slot, Command::Submit(Submission { id, request, params, abort_after }));
         self.live_requests.insert(id, LiveRequest { slot, ..live });
     }
@@ -273,7 +291,7 @@ impl Router<'_> {
                             LiveRequest { params: params.unwrap_or_default(), ..live },
                         );
                     }
-                    (Some(live), outcome) => self.router_stats.record(&outcome, live.first_token),
+                    (Some(live), outcome) => self.end(live, outcome),
                     (None, _) => {}
                 }
             }

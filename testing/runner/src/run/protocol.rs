@@ -7,8 +7,8 @@ use std::time::Duration;
 use kvrelay::{Error, Health, TransferParams};
 use kvrelay_metrics::Update;
 use kvrelay_testing_engine::{
-    EngineConfig, EngineCounts, NewRequest, PoolDemand, PromptSpec, RequestOptions, RequestOutcome,
-    Side,
+    CacheShape, EngineConfig, EngineCounts, NewRequest, PoolDemand, PromptSpec, RequestOptions,
+    RequestOutcome, Side,
 };
 use kvrelay_testing_model::Model;
 use serde::de::DeserializeOwned;
@@ -40,16 +40,19 @@ pub(super) struct Submission {
     pub(super) abort_after: Option<u32>,
 }
 
-impl From<Submission> for NewRequest {
-    fn from(Submission { id, request, params, abort_after }: Submission) -> Self {
-        Self {
+impl Submission {
+    pub(super) fn into_request(self, shape: &CacheShape) -> NewRequest {
+        let Self { id, request, params, abort_after } = self;
+        let first = PromptSpec {
+            tokens: request.text.tokens(),
+            salt: request.salt,
+            ..PromptSpec::default()
+        };
+        let mut turns = request.conversation.turns().peekable();
+        NewRequest {
             id,
             name: format!("request-{id}"),
-            prompt: PromptSpec {
-                tokens: request.text.tokens(),
-                salt: request.salt,
-                ..PromptSpec::default()
-            },
+            prompt: if turns.peek().is_some() { first.continued(shape, turns) } else { first },
             output_tokens: request.output_tokens,
             params,
             abort_after,
@@ -65,6 +68,8 @@ pub(super) enum Command {
     Submit(Submission),
     /// The request was turned away before admission.
     Reject(TransferParams),
+    /// No conversation has another turn, so a decoder need keep no blocks for one.
+    EndConversations,
     /// Asks for `Event::Settled` once no transfer is left, or once the replica has stalled.
     Settle,
     /// Stops the next read when half of it has landed. It applies to reads from `endpoints`, or to

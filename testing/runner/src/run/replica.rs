@@ -228,9 +228,12 @@ impl<'a> Replica<'a> {
             match command {
                 Command::Submit(submission) => {
                     self.waited = Duration::ZERO;
-                    self.engine.add(submission.into())?;
+                    self.engine.add(submission.into_request(self.engine.shape()))?;
                 }
                 Command::Reject(params) => self.engine.scheduler.reject(params),
+                Command::EndConversations => {
+                    self.engine.scheduler.give_up_decoder_leases(usize::MAX)
+                }
                 Command::Settle => self.settles_owed += 1,
                 Command::SetTrap { fault, endpoints } => self.set_trap(fault, endpoints),
                 Command::RemoveTrap => self.trap.release(),

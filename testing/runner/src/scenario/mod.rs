@@ -101,6 +101,7 @@ impl Scenario {
         let prefill = prefill.map(|prefill| engine(prefill, "prefill"));
         let decode = engine(decode, "decode");
         let scenario = Self { model, prefill, decode, workload };
+        scenario.workload.check()?;
         let fraction = scenario.workload.abort_fraction;
         ensure!(
             (0.0..=1.0).contains(&fraction),

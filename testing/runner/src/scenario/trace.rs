@@ -61,6 +61,7 @@ pub(super) fn read(path: &Path, limit: Option<u64>) -> Result<Vec<PlannedRequest
         output_tokens: line.output_length.get_u32().max(1),
         salt: None,
         prefill: true,
+        conversation: Default::default(),
     };
     Ok(lines(path, limit)?.into_iter().map(request).collect())
 }

@@ -3,13 +3,16 @@
 use std::time::Duration;
 
 use kvrelay::config::{Bounded, Seconds};
-use kvrelay_testing_engine::{Side, mix};
+use kvrelay::{MAX_TOKENS, Result, ensure};
+use kvrelay_testing_engine::{Side, Turn, mix};
 use kvrelay_testing_model::{Tokens, one};
 use serde::{Deserialize, Serialize};
 
 const VOCABULARY: u64 = 1 << 17;
 
 type Repeats = Bounded<1, 1_000_000_000>;
+type Turns = Bounded<1, 1_000_000>;
+type TokensOrNone = Bounded<0, { MAX_TOKENS as u64 }>;
 
 /// A prompt as the seeds from which its tokens are generated, which is short enough to send to a
 /// replica.
@@ -27,6 +30,7 @@ enum Origin {
     Numbered = 1,
     Unique,
     Trace,
+    Turn,
 }
 
 fn seed(origin: Origin, number: u64) -> u64 {
@@ -72,6 +76,42 @@ struct RequestSpec {
     route: Route,
     cache_salt: Option<String>,
     text: Option<u64>,
+    /// Makes it a conversation. Each further prompt is the last one, its output, and turn_tokens more.
+    #[serde(default = "Turns::of::<1>")]
+    turns: Turns,
+    #[serde(default = "TokensOrNone::of::<0>")]
+    turn_tokens: TokensOrNone,
+    /// The next turn replaces so many of the reply's last tokens.
+    #[serde(default = "TokensOrNone::of::<0>")]
+    edit_reply: TokensOrNone,
+}
+
+/// Where a request stands in its conversation. The default is a request on its own.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Conversation {
+    earlier_turns: u32,
+    later_turns: u32,
+    reply_tokens: u32,
+    edited_tokens: u32,
+    turn_tokens: u32,
+    /// Gives the new tokens of each turn.
+    seed: u64,
+}
+
+impl Conversation {
+    /// What each turn so far has added to the first prompt.
+    pub(crate) fn turns(self) -> impl Iterator<Item = Turn> {
+        (1..=self.earlier_turns).map(move |turn| {
+            let len = self.edited_tokens + self.turn_tokens;
+            let seeds = vec![seed(Origin::Turn, self.seed ^ mix(turn.into()))];
+            let mut tokens = PromptSeeds { len, run: len, seeds }.tokens();
+            // The model samples within the vocabulary, so an edit always changes the token.
+            for token in &mut tokens[..self.edited_tokens as usize] {
+                *token += VOCABULARY as u32;
+            }
+            Turn { answered: self.reply_tokens - self.edited_tokens, tokens }
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,6 +146,15 @@ pub(crate) struct PlannedRequest {
     pub(crate) output_tokens: u32,
     pub(crate) salt: Option<String>,
     pub(crate) prefill: bool,
+    pub(crate) conversation: Conversation,
+}
+
+impl PlannedRequest {
+    pub(crate) fn next_turn(mut self) -> Option<Self> {
+        self.conversation.later_turns = self.conversation.later_turns.checked_sub(1)?;
+        self.conversation.earlier_turns += 1;
+        Some(self)
+    }
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -143,8 +192,33 @@ impl Default for Workload {
 }
 
 impl Workload {
+    pub(super) fn check(&self) -> Result<()> {
+        for (index, request) in self.requests.iter().enumerate() {
+            let (edited, output) = (request.edit_reply.get(), request.output_tokens.get());
+            ensure!(
+                edited <= output,
+                Config,
+                "workload.requests[{index}].edit_reply: {edited} is more than the {output} output_tokens"
+            );
+            let last = self.last_prompt(request);
+            ensure!(
+                last <= MAX_TOKENS.into(),
+                Config,
+                "workload.requests[{index}].turns: the last prompt would have {last} tokens, and the most is {MAX_TOKENS}"
+            );
+        }
+        Ok(())
+    }
+
+    fn last_prompt(&self, request: &RequestSpec) -> u64 {
+        let each = u64::from(self.cap(request.output_tokens.get_u32())) + request.turn_tokens.get();
+        request.prompt_tokens.get() + (request.turns.get() - 1) * each
+    }
+
+    /// The number of requests. Each turn of a conversation is one.
     pub(crate) fn len(&self) -> u64 {
-        let listed = || self.requests.iter().map(|request| request.count.get()).sum();
+        let each = self.requests.iter().map(|request| request.count.get() * request.turns.get());
+        let listed = || each.fold(0, u64::saturating_add);
         self.trace
             .as_ref()
             .map_or_else(listed, |trace| trace.len() as u64)
@@ -167,7 +241,7 @@ impl Workload {
                 .requests
                 .iter()
                 .filter(seen)
-                .map(|request| (request.prompt_tokens.get_u32(), request.output_tokens.get_u32()))
+                .map(|request| (self.last_prompt(request) as u32, request.output_tokens.get_u32()))
                 .collect(),
         };
         let output = |tokens| if side == Side::Decode { self.cap(tokens) } else { 0 };
@@ -177,6 +251,7 @@ impl Workload {
             .reduce(|a, b| (a.0.max(b.0), a.1.max(b.1)))
     }
 
+    /// The requests in order. Of a conversation, only the first turn is among them.
     pub(crate) fn requests(&self) -> impl Iterator<Item = PlannedRequest> {
         let specs = self.requests.iter().filter(|_| self.trace.is_none());
         let listed = specs
@@ -185,13 +260,17 @@ impl Workload {
             .map(|(spec, index)| {
                 let unique = || seed(Origin::Unique, mix(self.seed) ^ index);
                 let len = spec.prompt_tokens.get_u32();
+                let seed = spec.text.map_or_else(unique, |number| seed(Origin::Numbered, number));
+                let reply_tokens = self.cap(spec.output_tokens.get_u32());
                 PlannedRequest {
-                    text: PromptSeeds {
-                        len,
-                        run: len,
-                        seeds: vec![
-                            spec.text.map_or_else(unique, |number| seed(Origin::Numbered, number)),
-                        ],
+                    text: PromptSeeds { len, run: len, seeds: vec![seed] },
+                    conversation: Conversation {
+                        earlier_turns: 0,
+                        later_turns: spec.turns.get_u32() - 1,
+                        reply_tokens,
+                        edited_tokens: spec.edit_reply.get_u32().min(reply_tokens),
+                        turn_tokens: spec.turn_tokens.get_u32(),
+                        seed,
                     },
                     output_tokens: spec.output_tokens.get_u32(),
                     salt: spec.cache_salt.clone(),

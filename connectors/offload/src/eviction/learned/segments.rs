@@ -126,7 +126,16 @@ impl Segments {
         let key = self.key_of(id)?;
         let segment = self.by_key.get_mut(&key)?;
         let place = segment.held().iter().rposition(|held| *held == id)?;
-        segment.ids[place..segment.held].rotate_left(1);
+        if place + 1 < segment.held {
+            // Eviction takes a segment's last entry. This one has been replaced, as the tail of an
+            // earlier turn is, and a prompt without it still continues the whole segment.
+            segment.ids.remove(place);
+            segment.free_spare_room();
+            (segment.held, segment.entries) = (segment.held - 1, segment.entries.saturating_sub(1));
+            self.held -= 1;
+            self.keys.remove(&id);
+            return None;
+        }
         segment.held -= 1;
         segment.evicted += 1;
         self.held -= 1;
