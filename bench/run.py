@@ -24,8 +24,11 @@ TARGETS = {
     "nixl_equal": 0.9,
     "nixl_resharded": 4,
     "tcp_equal": 0.85,
+    "shm_load": 0.9,
     "directory_load": 0.7,
+    "directory_load_cold": 0.85,
     "valkey_load": 0.8,
+    "s3_load": 0.8,
     "vllm_handoff_ttft": 1.2,
     "vllm_offload_ttft": 2,
 }

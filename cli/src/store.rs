@@ -1,20 +1,22 @@
 //! `kvrelay store`.
 
+use std::collections::BTreeMap;
 use std::io::stdout;
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
+use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Subcommand};
 use indicatif::{HumanBytes, HumanCount, ProgressIterator};
 use kvrelay::{Result, error};
-use kvrelay_store::{Condition, Inventory, ObjectInfo, Obstacle};
+use kvrelay_store::{Condition, Inventory, Label, ObjectInfo, Obstacle, Tenant};
 use serde::Serialize;
 
 use crate::{EXIT_FAULT_FOUND, progress_bar, show};
 
 /// A store that does not answer one call within this has hung.
 const STORE_TIMEOUT: Duration = Duration::from_secs(600);
-const DELETES_PER_CALL: usize = 1000;
+const OBJECTS_PER_CALL: usize = 1000;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -27,7 +29,7 @@ pub(crate) struct Args {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Lists the objects, with their sizes and ages.
+    /// Lists the objects, with their sizes and ages, and their sums by model and by tenant.
     Ls {
         /// The url of a StoreConnector.
         url: String,
@@ -57,15 +59,56 @@ struct Prune {
     /// Deletes the oldest objects, until the rest take at most this, as in 500e9.
     #[arg(long, group = "what", value_name = "BYTES", value_parser = parse_bytes)]
     max_bytes: Option<u64>,
+    /// Deletes the objects that were saved under this cache salt. With --model, only that model's.
+    #[arg(long, group = "what", value_parser = NonEmptyStringValueParser::new())]
+    salt: Option<String>,
+    /// Deletes the objects of this model, as `kvrelay store ls` names it.
+    #[arg(long, group = "what", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    model: Option<String>,
     /// Says what would go, and deletes nothing.
     #[arg(long)]
     dry_run: bool,
 }
 
-#[derive(Serialize)]
-struct Listed {
-    count: usize,
+impl Prune {
+    fn erases(&self) -> bool {
+        self.salt.is_some() || self.model.is_some()
+    }
+
+    fn matches(&self, label: &Label) -> bool {
+        self.salt.as_deref().is_none_or(|salt| label.tenant() == Some(Tenant::of_salt(salt)))
+            && self.model.as_deref().is_none_or(|model| label.is_of_model(model))
+    }
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+struct Sum {
+    count: u64,
     bytes: u64,
+}
+
+impl Sum {
+    fn add(&mut self, object: &ObjectInfo) {
+        self.count += 1;
+        self.bytes += object.size;
+    }
+}
+
+impl std::fmt::Display for Sum {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} objects, {}", HumanCount(self.count), HumanBytes(self.bytes))
+    }
+}
+
+#[derive(Default, Serialize)]
+struct Listed {
+    #[serde(flatten)]
+    all: Sum,
+    by_model: BTreeMap<String, Sum>,
+    /// By the hash of the salt, or `none` for requests without one.
+    by_tenant: BTreeMap<String, Sum>,
+    /// The objects without a label, which are in neither of those.
+    unattributed: Sum,
     objects: Vec<ListedObject>,
 }
 
@@ -93,6 +136,9 @@ struct Pruned {
     bytes_deleted: u64,
     bytes_left: u64,
     dry_run: bool,
+    /// With a salt or a model: the objects that stay because they have no label.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    unattributed: Option<Sum>,
 }
 
 pub(crate) fn store(Args { action, json }: Args) -> Result<ExitCode> {
@@ -100,7 +146,9 @@ pub(crate) fn store(Args { action, json }: Args) -> Result<ExitCode> {
     let store = Store::open(url, json)?;
     let objects = store.wait(store.inventory.objects())?;
     match action {
-        Action::Ls { .. } => show(stdout(), &list(&objects), json, print_listed)?,
+        Action::Ls { .. } => {
+            show(stdout(), &list(&objects, store.labels(&objects)?), json, print_listed)?
+        }
         Action::Prune(wanted) => {
             show(stdout(), &store.prune(objects, &wanted)?, json, print_pruned)?
         }
@@ -141,6 +189,17 @@ impl Store {
         objects.map(|object| self.wait(self.inventory.check(object.name))).collect()
     }
 
+    fn labels(&self, objects: &[ObjectInfo]) -> Result<Vec<Option<Label>>> {
+        let (bar, mut labels) =
+            (progress_bar(objects.len() as u64, "objects", self.quiet), Vec::new());
+        for objects in objects.chunks(OBJECTS_PER_CALL) {
+            labels.extend(self.wait(self.inventory.labels(objects))?);
+            bar.inc(objects.len() as u64);
+        }
+        bar.finish_and_clear();
+        Ok(labels)
+    }
+
     fn verify(&self, objects: &[ObjectInfo]) -> Result<Verified> {
         let mut verified = Verified::default();
         for (object, condition) in objects.iter().zip(self.conditions(objects)?) {
@@ -164,21 +223,32 @@ impl Store {
         }
         objects.sort_by_key(|object| std::cmp::Reverse(object.written));
         let conditions = if wanted.damaged { self.conditions(&objects)? } else { Vec::new() };
+        let labels = if wanted.erases() { self.labels(&objects)? } else { Vec::new() };
         let (mut to_delete, mut bytes_deleted, mut bytes_left, mut is_full) =
             (Vec::new(), 0, 0, false);
+        let mut unattributed = Sum::default();
         for (place, object) in objects.iter().enumerate() {
-            let unwanted = conditions.get(place) == Some(&Condition::Damaged)
+            let label = labels.get(place).and_then(Option::as_ref);
+            let is_erased = label.is_some_and(|label| wanted.matches(label));
+            let unwanted = is_erased
+                || conditions.get(place) == Some(&Condition::Damaged)
                 || wanted.older_than.is_some_and(|most| age(object) > Some(most));
             is_full |=
                 !unwanted && wanted.max_bytes.is_some_and(|most| bytes_left + object.size > most);
-            if (unwanted || is_full) && self.wait(self.inventory.may_delete(object.name))? {
+            // A label shows that the object is ours, whatever its format.
+            if is_erased
+                || ((unwanted || is_full) && self.wait(self.inventory.may_delete(object.name))?)
+            {
                 to_delete.push(object.name);
                 bytes_deleted += object.size;
             } else {
                 bytes_left += object.size;
+                if label.is_none() {
+                    unattributed.add(object);
+                }
             }
         }
-        for names in to_delete.chunks(DELETES_PER_CALL).filter(|_| !wanted.dry_run) {
+        for names in to_delete.chunks(OBJECTS_PER_CALL).filter(|_| !wanted.dry_run) {
             self.wait(self.inventory.delete(names))?;
         }
         let obstacles =
@@ -187,7 +257,8 @@ impl Store {
         for obstacle in obstacles.into_iter().filter(|_| !wanted.dry_run) {
             self.wait(self.inventory.clear(obstacle))?;
         }
-        Ok(Pruned { deleted, bytes_deleted, bytes_left, dry_run: wanted.dry_run })
+        let unattributed = wanted.erases().then_some(unattributed);
+        Ok(Pruned { deleted, bytes_deleted, bytes_left, dry_run: wanted.dry_run, unattributed })
     }
 }
 
@@ -195,14 +266,24 @@ fn age(object: &ObjectInfo) -> Option<Duration> {
     Some(SystemTime::now().duration_since(object.written?).unwrap_or_default())
 }
 
-fn list(objects: &[ObjectInfo]) -> Listed {
-    let listed = |object: &ObjectInfo| ListedObject {
-        name: object.name.to_string(),
-        bytes: object.size,
-        age_seconds: age(object).map(|age| age.as_secs()),
-    };
-    let bytes = objects.iter().map(|object| object.size).sum();
-    Listed { count: objects.len(), bytes, objects: objects.iter().map(listed).collect() }
+fn list(objects: &[ObjectInfo], labels: Vec<Option<Label>>) -> Listed {
+    let mut listed = Listed::default();
+    for (object, label) in objects.iter().zip(labels) {
+        listed.all.add(object);
+        listed.objects.push(ListedObject {
+            name: object.name.to_string(),
+            bytes: object.size,
+            age_seconds: age(object).map(|age| age.as_secs()),
+        });
+        let Some(label) = label else {
+            listed.unattributed.add(object);
+            continue;
+        };
+        let tenant = label.tenant().map_or("none".to_owned(), |tenant| tenant.to_string());
+        listed.by_model.entry(label.model().to_owned()).or_default().add(object);
+        listed.by_tenant.entry(tenant).or_default().add(object);
+    }
+    listed
 }
 
 fn print_listed(listed: &Listed) -> String {
@@ -210,8 +291,14 @@ fn print_listed(listed: &Listed) -> String {
         let age = age_seconds.map(|seconds| format!("{seconds:>10} s")).unwrap_or_default();
         format!("{name}{bytes:>14}{age}\n")
     };
-    let lines: String = listed.objects.iter().map(line).collect();
-    format!("{lines}{} objects, {}", HumanCount(listed.count as u64), HumanBytes(listed.bytes))
+    let models =
+        listed.by_model.iter().map(|(name, sum)| format!("model {}: {sum}\n", name.escape_debug()));
+    let tenants = listed.by_tenant.iter().map(|(digest, sum)| format!("tenant {digest}: {sum}\n"));
+    let rest = (listed.unattributed.count > 0)
+        .then(|| format!("without a label: {}\n", listed.unattributed));
+    let lines: String =
+        listed.objects.iter().map(line).chain(models).chain(tenants).chain(rest).collect();
+    format!("{lines}{}", listed.all)
 }
 
 fn print_verified(Verified { sound, newer, damaged, obstacles }: &Verified) -> String {
@@ -223,8 +310,12 @@ fn print_verified(Verified { sound, newer, damaged, obstacles }: &Verified) -> S
 fn print_pruned(pruned: &Pruned) -> String {
     let verb = if pruned.dry_run { "would delete" } else { "deleted" };
     let (deleted, left) = (HumanBytes(pruned.bytes_deleted), HumanBytes(pruned.bytes_left));
+    let rest = pruned.unattributed.filter(|sum| sum.count > 0).map(|sum| {
+        format!("\ncannot attribute {sum}: an earlier release wrote them, or they are damaged. --older-than and --damaged delete those")
+    });
+    let rest = rest.unwrap_or_default();
     format!(
-        "{verb} {} objects of {deleted}, which leaves {left}",
+        "{verb} {} objects of {deleted}, which leaves {left}{rest}",
         HumanCount(pruned.deleted as u64)
     )
 }

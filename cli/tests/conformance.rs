@@ -94,3 +94,27 @@ fn a_directory_with_max_bytes_keeps_its_budget() {
         assert!(matches!(report.outcome, CaseOutcome::Passed { .. }), "{report:#?}");
     }
 }
+
+#[test]
+fn shared_memory_passes_as_a_store_and_keeps_its_budget() {
+    let passed = Kit::cases().filter(|case| {
+        let mount = tempfile::tempdir_in("/dev/shm").unwrap();
+        let url = format!("shm://kv?mount={}", mount.path().display());
+        let max_bytes = if case.starts_with("k15") { 6e6 } else { 40e6 };
+        let config =
+            for_chat(connector("StoreConnector", json!({"url": url, "max_bytes": max_bytes})));
+        let mut report = kit(config).quick().run_case(case).unwrap();
+        // The cases that inject a store's faults need the backend itself.
+        if case.starts_with("k14") {
+            report.assert_not_failed();
+            kit(connector("StoreConnector", json!({"url": url, "max_bytes": max_bytes})))
+                .quick()
+                .run_case("k07_a_prompt_hits_again")
+                .unwrap();
+            report = Kit::store(move || kvrelay_store::open(&url)).quick().run_case(case).unwrap();
+        }
+        report.assert_not_failed();
+        matches!(report.outcome, CaseOutcome::Passed { .. })
+    });
+    assert!(passed.count() > Kit::cases().len() / 2);
+}

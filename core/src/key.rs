@@ -205,7 +205,7 @@ impl DigestsHash {
 
 /// Computes the keys of one request. Links of the chain are hashed when a key first needs them, and
 /// are then cached.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct KeyChain {
     prompt: Prompt,
     lookahead: u32,
@@ -239,6 +239,10 @@ impl KeyChain {
 
     pub(crate) fn adapter(&self) -> Option<&str> {
         self.prompt.adapter.as_deref()
+    }
+
+    pub(crate) fn salt(&self) -> Option<&str> {
+        self.prompt.salt.as_deref()
     }
 
     pub(crate) fn lookahead(&self) -> u32 {

@@ -30,6 +30,9 @@ impl TransferParams {
     pub const MAX_LOAD_TOKENS: &str = "max_load_tokens";
     /// The key that limits tiers to saving the request's first so many tokens.
     pub const MAX_OFFLOAD_TOKENS: &str = "max_offload_tokens";
+    /// The key that makes the engine's own tiers drop all that they have under the request's cache
+    /// salt. No tier loads or saves that request.
+    pub const DROP_CACHE_SALT: &str = "drop_cache_salt";
 
     /// The params that a router sends a prefiller: `{"do_remote_decode": true}`.
     pub fn for_prefill() -> Self {

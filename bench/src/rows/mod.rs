@@ -1,6 +1,8 @@
 mod nixl;
 mod offload;
 mod reshape;
+mod s3;
+mod server;
 mod store;
 mod tcp;
 
@@ -15,7 +17,7 @@ use crate::pool::{TOKEN_BYTES, TOKENS};
 
 type Row = fn() -> Outcome<Times>;
 
-pub(crate) const ALL: [(&str, Row); 10] = [
+pub(crate) const ALL: [(&str, Row); 13] = [
     ("offload_save", offload::save),
     ("offload_load", offload::load),
     ("offload_load_busy", offload::load_while_saving),
@@ -24,8 +26,11 @@ pub(crate) const ALL: [(&str, Row); 10] = [
     ("nixl_equal", nixl::equal),
     ("nixl_resharded", nixl::resharded),
     ("tcp_equal", tcp::equal),
+    ("shm_load", store::shared_memory),
     ("directory_load", store::directory),
+    ("directory_load_cold", store::cold_directory),
     ("valkey_load", store::valkey),
+    ("s3_load", s3::load),
 ];
 
 /// The prompt's whole chunks, which are what a tier keeps.

@@ -17,4 +17,5 @@ mod saved_files;
 mod scenarios;
 mod schemas;
 mod secrets;
+mod shared_memory;
 mod traces;

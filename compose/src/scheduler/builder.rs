@@ -84,10 +84,14 @@ impl SchedulerBuilder<'_> {
         }
         let events = events.map(|options| EventQueue::new(options, cache)).transpose()?;
         let links = events.map(LinkReceiver::with_events).unwrap_or_default();
-        let context = stack.engine_context(cache).scheduler(&links, &stack.root.name);
-        let root = Contained::scheduler(&stack.root, &context)?;
         let mut settings = stack.settings.clone();
-        settings.failure_policy.get_or_insert(default_policy);
+        let policy = *settings.failure_policy.get_or_insert(default_policy);
+        let mut context = stack.engine_context(cache).scheduler(&links, &stack.root.name);
+        kvrelay_core::driver::set_failed_loads_end_requests(
+            &mut context,
+            policy == FailurePolicy::Fail,
+        );
+        let root = Contained::scheduler(&stack.root, &context)?;
         let shared = Shared {
             metrics: Metrics::register(&links),
             connectors: Connectors::new(root, links),

@@ -244,6 +244,16 @@ impl Scheduler {
         }
     }
 
+    /// Makes the engine's own tiers drop all that they have under the cache salt `salt`, as a request
+    /// with [`TransferParams::DROP_CACHE_SALT`] does. It does not reach a shared store or the engine's
+    /// prefix cache, and requests with that salt that are still running go on saving.
+    pub fn drop_salt(&mut self, salt: &str) {
+        let params = TransferParams::default().with_flag(TransferParams::DROP_CACHE_SALT, true);
+        if let Ok(request) = self.add_request("drop_salt", Prompt::new([0]).salt(salt), params) {
+            let _no_blocks = self.request_finished(request, FinishReason::Aborted, &(), &[]);
+        }
+    }
+
     fn finish(
         &mut self,
         request: &mut RequestState,

@@ -15,6 +15,9 @@ pub(super) struct Limits {
 impl Limits {
     /// A limit that cannot be read allows nothing: it may have been meant to keep a prompt private.
     pub(super) fn of(params: &TransferParams) -> Self {
+        if params.flag(TransferParams::DROP_CACHE_SALT) == Ok(true) {
+            return Self { load: Some(0), save: Some(0) };
+        }
         let limit = |key| {
             let limit = params.number(key).unwrap_or_else(|error| {
                 kvrelay_core::warn_limited!(%error, "{key} is taken as 0");

@@ -23,18 +23,12 @@ pub(super) fn lookup(
 
     let can_grow = longest - hit.tokens >= shared.cache.resume_step();
     let is_provisional = hit.offers.iter().any(|offer| offer.provisional);
-    if ((answer.pending && can_grow) || is_provisional) && keeps_waiting(request, shared) {
+    let is_worth_a_wait =
+        can_grow && (answer.pending || would_lengthen(&answer.expected, &hit, longest));
+    if (is_worth_a_wait || is_provisional) && keeps_waiting(request, shared) {
         return Ok(None);
     }
-    let mut timed_out = false;
-    if let Some(wait) = &mut request.attempt.lookup_wait {
-        timed_out = wait.timed_out;
-        if !wait.recorded {
-            wait.recorded = true;
-            let waited = shared.clock.now().saturating_duration_since(wait.since);
-            shared.metrics.lookup_wait.record(waited);
-        }
-    }
+    let timed_out = end_wait(request, shared);
     hit.skipped_a_lookup = answer.pending && !timed_out;
     request.remote_prefill.looked_up(remote_prefills(&hit, longest), answer.reasons);
     Ok(Some(hit))
@@ -91,8 +85,27 @@ fn ask_connectors(
             offer.coverage = first_tokens(&offer.coverage, end);
         }
         answer.pending &= limit > 0;
+        answer.expected = first_tokens(&answer.expected, end);
     }
     answer
+}
+
+/// Whether the hit would be longer if `expected` were on offer too.
+fn would_lengthen(expected: &Coverage, hit: &Hit, longest: u32) -> bool {
+    !expected.is_empty() && {
+        let offers = hit.offers.iter().map(|offer| &offer.coverage).chain([expected]);
+        hit::resume_point(&hit.cache, &hit.local, &Vec::from_iter(offers), longest) > hit.tokens
+    }
+}
+
+/// Records the attempt's wait, and returns whether it had timed out. A request that then stays in the
+/// engine's queue may wait again, unless this wait has timed out.
+fn end_wait(request: &mut RequestState, shared: &Shared) -> bool {
+    let Some(wait) = &mut request.attempt.lookup_wait else { return false };
+    if !std::mem::replace(&mut wait.recorded, true) {
+        shared.metrics.lookup_wait.record(shared.clock.now().saturating_duration_since(wait.since));
+    }
+    request.attempt.lookup_wait.take_if(|wait| !wait.timed_out).is_none()
 }
 
 /// Whether the attempt has waited for less than `lookup_timeout_s`.

@@ -40,16 +40,18 @@ impl<'a> Readable<'a> {
         shared: &Shared,
     ) -> Self {
         let mut coverage = request.attempt.filled.clone();
+        // An engine may report only some decoding steps, and has then freed more of a window since
+        // `position`. In a prefill or a step of one token, a missing block is the engine's mistake.
+        let may_have_moved_on = request.attempt.position > request.view.prompt_len()
+            && request.attempt.position != position + 1;
         for (id, group) in shared.cache.groups() {
             let (size, mut first) = (group.block_size(), group.needs(position).start);
             if shared.cache.has_prefix_cache() {
                 first = first / size * size;
             }
-            // An engine may report only some decoding steps, and has then freed more of a window
-            // since `position`. In a prefill, a missing block is the engine's mistake.
             let slides = !group.is_recurrent() && group.retention() != Retention::Full;
             while slides
-                && request.attempt.position > request.view.prompt_len()
+                && may_have_moved_on
                 && first < request.attempt.position
                 && tables.block(id, first / size).is_none()
             {

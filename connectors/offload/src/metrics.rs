@@ -3,7 +3,12 @@
 use kvrelay_core::connector::{Gauge, Link, Metric};
 
 /// Each counter, with its metric's name and help.
-const COUNTERS: [(&str, &str, &str); 3] = [
+const COUNTERS: [(&str, &str, &str); 4] = [
+    (
+        "entries_erased",
+        "kvrelay_offload_entries_erased_total",
+        "Entries that were dropped with their cache salt.",
+    ),
     (
         "tails_replaced",
         "kvrelay_tails_replaced_total",

@@ -8,6 +8,7 @@ use kvrelay_core::{Result, ensure, error};
 use parking_lot::Mutex;
 
 use crate::directory::DIRECTORY;
+use crate::shm::SHARED_MEMORY;
 use crate::{BlockStore, server};
 
 static REGISTERED: Mutex<Vec<Backend>> = Mutex::new(Vec::new());
@@ -30,8 +31,10 @@ impl Location {
             // folder with the password in its name.
             other => {
                 let mut before = [":", "//"].into_iter().filter_map(|mark| url.split_once(mark));
-                let names_a_scheme = before
-                    .any(|(word, _)| server::feature_of(&word.to_ascii_lowercase()).is_some());
+                let names_a_scheme = before.any(|(word, _)| {
+                    let word = word.to_ascii_lowercase();
+                    word == SHARED_MEMORY.scheme || server::feature_of(&word).is_some()
+                });
                 let has_a_password =
                     url.split_once(':').is_some_and(|(_, rest)| rest.contains('@'));
                 ensure!(
@@ -134,7 +137,7 @@ impl Backend {
 
     fn known(registered: &[Self]) -> Vec<Self> {
         let linked = inventory::iter::<Self>.into_iter().copied();
-        let built_in = [DIRECTORY].into_iter().chain(server::BUILT.iter().copied());
+        let built_in = [DIRECTORY, SHARED_MEMORY].into_iter().chain(server::BUILT.iter().copied());
         built_in.chain(linked).chain(registered.iter().copied()).collect()
     }
 }

@@ -6,16 +6,22 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use kvrelay_core::{Error, ErrorKind, Result, ensure, error, time};
 use parking_lot::Mutex;
 
+use crate::capped::{CappedStore, UseTime};
+use crate::format::{Header, MAX_HEADER_BYTES, ParsedHeader};
 use crate::{BlockStore, Delivery, ObjectName, Read, Write};
 
 /// Longer lists of reads are split, so that a slow but healthy store can meet each call's deadline.
 pub(crate) const READS_PER_CALL: usize = 256;
+/// How many of those calls run at once for one list.
+const CALLS_AT_ONCE: usize = 8;
 /// A delivery can be very large, so its deadline restarts each time this many bytes have arrived.
 const BYTES_PER_DEADLINE: u64 = 2 << 20;
+/// Enough for the header of all but the widest engines.
+const FIRST_HEADER_BYTES: u64 = 1024;
 const GET: &str = "the store's get";
 
 /// The job or lookup on whose behalf the store is called.
@@ -48,6 +54,8 @@ struct Progress {
 /// The handle through which a scheduler connector or a worker connector calls the store.
 pub(crate) struct Client {
     store: Arc<dyn BlockStore>,
+    /// The same store, if it has a `max_bytes`.
+    capped: Option<Arc<dyn CappedStore>>,
     timeout: Duration,
     retry_after: Duration,
     /// Calls are skipped for `retry_after` from this time. Otherwise every request would wait in
@@ -61,7 +69,23 @@ impl Client {
         timeout: Duration,
         retry_after: Duration,
     ) -> Self {
-        Self { store, timeout, retry_after, last_timeout: Mutex::new(None) }
+        Self { store, capped: None, timeout, retry_after, last_timeout: Mutex::new(None) }
+    }
+
+    pub(crate) fn of_capped(
+        store: Arc<dyn CappedStore>,
+        timeout: Duration,
+        retry_after: Duration,
+    ) -> Self {
+        Self { capped: Some(store.clone()), ..Self::new(store, timeout, retry_after) }
+    }
+
+    pub(crate) fn capped(&self) -> Option<&dyn CappedStore> {
+        self.capped.as_deref()
+    }
+
+    pub(crate) fn reads_are_requests(&self) -> bool {
+        self.store.reads_are_requests()
     }
 
     /// Returns exactly one answer for each read.
@@ -70,23 +94,42 @@ impl Client {
         caller: &impl Caller,
         reads: &[Read],
     ) -> Result<Vec<Option<Vec<u8>>>> {
-        let mut all = Vec::with_capacity(reads.len());
-        for reads in reads.chunks(READS_PER_CALL) {
-            let get = async {
-                match self.store.get(reads).await? {
-                    answers if answers.len() == reads.len() => Ok(answers),
-                    answers => {
-                        Err(error!(Protocol, "{} answers to {} reads", answers.len(), reads.len()))
-                    }
-                }
-            };
-            all.extend(self.call(caller, GET, get).await?);
-        }
+        let calls = Vec::from_iter(reads.chunks(READS_PER_CALL).map(|reads| {
+            self.call(caller, GET, async move {
+                let answers = self.store.get(reads).await?;
+                let (answered, asked) = (answers.len(), reads.len());
+                ensure!(answered == asked, Protocol, "{answered} answers to {asked} reads");
+                Ok(answers)
+            })
+        }));
+        let all: Vec<_> = stream::iter(calls).buffered(CALLS_AT_ONCE).try_concat().await?;
         let bytes = all.iter().flatten().map(|bytes| bytes.len() as u64).sum();
         if bytes > 0 {
             caller.count("store_bytes_read", bytes);
         }
         Ok(all)
+    }
+
+    /// Reads the headers of objects. A header that is longer than the first read is read again with
+    /// a larger range.
+    pub(crate) async fn headers(
+        &self,
+        caller: &impl Caller,
+        names: &[ObjectName],
+    ) -> Result<Vec<Option<ParsedHeader>>> {
+        let mut headers: Vec<_> = names.iter().map(|_| Some(ParsedHeader::Incomplete)).collect();
+        let mut len = FIRST_HEADER_BYTES;
+        while len <= MAX_HEADER_BYTES {
+            let cut: Vec<_> = (0..names.len())
+                .filter(|at| headers[*at] == Some(ParsedHeader::Incomplete))
+                .collect();
+            let reads: Vec<_> = cut.iter().map(|at| Read::new(names[*at], 0..len)).collect();
+            for (at, bytes) in cut.into_iter().zip(self.get(caller, &reads).await?) {
+                headers[at] = bytes.map(|bytes| Header::parse(names[at], &bytes));
+            }
+            len *= 32;
+        }
+        Ok(headers)
     }
 
     /// Passes each read's answer to `receive`. On success, `receive` has had every answer or has
@@ -144,6 +187,18 @@ impl Client {
             return Ok(());
         }
         self.call(caller, "the store's delete", async { self.store.delete(names).await }).await
+    }
+
+    /// Tells a store that evicts when objects were last used.
+    pub(crate) async fn touch(
+        &self,
+        caller: &impl Caller,
+        uses: Vec<(ObjectName, UseTime)>,
+    ) -> Result<()> {
+        match self.capped().filter(|_| !uses.is_empty()) {
+            Some(store) => self.call(caller, "the store's touch", store.touch(uses)).await,
+            None => Ok(()),
+        }
     }
 
     /// Waits for `retry_after`.

@@ -7,21 +7,22 @@ use kvrelay_core::config::{Bounded, Seconds};
 use kvrelay_core::connector::{
     Capabilities, Connector, SchedulerConnector, SchedulerContext, WorkerConnector, WorkerContext,
 };
+use kvrelay_core::events::Medium;
 use kvrelay_core::registry::{FromConfig, Registration, Role};
 use kvrelay_core::tier::SaveRule;
 use kvrelay_core::{Result, ensure};
 use serde::Deserialize;
 
 use crate::client::Client;
-use crate::directory::Evictions;
 use crate::scheduler::StoreScheduler;
 use crate::worker::StoreWorker;
-use crate::{BlockStore, Location, directory};
+use crate::{BlockStore, Location, directory, shm};
 
 const NAME: &str = "StoreConnector";
 
 const CHUNK: u64 = 256;
 const IO_TIMEOUT_MS: u64 = 10_000;
+const SAVE_TIMEOUT_MS: u64 = 120_000;
 const RETRY_AFTER_MS: u64 = 5_000;
 const BATCH_BYTES: u64 = 64 << 20;
 const ANNOUNCED_ENTRIES: u64 = 1 << 15;
@@ -44,7 +45,7 @@ pub struct StoreConfig {
     #[serde(deserialize_with = "known_location")]
     #[cfg_attr(feature = "schemars", schemars(with = "String"))]
     url: Location,
-    /// The most that a directory takes on disk.
+    /// The most that a directory takes on disk, or the size of an shm:// segment.
     max_bytes: Option<MaxBytes>,
     /// Tokens in a chunk. Only engines with equal chunks share objects.
     #[serde(default = "ChunkTokens::of::<CHUNK>")]
@@ -52,6 +53,9 @@ pub struct StoreConfig {
     /// The deadline of one call to the store.
     #[serde(default = "Seconds::of_millis::<IO_TIMEOUT_MS>")]
     io_timeout_s: Seconds,
+    /// The deadline of a whole save on a rank, with its wait behind other saves.
+    #[serde(default = "Seconds::of_millis::<SAVE_TIMEOUT_MS>")]
+    save_timeout_s: Seconds,
     /// How long the store is left alone after a timeout.
     #[serde(default = "Seconds::of_millis::<RETRY_AFTER_MS>")]
     retry_after_s: Seconds,
@@ -81,19 +85,20 @@ fn known_location<'de, D: serde::Deserializer<'de>>(url: D) -> Result<Location, 
 #[derive(Clone, Debug)]
 enum StoreSource {
     At(Location),
-    /// A directory, and its `max_bytes`.
+    /// A directory or a shared-memory segment, and its `max_bytes`.
     Capped(Location, u64),
     Given(Arc<dyn BlockStore>),
 }
 
-/// A tier that keeps prompts' KV in a [`BlockStore`], such as a directory, Valkey or S3. Engines
-/// that use the same store get hits from each other's prompts. Clones use the same store.
+/// A tier that keeps prompts' KV in a [`BlockStore`], such as shared memory, a directory, Valkey or
+/// S3. Engines that use the same store get hits from each other's prompts. Clones use the same store.
 #[derive(Clone, Debug)]
 pub struct StoreConnector {
     source: StoreSource,
     chunk: u32,
     replies: bool,
     io_timeout: Duration,
+    save_timeout: Duration,
     retry_after: Duration,
     batch_bytes: u64,
     announced_entries: u32,
@@ -137,20 +142,32 @@ impl StoreConnector {
             chunk: CHUNK as u32,
             replies: false,
             io_timeout: Duration::from_millis(IO_TIMEOUT_MS),
+            save_timeout: Duration::from_millis(SAVE_TIMEOUT_MS),
             retry_after: Duration::from_millis(RETRY_AFTER_MS),
             batch_bytes: BATCH_BYTES,
             announced_entries: ANNOUNCED_ENTRIES as u32,
         }
     }
 
-    fn client(&self, evictions: Evictions) -> Result<Client> {
-        let store = match &self.source {
-            StoreSource::At(location) => location.open(),
-            StoreSource::Capped(url, bytes) => directory::open(url, Some(*bytes), evictions),
-            StoreSource::Given(store) => Ok(store.clone()),
+    fn client(&self) -> Result<Client> {
+        let plain = |store| Client::new(store, self.io_timeout, self.retry_after);
+        let capped = |store| Client::of_capped(store, self.io_timeout, self.retry_after);
+        let client = match &self.source {
+            StoreSource::At(url) => url.open().map(plain),
+            StoreSource::Capped(url, bytes) if shm::is_at(url) => {
+                shm::create(url, *bytes).map(capped)
+            }
+            StoreSource::Capped(url, bytes) => directory::open(url, Some(*bytes)).map(capped),
+            StoreSource::Given(store) => Ok(plain(store.clone())),
         };
-        let store = store.map_err(|error| error.context("url"))?;
-        Ok(Client::new(store, self.io_timeout, self.retry_after))
+        client.map_err(|error| error.context("url"))
+    }
+
+    fn medium(&self) -> Medium {
+        match &self.source {
+            StoreSource::Capped(url, _) if shm::is_at(url) => Medium::Cpu,
+            _ => Medium::Storage,
+        }
     }
 }
 
@@ -164,10 +181,15 @@ impl FromConfig for StoreConnector {
 
     fn from_config(config: StoreConfig, _: Role) -> Result<Self> {
         ensure!(
-            config.max_bytes.is_none() || directory::is_at(&config.url),
+            config.max_bytes.is_none() || directory::is_at(&config.url) || shm::is_at(&config.url),
             Config,
-            "max_bytes caps a directory only: give a `{}` store its limit on its server",
+            "max_bytes caps a directory or shm:// only: give a `{}` store its limit on its server",
             config.url.scheme()
+        );
+        ensure!(
+            config.max_bytes.is_some() || !shm::is_at(&config.url),
+            Config,
+            "max_bytes is missing: shm:// needs the bytes of host memory to use"
         );
         let source = match config.max_bytes {
             Some(bytes) => StoreSource::Capped(config.url, bytes.get()),
@@ -178,6 +200,7 @@ impl FromConfig for StoreConnector {
             chunk: config.block_size.get_u32(),
             replies: !config.offload_prompt_only,
             io_timeout: config.io_timeout_s.get(),
+            save_timeout: config.save_timeout_s.get(),
             retry_after: config.retry_after_s.get(),
             batch_bytes: config.batch_bytes.get(),
             announced_entries: config.max_announced_entries.get_u32(),
@@ -204,21 +227,16 @@ impl Connector for StoreConnector {
     }
 
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
-        let client = self.client(Evictions::default())?;
-        Ok(Box::new(StoreScheduler::new(
-            client,
-            SaveRule::new(self.chunk).with_replies(self.replies),
-            self.announced_entries as usize,
-            context,
-        )?))
+        let rule = SaveRule::new(self.chunk).with_replies(self.replies);
+        let events = (self.medium(), self.announced_entries as usize);
+        Ok(Box::new(StoreScheduler::new(self.client()?, rule, events, context)?))
     }
 
     fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
-        let evictions = Evictions::default();
         Ok(Box::new(StoreWorker::new(
-            self.client(evictions.clone())?,
-            evictions,
+            self.client()?,
             self.batch_bytes,
+            self.save_timeout,
             context,
         )?))
     }

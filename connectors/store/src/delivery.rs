@@ -3,7 +3,10 @@
 use std::ops::ControlFlow;
 use std::{fmt, vec};
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesOrdered;
 use kvrelay_core::{Result, ensure, error};
+use tokio::sync::mpsc;
 
 use crate::{BlockStore, Read};
 
@@ -12,6 +15,10 @@ pub(crate) const INLINE_BYTES: u64 = 512 << 10;
 /// The size of each `get` in [`Delivery::by_small_gets`]. Much smaller ones would lose more time to
 /// calls and thread switches than they save.
 const SMALL_GET_BYTES: u64 = 2 << 20;
+
+/// With the default `batch_bytes`, this keeps about 64 requests of a load in flight. The extra bytes
+/// let an object's header share a request with the start of its body.
+const PARALLEL_GET_BYTES: u64 = (1 << 20) + (64 << 10);
 
 type Receive = dyn FnMut(Option<&[u8]>) -> ControlFlow<()> + Send;
 
@@ -60,28 +67,46 @@ impl Delivery {
         self.by_gets(store, SMALL_GET_BYTES).await
     }
 
+    /// Answers the reads from one [`get`](BlockStore::get) for each 1 MiB, and makes all those calls
+    /// at once. This is faster for a distant store that limits the rate of each connection.
+    pub async fn by_parallel_gets(mut self, store: &(impl BlockStore + ?Sized)) -> Result<()> {
+        let gets = Get::all_of(self.reads(), PARALLEL_GET_BYTES).into_iter();
+        let mut gets = FuturesOrdered::from_iter(gets.map(|get| get.run(store)));
+        // The calls must go on while an earlier answer is checked and copied.
+        let (answered, mut answers) = mpsc::unbounded_channel();
+        let fetch = async move {
+            while let Some(answer) = gets.next().await {
+                let _no_longer_wanted = answered.send(answer?);
+            }
+            Ok(())
+        };
+        let hand_over = async {
+            while let Some(answer) = answers.recv().await {
+                self = self.take(answer).await?;
+            }
+            Ok(())
+        };
+        tokio::try_join!(fetch, hand_over).map(drop)
+    }
+
     async fn by_gets(mut self, store: &(impl BlockStore + ?Sized), most: u64) -> Result<()> {
-        let gets = Get::all_of(self.reads(), most);
-        for get in gets {
-            let (answers, bytes) = (store.get(&get.merged).await?, get.bytes);
-            let (answered, asked) = (answers.len(), get.merged.len());
-            ensure!(answered == asked, Protocol, "{answered} answers to {asked} reads");
-            let hand_over = move || get.hand_over(&answers, self);
-            self = match bytes <= INLINE_BYTES {
-                true => hand_over(),
-                false => tokio::task::spawn_blocking(hand_over).await.map_err(|cause| {
-                    error!(
-                        Unavailable,
-                        "the task that checks and copies the store's bytes did not finish"
-                    )
-                    .with_source(cause)
-                })?,
-            };
+        for get in Get::all_of(self.reads(), most) {
+            self = self.take(get.run(store).await?).await?;
             if self.reads().is_empty() {
                 break;
             }
         }
         Ok(())
+    }
+
+    async fn take(self, (get, answers): (Get, Vec<Option<Vec<u8>>>)) -> Result<Self> {
+        if get.bytes <= INLINE_BYTES {
+            return Ok(get.hand_over(&answers, self));
+        }
+        tokio::task::spawn_blocking(move || get.hand_over(&answers, self)).await.map_err(|cause| {
+            error!(Unavailable, "the task that checks and copies the store's bytes did not finish")
+                .with_source(cause)
+        })
     }
 }
 
@@ -136,6 +161,13 @@ impl Get {
         let within = range.start - start..range.end.saturating_sub(start);
         self.parts.push((self.merged.len() - 1, Read::new(*name, within)));
         self.bytes = self.bytes.saturating_add(read.most_bytes());
+    }
+
+    async fn run(self, store: &(impl BlockStore + ?Sized)) -> Result<(Self, Vec<Option<Vec<u8>>>)> {
+        let answers = store.get(&self.merged).await?;
+        let (answered, asked) = (answers.len(), self.merged.len());
+        ensure!(answered == asked, Protocol, "{answered} answers to {asked} reads");
+        Ok((self, answers))
     }
 
     fn hand_over(&self, answers: &[Option<Vec<u8>>], mut delivery: Delivery) -> Delivery {

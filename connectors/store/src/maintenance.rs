@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use kvrelay_core::Result;
+use kvrelay_core::{Result, ensure};
 
 use crate::directory::{self, Directory, Obstacle};
-use crate::format::{Header, Object, PREAMBLE_BYTES, ParsedHeader, is_ours};
-use crate::{BlockStore, Location, ObjectInfo, ObjectName, Read};
+use crate::format::{
+    Header, Label, MAX_LABEL_BYTES, Object, PREAMBLE_BYTES, ParsedHeader, is_ours,
+};
+use crate::{BlockStore, Location, ObjectInfo, ObjectName, Read, shm};
 
 /// The state of one stored object, as [`Inventory::check`] finds it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,9 +36,13 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    /// Opens the store at `url`. A directory must exist, and need not be writable.
+    /// Opens the store at `url`. A directory or a segment must exist, and a directory need not be
+    /// writable.
     pub fn open(url: &str) -> Result<Self> {
         let location = Location::parse(url)?;
+        if shm::is_at(&location) {
+            return Ok(Self { store: shm::open_for_tools(&location)?, directory: None });
+        }
         if !directory::is_at(&location) {
             return Ok(Self { store: location.open()?, directory: None });
         }
@@ -86,6 +92,24 @@ impl Inventory {
             _ if is_ours(&bytes) => Condition::Damaged,
             _ => Condition::Foreign,
         })
+    }
+
+    /// The label of each of `objects`, from one call to the store. An object has none if an earlier
+    /// release wrote it, or if it is damaged or gone.
+    pub async fn labels(&self, objects: &[ObjectInfo]) -> Result<Vec<Option<Label>>> {
+        // The object may have been written again since the listing, with a label or a longer list.
+        let end = |object: &ObjectInfo| {
+            let last = object.size.saturating_sub(MAX_LABEL_BYTES)
+                ..object.size.saturating_add(MAX_LABEL_BYTES);
+            Read::new(object.name, last)
+        };
+        let ends = self.store.get(&Vec::from_iter(objects.iter().map(end))).await?;
+        let (answered, asked) = (ends.len(), objects.len());
+        ensure!(answered == asked, Protocol, "{answered} answers to {asked} reads");
+        let label = |(object, end): (&ObjectInfo, Option<Vec<u8>>)| {
+            Some(Label::at_end_of(object.name, &end?)?.0)
+        };
+        Ok(objects.iter().zip(ends).map(label).collect())
     }
 
     /// Whether an object exists and is safe to delete: it is neither [newer](Condition::Newer) nor

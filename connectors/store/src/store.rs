@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 use kvrelay_core::Result;
 
+use crate::capped::UseTime;
 use crate::{Delivery, ObjectName};
 
 /// A map from names to bytes that several processes share. It knows nothing of KV.
@@ -46,11 +47,18 @@ pub trait BlockStore: Debug + Send + Sync {
     /// Gives a load the same answers as [`get`](Self::get), one by one. The default makes one
     /// `get`, and the only reason to override it is speed.
     ///
-    /// A store whose calls are cheap can use [`Delivery::by_small_gets`]. A store that can read
-    /// into a buffer of its own, or has the bytes in memory, can pass slices to
-    /// [`Delivery::answer`].
+    /// A store whose calls are cheap can use [`Delivery::by_small_gets`], and one that needs many
+    /// requests in flight [`Delivery::by_parallel_gets`]. A store that can read into a buffer of its
+    /// own, or has the bytes in memory, can pass slices to [`Delivery::answer`].
     async fn deliver(&self, delivery: Delivery) -> Result<()> {
         delivery.by_one_get(self).await
+    }
+
+    /// Whether each read of a batch is a request of its own, as in an object store. A lookup then
+    /// asks for a few of a long prompt's chunks, and presumes that those between them are there. A
+    /// rank also runs several saves at once.
+    fn reads_are_requests(&self) -> bool {
+        false
     }
 }
 
@@ -95,12 +103,14 @@ pub struct Write {
     pub name: ObjectName,
     /// All its bytes.
     pub bytes: Vec<u8>,
+    /// For a [`CappedStore`](crate::capped::CappedStore). `None` stands for the time of the write.
+    pub(crate) used_at: Option<UseTime>,
 }
 
 impl Write {
     /// A write of `bytes` as the object `name`.
     pub fn new(name: ObjectName, bytes: Vec<u8>) -> Self {
-        Self { name, bytes }
+        Self { name, bytes, used_at: None }
     }
 }
 

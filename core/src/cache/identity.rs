@@ -92,6 +92,11 @@ impl CacheIdentity {
         }
     }
 
+    /// The name that was given to [`new`](Self::new).
+    pub fn model_name(&self) -> &str {
+        &self.model
+    }
+
     /// Sets a version, to tell apart different weights that have the same model name.
     #[must_use]
     pub fn weights_version(mut self, version: impl Into<String>) -> Self {

@@ -26,7 +26,7 @@ impl EngineContext {
 
     /// The context of the scheduler connector `name` at the root of the stack.
     pub fn scheduler(self, links: &LinkReceiver, name: &str) -> SchedulerContext {
-        SchedulerContext(self.root(links, name))
+        SchedulerContext { shared: self.root(links, name), fails_requests: false }
     }
 
     /// The context of the worker connector `name` at the root of the stack.
@@ -88,17 +88,26 @@ impl Context {
 
 /// The argument of [`Connector::scheduler`](super::Connector::scheduler).
 #[derive(Debug)]
-pub struct SchedulerContext(Context);
+pub struct SchedulerContext {
+    shared: Context,
+    pub(crate) fails_requests: bool,
+}
 
 impl SchedulerContext {
+    /// Whether a failed load ends its request, as under `"kv_load_failure_policy": "fail"`. A
+    /// connector should then offer nothing that it only presumes to have.
+    pub fn failed_loads_end_requests(&self) -> bool {
+        self.fails_requests
+    }
+
     /// The means to reach the driver between calls.
     pub fn link(&self) -> Link {
-        self.0.link.clone()
+        self.shared.link.clone()
     }
 
     /// The means to tell routers what this connector keeps in `medium`, if the engine wants events.
     pub fn event_emitter(&self, medium: Medium) -> Option<EventEmitter> {
-        let queue = self.0.link.receiver.events()?.clone();
+        let queue = self.shared.link.receiver.events()?.clone();
         Some(EventEmitter::new(queue, self.name(), medium, self.link()))
     }
 
@@ -110,7 +119,7 @@ impl SchedulerContext {
 
     /// For a composite: the context of its next child. Build that child before asking for another.
     pub fn child(&self, name: &str) -> Self {
-        Self(self.0.child(name))
+        Self { shared: self.shared.child(name), fails_requests: self.fails_requests }
     }
 }
 
@@ -134,7 +143,7 @@ impl Deref for SchedulerContext {
     type Target = Context;
 
     fn deref(&self) -> &Context {
-        &self.0
+        &self.shared
     }
 }
 

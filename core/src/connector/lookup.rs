@@ -66,6 +66,7 @@ impl Offer {
 pub struct Lookup {
     pub(crate) offers: Vec<Offer>,
     pub(crate) pending: bool,
+    pub(crate) expected: Coverage,
     pub(crate) reasons: Vec<Error>,
 }
 
@@ -86,6 +87,20 @@ impl Lookup {
         Self { pending: true, ..Self::default() }
     }
 
+    /// The connector is still searching, as for [`pending`](Self::pending). The request takes this
+    /// answer's offer if the wait runs out.
+    #[must_use]
+    pub fn and_pending(self) -> Self {
+        Self { pending: true, ..self }
+    }
+
+    /// The connector will soon have `coverage` too, as when a save of it is running. The request waits
+    /// as for a [`pending`](Self::pending) lookup, but only if those tokens would lengthen its hit.
+    #[must_use]
+    pub fn expecting(self, coverage: Coverage) -> Self {
+        Self { expected: coverage, ..self }
+    }
+
     /// For a composite: adds the answer of its child `source`. Add children in order of preference.
     pub fn add_child(&mut self, source: SourceId, child: Self) {
         self.offers.extend(
@@ -95,6 +110,7 @@ impl Lookup {
                 .map(|offer| Offer { source: offer.source.or(Some(source)), ..offer }),
         );
         self.pending |= child.pending;
+        self.expected.extend(child.expected.iter());
         self.reasons.extend(child.reasons);
     }
 }

@@ -111,7 +111,7 @@ use dyn_clone::DynClone;
 pub use link::{Lease, Link, SourceStatus, Status};
 pub use lookup::{Load, Lookup, Offer};
 pub use metric::{Gauge, Metric};
-pub use request::{FinishInfo, Intent, Progress, RequestView};
+pub use request::{FinishInfo, Intent, Progress, RequestKeys, RequestView};
 pub use runtime::{Background, Runtime};
 pub use single_group::{Prefix, SingleGroup, SingleGroupConnector, SingleGroupScheduler};
 pub use task::{FinishActions, JobResult, Outcome, Save, Task};

@@ -1,5 +1,7 @@
 use std::ops::Range;
 
+use parking_lot::Mutex;
+
 use crate::events::BlockHash;
 use crate::key::{KeyChain, Placeholder};
 use crate::{Coverage, Digests, Key, RequestId, SourceId, TransferParams};
@@ -55,6 +57,22 @@ impl RequestView {
         self.chain.key_without_digests(position)
     }
 
+    /// A copy of the request's tokens that computes its keys, for a lookup on another thread.
+    pub fn keys(&self) -> RequestKeys {
+        RequestKeys(Mutex::new(self.chain.clone()))
+    }
+
+    /// The request's [cache salt](crate::Prompt::salt). It may be a secret, so do not store or log it.
+    pub fn salt(&self) -> Option<&str> {
+        self.chain.salt()
+    }
+
+    /// The salt whose KV a tier that one engine owns must drop now, if the request has
+    /// [`TransferParams::DROP_CACHE_SALT`].
+    pub fn salt_to_drop(&self) -> Option<&str> {
+        self.salt().filter(|_| self.params.flag(TransferParams::DROP_CACHE_SALT) == Ok(true))
+    }
+
     /// The digests that the request's keys include: the cache identity's and the LoRA adapter's.
     pub fn digests(&self) -> &Digests {
         self.chain.digests()
@@ -99,6 +117,22 @@ impl RequestView {
 
     pub(crate) fn lookahead(&self) -> u32 {
         self.chain.lookahead()
+    }
+}
+
+/// A request's keys, as of [`RequestView::keys`]. Threads may share it.
+#[derive(Debug)]
+pub struct RequestKeys(Mutex<KeyChain>);
+
+impl RequestKeys {
+    /// See [`RequestView::key`].
+    pub fn key(&self, position: u32) -> Option<Key> {
+        self.0.lock().key(position)
+    }
+
+    /// See [`RequestView::key_without_digests`].
+    pub fn key_without_digests(&self, position: u32) -> Option<Key> {
+        self.0.lock().key_without_digests(position)
     }
 }
 

@@ -21,6 +21,8 @@ pub struct LookupAnswer {
     pub offers: Vec<SourcedOffer>,
     /// Whether some connector has yet to answer.
     pub pending: bool,
+    /// What connectors will soon be able to offer.
+    pub expected: Coverage,
     /// Why connectors cannot serve the remote prefill that the request asked for.
     pub reasons: Vec<Error>,
 }
@@ -36,7 +38,8 @@ impl LookupAnswer {
             least_gain: offer.least_gain,
             guard: offer.guard,
         });
-        Self { offers: offers.collect(), pending: lookup.pending, reasons: lookup.reasons }
+        let Lookup { pending, expected, reasons, .. } = lookup;
+        Self { offers: offers.collect(), pending, expected, reasons }
     }
 }
 

@@ -23,7 +23,7 @@ pub use request::OwnedRequest;
 
 pub use crate::config::syntax::syntax_error;
 pub use crate::connector::context::EngineContext;
-use crate::connector::{FinishInfo, JobResult, Outcome, Progress};
+use crate::connector::{FinishInfo, JobResult, Outcome, Progress, SchedulerContext};
 pub use crate::events::queue::EventQueue;
 pub use crate::job::state::{JobEnd, JobOrder, StopSwitch};
 use crate::job::{LoadJob, Piece, SaveJob};
@@ -31,6 +31,11 @@ pub use crate::log_limit::LogMeter;
 pub use crate::memory::executor::host_copy_threads;
 pub use crate::whole_blocks::{for_any_decoder, for_prefix_cache};
 use crate::{BlockId, Coverage, Group, GroupId, Payload, RequestId, Result, SourceId};
+
+/// Sets [`SchedulerContext::failed_loads_end_requests`].
+pub fn set_failed_loads_end_requests(context: &mut SchedulerContext, value: bool) {
+    context.fails_requests = value;
+}
 
 /// The argument of a connector's `computed`.
 pub fn progress(tokens: Range<u32>, available: &Coverage) -> Progress<'_> {

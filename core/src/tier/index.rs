@@ -16,6 +16,18 @@ use crate::{GroupId, Key, Payload};
 /// The key of the position where an entry ends, and the entry's group.
 pub(super) type EntryKey = (Key, GroupId);
 
+/// A hash of a request's cache salt, or 0 for none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct SaltId(u64);
+
+impl SaltId {
+    pub(super) fn of(salt: Option<&str>) -> Self {
+        let hash =
+            salt.and_then(|salt| blake3::hash(salt.as_bytes()).as_bytes().first_chunk().copied());
+        Self(hash.map_or(0, |bytes| u64::from_le_bytes(bytes) | 1))
+    }
+}
+
 /// Ids are short because eviction policies remember many of them. If two keys have the same id,
 /// only the first is kept.
 pub(super) fn id_of((key, group): EntryKey) -> u64 {
@@ -47,6 +59,7 @@ pub(super) struct Entry {
     chunk_start: Option<Key>,
     /// See [`SavePoint::is_tail`](super::SavePoint::is_tail).
     pub(super) is_tail: bool,
+    salt: SaltId,
     buffer: BufferId,
     bytes: u64,
     /// Every rank has saved it.
@@ -153,6 +166,7 @@ impl Index {
         tokens: Range<u32>,
         chunk_start: Option<Key>,
         is_tail: bool,
+        salt: SaltId,
         bytes: u64,
     ) -> Option<Arc<Entry>> {
         if bytes > self.budget || self.entries.contains_key(&id_of(key)) {
@@ -173,8 +187,17 @@ impl Index {
         }
         let (buffer, ready) = (BufferId(self.last_buffer), AtomicBool::new(false));
         let usage = self.usage.clone();
-        let entry =
-            Arc::new(Entry { key, tokens, chunk_start, is_tail, buffer, bytes, ready, usage });
+        let entry = Arc::new(Entry {
+            key,
+            tokens,
+            chunk_start,
+            is_tail,
+            salt,
+            buffer,
+            bytes,
+            ready,
+            usage,
+        });
         self.entries.insert(id_of(key), entry.clone());
         self.order.insert(id_of(key), bytes);
         Some(entry)
@@ -214,6 +237,16 @@ impl Index {
                 self.inner_ends.remove(&chunk_start);
             }
         }
+    }
+
+    /// Removes every entry that was saved under `salt`, and returns their number.
+    pub(super) fn remove_salt(&mut self, salt: SaltId) -> usize {
+        let mut entries =
+            Vec::from_iter(self.entries.values().filter(|it| it.salt == salt).cloned());
+        // An eviction order expects a prompt to lose its tail first.
+        entries.sort_unstable_by_key(|entry| std::cmp::Reverse((entry.tokens.end, entry.buffer.0)));
+        entries.iter().for_each(|entry| self.remove(entry));
+        entries.len()
     }
 
     pub(super) fn clear(&mut self) {

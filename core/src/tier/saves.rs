@@ -168,6 +168,9 @@ fn with_tails(
 
 /// How many of the request's tokens a tier may save now, given its `max_offload_tokens`.
 pub(super) fn tokens_to_save(request: &RequestView, rule: SaveRule) -> u32 {
+    if request.params().flag(TransferParams::DROP_CACHE_SALT) == Ok(true) {
+        return 0;
+    }
     let limit = request.params().number(TransferParams::MAX_OFFLOAD_TOKENS).unwrap_or(Some(0));
     let with_keys = (request.tokens().len() as u32).saturating_sub(request.lookahead());
     let tokens = if rule.replies { with_keys } else { request.prompt_len() };

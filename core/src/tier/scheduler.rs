@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-use super::index::{Entry, Index, id_of};
+use super::index::{Entry, Index, SaltId, id_of};
 use super::saves::tokens_to_save;
 use super::{
     Attempts, EvictionOrder, Packings, SavePoint, SavePoints, SaveRule, split_into_saves,
@@ -112,7 +112,8 @@ impl EntrySizes {
 /// while an offer, a job or a running prefill is using it. If the engine wants cache events, it
 /// publishes them. It counts `evictions`, and `prompts_cut_short` when a prompt's tail finds no room
 /// or the eviction order [gives it none](EvictionOrder::room_for). With
-/// [replies](Self::with_replies), it counts `tails_replaced` too.
+/// [replies](Self::with_replies), it counts `tails_replaced` too. It drops a [salt](RequestView::salt_to_drop)
+/// when a request asks for that, and counts `entries_erased`.
 pub struct TierScheduler {
     cache: CacheSpec,
     rule: SaveRule,
@@ -197,10 +198,11 @@ impl TierScheduler {
     }
 
     /// Drops the tails of the conversation's earlier turns, apart from the last. That one stays,
-    /// because the request's own tails are not saved yet, and its new tokens may still be edited.
+    /// because the request's new tokens may still be edited. A repeated prompt finds its own tail too,
+    /// which is of no earlier turn.
     fn drop_replaced_tails(&mut self, request: &RequestView) {
         let mut tails = self.find(request);
-        tails.retain(|entry| entry.is_tail);
+        tails.retain(|entry| entry.is_tail && entry.tokens.end + 1 < request.prompt_len());
         let Some(last) = tails.last().map(|entry| entry.tokens.end) else { return };
         let latest = tails.split_off(tails.partition_point(|entry| entry.tokens.end < last));
         for entry in &tails {
@@ -240,9 +242,14 @@ impl TierScheduler {
                         if !std::mem::replace(&mut attempt.over_allowance, true) {
                             self.link.count("prompts_cut_short", 1);
                         }
-                    } else if let Some(entry) =
-                        index.reserve((key, group), tokens, chunk_start, is_tail, bytes)
-                    {
+                    } else if let Some(entry) = index.reserve(
+                        (key, group),
+                        tokens,
+                        chunk_start,
+                        is_tail,
+                        SaltId::of(request.salt()),
+                        bytes,
+                    ) {
                         *allowance -= bytes;
                         attempt.kept.push(entry.clone());
                         added.push(entry);
@@ -299,7 +306,11 @@ impl SchedulerConnector for TierScheduler {
         Ok(())
     }
 
-    fn add_request(&mut self, _: &RequestView) -> Intent {
+    fn add_request(&mut self, request: &RequestView) -> Intent {
+        if let Some(salt) = request.salt_to_drop() {
+            let erased = self.index.remove_salt(SaltId::of(Some(salt)));
+            self.link.count("entries_erased", erased as u64);
+        }
         Intent::default()
     }
 

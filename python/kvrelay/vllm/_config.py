@@ -4,6 +4,7 @@ import difflib
 import importlib.util
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,10 @@ _COPYING = (
 )
 # vLLM's connectors that are translated into a kvrelay connector of another name.
 ALIASES = ("NixlPullConnector", "SimpleCPUOffloadConnector")
+_HIT_SOURCES = dict.fromkeys(HANDOFFS, "P2P") | {
+    "OffloadingConnector": "HOST",
+    "StoreConnector": "DISK",
+}
 
 
 @dataclass(frozen=True)
@@ -53,11 +58,30 @@ def translate(vllm_config: Any) -> Config:
 
 def kinds_by_name(connector: Any) -> Iterator[tuple[str, str]]:
     """The name and the `kv_connector` of each connector in a config, which may be malformed."""
+    return ((name, kind) for name, kind, _ in _connectors(connector))
+
+
+def hit_sources_by_name(stack: dict[str, Any]) -> dict[str, str]:
+    """For each connector, where vLLM's metrics say that its hits come from.
+
+    Of several connectors with one name, the second is `NAME#2`, as in the driver's counts.
+    """
+    sources: dict[str, str] = {}
+    uses: Counter[str] = Counter()
+    for name, kind, extra in _connectors(stack):
+        uses[name] += 1
+        in_memory = kind == "StoreConnector" and str(extra.get("url")).lower().startswith("shm://")
+        source = "HOST" if in_memory else _HIT_SOURCES.get(kind, "EXTERNAL_UNSPECIFIED")
+        sources[name if uses[name] == 1 else f"{name}#{uses[name]}"] = source
+    return sources
+
+
+def _connectors(connector: Any) -> Iterator[tuple[str, str, dict[str, Any]]]:
     if isinstance(connector, dict) and isinstance(extra := connector.get(_EXTRA) or {}, dict):
         kind, children = str(connector.get("kv_connector")), extra.get("connectors")
-        yield str(extra.get("name") or kind), kind
+        yield str(extra.get("name") or kind), kind, extra
         for child in children if isinstance(children, list) else ():
-            yield from kinds_by_name(child)
+            yield from _connectors(child)
 
 
 def tiers_of(stack: dict[str, Any]) -> list[str]:

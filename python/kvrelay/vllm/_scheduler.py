@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvrelay import _native
-from kvrelay.vllm._config import HANDOFFS, Config, hands_off, kinds_by_name, tiers_of
+from kvrelay.vllm._config import (
+    HANDOFFS,
+    Config,
+    hands_off,
+    hit_sources_by_name,
+    kinds_by_name,
+    tiers_of,
+)
 from kvrelay.vllm._decoder_leases import DecoderLeases
 from kvrelay.vllm._drafter import Drafter
 from kvrelay.vllm._events import Events
@@ -38,10 +45,6 @@ from kvrelay.vllm._windows import Windows
 # progress is reported to the driver only once in this many tokens, and when it completes a chunk
 # that a tier keeps.
 _DECODE_STRIDE = 256
-_SOURCES = dict.fromkeys(HANDOFFS, "P2P") | {
-    "OffloadingConnector": "HOST",
-    "StoreConnector": "DISK",
-}
 
 
 class ConnectorScheduler:
@@ -63,6 +66,7 @@ class ConnectorScheduler:
         self._events = Events(groups, hash_size, hash_lookahead) if hash_size else None
         self.driver = _native.Scheduler(config.to_json(), handshakes, hash_size)
         self._kinds = dict(kinds_by_name(config.stack))
+        self._hit_sources = hit_sources_by_name(config.stack)
         self._groups = groups
         self._requests: dict[str, TrackedRequest] = {}
         self._weight_check = WeightCheck(len(handshakes))
@@ -231,8 +235,7 @@ class ConnectorScheduler:
             loaded_by = self.driver.tokens_on_offer(request.request_id)
         sources: Counter[str] = Counter()
         for name, tokens in loaded_by.items():
-            kind = self._kinds.get(name) or self._kinds.get(name.rpartition("#")[0], "")
-            sources[_SOURCES.get(kind, "EXTERNAL_UNSPECIFIED")] += tokens
+            sources[self._hit_sources.get(name, "EXTERNAL_UNSPECIFIED")] += tokens
         sources["EXTERNAL_UNSPECIFIED"] += external - sources.total()
         return connector.hit_sources(+sources)
 

@@ -23,6 +23,9 @@ class StopHits:
         # Each recurrent group takes its spare block, and a block for each draft.
         self._extra_blocks = len(self._recurrent) * (1 + drafts)
         self._spares: dict[TrackedRequest, list[int]] = {}
+        self._looked_up: TrackedRequest | None = None
+        if self._recurrent:
+            blocks.after_allocation(self._take_spares)
 
     def has_room(self, tracked: TrackedRequest) -> bool:
         """Whether the pool has the spare blocks, beside all that the request itself needs."""
@@ -30,10 +33,14 @@ class StopHits:
         return tracked.is_cut() and needed <= self._blocks.count_free()
 
     def reserve(self, tracked: TrackedRequest) -> None:
-        """Takes the spare blocks at the lookup, since vLLM may start the load some steps later."""
-        self._spares[tracked] = self._blocks.allocate(len(self._recurrent))
+        """Has the request take its spare blocks as soon as vLLM has allocated its own.
+
+        Until then, the blocks of its local hit are still free, and one could become a spare.
+        """
+        self._looked_up = tracked
 
     def release(self, tracked: TrackedRequest) -> None:
+        self._looked_up = None
         if spares := self._spares.pop(tracked, None):
             self._blocks.unpin(spares)
 
@@ -55,6 +62,11 @@ class StopHits:
         for tracked in list(self._spares):
             if not (tracked.is_loading() or requests.awaits_load(tracked.request)):
                 self.release(tracked)
+
+    def _take_spares(self, request: Any, is_allocated: bool) -> None:
+        tracked, self._looked_up = self._looked_up, None
+        if tracked and tracked.request is request and is_allocated:
+            self._spares[tracked] = self._blocks.allocate(len(self._recurrent))
 
     def _copy_states(self, tracked: TrackedRequest, scheduler_output: Any) -> list[State]:
         tables, stop = self._blocks.tables(tracked.request.request_id), tracked.prompt_tokens

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from configs import connector, consumer, multi, offload, producer, store
@@ -120,13 +119,14 @@ def test_live_stores_are_written_to_under_new_keys_and_never_damaged(conform, tm
 
 
 def loads_into_other_blocks(monkeypatch):
-    admit = Connector.update_state_after_alloc
+    admit, tables = Connector.update_state_after_alloc, Blocks.tables
 
-    def reversed_tables(self, request, blocks, tokens):
-        tables = [table[::-1] for table in blocks.get_block_ids()]
-        admit(self, request, SimpleNamespace(get_block_ids=lambda: tables), tokens)
+    def with_reversed_tables(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(Blocks, "tables", lambda *it: [table[::-1] for table in tables(*it)])
+            admit(*arguments)
 
-    monkeypatch.setattr(Connector, "update_state_after_alloc", reversed_tables)
+    monkeypatch.setattr(Connector, "update_state_after_alloc", with_reversed_tables)
 
 
 def never_saves(monkeypatch):

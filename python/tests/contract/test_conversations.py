@@ -81,6 +81,27 @@ def test_an_edited_reply_hits_at_the_prompts_end(start):
     assert engine.serve(text(FIRST + 50)).sources == (50, 0, FIRST)
 
 
+@pytest.mark.parametrize("tier", ["offload", "store"])
+def test_a_regenerated_turn_can_still_be_edited(start, tmp_path, tier):
+    config = offload(**REPLIES) if tier == "offload" else store(tmp_path, **REPLIES)
+    engine = start(model.WINDOW, config, prefix_caching=False)
+    first = engine.serve(text(FIRST), max_tokens=REPLY)
+    for _ in range(2):
+        engine.serve(next_prompt(first), max_tokens=REPLY)
+    edited = [*first.request.all_token_ids, *text(NEW, seed=999)]
+    assert engine.serve(edited).sources == (NEW + 1, 0, FIRST + REPLY - 1)
+
+
+def test_under_the_policy_fail_no_tail_goes_from_under_another_branch(start, tmp_path):
+    one, other = (start(model.FULL, store(tmp_path, **REPLIES), policy="fail") for _ in range(2))
+    first, edited = one.serve(text(FIRST), max_tokens=REPLY), other.add(text(FIRST + 50))
+    while not other.connector.get_num_new_matched_tokens(edited.request, 0)[0]:
+        pass
+    one.serve(next_prompt(first))
+    other.settle()
+    assert (edited.finish, edited.sources) == ("length", (50, 0, FIRST))
+
+
 def test_a_reply_is_saved_as_it_grows_and_other_steps_are_not_reported(start, monkeypatch):
     engine = start(model.WINDOW, offload(**REPLIES))
     side, reported = engine.connector._scheduler, []
@@ -143,6 +164,7 @@ def test_a_decoder_with_idle_leases_sleeps_and_gives_them_up_for_any_request(sta
     assert (decoder.counted("decoder_leases_given_up"), decoder.used_blocks()) == (2, 11)
     assert all(answer.finish == "length" for answer in answers)
     assert not any(answer.request.num_preemptions for answer in answers)
+    pause(decoder)
 
 
 def test_a_pause_can_empty_the_cache_of_a_decoder_with_leases(start):
@@ -252,6 +274,22 @@ def test_a_recurrent_prefiller_loads_the_state_that_it_has_saved(start, layers, 
         prefiller.settle()
         decoder.empty_own_cache()
     assert loaded == [0, length - 1, length - 1]
+
+
+@pytest.mark.parametrize("skipped", range(3))
+def test_the_state_is_never_copied_over_a_block_of_the_local_hit(start, tmp_path, skipped):
+    config, decoder = multi(store(tmp_path), producer()), start(model.GDN, consumer())
+    prefiller, other = start(model.GDN, config, num_blocks=80), start(model.GDN, config)
+    prefiller.serve(text(96), max_tokens=1)
+    through_both(other, decoder, text(100), max_tokens=2)
+    other.settle()
+    decoder.empty_own_cache()
+    # Other traffic has used the blocks before them, so the cached ones are the next to be taken.
+    queue = prefiller.pool.free_block_queue
+    cached = [block.block_hash is not None for block in queue.get_all_free_blocks()]
+    queue.append_n(queue.popleft_n(cached.index(True) + skipped))
+    prefill, answer = through_both(prefiller, decoder, text(100), max_tokens=2)
+    assert (prefill.sources, answer.sources) == ((0, 96, 3), (1, 0, 99))
 
 
 @pytest.mark.parametrize("end", ["fails", "is aborted"])

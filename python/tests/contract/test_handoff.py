@@ -56,8 +56,10 @@ def test_only_what_the_decoders_own_cache_lacks_is_loaded(start, layers):
 
 
 def test_a_window_loaded_from_the_middle_of_a_block_does_not_enter_the_prefix_cache(start):
-    prefiller, decoder = start(model.WINDOW, producer()), start(model.WINDOW, consumer())
-    # The windows after 323 and after 320 tokens start in one block, at 279 and at 276.
+    # This prefiller's pool is too small to keep more than the window, in its blocks of 4.
+    prefiller = start(model.WINDOW, producer(), block_size=4, num_blocks=280)
+    decoder = start(model.WINDOW, consumer())
+    # The windows after 323 and after 320 tokens start in one block of 16, at 279 and at 276.
     assert decoder.ask(PROMPT[:324], prefiller.prefill(PROMPT[:324])).sources == (1, 0, 323)
     assert decoder.ask(PROMPT[:320] + text(5, seed=1)).sources == (325, 0, 0)
 

@@ -56,7 +56,7 @@ def test_described_layers_reshard_beside_an_opaque_one(start, in_vllm, descripti
     assert not any(group["opaque"] for group in descriptions[0]["cache"]["groups"])
     # The opaque layer moves in whole pages of 32 tokens, and the window token by token.
     vector = model.HEAD_SIZE * 2
-    assert decoder.counted("loaded_bytes") == 4 * (352 * vector + 44 * 2 * vector)
+    assert decoder.counted("loaded_bytes") == 4 * (352 * vector + (332 - 272) * 2 * vector)
 
 
 def test_only_one_pipeline_stage_may_have_opaque_pages(start, in_vllm):

@@ -1,8 +1,11 @@
 """Offload and store under vLLM's scheduler."""
 
+import uuid
+from pathlib import Path
+
 import pytest
 import torch
-from configs import offload, store
+from configs import multi, offload, store
 from media import picture, without_encoder
 from releases import by_source
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
@@ -79,6 +82,29 @@ def test_embeddings_are_keyed_by_their_values(start):
     engine = start(model.FULL, offload(), prefix_caching=False)
     embeds = [torch.full((333, 4), value, dtype=torch.bfloat16) for value in (1, 2, 1)]
     assert [engine.serve(None, prompt_embeds=it).sources for it in embeds] == [COLD, COLD, WARM]
+
+
+def test_shared_memory_counts_as_host_memory_beside_a_directory(start, tmp_path):
+    segment = Path("/dev/shm", f"kvrelay-test-{uuid.uuid4().hex}")
+    shared = store(f"shm://{segment.name}", max_bytes=1e7)
+    try:
+        start(model.FULL, shared, tp=2).serve(PROMPT[:200])
+        start(model.FULL, store(tmp_path)).serve(PROMPT)
+        reader = start(model.FULL, multi(shared, store(tmp_path)))
+        assert reader.serve(PROMPT).sources == WARM
+        assert reader.hit_sources == by_source(host=192, disk=128)
+    finally:
+        segment.unlink(missing_ok=True)
+
+
+def test_a_request_drops_its_salt_from_the_tier(start):
+    engine = start(model.WINDOW, offload(), prefix_caching=False)
+    for salt in ("a", "b", None):
+        engine.serve(PROMPT, cache_salt=salt)
+    assert engine.serve(PROMPT, {"drop_cache_salt": True}, cache_salt="a").sources == COLD
+    hits = [engine.serve(PROMPT, cache_salt=salt).sources[2] > 0 for salt in ("a", "b", None, "a")]
+    assert hits == [False, True, True, True]
+    assert engine.counted("offload_entries_erased") > 0
 
 
 def test_a_request_limits_the_tiers(start):

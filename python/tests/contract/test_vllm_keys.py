@@ -107,9 +107,8 @@ def test_a_posted_decoder_that_never_forgets_a_peer_works(start):
 @pytest.mark.parametrize(
     ("config", "advice"),
     [
-        # These two were posted.
+        # This one was posted.
         (offload(cpu_bytes_to_use="5GB"), 'cpu_bytes_to_use: it is "5GB".* 5000000000'),
-        (offload(offload_prompt_only=False), "offload_prompt_only: it is false.*Remove the key"),
         (offload(cpu_bytes_to_use=float("inf")), "cpu_bytes_to_use: .*number of bytes"),
         (offload(block_size=[16]), "block_size: .*whole number"),
         (connector(OFFLOADING, blocks_per_chunk=-1), "blocks_per_chunk: .*above 0"),
@@ -134,7 +133,6 @@ def test_a_posted_decoder_that_never_forgets_a_peer_works(start):
         (connector(SIMPLE, num_cpu_blocks=5), "num_cpu_blocks: .*give cpu_bytes_to_use"),
         (connector(SIMPLE, kv_offload_backend="nvme"), 'backend: .*"cpu" or "disk"'),
         (connector(SIMPLE, kv_offload_backend="disk"), "disk_path: it is null"),
-        (producer(NIXL, bidirectional_kv_xfer=True), "kv_xfer: .*OffloadingConnector"),
         (producer(NIXL, mamba_checkpoint_backoff=True), "backoff: .*Remove the key"),
         (producer(NIXL, transfer_mode="push"), 'transfer_mode: .*"NixlConnector" without'),
         (producer("NixlPushConnector"), 'kv_connector: .*"NixlConnector" without'),

@@ -1,27 +1,28 @@
 //! The directory's blocking file operations.
 
 use std::fs::{self, File, Metadata};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write as _};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use super::Evictions;
+use parking_lot::Mutex;
+
+use super::budget::Victims;
 use super::close::close;
 use super::obstacles::{Expected, Obstacle, clear_obstacle};
-use crate::ObjectName;
+use crate::capped::{Evictions, UseTime};
 use crate::format::{PREAMBLE_BYTES, is_ours};
+use crate::{ObjectName, Write};
 
 /// A temporary file that is this old was left by a writer that died.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
-/// A read updates its object's modification time, for eviction, unless that time is already this
-/// recent.
-const FRESH_FOR: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(super) struct Files {
     pub(super) root: PathBuf,
     pub(super) max_bytes: Option<u64>,
     pub(super) evictions: Evictions,
+    pub(super) victims: Mutex<Victims>,
 }
 
 pub(super) enum Opened {
@@ -35,6 +36,10 @@ pub(super) enum Opened {
 }
 
 impl Files {
+    pub(super) fn new(root: PathBuf, max_bytes: Option<u64>) -> Self {
+        Self { root, max_bytes, evictions: Evictions::default(), victims: Mutex::default() }
+    }
+
     pub(super) fn folder(&self, first_byte: u8) -> PathBuf {
         self.root.join(format!("{first_byte:02x}"))
     }
@@ -44,7 +49,7 @@ impl Files {
         self.root.join("incoming")
     }
 
-    fn path(&self, name: ObjectName) -> PathBuf {
+    pub(super) fn path(&self, name: ObjectName) -> PathBuf {
         self.folder(name.as_bytes()[0]).join(format!("{name}.kv"))
     }
 
@@ -75,7 +80,6 @@ impl Files {
         Ok(live)
     }
 
-    /// Opens an object, and marks it as used.
     pub(super) fn open(&self, name: ObjectName) -> io::Result<Opened> {
         let path = self.path(name);
         // Check the type first: opening a FIFO would wait for a writer, and opening a device may
@@ -101,26 +105,52 @@ impl Files {
         };
         let Some(file) = opened else { return Ok(Opened::Missing) };
         let Some(metadata) = found(file.metadata())? else { return Ok(Opened::Missing) };
-        if self.max_bytes.is_some() && is_older(&metadata, FRESH_FOR) {
-            // Only a file's owner may set its time. Another user's object ages as if it were not
-            // read.
-            let _ = file.set_modified(SystemTime::now());
-        }
         Ok(Opened::File { file, size: metadata.len() })
+    }
+
+    /// Moves an object's modification time forward, which is the time of its last use.
+    pub(super) fn touch(&self, name: ObjectName, time: UseTime) -> io::Result<()> {
+        if let Opened::File { file, .. } = self.open(name)?
+            && file.metadata().and_then(|file| file.modified()).is_ok_and(|last| time > last.into())
+        {
+            // Only a file's owner may set its time. Another user's object ages as if it were not
+            // used.
+            let _ = file.set_modified(time.into());
+        }
+        Ok(())
     }
 
     /// Writes an object to a temporary file, and renames that into place. Nothing is synced: an
     /// object that a power cut damages fails its checksum, and is written again.
-    pub(super) fn publish(&self, name: ObjectName, bytes: &[u8]) -> io::Result<()> {
-        let (temporary, mut file) = match self.max_bytes {
-            Some(budget) => self.create_within(bytes.len() as u64, budget)?,
-            None => self.create()?,
+    pub(super) fn publish(&self, write: &Write) -> io::Result<()> {
+        let Some(budget) = self.max_bytes else {
+            return self.fill_and_rename(self.create()?, write);
         };
-        let written = file.write_all(bytes);
+        let Some(temporary) = self.create_within(write, budget)? else {
+            self.evictions.declined(write.name);
+            return Ok(());
+        };
+        self.counting_folder_growth(write.name, || self.fill_and_rename(temporary, write))?;
+        self.evictions.written(write.name);
+        // Not before the file is closed, since NFS sets the time when it gets the bytes.
+        if let Some(time) = write.used_at
+            && let Opened::File { file, .. } = self.open(write.name)?
+            && file.set_modified(time.into()).is_ok()
+        {
+            self.victims.lock().written(write.name, time);
+        }
+        Ok(())
+    }
+
+    fn fill_and_rename(
+        &self,
+        (temporary, mut file): (PathBuf, File),
+        write: &Write,
+    ) -> io::Result<()> {
+        let written = file.write_all(&write.bytes);
         written
             .and(close(file))
-            .and_then(|()| self.move_into_place(&temporary, name))
-            .inspect(|()| self.evictions.written(name))
+            .and_then(|()| self.move_into_place(&temporary, write.name))
             .inspect_err(|_| drop(fs::remove_file(&temporary)))
     }
 

@@ -2,88 +2,72 @@
 
 mod budget;
 mod close;
-mod evictions;
+mod direct;
 mod files;
 mod obstacles;
 mod reader;
 
 use std::fs::Metadata;
 use std::io;
-use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::sync::Arc;
 
 use async_trait::async_trait;
-pub(crate) use evictions::Evictions;
 use files::Files;
 use kvrelay_core::{Result, ensure, error};
 pub use obstacles::Obstacle;
 use reader::Reader;
-use tokio::sync::Semaphore;
 
+use crate::blocking::{self, BlockingCalls, START_TIMEOUT};
+use crate::capped::{CappedStore, Evictions, UseTime};
 use crate::{
     Backend, BlockStore, Delivery, Listing, Location, ObjectInfo, ObjectName, Read, Write,
 };
 
 const SCHEME: &str = "file";
-pub(crate) const DIRECTORY: Backend =
-    Backend::new(SCHEME, |location| open(location, None, Evictions::default()));
-
-/// The most blocking threads that one store uses. A thread that is stuck in a hung mount cannot be
-/// cancelled.
-const THREADS: usize = 16;
-/// The longest that a hung mount delays start-up.
-const START_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const DIRECTORY: Backend = Backend::new(SCHEME, |location| Ok(open(location, None)?));
 
 #[derive(Debug)]
 pub(crate) struct Directory {
     files: Arc<Files>,
-    threads: Arc<Semaphore>,
+    calls: BlockingCalls,
+    direct_buffers: Arc<direct::IdleBuffers>,
 }
 
 pub(crate) fn is_at(location: &Location) -> bool {
     location.scheme() == SCHEME
 }
 
-pub(crate) fn open(
-    location: &Location,
-    max_bytes: Option<u64>,
-    evictions: Evictions,
-) -> Result<Arc<dyn BlockStore>> {
-    let (path, directory) = (location.rest(), Directory::new(location, max_bytes, evictions)?);
-    let (files, (prepared, outcome)) = (directory.files.clone(), mpsc::channel());
-    std::thread::Builder::new().spawn(move || drop(prepared.send(files.prepare()))).map_err(
-        |cause| error!(Unavailable, "cannot try the directory `{path}`").with_source(cause),
-    )?;
-    match outcome.recv_timeout(START_TIMEOUT) {
-        Ok(outcome) => outcome.map_err(|cause| {
-            error!(Config, "cannot write to the directory `{path}`").with_source(cause)
-        })?,
-        Err(_) => tracing::warn!(
+pub(crate) fn open(location: &Location, max_bytes: Option<u64>) -> Result<Arc<dyn CappedStore>> {
+    let (path, directory) = (location.rest(), Directory::new(location, max_bytes)?);
+    let files = directory.files.clone();
+    let prepared = blocking::at_start_up(move || files.prepare()).map_err(|cause| {
+        error!(Config, "cannot write to the directory `{path}`").with_source(cause)
+    })?;
+    if prepared.is_none() {
+        tracing::warn!(
             path,
             "the store's directory has not answered for {START_TIMEOUT:?}, and lookups miss until it does"
-        ),
+        );
     }
     Ok(Arc::new(directory))
 }
 
 /// Opens a directory that must exist, without creating or changing anything in it.
 pub(crate) fn open_existing(location: &Location) -> Result<Directory> {
-    let directory = Directory::new(location, None, Evictions::default())?;
+    let directory = Directory::new(location, None)?;
     ensure!(directory.files.root.is_dir(), Config, "there is no directory `{}`", location.rest());
     Ok(directory)
 }
 
 impl Directory {
-    fn new(location: &Location, max_bytes: Option<u64>, evictions: Evictions) -> Result<Self> {
+    fn new(location: &Location, max_bytes: Option<u64>) -> Result<Self> {
         let path = location.rest();
         ensure!(!path.is_empty(), Config, "it names no directory");
         let root = std::path::absolute(path).map_err(|cause| {
             error!(Config, "cannot find the directory `{path}`").with_source(cause)
         })?;
-        Ok(Self {
-            files: Arc::new(Files { root, max_bytes, evictions }),
-            threads: Arc::new(Semaphore::new(THREADS)),
-        })
+        let (calls, direct_buffers) = Default::default();
+        Ok(Self { files: Arc::new(Files::new(root, max_bytes)), calls, direct_buffers })
     }
 
     pub(crate) async fn obstacles(&self) -> Result<Vec<Obstacle>> {
@@ -98,12 +82,8 @@ impl Directory {
         &self,
         work: impl FnOnce(&Files) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (files, permit) = (self.files.clone(), self.threads.clone().acquire_owned().await);
-        let done = tokio::task::spawn_blocking(move || {
-            let _permit = permit;
-            work(&files)
-        });
-        done.await.unwrap_or_else(|cause| Err(cause.into())).map_err(|cause| {
+        let files = self.files.clone();
+        self.calls.run(move || work(&files)).await.map_err(|cause| {
             error!(Unavailable, "`{}`", self.files.root.display()).with_source(cause)
         })
     }
@@ -112,7 +92,12 @@ impl Directory {
 #[async_trait]
 impl BlockStore for Directory {
     async fn deliver(&self, delivery: Delivery) -> Result<()> {
-        self.run_blocking(move |files| Reader::new(files).deliver(delivery)).await
+        let buffers = self.direct_buffers.clone();
+        let deliver = move |files: &Files| match direct::suits(files, delivery.reads()) {
+            true => direct::deliver(files, &buffers, delivery),
+            false => Reader::new(files).deliver(delivery),
+        };
+        self.run_blocking(deliver).await
     }
 
     async fn get(&self, reads: &[Read]) -> Result<Vec<Option<Vec<u8>>>> {
@@ -121,10 +106,8 @@ impl BlockStore for Directory {
     }
 
     async fn put(&self, writes: Vec<Write>) -> Result<()> {
-        self.run_blocking(move |files| {
-            writes.into_iter().try_for_each(|write| files.publish(write.name, &write.bytes))
-        })
-        .await
+        self.run_blocking(move |files| writes.iter().try_for_each(|write| files.publish(write)))
+            .await
     }
 
     async fn delete(&self, names: &[ObjectName]) -> Result<()> {
@@ -141,5 +124,23 @@ impl BlockStore for Directory {
         let objects =
             self.run_blocking(move |files| files.objects_in(folder)?.map(info).collect()).await?;
         Ok(Listing::new(objects, folder.checked_add(1).map(|next| format!("{next:02x}"))))
+    }
+}
+
+#[async_trait]
+impl CappedStore for Directory {
+    async fn touch(&self, uses: Vec<(ObjectName, UseTime)>) -> Result<()> {
+        self.run_blocking(move |files| {
+            uses.into_iter().try_for_each(|(name, time)| files.touch(name, time))
+        })
+        .await
+    }
+
+    fn evictions(&self) -> &Evictions {
+        &self.files.evictions
+    }
+
+    fn id_on_this_machine(&self) -> Option<u64> {
+        None
     }
 }

@@ -61,7 +61,7 @@ impl<'a> Reader<'a> {
 
 /// Returns how many bytes were read. That is less than the buffer only if the file was truncated
 /// meanwhile.
-fn fill(buffer: &mut [u8], file: &File, start: u64) -> io::Result<usize> {
+pub(super) fn fill(buffer: &mut [u8], file: &File, start: u64) -> io::Result<usize> {
     let mut filled = 0;
     while filled < buffer.len() {
         match file.read_at(&mut buffer[filled..], start + filled as u64) {

@@ -2,7 +2,7 @@
 
 use kvrelay_core::{Key, Result};
 
-use super::{Digest, Header, Object};
+use super::{Digest, Object};
 use crate::Write;
 
 /// The object which records that the legacy objects of the cache `identity` belong to weights whose
@@ -11,10 +11,5 @@ use crate::Write;
 pub(crate) fn digest_record(identity: Key, name: &str, digest: &str) -> Result<Write> {
     let name =
         Digest::new("kvrelay store digest record").bytes(identity.as_bytes()).bytes(name).name();
-    let header = Header { body_bytes: digest.len() as u64, ..Header::default() };
-    let bytes = Object::new(name, &header).build(|body| {
-        body.copy_from_slice(digest.as_bytes());
-        Ok(())
-    })?;
-    Ok(Write::new(name, bytes))
+    Ok(Write::new(name, Object::small(name, digest.as_bytes())?))
 }

@@ -54,6 +54,11 @@ impl Entry {
         fits.then_some(entry)
     }
 
+    /// Another entry, as it would be if this entry's writer had written it.
+    pub(crate) fn like_this(&self, head: ObjectName, tokens: Range<u32>) -> Self {
+        Self { head: *head.as_bytes(), tokens, runs: self.runs.clone() }
+    }
+
     pub(crate) fn head(&self) -> ObjectName {
         ObjectName::from_bytes(self.head)
     }

@@ -1,4 +1,4 @@
-//! The stored format, without I/O. `docs/store.md` gives it byte by byte.
+//! The stored format, without I/O. `docs/store-format.md` gives it byte by byte.
 //!
 //! Layers with the same retention rule form a [`Class`]. One class's KV for a chunk or a snapshot
 //! is an [`Entry`], which consists of one object from each rank that wrote part of it. The entry's
@@ -8,12 +8,16 @@
 mod class;
 mod digest_record;
 mod entry;
+mod label;
 pub(crate) mod marks;
 mod object;
+mod prefetch;
 
 pub(crate) use class::{Class, Classes, PartLocation};
 pub(crate) use digest_record::digest_record;
 pub(crate) use entry::{Entry, StoredRow};
+pub(crate) use label::MAX_LABEL_BYTES;
+pub use label::{Label, Tenant};
 pub(crate) use object::{
     Header, MAX_HEADER_BYTES, Object, PREAMBLE_BYTES, ParsedHeader, RowRun, is_ours,
 };

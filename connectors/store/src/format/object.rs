@@ -1,4 +1,5 @@
-//! The bytes of one object: a header, a checksum for each segment of the body, and the body.
+//! The bytes of one object: a header, a checksum for each segment of the body, the body, and a
+//! [label](super::label).
 
 use std::ops::Range;
 
@@ -7,6 +8,8 @@ use kvrelay_core::{Result, error};
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
 
+use super::prefetch;
+use super::{Label, MAX_LABEL_BYTES};
 use crate::{ObjectName, Read};
 
 const MAGIC: &[u8; 8] = b"kvrelay\0";
@@ -171,6 +174,16 @@ impl Object {
         Self { name, header: header.encode(name), body_bytes: header.body_bytes }
     }
 
+    /// The bytes of an object that belongs to no entry, and has `body`.
+    pub(crate) fn small(name: ObjectName, body: &[u8]) -> Result<Vec<u8>> {
+        let header = Header { body_bytes: body.len() as u64, ..Header::default() };
+        Self::new(name, &header).build(|blank| {
+            blank.copy_from_slice(body);
+            Ok(())
+        })
+    }
+
+    /// The size without the label.
     pub(crate) fn size(&self) -> u64 {
         self.body_start().saturating_add(self.body_bytes)
     }
@@ -178,6 +191,16 @@ impl Object {
     /// Reads the header and the checksums.
     pub(crate) fn read_front(&self) -> Read {
         Read::new(self.name, 0..self.body_start())
+    }
+
+    /// Reads the last byte before the label, and the label.
+    pub(crate) fn read_end(&self) -> Read {
+        Read::new(self.name, self.size() - 1..self.size().saturating_add(MAX_LABEL_BYTES))
+    }
+
+    /// Whether the answer to [`read_end`](Self::read_end) shows that the object is not truncated.
+    pub(crate) fn is_whole(&self, end: &[u8]) -> bool {
+        end.get(1..).is_some_and(|after_body| Label::is_sound(self.name, after_body))
     }
 
     pub(crate) fn read_body(&self, range: &Range<u64>) -> Read {
@@ -198,13 +221,13 @@ impl Object {
         Ok(self.seal(bytes))
     }
 
-    /// The object's bytes with zeros for the checksums and the body.
+    /// The object's bytes with zeros for the checksums and the body, and with room for a label.
     pub(crate) fn blank(&self) -> Result<Vec<u8>> {
         let (mut bytes, size) = (Vec::new(), usize::try_from(self.size()).unwrap_or(usize::MAX));
         // `vec!` would abort the engine when memory runs out.
-        bytes.try_reserve_exact(size).map_err(|cause| {
-            error!(Unavailable, "cannot allocate {size} bytes").with_source(cause)
-        })?;
+        bytes.try_reserve_exact(size.saturating_add(MAX_LABEL_BYTES as usize)).map_err(
+            |cause| error!(Unavailable, "cannot allocate {size} bytes").with_source(cause),
+        )?;
         bytes.extend(&self.header);
         bytes.resize(size, 0);
         Ok(bytes)
@@ -225,10 +248,17 @@ impl Object {
         bytes.starts_with(&self.header)
     }
 
-    /// Whether `bytes` start with the whole object, undamaged.
+    /// Whether `bytes` are the whole object, undamaged.
     pub(crate) fn is_sound(&self, bytes: &[u8]) -> bool {
-        let body = bytes.get(self.body_start() as usize..self.size() as usize);
-        body.is_some_and(|body| self.verifies(bytes, &(0..self.body_bytes), body))
+        self.sound_body(bytes).is_some()
+    }
+
+    /// The body, if `bytes` are the whole object, undamaged.
+    pub(crate) fn sound_body<'a>(&self, bytes: &'a [u8]) -> Option<&'a [u8]> {
+        let (unlabelled, label) = bytes.split_at_checked(self.size() as usize)?;
+        let body = unlabelled.get(self.body_start() as usize..)?;
+        (Label::is_sound(self.name, label) && self.verifies(bytes, &(0..self.body_bytes), body))
+            .then_some(body)
     }
 
     /// Whether `front` is this object's header and checksums, and `bytes` match the checksums for
@@ -250,6 +280,7 @@ impl Object {
     fn sums(&self, first: u64, segments: &[u8]) -> impl Iterator<Item = [u8; SUM_BYTES]> {
         let seed = u64::from_le_bytes(self.header.last_chunk().copied().unwrap_or_default());
         (first..).zip(segments.chunks(SEGMENT_BYTES as usize)).map(move |(place, segment)| {
+            prefetch::pages_after(segment);
             XxHash3_128::oneshot_with_seed(seed.wrapping_add(place), segment).to_le_bytes()
         })
     }

@@ -5,10 +5,12 @@ use std::ops::Range;
 
 use kvrelay_core::connector::RequestView;
 use kvrelay_core::tier::{SavePoint, SavePoints};
-use kvrelay_core::{CacheSpec, Coverage};
+use kvrelay_core::{CacheSpec, Coverage, hit};
 
 use super::lookup::StoreLookup;
-use super::search::{EntryAddress, FoundEntry, Keys, Searcher};
+use super::search::EntryAddress;
+use super::searcher::{Keys, Searcher};
+use super::uses::Uses;
 use crate::ObjectName;
 use crate::format::{Class, Entry};
 use crate::messages::SaveOrder;
@@ -27,6 +29,7 @@ pub(super) struct Attempt {
     /// The position at which it began to compute.
     pub(super) resumed_at: Option<u32>,
     pub(super) points: SavePoints,
+    pub(super) uses: Uses,
 }
 
 impl Attempt {
@@ -41,29 +44,27 @@ impl Attempt {
         &self,
         request: &RequestView,
         (points, available): (Vec<SavePoint>, &Coverage),
-        cache: &CacheSpec,
         searcher: &Searcher,
     ) -> Vec<SaveOrder> {
-        let chunk = searcher.rule.chunk;
+        let (cache, chunk) = (&searcher.cache, searcher.rule.chunk);
         let order = |SavePoint { position: point, is_tail, .. }, index: usize| {
             let (class, namespace) = (&searcher.classes[index], searcher.namespace);
             let address = (point, index);
             let existing = match self.lookup.as_ref().and_then(|it| it.found.get(&address)) {
                 None => None,
-                Some(FoundEntry::Whole(entry)) if self.needs_check(address) => Some(entry),
-                Some(_) => return None,
+                Some(found) => Some(found.readable().filter(|_| self.needs_check(address))?),
             };
             let tokens = worth_keeping(cache, class, point, chunk, available)?;
             let key = request.key(point)?;
-            let mut marks = searcher.marks_of((request, Keys::Current), index, &tokens);
-            if is_tail && !marks.is_empty() {
-                marks.extend(searcher.tail_mark(key));
+            let mut marks = searcher.marks_of((request, Keys::Current), index, point);
+            if let Some(marks) = marks.as_mut().filter(|_| is_tail) {
+                marks.others.extend(searcher.tail_mark(key).map(|name| *name.as_bytes()));
             }
             let entry = Entry::ours(class, class.head(namespace, key), tokens);
             Some(SaveOrder {
                 class: index,
                 existing: existing.filter(|existing| **existing != entry).cloned(),
-                marks: marks.iter().map(|name| *name.as_bytes()).collect(),
+                marks,
                 entry,
             })
         };
@@ -82,15 +83,30 @@ impl Attempt {
     ) -> (Vec<ObjectName>, u64) {
         let (mut objects, mut entries) = (Vec::new(), 0);
         let Some(lookup) = &self.lookup else { return (objects, entries) };
-        for position in lookup.replaced_tails() {
+        for position in lookup.replaced_tails(request.prompt_len()) {
             for ((_, class), found) in lookup.found.range((position, 0)..(position + 1, 0)) {
-                let Some(entry) = found.whole() else { continue };
+                let Some(entry) = found.readable() else { continue };
                 objects.extend(entry.objects(&searcher.classes[*class]).map(|object| object.name));
                 entries += 1;
             }
             objects.extend(request.key(position).and_then(|key| searcher.tail_mark(key)));
         }
         (objects, entries)
+    }
+
+    /// Whether the request, which has resumed after `resumed` tokens, would have had a longer hit if
+    /// this engine's own saves had ended.
+    pub(super) fn has_lost_a_hit(
+        &self,
+        request: &RequestView,
+        resumed: u32,
+        cache: &CacheSpec,
+    ) -> bool {
+        self.lookup.as_ref().filter(|lookup| !lookup.expected.is_empty()).is_some_and(|lookup| {
+            let (offers, longest) =
+                ([&lookup.coverage, &lookup.expected], cache.longest_hit(request.prompt_len()));
+            hit::resume_point(cache, &Coverage::new(), &offers, longest) > resumed
+        })
     }
 
     /// Whether the ranks should check an entry that the lookup found, and rewrite it if it is bad.

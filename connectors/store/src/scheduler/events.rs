@@ -9,7 +9,8 @@ use hashlink::LinkedHashMap;
 use kvrelay_core::connector::{Link, RequestView};
 use kvrelay_core::events::{Announcement, EventEmitter, PendingAnnouncement};
 
-use super::search::{Keys, QueryResult, Searcher};
+use super::search::Findings;
+use super::searcher::{Keys, Searcher};
 use crate::ObjectName;
 use crate::format::Entry;
 
@@ -66,13 +67,19 @@ impl EventTracker {
         class: usize,
         entry: &Entry,
     ) -> EntryEvents {
-        let marks = searcher.marks_of((request, keys), class, &entry.tokens);
+        let marks = searcher.marks_of((request, keys), class, entry.tokens.end);
         let class = &searcher.classes[class];
         let objects = entry.objects(class).map(|object| object.name);
         let groups = class.groups.iter();
         EntryEvents {
             head: entry.head(),
-            objects: objects.chain(marks).collect(),
+            objects: objects
+                .chain(
+                    marks
+                        .iter()
+                        .flat_map(|marks| [marks.stretch, marks.span].map(ObjectName::from_bytes)),
+                )
+                .collect(),
             groups: groups
                 .filter_map(|group| self.emitter.describe(request, *group, entry.tokens.clone()))
                 .collect(),
@@ -92,26 +99,29 @@ impl EventTracker {
         }
     }
 
-    /// Takes in the result of a query that `began` earlier. If a job has lost any object since
-    /// then, the entries that the query found may be gone, so they are not announced.
+    /// Takes in the findings of a search that `began` earlier. If a job has lost any object since
+    /// then, the entries that the search found may be gone, so they are not announced.
     pub(super) fn looked_up(
         &mut self,
-        request: (&RequestView, Keys),
+        request: &RequestView,
         searcher: &Searcher,
         began: Sequence,
-        result: &QueryResult,
+        findings: &Findings,
     ) {
-        for object in &result.absent {
+        for object in &findings.absent {
             self.lose(*object, began);
         }
         if self.last_loss > began {
             return;
         }
         self.now.0 += 1;
-        for (class, entry) in result.entries() {
+        for (&(_, class), found) in &findings.found {
+            let Some(entry) = found.readable() else { continue };
             match self.announced.to_back(&entry.head()) {
                 Some(announced) => announced.seen_at = self.now,
-                None => self.announce(self.describe(request, searcher, class, entry)),
+                None => {
+                    self.announce(self.describe((request, findings.keys), searcher, class, entry))
+                }
             }
         }
     }

@@ -31,7 +31,7 @@ struct State {
     pause: Option<DropGuard>,
 }
 
-/// The store's health, shared by the scheduler's thread and the running queries.
+/// The store's health, shared by the scheduler's thread and the running searches.
 pub(super) struct Health {
     client: Arc<Client>,
     link: Link,

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use kvrelay_core::connector::RequestView;
 use kvrelay_core::{CacheIdentity, Digests, Key, Result};
 
-use super::search::{Keys, Searcher};
+use super::searcher::{Keys, Searcher};
 use crate::client::Client;
 use crate::format::digest_record;
 use crate::format::marks::Stretch;
@@ -56,7 +56,7 @@ impl LegacyObjects {
         if let Some((_, states)) = searcher.marked_class().filter(|(_, class)| class.recurrent) {
             let len = request.tokens().len() as u32;
             let end = if first_objects.is_empty() { len } else { searcher.rule.chunk };
-            let mark = |each: Stretch| each.mark(states, searcher.namespace, &each.tokens());
+            let mark = |each: Stretch| each.mark(states, searcher.namespace);
             first_objects.extend(Stretch::over(0..end, key).map(mark));
         }
         Some(LegacyProbe {

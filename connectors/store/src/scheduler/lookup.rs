@@ -1,34 +1,39 @@
-//! The state of one lookup, on the scheduler's thread. It starts queries and polls for their
-//! results, and never waits.
+//! The state of one lookup, on the scheduler's thread. It starts searches and takes in what they
+//! find, and never waits.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use kvrelay_core::connector::RequestView;
 use kvrelay_core::{Coverage, Key};
-use tokio::sync::oneshot::error::TryRecvError;
-use tokio::sync::oneshot::{self, Receiver};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::mpsc::error::TryRecvError;
 
 use super::events::{EventTracker, Sequence};
 use super::health::Epoch;
-use super::search::{EntryAddress, FoundEntry, Keys, Query, QueryResult, Searcher};
-use crate::format::marks::Stretch;
+use super::own_saves::{OwnSaves, SaveCount};
+use super::search::{self, Findings, FoundEntries, Update};
+use super::searcher::Searcher;
+use super::uses::Uses;
 
 /// What the store has of one request. Each attempt makes a new one, so a request whose load has
 /// failed asks the store again.
 pub(super) struct StoreLookup {
     /// The request's length and its last key, which change when it grows or rewinds.
     request_end: (u32, Option<Key>),
-    /// The query that is running, with the time at which it began.
-    running: Option<(Sequence, Receiver<QueryResult>)>,
-    /// The keys of the search that is under way.
-    keys: Keys,
-    /// A search under the legacy keys will follow the one under the current keys.
-    legacy_is_next: bool,
-    pub(super) found: BTreeMap<EntryAddress, FoundEntry>,
+    /// The search that is running, with the tracker's time when it began.
+    running: Option<(Sequence, UnboundedReceiver<Update>)>,
+    /// Whether a search has ended. A later one only looks for what is `expected`.
+    has_answer: bool,
+    /// The engine's saves when the last search began, and when `expected` was last renewed.
+    began_at: SaveCount,
+    renewed_at: Option<SaveCount>,
+    pub(super) found: FoundEntries,
     pub(super) coverage: Coverage,
+    /// What this engine is saving or has saved since, and no search has found yet.
+    pub(super) expected: Coverage,
     /// The positions whose entries are tails.
     tails: BTreeSet<u32>,
-    /// The store's health epoch when the last result arrived.
+    /// The store's health epoch when the last search ended.
     answered_in: Epoch,
 }
 
@@ -36,18 +41,24 @@ impl StoreLookup {
     pub(super) fn start(
         request: &RequestView,
         searcher: &Searcher,
+        own_saves: &OwnSaves,
+        uses: &mut Uses,
         tracker: Option<&EventTracker>,
     ) -> Self {
-        Self {
+        let mut lookup = Self {
             request_end: request_end(request),
-            running: query_chunks((request, Keys::Current), searcher, tracker),
-            keys: Keys::Current,
-            legacy_is_next: false,
-            found: BTreeMap::new(),
+            running: None,
+            has_answer: false,
+            began_at: SaveCount::default(),
+            renewed_at: None,
+            found: FoundEntries::new(),
             coverage: Coverage::new(),
+            expected: Coverage::new(),
             tails: BTreeSet::new(),
             answered_in: Epoch::default(),
-        }
+        };
+        lookup.search(request, searcher, own_saves, uses, tracker);
+        lookup
     }
 
     pub(super) fn is_for(&self, request: &RequestView) -> bool {
@@ -57,104 +68,91 @@ impl StoreLookup {
     /// Whether the store has failed or recovered since the entries were found. A request that has
     /// been waiting for blocks must then ask again, or it might load from a store that is down.
     pub(super) fn is_outdated(&self, now: Epoch) -> bool {
-        !self.is_pending() && !self.coverage.is_empty() && self.answered_in != now
+        self.running.is_none() && !self.coverage.is_empty() && self.answered_in != now
     }
 
     pub(super) fn is_pending(&self) -> bool {
-        self.running.is_some()
+        self.running.is_some() && !self.has_answer
     }
 
-    /// The positions of the tails that were found, apart from the last. A request with these tokens
-    /// resumes from that last tail or later, so none is loading the earlier ones.
-    pub(super) fn replaced_tails(&self) -> impl Iterator<Item = u32> {
-        self.tails.iter().copied().rev().skip(1)
+    /// The positions of the tails of earlier turns, apart from the last. That one stays, because the
+    /// request's new tokens may still be edited. A repeated prompt also finds its own tail.
+    pub(super) fn replaced_tails(&self, prompt_len: u32) -> impl Iterator<Item = u32> {
+        self.tails.range(..prompt_len - 1).copied().rev().skip(1)
     }
 
-    /// Takes in the running query's result, if it has arrived. If the result points to marked entries
-    /// or to legacy objects, starts the query for those.
+    /// Takes in what the running search has found. After it has ended, searches again if this engine
+    /// has saved more of the request since.
     pub(super) fn advance(
         &mut self,
         request: &RequestView,
         searcher: &Searcher,
+        own_saves: &OwnSaves,
+        uses: &mut Uses,
         mut tracker: Option<&mut EventTracker>,
     ) {
-        let Some((began, running)) = &mut self.running else { return };
-        let result = match running.try_recv() {
-            Err(TryRecvError::Empty) => return,
-            result => result.unwrap_or_default(),
-        };
-        self.answered_in = searcher.health.epoch();
-        if let Some(tracker) = &mut tracker {
-            tracker.looked_up((request, self.keys), searcher, *began, &result);
+        while let Some((began, updates)) = &mut self.running {
+            match updates.try_recv() {
+                Err(TryRecvError::Empty) => return,
+                Ok(Update::Found(findings)) => {
+                    if let Some(tracker) = &mut tracker {
+                        tracker.looked_up(request, searcher, *began, &findings);
+                    }
+                    self.add(*findings, searcher);
+                    continue;
+                }
+                Ok(Update::Ended(used)) => uses.found(used),
+                Ok(Update::Failed) | Err(TryRecvError::Disconnected) => {
+                    (self.found, self.coverage, self.tails) = Default::default();
+                }
+            }
+            (self.running, self.renewed_at) = (None, None);
+            (self.has_answer, self.answered_in) = (true, searcher.health.epoch());
         }
-        // The current keys are searched first, so their entries win over legacy ones.
-        for (address @ (_, class), entry) in result.found {
-            if let FoundEntry::Whole(entry) = self.found.entry(address).or_insert(entry) {
+        if self.renewed_at.replace(own_saves.count()) == Some(own_saves.count()) {
+            return;
+        }
+        let mut newer = own_saves.newer_than(
+            self.began_at,
+            request,
+            searcher.rule.chunk,
+            searcher.classes.len(),
+        );
+        newer.retain(|(address, _)| !self.found.contains_key(address));
+        self.expected = Coverage::new();
+        for ((_, class), entry) in &newer {
+            self.expected.extend(searcher.coverage_of(*class, &entry.tokens).iter());
+        }
+        if newer.iter().any(|(_, entry)| entry.is_saved_after(self.began_at)) {
+            self.search(request, searcher, own_saves, uses, tracker.as_deref());
+        }
+    }
+
+    fn search(
+        &mut self,
+        request: &RequestView,
+        searcher: &Searcher,
+        own_saves: &OwnSaves,
+        uses: &mut Uses,
+        tracker: Option<&EventTracker>,
+    ) {
+        let updates = search::start(request, searcher, uses.start_search(), tracker.is_some());
+        self.running = updates.map(|it| (tracker.map(EventTracker::now).unwrap_or_default(), it));
+        self.began_at = own_saves.count();
+    }
+
+    /// The current keys are searched first, so their entries win over legacy ones.
+    fn add(&mut self, findings: Findings, searcher: &Searcher) {
+        for (address @ (_, class), entry) in findings.found {
+            if let Some(entry) = self.found.entry(address).or_insert(entry).readable() {
                 self.coverage.extend(searcher.coverage(class, entry).iter());
             }
         }
-        self.tails.extend(result.tails);
-        self.legacy_is_next |= result.has_legacy;
-
-        let tracker = tracker.as_deref();
-        let points = result.marked.into_iter().flatten().map(|last_token| last_token + 1);
-        let points: Vec<_> =
-            points.filter_map(|at| Some((at, self.keys.at(request, at)?))).collect();
-        self.running = if !points.is_empty() {
-            Some(spawn_query(Query::Marked(points), searcher, tracker))
-        } else if std::mem::take(&mut self.legacy_is_next) {
-            self.keys = Keys::Legacy;
-            query_chunks((request, self.keys), searcher, tracker)
-        } else {
-            None
-        };
+        self.tails.extend(findings.tails);
     }
-}
-
-/// Starts the first query of a search, unless the request is too short to have any entry.
-fn query_chunks(
-    (request, keys): (&RequestView, Keys),
-    searcher: &Searcher,
-    tracker: Option<&EventTracker>,
-) -> Option<(Sequence, Receiver<QueryResult>)> {
-    let (len, chunk) = (request.tokens().len() as u32, searcher.rule.chunk);
-    let ends = (1..=len / chunk).map(|chunks| chunks * chunk);
-    let sinks = searcher.classes.iter().map(|class| class.sinks).filter(|end| *end > 0);
-    let ends = BTreeSet::from_iter(ends.chain(sinks)).into_iter();
-    let ends: Vec<_> = ends.map_while(|end| Some((end, keys.at(request, end)?))).collect();
-    let with_marks = if searcher.marked_class().is_some() { 0..len } else { 0..0 };
-    let stretches: Vec<_> = Stretch::over(with_marks, |at| keys.at(request, at)).collect();
-    if ends.is_empty() && stretches.is_empty() {
-        return None;
-    }
-    let legacy = searcher.legacy.as_ref().filter(|_| keys == Keys::Current);
-    let legacy = legacy.and_then(|legacy| legacy.probe(request, searcher));
-    Some(spawn_query(Query::Chunks { ends, stretches, legacy }, searcher, tracker))
 }
 
 fn request_end(request: &RequestView) -> (u32, Option<Key>) {
     let len = request.tokens().len() as u32;
     (len, (0..=len).rev().find_map(|at| request.key(at)))
-}
-
-fn spawn_query(
-    query: Query,
-    searcher: &Searcher,
-    tracker: Option<&EventTracker>,
-) -> (Sequence, Receiver<QueryResult>) {
-    let (mut reply, result) = oneshot::channel();
-    let searcher = if tracker.is_some() { searcher.noting_absences() } else { searcher.clone() };
-    searcher.runtime.clone().spawn(async move {
-        let _permit = tokio::select! {
-            biased;
-            () = reply.closed() => return,
-            permit = searcher.permits.acquire() => permit,
-        };
-        // Once started, a query runs on even if its request is gone, because only its timeout can
-        // show that the store hangs.
-        if reply.send(searcher.run(query).await).is_ok() {
-            searcher.link().wake();
-        }
-    });
-    (tracker.map(EventTracker::now).unwrap_or_default(), result)
 }

@@ -3,7 +3,7 @@
 use kvrelay_core::connector::{Link, Metric};
 
 /// Each counter, with its metric's name and help.
-const COUNTERS: [(&str, &str, &str); 18] = [
+const COUNTERS: [(&str, &str, &str); 21] = [
     (
         "tails_replaced",
         "kvrelay_tails_replaced_total",
@@ -75,6 +75,21 @@ const COUNTERS: [(&str, &str, &str); 18] = [
         "entries_incomplete",
         "kvrelay_store_entries_incomplete_total",
         "Entries that a lookup found with an object missing or truncated.",
+    ),
+    (
+        "hits_lost_to_saves",
+        "kvrelay_store_hits_lost_to_saves_total",
+        "Requests that computed tokens which this engine was still saving.",
+    ),
+    (
+        "objects_declined",
+        "kvrelay_store_objects_declined_total",
+        "Objects not written, because all that a full store could evict was newer or in use.",
+    ),
+    (
+        "saves_timed_out",
+        "kvrelay_store_saves_timed_out_total",
+        "Saves that passed save_timeout_s on a rank.",
     ),
     ("saves_shed", "kvrelay_store_saves_shed_total", "Saves not made, because too many were open."),
     (

@@ -8,8 +8,11 @@ mod health;
 mod legacy;
 mod lookup;
 mod metrics;
+mod own_saves;
 mod rank_health;
 mod search;
+mod searcher;
+mod uses;
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -23,17 +26,19 @@ use kvrelay_core::connector::{
 use kvrelay_core::events::Medium;
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::tier::{Attempts, SavePoint, SaveRule, split_into_saves, split_load};
-use kvrelay_core::{CacheIdentity, CacheSpec, Coverage, Payload, Result};
+use kvrelay_core::{CacheIdentity, Coverage, Payload, Result, ensure};
 use legacy::LegacyObjects;
 use lookup::StoreLookup;
+use own_saves::{EntryId, OwnSaves};
 use rank_health::JobKind;
-use search::{Keys, Searcher};
+use search::FoundEntry;
+use searcher::{Keys, Searcher};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::ObjectName;
 use crate::client::Client;
-use crate::format::Class;
-use crate::messages::{JobNote, LoadOrder, SaveOrder, SavePayload, WorkerSetup};
+use crate::format::{Class, Label};
+use crate::messages::{JobNote, LoadOrder, SaveBatch, SaveOrder, SavePayload, WorkerSetup};
 
 /// The most saves that may be unfinished. The driver limits only the blocks that saves pin, and any
 /// number of saves may pin the same blocks.
@@ -46,6 +51,8 @@ struct Memo {
     epoch: Epoch,
     /// The heads of the entries that a save writes.
     heads: Vec<ObjectName>,
+    /// The same entries, for [`OwnSaves`].
+    entries: Vec<EntryId>,
     /// The cache events to publish for those entries if the save succeeds.
     events: Vec<EntryEvents>,
     /// How many entries the job deletes.
@@ -54,33 +61,36 @@ struct Memo {
 
 /// Decides what each request loads from the store and saves to it.
 pub(crate) struct StoreScheduler {
-    cache: CacheSpec,
     searcher: Searcher,
     attempts: Attempts<Attempt>,
     open_saves: usize,
+    own_saves: OwnSaves,
+    /// A lookup has been waiting for one of those saves.
+    is_save_awaited: bool,
     tracker: Option<EventTracker>,
     is_private: Gauge,
-    _cancel_queries: DropGuard,
+    _cancel_searches: DropGuard,
 }
 
 impl StoreScheduler {
     pub(crate) fn new(
         client: Client,
         rule: SaveRule,
-        announced_entries: usize,
+        (medium, announced_entries): (Medium, usize),
         context: &SchedulerContext,
     ) -> Result<Self> {
         metrics::export(&context.link());
         let tracker = |emitter| EventTracker::new(emitter, context.link(), announced_entries);
-        let (runtime, closed) = (context.runtime()?, CancellationToken::new());
+        let closed = CancellationToken::new();
         let mut scheduler = Self {
-            cache: context.cache().clone(),
-            searcher: Searcher::new(client, rule, context.link(), runtime, closed.clone()),
+            searcher: Searcher::new(client, rule, closed.clone(), context)?,
             attempts: Attempts::default(),
             open_saves: 0,
-            tracker: context.event_emitter(Medium::Storage).map(tracker),
+            own_saves: OwnSaves::default(),
+            is_save_awaited: false,
+            tracker: context.event_emitter(medium).map(tracker),
             is_private: context.link().gauge(metrics::PRIVATE),
-            _cancel_queries: closed.drop_guard(),
+            _cancel_searches: closed.drop_guard(),
         };
         scheduler.use_names_of(context.cache().identity(), false);
         Ok(scheduler)
@@ -108,8 +118,13 @@ impl StoreScheduler {
         available: &Coverage,
     ) -> Vec<Save> {
         let attempt = self.attempts.current(request, Attempt::restart);
-        let orders = attempt.orders(request, (points, available), &self.cache, &self.searcher);
-        let mut batches = split_into_saves(&self.cache, orders, |order| {
+        let orders = attempt.orders(request, (points, available), &self.searcher);
+        if orders.is_empty() {
+            return Vec::new();
+        }
+        let used_at = attempt.uses.saving(&orders, &self.searcher);
+        let label = Label::new(self.searcher.cache.identity().model_name(), request.salt());
+        let mut batches = split_into_saves(&self.searcher.cache, orders, |order| {
             self.searcher.coverage(order.class, &order.entry)
         });
         let room = MAX_OPEN_SAVES.saturating_sub(self.open_saves);
@@ -123,8 +138,14 @@ impl StoreScheduler {
                 let tracker = self.tracker.as_ref()?;
                 Some(tracker.describe((request, Keys::Current), &self.searcher, *class, entry))
             });
+            let (events, chunk) = (events.collect(), self.searcher.rule.chunk);
             let heads = batch.iter().map(|order| order.entry.head()).collect();
-            let memo = Memo { heads, events: events.collect(), ..self.memo(JobKind::Save) };
+            let entries = batch.iter().filter_map(|order| {
+                self.own_saves.started(request, order.class, &order.entry.tokens, chunk)
+            });
+            let memo =
+                Memo { heads, entries: entries.collect(), events, ..self.memo(JobKind::Save) };
+            let batch = SaveBatch { orders: batch, label: label.clone(), used_at };
             Save::new(coverage, Task::new(&SavePayload::Write(batch)).with_memo(memo))
         };
         batches.into_iter().map(save).collect()
@@ -142,7 +163,8 @@ impl StoreScheduler {
     fn delete_replaced_tails(&mut self, request: &RequestView) -> Option<Save> {
         let (objects, entries) =
             self.attempts.get_mut(request.id())?.replaced_tails(request, &self.searcher);
-        if objects.is_empty() || self.open_saves >= MAX_OPEN_SAVES {
+        // Another branch of the conversation may be about to load one of them, and that load fails.
+        if objects.is_empty() || !self.searcher.recomputes || self.open_saves >= MAX_OPEN_SAVES {
             return None;
         }
         self.open_saves += 1;
@@ -156,6 +178,7 @@ impl StoreScheduler {
             kind,
             epoch: self.searcher.health.epoch(),
             heads: Vec::new(),
+            entries: Vec::new(),
             events: Vec::new(),
             tails_replaced: 0,
         }
@@ -163,12 +186,20 @@ impl StoreScheduler {
 }
 
 impl SchedulerConnector for StoreScheduler {
-    fn attach(&mut self, layout: &CacheLayout, _: &[Payload]) -> Result<()> {
+    fn attach(&mut self, layout: &CacheLayout, ranks: &[Payload]) -> Result<()> {
+        let ours = self.searcher.client.capped().and_then(|store| store.id_on_this_machine());
+        for (rank, theirs) in ranks.iter().enumerate() {
+            ensure!(
+                theirs.decode::<Option<u64>>()? == ours,
+                Config,
+                "url: rank {rank} has another shm:// segment than the scheduler, as on another machine or in another container. Such an engine needs OffloadingConnector, or a store that all its ranks reach"
+            );
+        }
         self.searcher.classes = Class::all_of(layout, self.searcher.rule.chunk)?;
         let (classes, report_missing) = (self.searcher.classes.clone(), self.tracker.is_some());
         let setup = WorkerSetup { classes, report_missing };
         self.searcher.link().tell_workers(Payload::encode(&setup));
-        self.cache = layout.spec().clone();
+        self.searcher.cache = layout.spec().clone().into();
         Ok(())
     }
 
@@ -177,51 +208,63 @@ impl SchedulerConnector for StoreScheduler {
     }
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
-        let searcher = &self.searcher;
-        let Attempt { lookup, offer_withheld, .. } =
+        let Self { searcher, own_saves, tracker, .. } = self;
+        let Attempt { lookup, offer_withheld, uses, .. } =
             self.attempts.current(request, Attempt::restart);
         let epoch = searcher.health.epoch();
-        if lookup.as_ref().is_some_and(|old| !old.is_for(request) || old.is_outdated(epoch)) {
-            *lookup = None;
-        }
-        let lookup = lookup
-            .get_or_insert_with(|| StoreLookup::start(request, searcher, self.tracker.as_ref()));
-        lookup.advance(request, searcher, self.tracker.as_mut());
-        if lookup.is_pending() {
-            Lookup::pending()
-        } else if lookup.coverage.is_empty() {
-            Lookup::miss()
-        } else if !searcher.health.ranks_can_read() {
-            if !std::mem::replace(offer_withheld, true) {
+        lookup.take_if(|old| !old.is_for(request) || old.is_outdated(epoch));
+        let lookup = lookup.get_or_insert_with(|| {
+            StoreLookup::start(request, searcher, own_saves, uses, tracker.as_ref())
+        });
+        lookup.advance(request, searcher, own_saves, uses, tracker.as_mut());
+
+        let has_hit = !lookup.coverage.is_empty();
+        let answer = if !searcher.health.ranks_can_read() {
+            if has_hit && !std::mem::replace(offer_withheld, true) {
                 searcher.link().count("offers_withheld", 1);
             }
             Lookup::miss()
         } else {
-            Offer::new(lookup.coverage.clone()).into()
-        }
+            self.is_save_awaited |= !lookup.expected.is_empty();
+            let answer =
+                if has_hit { Offer::new(lookup.coverage.clone()).into() } else { Lookup::miss() };
+            answer.expecting(lookup.expected.clone())
+        };
+        if lookup.is_pending() { answer.and_pending() } else { answer }
     }
 
     fn start_load(&mut self, request: &RequestView, load: &Load<'_>) -> Result<Task> {
         let attempt = self.attempts.current(request, Attempt::restart);
         let found = attempt.lookup.iter().flat_map(|lookup| &lookup.found);
-        let entries = found.filter_map(|(address, found)| Some((*address, found.whole()?)));
-        let reads = split_load(load.coverage(), entries, |((_, class), entry)| {
+        let entries = found.filter_map(|(address, found)| {
+            Some((*address, found.readable()?, matches!(found, FoundEntry::Presumed(_))))
+        });
+        let reads = split_load(load.coverage(), entries, |((_, class), entry, _)| {
             self.searcher.coverage(*class, entry)
         })?;
         let mut orders = Vec::new();
-        for (wanted, (address @ (_, class), entry)) in reads {
+        for (wanted, (address @ (_, class), entry, presumed)) in reads {
             attempt.loaded.insert(address);
-            orders.push(LoadOrder { class, entry: entry.clone(), wanted: wanted.iter().collect() });
+            orders.push(LoadOrder {
+                class,
+                entry: entry.clone(),
+                wanted: wanted.iter().collect(),
+                presumed,
+            });
         }
         Ok(Task::new(&orders).with_memo(self.memo(JobKind::Load)))
     }
 
     fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save> {
         let attempt = self.attempts.current(request, Attempt::restart);
-        let points = attempt.points.after_step(request, progress, &self.cache, self.searcher.rule);
+        let points =
+            attempt.points.after_step(request, progress, &self.searcher.cache, self.searcher.rule);
         let mut saves = Vec::new();
         if attempt.resumed_at.is_none() {
             attempt.resumed_at = Some(progress.tokens().start);
+            if attempt.has_lost_a_hit(request, progress.tokens().start, &self.searcher.cache) {
+                self.searcher.link().count("hits_lost_to_saves", 1);
+            }
             saves.extend(self.probe_ranks());
             saves.extend(self.delete_replaced_tails(request));
         }
@@ -235,14 +278,17 @@ impl SchedulerConnector for StoreScheduler {
         finish: &FinishInfo<'_>,
     ) -> FinishActions {
         let attempt = self.attempts.current(request, Attempt::restart);
-        let points = attempt.points.at_finish(request, finish, &self.cache, self.searcher.rule);
+        let points =
+            attempt.points.at_finish(request, finish, &self.searcher.cache, self.searcher.rule);
         let saves = self.keep(request, points, finish.available());
         self.attempts.remove(request.id());
         saves.into_iter().fold(FinishActions::default(), FinishActions::with_save)
     }
 
     fn job_ended(&mut self, mut outcome: Outcome) {
-        let Some(Memo { kind, epoch, heads, events, tails_replaced }) = outcome.take_memo() else {
+        let Some(Memo { kind, epoch, heads, entries, events, tails_replaced }) =
+            outcome.take_memo()
+        else {
             return;
         };
         let Searcher { health, damaged, .. } = &self.searcher;
@@ -272,6 +318,12 @@ impl SchedulerConnector for StoreScheduler {
             }
             _ => {}
         }
+        if !entries.is_empty() {
+            self.own_saves.ended(&entries, done);
+            if std::mem::take(&mut self.is_save_awaited) {
+                self.searcher.link().wake();
+            }
+        }
         if done && tails_replaced > 0 {
             self.searcher.link().count("tails_replaced", tails_replaced);
         }
@@ -288,9 +340,9 @@ impl SchedulerConnector for StoreScheduler {
     fn reset(&mut self, identity: &CacheIdentity) {
         // If the identity is unchanged, so are the keys, and objects of the old weights would still
         // hit. This engine may not clear a shared store, so it takes a namespace of its own.
-        let same_keys = identity.fingerprint() == self.cache.identity().fingerprint();
+        let same_keys = identity.fingerprint() == self.searcher.cache.identity().fingerprint();
         self.use_names_of(identity, same_keys);
-        self.cache = self.cache.with_identity(identity.clone());
+        self.searcher.cache = self.searcher.cache.with_identity(identity.clone()).into();
         self.attempts = Attempts::default();
         if let Some(tracker) = &mut self.tracker {
             tracker.clear();

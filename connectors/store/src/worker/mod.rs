@@ -3,27 +3,32 @@
 mod load;
 mod running;
 mod save;
+mod stretch_marks;
 
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
+use std::time::Duration;
 
 use kvrelay_core::connector::{Runtime, WorkerConnector, WorkerContext};
 use kvrelay_core::geometry::Holding;
 use kvrelay_core::job::{Job, LoadJob, SaveJob};
 use kvrelay_core::memory::Pools;
 use kvrelay_core::plan::Row;
-use kvrelay_core::{GroupId, Payload, RankId, Result, SourceId, error};
+use kvrelay_core::{GroupId, Payload, RankId, Result, SourceId, error, time};
 use running::RunningJob;
+use stretch_marks::MarkLocks;
 use tokio::sync::Semaphore;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::client::Client;
-use crate::directory::Evictions;
 use crate::format::{Class, Classes, PartLocation, StoredRow};
 use crate::messages::{JobNote, SavePayload, WorkerSetup};
 use crate::{ObjectName, Read};
 
 const CONCURRENT_LOADS: usize = 4;
+/// For a store whose every request waits for a round trip. Any other gets one save at a time, so that
+/// the second of two equal prompts finds what the first has written.
+const CONCURRENT_DISTANT_SAVES: usize = 4;
 
 /// What every job of one rank needs. Each job gets a clone.
 #[derive(Clone)]
@@ -31,7 +36,7 @@ struct RankState {
     id: RankId,
     client: Arc<Client>,
     batch_bytes: u64,
-    evictions: Evictions,
+    mark_locks: Arc<MarkLocks>,
     report_missing: bool,
     classes: Classes,
     /// Where each stored part lies on this rank, if it does: by class, then by part.
@@ -50,11 +55,17 @@ impl RankState {
     /// Reports the objects that writes have evicted. If a write goes on after its job has timed
     /// out, the next job reports its evictions.
     fn report_evictions(&self, job: &Job) {
-        let evicted = self.evictions.take();
-        if evicted.count > 0 {
-            job.count("evictions", evicted.count);
-            self.report_missing_objects(job, evicted.names);
+        let Some(evicted) = self.client.capped().map(|store| store.evictions().take()) else {
+            return;
+        };
+        for (counter, count) in
+            [("evictions", evicted.count), ("objects_declined", evicted.declined)]
+        {
+            if count > 0 {
+                job.count(counter, count);
+            }
         }
+        self.report_missing_objects(job, evicted.names);
     }
 
     /// Checks that this rank can reach the store, with one read of the kind that a load makes.
@@ -105,8 +116,8 @@ pub(crate) struct StoreWorker {
     holdings: Vec<Holding>,
     runtime: Runtime,
     loads: Arc<Semaphore>,
-    /// One at a time, so that the second of two equal prompts finds what the first has written.
     saves: Arc<Semaphore>,
+    save_timeout: Duration,
     closed: CancellationToken,
     _cancel_on_drop: DropGuard,
 }
@@ -114,18 +125,19 @@ pub(crate) struct StoreWorker {
 impl StoreWorker {
     pub(crate) fn new(
         client: Client,
-        evictions: Evictions,
         batch_bytes: u64,
+        save_timeout: Duration,
         context: &WorkerContext,
     ) -> Result<Self> {
         let (client, closed) = (Arc::new(client), CancellationToken::new());
-        let (classes, locations, report_missing) = Default::default();
+        let (classes, locations, report_missing, mark_locks) = Default::default();
+        let saves = if client.reads_are_requests() { CONCURRENT_DISTANT_SAVES } else { 1 };
         Ok(Self {
             rank: RankState {
                 id: context.rank(),
                 client,
                 batch_bytes,
-                evictions,
+                mark_locks,
                 report_missing,
                 classes,
                 locations,
@@ -133,7 +145,8 @@ impl StoreWorker {
             holdings: Vec::new(),
             runtime: context.runtime()?,
             loads: Arc::new(Semaphore::new(CONCURRENT_LOADS)),
-            saves: Arc::new(Semaphore::new(1)),
+            saves: Arc::new(Semaphore::new(saves)),
+            save_timeout,
             _cancel_on_drop: closed.clone().drop_guard(),
             closed,
         })
@@ -149,7 +162,7 @@ impl WorkerConnector for StoreWorker {
     fn attach(&mut self, pools: &Pools) -> Result<Payload> {
         self.holdings = pools.layout().holdings();
         self.place_parts();
-        Ok(Payload::default())
+        Ok(Payload::encode(&self.rank.client.capped().and_then(|store| store.id_on_this_machine())))
     }
 
     fn load(&mut self, job: LoadJob) {
@@ -163,20 +176,24 @@ impl WorkerConnector for StoreWorker {
     }
 
     fn save(&mut self, job: SaveJob) {
-        let (rank, permits) = (self.rank.clone(), self.saves.clone());
+        let (rank, permits, timeout) = (self.rank.clone(), self.saves.clone(), self.save_timeout);
         let job = RunningJob::new(job, self.closed.clone());
         self.runtime.spawn(async move {
             let payload = job.payload().decode();
             let is_probe = matches!(payload, Ok(SavePayload::Probe));
             let job = if is_probe { job.ignoring_backoff() } else { job };
             let result = match payload {
-                Ok(SavePayload::Write(orders)) => {
-                    let save = async {
-                        let result = save::run(&rank, &job, orders).await;
-                        rank.report_evictions(&job);
-                        result
-                    };
-                    job.run_with_permit(&permits, save).await
+                Ok(SavePayload::Write(batch)) => {
+                    let save = job.run_with_permit(&permits, save::run(&rank, &job, &batch));
+                    let result = time::timeout(timeout, save).await.unwrap_or_else(|_| {
+                        job.count("saves_timed_out", 1);
+                        Err(error!(
+                            TimedOut,
+                            "the save has not ended within save_timeout_s, {timeout:?}"
+                        ))
+                    });
+                    rank.report_evictions(&job);
+                    result
                 }
                 Ok(SavePayload::Delete(names)) => rank.delete(&job, names).await,
                 Ok(SavePayload::Probe) => rank.probe(&job).await,

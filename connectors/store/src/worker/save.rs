@@ -4,7 +4,7 @@
 //! once. Only the name of the entry's first object is the same for both, and that object names the
 //! others, so whichever first object wins leads to a complete entry.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use kvrelay_core::job::SaveJob;
@@ -12,16 +12,20 @@ use kvrelay_core::plan::Row;
 use kvrelay_core::{GroupId, Result, error};
 
 use super::running::RunningJob;
-use super::{RankState, rows_of_group};
-use crate::format::{Class, Entry, Header, MAX_HEADER_BYTES, Object, ParsedHeader, marks};
-use crate::messages::SaveOrder;
-use crate::{ObjectName, Read, Write};
+use super::{RankState, rows_of_group, stretch_marks};
+use crate::capped::UseTime;
+use crate::format::{
+    Class, Entry, Header, Label, MAX_HEADER_BYTES, MAX_LABEL_BYTES, Object, ParsedHeader, marks,
+};
+use crate::messages::{SaveBatch, SaveOrder};
+use crate::{Read, Write};
 
 /// An object that this rank is to write, unless the store has it already.
 struct PlannedObject<'a> {
     object: Object,
     /// The order for the object's entry, and the object's index in that entry. A mark has none.
     entry: Option<(&'a SaveOrder, u32)>,
+    used_at: UseTime,
 }
 
 /// What the store has under an object's name.
@@ -41,15 +45,17 @@ struct NewObject {
     object: Object,
     tokens: Range<u32>,
     rows: Vec<(GroupId, Row)>,
+    used_at: UseTime,
 }
 
 pub(super) async fn run(
     rank: &RankState,
     job: &RunningJob<SaveJob>,
-    orders: Vec<SaveOrder>,
+    request: &SaveBatch,
 ) -> Result<()> {
-    let (mut planned, mut marked) = (Vec::new(), BTreeSet::new());
-    for order in &orders {
+    let (mut planned, mut marked, mut stretches) = (Vec::new(), BTreeMap::new(), Vec::new());
+    for order in &request.orders {
+        let used_at = request.used_at.at(order.entry.tokens.end);
         let class = rank.class(order.class)?;
         let Some(index) = class.writers.iter().position(|writer| *writer == rank.id) else {
             continue;
@@ -63,35 +69,41 @@ pub(super) async fn run(
             planned.push(PlannedObject {
                 object: order.entry.object(class, index),
                 entry: Some((order, index)),
+                used_at,
             });
         }
-        if index == 0 {
-            marked.extend(order.marks.iter().copied().map(ObjectName::from_bytes));
+        if let Some(marks) = order.marks.as_ref().filter(|_| index == 0) {
+            for name in marks.empty_ones() {
+                marked.entry(name).or_insert(used_at);
+            }
+            stretches.push(marks);
         }
     }
-    planned.extend(
-        marked.into_iter().map(|name| PlannedObject { object: marks::object(name), entry: None }),
-    );
+    let mark =
+        |(name, used_at)| PlannedObject { object: marks::object(name), entry: None, used_at };
+    planned.extend(marked.into_iter().map(mark));
 
     let (mut batch, mut bytes) = (Vec::new(), 0u64);
     for next in planned {
         if bytes.saturating_add(next.object.size()) > rank.batch_bytes {
-            save(rank, job, std::mem::take(&mut batch)).await?;
+            save(rank, job, std::mem::take(&mut batch), &request.label).await?;
             bytes = 0;
         }
         bytes = bytes.saturating_add(next.object.size());
         batch.push(next);
     }
-    save(rank, job, batch).await
+    save(rank, job, batch, &request.label).await?;
+    stretch_marks::save(rank, job, &stretches, request).await
 }
 
 async fn save(
     rank: &RankState,
     job: &RunningJob<SaveJob>,
     batch: Vec<PlannedObject<'_>>,
+    label: &Label,
 ) -> Result<()> {
     let stored = inspect(rank, job, batch.iter().map(|next| next.object.clone()).collect()).await?;
-    let mut new_objects = Vec::new();
+    let (mut new_objects, mut present) = (Vec::new(), Vec::new());
     for (next, stored) in batch.into_iter().zip(stored) {
         let needed = match (stored, next.entry) {
             (Stored::Sound | Stored::Newer, _) => false,
@@ -109,13 +121,20 @@ async fn save(
         };
         if needed {
             new_objects.push(NewObject::new(rank, next)?);
+        } else {
+            present.push((next.object.name, next.used_at));
         }
     }
-    rank.client.put(job, build(job, new_objects).await?).await
+    rank.client.touch(job, present).await?;
+    rank.client.put(job, build(job, new_objects, label.clone()).await?).await
 }
 
-/// Allocates the objects, has the executor fill their bodies, and adds their checksums.
-async fn build(job: &RunningJob<SaveJob>, objects: Vec<NewObject>) -> Result<Vec<Write>> {
+/// Allocates the objects, has the executor fill their bodies, and adds their checksums and labels.
+async fn build(
+    job: &RunningJob<SaveJob>,
+    objects: Vec<NewObject>,
+    label: Label,
+) -> Result<Vec<Write>> {
     let size = objects.iter().map(|new| new.object.size()).fold(0, u64::saturating_add);
     let allocate = |new: NewObject| Ok((new.object.blank()?, new));
     let blanks: Result<Vec<_>> =
@@ -138,8 +157,11 @@ async fn build(job: &RunningJob<SaveJob>, objects: Vec<NewObject>) -> Result<Vec
             *bytes = copy.await?;
         }
     }
-    let seal =
-        |(bytes, new): (Vec<u8>, NewObject)| Write::new(new.object.name, new.object.seal(bytes));
+    let seal = move |(bytes, NewObject { object, used_at, .. }): (Vec<u8>, NewObject)| {
+        let mut bytes = object.seal(bytes);
+        bytes.extend(label.encode(object.name));
+        Write { name: object.name, bytes, used_at: Some(used_at) }
+    };
     job.off_runtime(size, move || filled.into_iter().map(seal).collect()).await
 }
 
@@ -164,7 +186,12 @@ async fn inspect(
     job: &RunningJob<SaveJob>,
     objects: Vec<Object>,
 ) -> Result<Vec<Stored>> {
-    let whole = |object: &Object| Read::new(object.name, 0..object.size().max(MAX_HEADER_BYTES));
+    let whole = |object: &Object| {
+        Read::new(
+            object.name,
+            0..object.size().saturating_add(MAX_LABEL_BYTES).max(MAX_HEADER_BYTES),
+        )
+    };
     let answers = rank.client.get(job, &objects.iter().map(whole).collect::<Vec<_>>()).await?;
     let bytes = answers.iter().flatten().map(|bytes| bytes.len() as u64).sum();
     let classify = |(object, bytes): (Object, Option<Vec<u8>>)| match bytes {
@@ -186,9 +213,12 @@ async fn inspect(
 }
 
 impl NewObject {
-    fn new(rank: &RankState, PlannedObject { object, entry }: PlannedObject<'_>) -> Result<Self> {
+    fn new(
+        rank: &RankState,
+        PlannedObject { object, entry, used_at }: PlannedObject<'_>,
+    ) -> Result<Self> {
         let Some((order, index)) = entry else {
-            return Ok(Self { object, tokens: 0..0, rows: Vec::new() });
+            return Ok(Self { object, tokens: 0..0, rows: Vec::new(), used_at });
         };
         let mut stored = order.entry.rows(rank.class(order.class)?, index);
         // Under context parallelism a rank may have none of a short entry's tokens.
@@ -203,6 +233,6 @@ impl NewObject {
         let rows = rows.ok_or_else(|| {
             error!(Misuse, "this rank lacks a part that the scheduler says it has")
         })?;
-        Ok(Self { object, tokens, rows })
+        Ok(Self { object, tokens, rows, used_at })
     }
 }

@@ -52,7 +52,9 @@ fn gives_the_figures(url: impl Fn(&str) -> String) {
     let directory = tempfile::tempdir().unwrap();
     let expected = write_then_read(directory.path().to_str().unwrap(), Some(mamba.clone()));
     let found = write_then_read(&url("recurrent"), Some(mamba));
-    assert_eq!(found.each_ref().map(figures), expected.each_ref().map(figures));
+    // On S3, a stretch's mark is written again for each save that adds to its list.
+    let but_objects = |report| figures(report)[..4].to_vec();
+    assert_eq!(found.each_ref().map(but_objects), expected.each_ref().map(but_objects));
     let [tokens, _, bytes, ..] = figures(&found[1]);
     assert!(tokens >= 1792 && bytes > tokens * 4 * TOKEN_BYTES, "{:#?}", found[1]);
 }

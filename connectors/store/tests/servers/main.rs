@@ -2,6 +2,8 @@
 
 mod bad_input;
 mod deliveries;
+mod distant;
+mod erasing;
 mod figures;
 mod keys;
 mod kit;

@@ -55,7 +55,9 @@ fn hangs_and_stops(mut server: impl Server) {
         |server| server.process().signal(Signal::STOP),
         |server| server.process().signal(Signal::CONT),
     );
-    assert_eq!((hung.counter("store_timeouts"), hung.counter("store_errors")), (2, 0), "{hung:#?}");
+    // The lookup, and each of the saves that run at once.
+    let timeouts = hung.counter("store_timeouts");
+    assert!((2..=5).contains(&timeouts) && hung.counter("store_errors") == 0, "{hung:#?}");
 
     let stopped = outage(
         &mut server,

@@ -9,6 +9,8 @@ use kvrelay::{BlockId, LoadResult, Request};
 use crate::paused::{Engine, Map};
 
 /// The defaults of `io_timeout_s` and `retry_after_s`.
+/// Where the body of a chunk starts, after its header and its checksum.
+const BODY: usize = 92;
 const IO_TIMEOUT: u64 = 10;
 const RETRY_AFTER: u64 = 5;
 
@@ -135,7 +137,7 @@ async fn a_request_that_waited_while_the_store_went_down_is_looked_up_again() {
 #[tokio::test(start_paused = true)]
 async fn damage_that_cannot_be_deleted_fails_one_load_and_hits_once_it_is_repaired() {
     let (mut engine, store) = warm_engine().await;
-    store.objects.lock().values_mut().for_each(|bytes| *bytes.last_mut().unwrap() ^= 1);
+    store.objects.lock().values_mut().for_each(|bytes| bytes[BODY] ^= 1);
     store.read_only.store(true, Relaxed);
     engine.fail_a_load(0).await;
     assert_eq!([engine.serve().await, engine.serve().await], [0, 0]);
@@ -150,7 +152,7 @@ async fn after_a_delete_times_out_another_engines_repair_hits_at_once() {
     let (mut engine, store) = warm_engine().await;
     let sound = store.objects.lock().clone();
     for bytes in store.objects.lock().values_mut() {
-        *bytes.last_mut().unwrap() ^= 1;
+        bytes[BODY] ^= 1;
     }
     store.deletes_hang.store(true, Relaxed);
     engine.fail_a_load(IO_TIMEOUT).await;

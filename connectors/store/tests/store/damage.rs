@@ -16,10 +16,11 @@ type Files = BTreeMap<PathBuf, Vec<u8>>;
 /// Spoils a file, and says whether it still exists.
 type Damage = fn(&mut Vec<u8>) -> bool;
 
-const DAMAGE: [(&str, Damage); 6] = [
+const DAMAGE: [(&str, Damage); 7] = [
     ("a bit of the version", |bytes| flip(bytes, 8)),
     ("a bit of the header", |bytes| flip(bytes, 25)),
-    ("a bit of the body", |bytes| flip(bytes, usize::MAX)),
+    ("a bit of the body", |bytes| flip_in_body(bytes)),
+    ("its label", |bytes| flip(bytes, usize::MAX)),
     ("a byte short", |bytes| bytes.pop().is_some()),
     ("empty", |bytes| !std::mem::take(bytes).is_empty()),
     ("missing", |_| false),
@@ -28,6 +29,12 @@ const DAMAGE: [(&str, Damage); 6] = [
 fn flip(bytes: &mut [u8], at: usize) -> bool {
     bytes[at.min(bytes.len() - 1)] ^= 2;
     true
+}
+
+/// A mark has no body, so it gets a wrong header.
+fn flip_in_body(bytes: &mut [u8]) -> bool {
+    let before_the_label = bytes.len() - 50;
+    flip(bytes, before_the_label)
 }
 
 fn written(model: &Value) -> Files {
@@ -84,7 +91,7 @@ fn one_pass_of_any_engine_repairs_a_store_that_is_damaged_throughout() {
 #[test]
 fn a_damaged_body_fails_only_one_request_where_none_is_recomputed() {
     let mut spoilt = written(&dense());
-    flip(spoilt.values_mut().next().unwrap(), usize::MAX);
+    flip_in_body(spoilt.values_mut().next().unwrap());
     let store = store_of(&spoilt);
     let mut engine = in_directory(json!({}), &store);
     engine["kv_transfer_config"]["kv_load_failure_policy"] = "fail".into();

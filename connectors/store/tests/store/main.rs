@@ -1,6 +1,7 @@
 //! The connector inside the reference engine, which checks every byte that a load delivers.
 
 mod agreement;
+mod capped;
 mod config;
 mod damage;
 mod digests;
@@ -12,14 +13,17 @@ mod draw;
 mod events;
 mod full_disk;
 mod golden;
+mod in_flight;
 #[allow(dead_code)]
 #[path = "../../../../cli/tests/pairs/layers.rs"]
 mod layers;
 mod obstacles;
 mod outages;
 mod paused;
+mod sampling;
 mod scale;
 mod sharing;
+mod shm;
 mod topologies;
 
 use std::collections::BTreeMap;

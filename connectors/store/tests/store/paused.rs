@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use kvrelay::connector::Runtime;
@@ -14,6 +14,9 @@ use kvrelay_store::{
     BlockStore, Delivery, Listing, ObjectName, Read, StoreConnector, Write, async_trait,
 };
 use parking_lot::Mutex;
+use serde_json::json;
+
+use crate::shm::{MAX_BYTES, Segment};
 
 #[derive(Debug, Default)]
 pub(crate) struct Map {
@@ -26,7 +29,10 @@ pub(crate) struct Map {
     pub(crate) read_only: AtomicBool,
     /// A delete is never answered.
     pub(crate) deletes_hang: AtomicBool,
-    stuck: Mutex<Vec<Delivery>>,
+    /// How long each put takes, and each read of a get.
+    pub(crate) put_seconds: AtomicU64,
+    pub(crate) read_milliseconds: AtomicU64,
+    pub(crate) stuck: Mutex<Vec<Delivery>>,
 }
 
 #[async_trait]
@@ -35,6 +41,7 @@ impl BlockStore for Map {
         if self.hangs.load(Ordering::Relaxed) {
             std::future::pending::<()>().await;
         }
+        pause(self.read_milliseconds.load(Ordering::Relaxed) * reads.len() as u64).await;
         let objects = self.objects.lock();
         Ok(reads.iter().map(|read| Some(read.slice(objects.get(&read.name)?).to_vec())).collect())
     }
@@ -50,6 +57,7 @@ impl BlockStore for Map {
 
     async fn put(&self, writes: Vec<Write>) -> Result<()> {
         ensure!(!self.read_only.load(Ordering::Relaxed), Unavailable, "read-only file system");
+        pause(1000 * self.put_seconds.load(Ordering::Relaxed)).await;
         self.objects.lock().extend(writes.into_iter().map(|write| (write.name, write.bytes)));
         Ok(())
     }
@@ -67,6 +75,12 @@ impl BlockStore for Map {
     }
 }
 
+async fn pause(milliseconds: u64) {
+    if milliseconds > 0 {
+        tokio::time::sleep(Duration::from_millis(milliseconds)).await;
+    }
+}
+
 pub(crate) fn identity() -> CacheIdentity {
     CacheIdentity::new("model", Dtype::U8)
 }
@@ -74,6 +88,7 @@ pub(crate) fn identity() -> CacheIdentity {
 /// One rank, with blocks of four tokens and a byte for each.
 pub(crate) struct Engine {
     pub(crate) scheduler: Scheduler,
+    pub(crate) clock: ManualClock,
     worker: Worker,
     pool: Arc<HostBuffer>,
 }
@@ -95,12 +110,13 @@ impl Engine {
             unsafe { RankMemory::new(layout.build().unwrap(), Host, &[base], pool.clone()) };
 
         let connector = StoreConnector::new(store.clone()).with_chunks_of(chunk).unwrap();
+        let clock = ManualClock::default();
         let stack = Stack::new(connector)
-            .with_clock(ManualClock::default())
+            .with_clock(clock.clone())
             .with_runtime(Runtime::current().unwrap());
         let worker = Worker::new(&stack, &cache, RankId::new(0), memory.unwrap()).unwrap();
         let scheduler = Scheduler::builder(&stack, &cache).build(vec![worker.hello()]).unwrap();
-        Self { scheduler, worker, pool }
+        Self { scheduler, clock, worker, pool }
     }
 
     /// Puts `bytes` in the pool from `start` on, and returns what was there.
@@ -153,7 +169,21 @@ impl Engine {
         skipped
     }
 
-    /// The same, but jobs may still run when the request has finished.
+    /// Computes a prompt of its own, and waits for its saves.
+    pub(crate) async fn serve_tokens(&mut self, tokens: &[u32]) {
+        let (len, prompt) = (tokens.len() as u32, Prompt::new(tokens));
+        let tables = vec![Vec::from_iter((0..len.div_ceil(4)).map(BlockId::new))];
+        let request = self.scheduler.add_request("r", prompt, TransferParams::default()).unwrap();
+        let hit = self.hit(&request).await;
+        drop(self.scheduler.start_load(&request, hit, &tables).unwrap());
+        drop(self.scheduler.computed(&request, len, &tables, &[]).unwrap());
+        drop(self.scheduler.request_finished(request, FinishReason::Completed, &tables, &[]));
+        while self.scheduler.has_pending_work() {
+            self.steps().await;
+        }
+    }
+
+    /// Like `serve`, but jobs may still run when the request has finished.
     pub(crate) async fn start_serving(&mut self) -> u32 {
         let (request, tables) = (self.add(), vec![(0..3).map(BlockId::new).collect::<Vec<_>>()]);
         let hit = self.lookup(&request).await.unwrap();
@@ -253,4 +283,26 @@ async fn a_hang_is_noticed_after_its_request_has_gone_and_is_then_forgiven() {
     assert_eq!((health.is_healthy(), health.total("store_timeouts")), (false, 1));
     assert_eq!([engine.serve().await, engine.serve().await], [0, 8]);
     assert!(engine.scheduler.health().is_healthy());
+}
+
+#[test]
+fn a_rank_with_another_segment_than_its_scheduler_is_refused() {
+    let (group, segments) = (Group::new(Retention::Full, 4, 8), [Segment::new(), Segment::new()]);
+    let cache = CacheSpec::new(identity(), [group]).unwrap();
+    let [on_scheduler, on_rank] = segments.each_ref().map(|segment| {
+        let keys = json!({"url": segment.url(), "max_bytes": MAX_BYTES});
+        let config = json!({"kv_connector": "StoreConnector", "kv_connector_extra_config": keys});
+        Stack::from_json(&config.to_string(), &cache).unwrap()
+    });
+    let (mut layout, buffer) = (RankLayout::builder(&cache), HostBuffer::new(32).unwrap());
+    let parts = Latent::new(1).parts(&group, Placement::new(layout.region(32))).unwrap();
+    layout.layer(Layer::new("layer", GroupId::new(0), parts));
+    // SAFETY: the buffer is the region, and nothing else touches it.
+    let memory =
+        unsafe { RankMemory::new(layout.build().unwrap(), Host, &[buffer.as_ptr()], buffer) };
+    let worker = Worker::new(&on_rank, &cache, RankId::new(0), memory.unwrap()).unwrap();
+    let build = |stack| Scheduler::builder(stack, &cache).build(vec![worker.hello()]).map(drop);
+    let refusal = build(&on_scheduler).unwrap_err().to_string();
+    assert!(refusal.contains("rank 0 has another shm:// segment"), "{refusal}");
+    build(&on_rank).unwrap();
 }

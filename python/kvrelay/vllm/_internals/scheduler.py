@@ -45,20 +45,20 @@ class Blocks:
         table = self._manager.coordinator.single_type_managers[group].req_to_blocks[request_id]
         table[places.start : places.stop] = self._pool.get_new_blocks(len(places))
 
-    def on_shortage(self, callback: Callable[[Any], None]) -> None:
-        """Calls `callback` with each request for which vLLM finds too few blocks.
+    def after_allocation(self, callback: Callable[[Any, bool], None]) -> None:
+        """Calls `callback` with each request that vLLM allocates for, and whether that succeeded.
 
-        vLLM tells a connector only of a running request's shortage, and not whose it is.
+        vLLM tells a connector only of a running request's shortage, and not whose it is. It may
+        tell of a load's blocks some steps after it has allocated them.
         """
         allocate_slots = self._manager.allocate_slots
 
-        def allocate_or_tell(request: Any, *arguments: Any, **options: Any) -> Any:
+        def allocate_and_tell(request: Any, *arguments: Any, **options: Any) -> Any:
             blocks = allocate_slots(request, *arguments, **options)
-            if blocks is None:
-                callback(request)
+            callback(request, blocks is not None)
             return blocks
 
-        self._manager.allocate_slots = allocate_or_tell
+        self._manager.allocate_slots = allocate_and_tell
 
     def pin(self, ids: list[int]) -> None:
         self._pool.touch([self._pool.blocks[block] for block in ids])

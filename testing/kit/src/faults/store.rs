@@ -49,6 +49,10 @@ impl FaultyStore {
 #[async_trait]
 #[deny(clippy::missing_trait_methods)]
 impl BlockStore for FaultyStore {
+    fn reads_are_requests(&self) -> bool {
+        self.store.reads_are_requests()
+    }
+
     async fn deliver(&self, delivery: Delivery) -> Result<()> {
         match self.switch.is_set() {
             true => delivery.by_one_get(self).await,

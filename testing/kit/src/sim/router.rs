@@ -309,8 +309,11 @@ impl Simulator {
                 let seen = format!("request {number} failed with no fault injected: {why}");
                 return Err(Violation { symptom: Symptom::MissedHit, seen });
             }
+            // A tier's load may time out when simulated time leaps, and the policy applies to that load.
             RequestOutcome::Failed(why)
-                if prefilling && matches!(spec.route, Route::NextTurn(..)) =>
+                if prefilling
+                    && matches!(spec.route, Route::NextTurn(..))
+                    && !(self.capabilities.chunk().is_some() && why.contains("load_timeout_s")) =>
             {
                 let seen =
                     format!("request {number} failed, and may only lose its decoder's KV: {why}");

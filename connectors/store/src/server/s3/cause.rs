@@ -29,9 +29,20 @@ pub(super) fn describe(error: &object_store::Error) -> String {
 
 /// Whether the error is permanent, so that a retry cannot help.
 pub(super) fn is_refusal(message: &str) -> bool {
-    let status =
-        message.split_once(STATUS).and_then(|(_, rest)| rest.get(..3)?.parse::<u16>().ok());
-    status.is_some_and(|status| (300..500).contains(&status) && ![408, 429].contains(&status))
+    status(message)
+        .is_some_and(|status| (300..500).contains(&status) && ![408, 429].contains(&status))
         || message.contains("redirect without LOCATION")
         || is_tls_refusal(message)
+}
+
+/// Whether the server asks for fewer requests. AWS and MinIO say so with 503, and others with 429.
+pub(super) fn is_slow_down(message: &str) -> bool {
+    match status(message) {
+        Some(503) => message.contains("SlowDown"),
+        status => status == Some(429),
+    }
+}
+
+fn status(message: &str) -> Option<u16> {
+    message.split_once(STATUS).and_then(|(_, rest)| rest.get(..3)?.parse().ok())
 }

@@ -1,27 +1,33 @@
 //! The backend for S3 and compatible servers. Objects have the same paths as in a directory store.
 
 mod cause;
+mod multipart;
 mod settings;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
-use kvrelay_core::{Error, ErrorKind, Result, error};
+use kvrelay_core::{Error, ErrorKind, Result, error, time};
 use object_store::aws::AmazonS3;
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::path::Path;
-use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
+use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutPayload};
 use settings::Settings;
 use tokio::sync::Semaphore;
 
 use super::start;
-use crate::{BlockStore, Listing, Location, ObjectInfo, ObjectName, Read, Write};
+use crate::{BlockStore, Delivery, Listing, Location, ObjectInfo, ObjectName, Read, Write};
 
 /// Each request takes a connection of its own.
-const CONCURRENT_REQUESTS: usize = 32;
+const CONCURRENT_REQUESTS: usize = 96;
+/// The pause after a `SlowDown` starts at the first of these, and doubles up to the second.
+const SLOW_DOWN_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(2)];
+/// A caller that has no deadline of its own still gets an error in the end.
+const SLOW_DOWN_TRIES: usize = 40;
 /// An offset that is past any object's end, and small enough for every server to parse.
 const LAST_OFFSET: u64 = 1 << 50;
 
@@ -78,9 +84,25 @@ impl S3 {
         (object.location == self.path(name)).then_some(info)
     }
 
-    async fn with_permit<T>(&self, request: impl Future<Output = Answer<T>>) -> Result<T> {
+    /// Makes one request, and repeats it for as long as the server asks us to slow down. The request
+    /// keeps its permit meanwhile, which lowers the rate of the others.
+    async fn request<T, F: Future<Output = Answer<T>>>(
+        &self,
+        request: impl Fn() -> F,
+    ) -> Result<T> {
         let _permit = self.permits.acquire().await;
-        request.await.map_err(|cause| error!(Unavailable, "{}", cause::describe(&cause)))
+        let ([mut pause, longest], mut tries) = (SLOW_DOWN_PAUSES, 1);
+        loop {
+            match request().await.map_err(|cause| cause::describe(&cause)) {
+                Err(message) if cause::is_slow_down(&message) && tries < SLOW_DOWN_TRIES => {}
+                answer => {
+                    return answer.map_err(|message| Error::new(ErrorKind::Unavailable, message));
+                }
+            }
+            // A random part keeps the requests of one batch from coming back together.
+            time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            (pause, tries) = (longest.min(2 * pause), tries + 1);
+        }
     }
 
     async fn read(&self, read: &Read) -> Answer<Option<Vec<u8>>> {
@@ -93,6 +115,7 @@ impl S3 {
             Ok(Some(answer)) => answer,
             Ok(None) => return Ok(None),
             // A range that starts past the end is an error, which servers word in several ways.
+            Err(cause) if cause::is_slow_down(&cause::describe(&cause)) => return Err(cause),
             Err(cause) => {
                 return match found(self.client.head(&path).await) {
                     Ok(None) => Ok(None),
@@ -115,8 +138,13 @@ impl S3 {
         Ok(Some(bytes))
     }
 
-    async fn write(&self, Write { name, bytes }: Write) -> Answer<()> {
-        self.client.put(&self.path(name), bytes.into()).await.map(drop)
+    async fn write(&self, Write { name, bytes, .. }: Write) -> Result<()> {
+        let path = self.path(name);
+        if bytes.len() >= multipart::LEAST_BYTES {
+            return self.write_in_parts(path, bytes).await;
+        }
+        let payload = PutPayload::from(bytes);
+        self.request(|| self.client.put(&path, payload.clone())).await.map(drop)
     }
 
     async fn remove(&self, name: ObjectName) -> Answer<()> {
@@ -133,17 +161,24 @@ fn found<T>(answer: Answer<T>) -> Answer<Option<T>> {
 
 #[async_trait]
 impl BlockStore for S3 {
+    fn reads_are_requests(&self) -> bool {
+        true
+    }
+
+    async fn deliver(&self, delivery: Delivery) -> Result<()> {
+        delivery.by_parallel_gets(self).await
+    }
+
     async fn get(&self, reads: &[Read]) -> Result<Vec<Option<Vec<u8>>>> {
-        try_join_all(reads.iter().map(|read| self.with_permit(self.read(read)))).await
+        try_join_all(reads.iter().map(|read| self.request(|| self.read(read)))).await
     }
 
     async fn put(&self, writes: Vec<Write>) -> Result<()> {
-        let writes = writes.into_iter().map(|write| self.with_permit(self.write(write)));
-        try_join_all(writes).await.map(drop)
+        try_join_all(writes.into_iter().map(|write| self.write(write))).await.map(drop)
     }
 
     async fn delete(&self, names: &[ObjectName]) -> Result<()> {
-        try_join_all(names.iter().map(|name| self.with_permit(self.remove(*name)))).await.map(drop)
+        try_join_all(names.iter().map(|name| self.request(|| self.remove(*name)))).await.map(drop)
     }
 
     /// Lists one folder at a time, so that other contents of the bucket are never walked.
@@ -152,13 +187,15 @@ impl BlockStore for S3 {
         let (folder, token) = page
             .and_then(|(folder, token)| Some((u8::from_str_radix(folder, 16).ok()?, token)))
             .ok_or_else(|| error!(Misuse, "no listing of S3 names that page"))?;
-        let prefix = format!("{}/{folder:02x}", self.folder(folder));
+        // A directory bucket lists only prefixes that end with the delimiter.
+        let prefix = format!("{}/", self.folder(folder));
         let options = PaginatedListOptions {
             delimiter: Some("/".into()),
             page_token: (!token.is_empty()).then(|| token.to_owned()),
             ..PaginatedListOptions::default()
         };
-        let page = self.with_permit(self.client.list_paginated(Some(&prefix), options)).await?;
+        let page =
+            self.request(|| self.client.list_paginated(Some(&prefix), options.clone())).await?;
         let next = match page.page_token.filter(|token| !token.is_empty()) {
             Some(token) => Some(format!("{folder:02x}{token}")),
             None => folder.checked_add(1).map(|next| format!("{next:02x}")),

@@ -13,6 +13,9 @@ use crate::server::address::{Address, is_made_of};
 
 const OPTIONS: &[&str] = &["ca_file", "credentials", "endpoint", "region", "virtual_hosted"];
 
+/// AWS reserves it for directory buckets, whose names are `NAME--ZONE--x-s3`.
+const DIRECTORY_BUCKET_SUFFIX: &str = "--x-s3";
+
 /// The variables that locate a role's credentials. If none is set, `credentials=instance` asks the
 /// instance metadata service.
 const ROLE_VARIABLES: &[(&str, AmazonS3ConfigKey)] = &[
@@ -25,7 +28,7 @@ const ROLE_VARIABLES: &[(&str, AmazonS3ConfigKey)] = &[
     ("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", AmazonS3ConfigKey::ContainerAuthorizationTokenFile),
 ];
 
-/// Enough for a stale connection or one `SlowDown`. The client's own default takes three minutes.
+/// Enough for a stale connection. The client's own default takes three minutes.
 const RETRIES: RetryConfig = RetryConfig {
     backoff: BackoffConfig {
         init_backoff: Duration::from_millis(20),
@@ -70,9 +73,11 @@ impl Settings {
             .with_disable_bulk_delete(true);
         let endpoint = endpoint(&address)?;
         let plain = endpoint.as_ref().is_some_and(|endpoint| endpoint.scheme() == "http");
-        if let Some(endpoint) = endpoint {
-            builder = builder.with_endpoint(endpoint.as_str().trim_end_matches('/'));
-        }
+        builder = match endpoint {
+            Some(endpoint) => builder.with_endpoint(endpoint.as_str().trim_end_matches('/')),
+            // The client gets a directory bucket's session from AWS itself, whatever the endpoint.
+            None => builder.with_s3_express(bucket.ends_with(DIRECTORY_BUCKET_SUFFIX)),
+        };
         Ok(Self { builder: builder.with_client_options(client(&address, plain)?), bucket, prefix })
     }
 }
@@ -137,4 +142,25 @@ fn setting(address: &Address<'_>, option: &str, variables: [&str; 2]) -> Option<
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|text| !text.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_directory_bucket_on_aws_gets_sessions() {
+        let has_own_endpoint =
+            ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"].map(variable) != [None, None];
+        for (rest, expected) in [
+            ("kv--use1-az4--x-s3/llama", !has_own_endpoint),
+            ("kv--use1-az4--x-s3?endpoint=http://127.0.0.1:1", false),
+            ("kv", false),
+        ] {
+            let settings =
+                Settings::parse(&Location::parse(&format!("s3://id:key@{rest}")).unwrap());
+            let express = settings.unwrap().builder.get_config_value(&AmazonS3ConfigKey::S3Express);
+            assert_eq!(express, Some(expected.to_string()), "{rest}");
+        }
+    }
 }

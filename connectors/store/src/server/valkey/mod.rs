@@ -171,7 +171,7 @@ impl BlockStore for Valkey {
     }
 
     async fn put(&self, writes: Vec<Write>) -> Result<()> {
-        let set = |Write { name, bytes }| {
+        let set = |Write { name, bytes, .. }| {
             let mut set = self.command("SET", name);
             set.arg(bytes).arg(self.settings.ttl_s.map(|seconds| ("EX", seconds)));
             set

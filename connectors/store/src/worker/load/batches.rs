@@ -9,11 +9,11 @@ use std::vec;
 use kvrelay_core::plan::Row;
 use kvrelay_core::{GroupId, Result};
 
-use crate::Read;
 use crate::client::READS_PER_CALL;
 use crate::format::Object;
 use crate::messages::LoadOrder;
 use crate::worker::RankState;
+use crate::{ObjectName, Read};
 
 /// Small enough that an extent is still in the processor's cache when it is checked and copied.
 const EXTENT_BYTES: u64 = 512 << 10;
@@ -23,6 +23,8 @@ pub(super) struct ObjectToLoad {
     pub(super) object: Object,
     pub(super) stored: Range<u32>,
     pub(super) wanted: Vec<(GroupId, Range<u32>)>,
+    /// The head of the object's entry, if the lookup has only presumed that entry.
+    pub(super) presumed: Option<ObjectName>,
 }
 
 /// Neighbouring checksummed segments of an object's body, and this rank's rows in them.
@@ -104,8 +106,9 @@ impl Extent {
         object: Object,
     ) -> Result<Vec<Self>> {
         let (stored, wanted) = (order.entry.tokens.clone(), order.wanted.clone());
+        let presumed = order.presumed.then(|| order.entry.head());
         let (source, mut extents) =
-            (Arc::new(ObjectToLoad { object, stored, wanted }), Vec::<Self>::new());
+            (Arc::new(ObjectToLoad { object, stored, wanted, presumed }), Vec::<Self>::new());
         let is_wanted =
             |(group, _): &(GroupId, Row)| source.wanted.iter().any(|(of, _)| of == group);
         let rows = order.entry.rows(rank.class(order.class)?, index);

@@ -2,6 +2,7 @@
 //! it is copied into the cache.
 
 mod batches;
+mod presumed;
 mod receiver;
 
 use std::collections::BTreeMap;
@@ -24,12 +25,23 @@ const MAX_CALLS: u64 = 4;
 const MIN_CALL_BYTES: u64 = 2 << 20;
 
 pub(super) async fn run(rank: &RankState, job: &RunningJob<LoadJob>) -> Result<()> {
+    let mut failures = read_entries(rank, job, job.orders()?).await;
+    if !failures.mistaken.is_empty() {
+        failures = presumed::read_again(rank, job, failures).await?;
+    }
+    report_faults(rank, job, failures.faults).await.and(failures.error.map_or(Ok(()), Err))
+}
+
+async fn read_entries(
+    rank: &RankState,
+    job: &RunningJob<LoadJob>,
+    orders: Vec<LoadOrder>,
+) -> LoadFailures {
     let calls = (rank.batch_bytes / MIN_CALL_BYTES).clamp(1, MAX_CALLS);
-    let batches = Mutex::new(Batches::new(rank, job.orders()?, rank.batch_bytes / calls));
+    let batches = Mutex::new(Batches::new(rank, orders, rank.batch_bytes / calls));
     let failures = Arc::<Mutex<LoadFailures>>::default();
     join_all((0..calls).map(|_| read_batches(rank, job, &batches, &failures))).await;
-    let LoadFailures { faults, error } = std::mem::take(&mut *failures.lock());
-    report_faults(rank, job, faults).await.and(error.map_or(Ok(()), Err))
+    std::mem::take(&mut *failures.lock())
 }
 
 /// Reads one batch after another until none is left, or until any batch of the load has failed.

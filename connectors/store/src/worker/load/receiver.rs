@@ -1,6 +1,6 @@
 //! Checks each answer of a batch on the thread that has read it, and copies it into the cache.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -48,6 +48,8 @@ impl ObjectFault {
 pub(super) struct LoadFailures {
     pub(super) faults: BTreeMap<ObjectName, ObjectFault>,
     pub(super) error: Option<Error>,
+    /// The heads of presumed entries that are not as presumed. These do not stop the load.
+    pub(super) mistaken: BTreeSet<ObjectName>,
 }
 
 impl LoadFailures {
@@ -110,7 +112,12 @@ impl BatchReceiver {
 
     fn record_fault(&mut self, source: &ObjectToLoad, fault: ObjectFault) {
         self.front = None;
-        self.failures.lock().faults.entry(source.object.name).or_insert(fault);
+        let failures = &mut *self.failures.lock();
+        if let Some(head) = source.presumed {
+            failures.mistaken.insert(head);
+        } else {
+            failures.faults.entry(source.object.name).or_insert(fault);
+        }
     }
 
     /// `bytes` are the backend's, and are gone when this returns. For a cache in host memory, one

@@ -2,11 +2,13 @@
 
 mod certificates;
 mod process;
+mod proxy;
 mod s3;
 mod valkey;
 
 pub(crate) use certificates::Certificates;
 pub(crate) use process::{Process, free_port};
+pub(crate) use proxy::Proxy;
 pub(crate) use s3::{BUCKET, KEY_ID, S3};
 pub(crate) use valkey::{Cluster, Valkey};
 
