@@ -17,6 +17,8 @@ use crate::{EXIT_FAULT_FOUND, progress_bar, show};
 /// A store that does not answer one call within this has hung.
 const STORE_TIMEOUT: Duration = Duration::from_secs(600);
 const OBJECTS_PER_CALL: usize = 1000;
+/// Beside `--salt` or `--model`, these flags would seem to apply to that tenant or model alone.
+const OF_EVERY_TENANT: [&str; 3] = ["damaged", "older_than", "max_bytes"];
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -60,10 +62,10 @@ struct Prune {
     #[arg(long, group = "what", value_name = "BYTES", value_parser = parse_bytes)]
     max_bytes: Option<u64>,
     /// Deletes the objects that were saved under this cache salt. With --model, only that model's.
-    #[arg(long, group = "what", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, group = "what", conflicts_with_all = OF_EVERY_TENANT, value_parser = NonEmptyStringValueParser::new())]
     salt: Option<String>,
     /// Deletes the objects of this model, as `kvrelay store ls` names it.
-    #[arg(long, group = "what", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, group = "what", conflicts_with_all = OF_EVERY_TENANT, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     model: Option<String>,
     /// Says what would go, and deletes nothing.
     #[arg(long)]
@@ -311,7 +313,9 @@ fn print_pruned(pruned: &Pruned) -> String {
     let verb = if pruned.dry_run { "would delete" } else { "deleted" };
     let (deleted, left) = (HumanBytes(pruned.bytes_deleted), HumanBytes(pruned.bytes_left));
     let rest = pruned.unattributed.filter(|sum| sum.count > 0).map(|sum| {
-        format!("\ncannot attribute {sum}: an earlier release wrote them, or they are damaged. --older-than and --damaged delete those")
+        format!(
+            "\ncannot attribute {sum} without a label, such as an earlier release writes. They stay"
+        )
     });
     let rest = rest.unwrap_or_default();
     format!(

@@ -86,6 +86,9 @@ fn prune_erases_one_tenant_or_one_model_and_no_salt_is_stored() {
         assert_eq!((counts("by_model"), counts("by_tenant")), (vec![1, 3], vec![1, 1, 2]));
         assert_eq!(number(&listed, "/by_tenant/none/count"), each);
 
+        let of_every_tenant = format!("store prune {url} --salt nobody --older-than 1s");
+        folder.kvrelay(&of_every_tenant).assert_refused(&["--salt", "--older-than"]);
+
         for (selection, shares, left) in [
             ("--salt acme-secret --dry-run", 2, [true; 4]),
             ("--salt acme-secret", 2, [false, true, true, false]),

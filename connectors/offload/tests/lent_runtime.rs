@@ -27,7 +27,7 @@ fn step_until_idle(scheduler: &mut Scheduler, worker: &mut Worker) {
 }
 
 #[test]
-fn a_prompt_is_saved_and_loaded_while_the_runtime_stands_still() -> Result<()> {
+fn a_prompt_is_saved_loaded_and_erased_while_the_runtime_stands_still() -> Result<()> {
     let identity = CacheIdentity::new("tiny", Dtype::Bf16);
     let cache = CacheSpec::new(identity, [Group::new(Retention::Full, 16, 100)])?;
     let layout = Attention::new(2, 64, Dtype::Bf16).layout(&cache, 1)?;
@@ -43,9 +43,11 @@ fn a_prompt_is_saved_and_loaded_while_the_runtime_stands_still() -> Result<()> {
     let mut worker = Worker::new(&stack, &cache, RankId::new(0), memory)?;
     let mut scheduler = Scheduler::builder(&stack, &cache).build(vec![worker.hello()])?;
 
-    for (blocks, loaded) in [(0..19, 0), (19..38, 256)] {
+    for (blocks, dropped_salt, loaded) in [(0..19, "b", 0), (19..38, "b", 256), (38..57, "a", 0)] {
+        scheduler.drop_salt(dropped_salt);
         let tables = vec![Vec::from_iter(blocks.map(BlockId::new))];
-        let request = scheduler.add_request("chat", Prompt::new([7; 300]), Default::default())?;
+        let request =
+            scheduler.add_request("chat", Prompt::new([7; 300]).salt("a"), Default::default())?;
         let hit = scheduler.lookup(&request, &Coverage::new())?.unwrap();
         let _pins = scheduler.start_load(&request, hit, &tables)?;
         step_until_idle(&mut scheduler, &mut worker);

@@ -17,6 +17,8 @@ static REGISTERED: Mutex<Vec<Backend>> = Mutex::new(Vec::new());
 #[derive(Clone, PartialEq, Eq)]
 pub struct Location {
     url: String,
+    /// The store is opened to be inspected, which must not count as a use of its objects.
+    pub(crate) for_tools: bool,
 }
 
 impl Location {
@@ -45,7 +47,7 @@ impl Location {
                 format!("{}://{url}", DIRECTORY.scheme)
             }
         };
-        Ok(Self { url })
+        Ok(Self { url, for_tools: false })
     }
 
     /// The whole URL, which may hold a password.

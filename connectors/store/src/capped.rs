@@ -90,6 +90,11 @@ impl Evictions {
         self.0.lock().names.remove(&name);
     }
 
+    /// Whether `name` was declined or evicted since the last [`take`](Self::take).
+    pub(crate) fn contains(&self, name: ObjectName) -> bool {
+        self.0.lock().names.contains(&name)
+    }
+
     pub(crate) fn take(&self) -> Evicted {
         std::mem::take(&mut self.0.lock())
     }

@@ -173,11 +173,14 @@ impl Client {
 
     pub(crate) async fn put(&self, caller: &impl Caller, writes: Vec<Write>) -> Result<()> {
         if !writes.is_empty() {
-            let count = writes.len() as u64;
-            let bytes = writes.iter().map(|write| write.bytes.len() as u64).sum();
+            let mut sizes =
+                Vec::from_iter(writes.iter().map(|it| (it.name, it.bytes.len() as u64)));
             self.call(caller, "the store's put", async { self.store.put(writes).await }).await?;
-            caller.count("objects_written", count);
-            caller.count("store_bytes_written", bytes);
+            if let Some(store) = self.capped() {
+                sizes.retain(|(name, _)| !store.evictions().contains(*name));
+            }
+            caller.count("objects_written", sizes.len() as u64);
+            caller.count("store_bytes_written", sizes.iter().map(|(_, bytes)| bytes).sum());
         }
         Ok(())
     }

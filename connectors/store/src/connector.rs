@@ -24,7 +24,6 @@ const CHUNK: u64 = 256;
 const IO_TIMEOUT_MS: u64 = 10_000;
 const SAVE_TIMEOUT_MS: u64 = 120_000;
 const RETRY_AFTER_MS: u64 = 5_000;
-const BATCH_BYTES: u64 = 64 << 20;
 const ANNOUNCED_ENTRIES: u64 = 1 << 15;
 
 kvrelay_core::register!(StoreConnector::REGISTRATION);
@@ -60,8 +59,8 @@ pub struct StoreConfig {
     #[serde(default = "Seconds::of_millis::<RETRY_AFTER_MS>")]
     retry_after_s: Seconds,
     /// The most that a job reads or writes in one call.
-    #[serde(default = "BatchBytes::of::<BATCH_BYTES>")]
-    batch_bytes: BatchBytes,
+    /// The default is 64 MiB, or 256 MiB for a load from S3.
+    batch_bytes: Option<BatchBytes>,
     /// With cache events, the most entries that it keeps track of.
     #[serde(default = "Entries::of::<ANNOUNCED_ENTRIES>")]
     max_announced_entries: Entries,
@@ -100,7 +99,7 @@ pub struct StoreConnector {
     io_timeout: Duration,
     save_timeout: Duration,
     retry_after: Duration,
-    batch_bytes: u64,
+    batch_bytes: Option<u64>,
     announced_entries: u32,
 }
 
@@ -144,7 +143,7 @@ impl StoreConnector {
             io_timeout: Duration::from_millis(IO_TIMEOUT_MS),
             save_timeout: Duration::from_millis(SAVE_TIMEOUT_MS),
             retry_after: Duration::from_millis(RETRY_AFTER_MS),
-            batch_bytes: BATCH_BYTES,
+            batch_bytes: None,
             announced_entries: ANNOUNCED_ENTRIES as u32,
         }
     }
@@ -202,7 +201,7 @@ impl FromConfig for StoreConnector {
             io_timeout: config.io_timeout_s.get(),
             save_timeout: config.save_timeout_s.get(),
             retry_after: config.retry_after_s.get(),
-            batch_bytes: config.batch_bytes.get(),
+            batch_bytes: config.batch_bytes.map(|bytes| bytes.get()),
             announced_entries: config.max_announced_entries.get_u32(),
         })
     }

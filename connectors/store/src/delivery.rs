@@ -16,9 +16,11 @@ pub(crate) const INLINE_BYTES: u64 = 512 << 10;
 /// calls and thread switches than they save.
 const SMALL_GET_BYTES: u64 = 2 << 20;
 
-/// With the default `batch_bytes`, this keeps about 64 requests of a load in flight. The extra bytes
-/// let an object's header share a request with the start of its body.
-const PARALLEL_GET_BYTES: u64 = (1 << 20) + (64 << 10);
+/// About how many calls [`Delivery::by_parallel_gets`] makes. A load has four deliveries at once.
+const PARALLEL_GETS: u64 = 16;
+const LEAST_PARALLEL_GET_BYTES: u64 = 1 << 20;
+/// Lets an object's header share a request with the start of its body.
+const ROOM_FOR_HEADER: u64 = 64 << 10;
 
 type Receive = dyn FnMut(Option<&[u8]>) -> ControlFlow<()> + Send;
 
@@ -67,10 +69,12 @@ impl Delivery {
         self.by_gets(store, SMALL_GET_BYTES).await
     }
 
-    /// Answers the reads from one [`get`](BlockStore::get) for each 1 MiB, and makes all those calls
-    /// at once. This is faster for a distant store that limits the rate of each connection.
+    /// Answers the reads from about 16 calls to [`get`](BlockStore::get) of at least 1 MiB, which all
+    /// run at once. This is faster for a distant store that limits the rate of each connection.
     pub async fn by_parallel_gets(mut self, store: &(impl BlockStore + ?Sized)) -> Result<()> {
-        let gets = Get::all_of(self.reads(), PARALLEL_GET_BYTES).into_iter();
+        let bytes = self.reads().iter().map(Read::most_bytes).fold(0, u64::saturating_add);
+        let each = (bytes / PARALLEL_GETS).max(LEAST_PARALLEL_GET_BYTES) + ROOM_FOR_HEADER;
+        let gets = Get::all_of(self.reads(), each).into_iter();
         let mut gets = FuturesOrdered::from_iter(gets.map(|get| get.run(store)));
         // The calls must go on while an earlier answer is checked and copied.
         let (answered, mut answers) = mpsc::unbounded_channel();

@@ -8,7 +8,7 @@ use crate::directory::{self, Directory, Obstacle};
 use crate::format::{
     Header, Label, MAX_LABEL_BYTES, Object, PREAMBLE_BYTES, ParsedHeader, is_ours,
 };
-use crate::{BlockStore, Location, ObjectInfo, ObjectName, Read, shm};
+use crate::{BlockStore, Location, ObjectInfo, ObjectName, Read};
 
 /// The state of one stored object, as [`Inventory::check`] finds it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,10 +39,8 @@ impl Inventory {
     /// Opens the store at `url`. A directory or a segment must exist, and a directory need not be
     /// writable.
     pub fn open(url: &str) -> Result<Self> {
-        let location = Location::parse(url)?;
-        if shm::is_at(&location) {
-            return Ok(Self { store: shm::open_for_tools(&location)?, directory: None });
-        }
+        let mut location = Location::parse(url)?;
+        location.for_tools = true;
         if !directory::is_at(&location) {
             return Ok(Self { store: location.open()?, directory: None });
         }

@@ -65,12 +65,16 @@ impl Files {
         let mut used = read(&usage).map(|used| self.evict(used, room, newest, victims));
         if used.is_none_or(|used| used > room && victims.0.is_empty()) {
             let measured = self.measure(room, victims)?.ok_or_else(too_large)?;
+            if measured > room && victims.0.is_empty() {
+                record(&usage, measured)?;
+                return Err(too_large());
+            }
             used = Some(self.evict(measured, room, newest, victims));
         }
         let used = used.unwrap_or(0);
         if used > room {
             record(&usage, used)?;
-            return if victims.0.is_empty() { Err(too_large()) } else { Ok(None) };
+            return Ok(None);
         }
         record(&usage, used + charge)?;
         // Set the length now, so that another writer's measurement counts the whole file.

@@ -11,7 +11,6 @@ mod entry;
 mod label;
 pub(crate) mod marks;
 mod object;
-mod prefetch;
 
 pub(crate) use class::{Class, Classes, PartLocation};
 pub(crate) use digest_record::digest_record;

@@ -8,7 +8,6 @@ use kvrelay_core::{Result, error};
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
 
-use super::prefetch;
 use super::{Label, MAX_LABEL_BYTES};
 use crate::{ObjectName, Read};
 
@@ -271,6 +270,11 @@ impl Object {
             && self.sums(first, bytes).all(|sum| table.next() == Some(&sum[..]))
     }
 
+    /// Whether this is its entry's first object, whose name all writers share.
+    pub(crate) fn is_head(&self) -> bool {
+        self.header[20..24] == [0; 4]
+    }
+
     pub(crate) fn body_start(&self) -> u64 {
         self.header.len() as u64 + self.body_bytes.div_ceil(SEGMENT_BYTES) * SUM_BYTES as u64
     }
@@ -280,7 +284,6 @@ impl Object {
     fn sums(&self, first: u64, segments: &[u8]) -> impl Iterator<Item = [u8; SUM_BYTES]> {
         let seed = u64::from_le_bytes(self.header.last_chunk().copied().unwrap_or_default());
         (first..).zip(segments.chunks(SEGMENT_BYTES as usize)).map(move |(place, segment)| {
-            prefetch::pages_after(segment);
             XxHash3_128::oneshot_with_seed(seed.wrapping_add(place), segment).to_le_bytes()
         })
     }

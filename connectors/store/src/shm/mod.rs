@@ -28,8 +28,9 @@ use crate::{Backend, BlockStore, Delivery, Listing, Location, ObjectName, Read, 
 const SCHEME: &str = "shm";
 const DEFAULT_MOUNT: &str = "/dev/shm";
 /// It opens a segment that an engine has created, since a URL has no size.
-pub(crate) const SHARED_MEMORY: Backend =
-    Backend::new(SCHEME, |location| Ok(open(location, Access::Existing)?));
+pub(crate) const SHARED_MEMORY: Backend = Backend::new(SCHEME, |location| {
+    Ok(open(location, if location.for_tools { Access::Tool } else { Access::Existing })?)
+});
 
 #[derive(Debug)]
 struct SharedMemory {
@@ -47,17 +48,13 @@ pub(crate) fn create(location: &Location, max_bytes: u64) -> Result<Arc<dyn Capp
     open(location, Access::Create(max_bytes))
 }
 
-pub(crate) fn open_for_tools(location: &Location) -> Result<Arc<dyn BlockStore>> {
-    Ok(open(location, Access::Tool)?)
-}
-
 fn open(location: &Location, access: Access) -> Result<Arc<dyn CappedStore>> {
     let path = path_of(location)?;
     let file = SegmentFile::open(path.clone(), access).map_err(|cause| {
         error!(Config, "cannot use the segment `{}`", path.display()).with_source(cause)
     })?;
     let (calls, evictions) = Default::default();
-    Ok(Arc::new(SharedMemory { file: Arc::new(file), calls, evictions }))
+    Ok(Arc::new(SharedMemory { file, calls, evictions }))
 }
 
 fn path_of(location: &Location) -> Result<PathBuf> {

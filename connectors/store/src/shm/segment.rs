@@ -8,8 +8,9 @@ use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Weak};
+use std::thread;
 use std::time::Duration;
 
 use memmap2::MmapRaw;
@@ -32,6 +33,10 @@ const HUGETLBFS: u32 = 0x9584_58f6;
 const CREATION_PATIENCE: Duration = Duration::from_secs(600);
 /// A signal undoes an allocation, so a large one is made in steps.
 const ALLOCATION_STEP: u64 = 1 << 30;
+/// How often a process checks that the file which it has mapped still exists.
+const DELETION_CHECK: Duration = Duration::from_secs(1);
+/// A file that starts with so many zeros is taken for a segment whose creator was killed.
+const BLANK_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Access {
@@ -102,7 +107,7 @@ pub(super) struct SegmentFile {
 }
 
 impl SegmentFile {
-    pub(super) fn open(path: PathBuf, access: Access) -> io::Result<Self> {
+    pub(super) fn open(path: PathBuf, access: Access) -> io::Result<Arc<Self>> {
         let mount = path.parent().map(Path::to_owned).unwrap_or_default();
         let kind = blocking::at_start_up(move || Ok(statfs(&mount)?.f_type as u32))?;
         let kind = kind
@@ -112,10 +117,31 @@ impl SegmentFile {
                 "its mount is neither tmpfs nor hugetlbfs. For a disk, give a directory's path as the url",
             ));
         }
-        let file = Self { path, access, mapped: Mutex::default() };
-        match file.objects()?.repair() {
-            Err(cause) if cause.kind() != ErrorKind::TimedOut => Err(cause),
-            _ => Ok(file),
+        let file = Arc::new(Self { path, access, mapped: Mutex::default() });
+        let objects = file.objects()?;
+        // A rebuild makes the engines wait, so a tool leaves it to them.
+        if access != Access::Tool
+            && let Err(cause) = objects.repair()
+            && cause.kind() != ErrorKind::TimedOut
+        {
+            return Err(cause);
+        }
+        let watched = Arc::downgrade(&file);
+        thread::Builder::new()
+            .name("kvrelay-shm".into())
+            .spawn(|| Self::unmap_if_deleted(watched))?;
+        Ok(file)
+    }
+
+    /// A rank that makes no calls would keep a deleted segment's memory, which the next segment may need.
+    fn unmap_if_deleted(file: Weak<Self>) {
+        while let Some(file) = {
+            thread::sleep(DELETION_CHECK);
+            file.upgrade()
+        } {
+            let mut mapped = file.mapped.lock();
+            let inode = fs::symlink_metadata(&file.path).ok().map(|file| file.ino());
+            mapped.take_if(|segment| Some(segment.inode) != inode);
         }
     }
 
@@ -183,15 +209,21 @@ impl SegmentFile {
             let lock = locks.index(CREATION_PATIENCE)?;
             let _lock =
                 lock.ok_or_else(|| refusal("the engine that is creating it does not finish"))?;
-            // A creator that was killed has left an empty file, or one without its magic.
-            if Header::read(file)?.magic == 0 && [0, size].contains(&file.metadata()?.len()) {
+            let len = file.metadata()?.len();
+            if is_unfinished(file)? && [0, size].contains(&len) {
+                // A killed creator may have allocated more, beyond the file's end.
+                file.set_len(len)?;
                 return self.create(file, size);
             }
         }
         let (header, metadata) = (Header::read(file)?, file.metadata()?);
         let (size, remedy) = (metadata.len(), "Delete it, or choose another name");
         let is_whole = header.size == size && Layout::of(size).pages > 0;
-        if header.magic != MAGIC {
+        if header.magic == 0 && is_unfinished(file)? {
+            return Err(refusal(format!(
+                "an engine is still creating it, or was killed while it did. {remedy}"
+            )));
+        } else if header.magic != MAGIC {
             return Err(refusal(format!("it is another program's file, or is damaged. {remedy}")));
         } else if header.version != VERSION {
             return Err(refusal(format!(
@@ -223,14 +255,25 @@ impl SegmentFile {
         let id = getrandom::u64().map_err(|cause| io::Error::other(cause.to_string()))?;
         let segment = Segment::map(file, Header { magic: MAGIC, version: VERSION, size, id })?;
         let tables = segment.tables();
-        Index(tables).rebuild().map_err(|_| refusal("it changes while it is being created"))?;
-        for (field, value) in
-            [(Field::Version, VERSION), (Field::Size, size), (Field::Id, id), (Field::Magic, MAGIC)]
-        {
+        for (field, value) in [(Field::Version, VERSION), (Field::Size, size), (Field::Id, id)] {
             tables.set_field(field, value);
         }
+        Index(tables).rebuild().map_err(|_| refusal("it changes while it is being created"))?;
+        tables.set_field(Field::Magic, MAGIC);
         Ok(segment)
     }
+}
+
+/// Whether `file` is in a state through which [`SegmentFile::create`] passes: empty, all zeros, or with
+/// a header that lacks its magic.
+fn is_unfinished(file: &File) -> io::Result<bool> {
+    let (header, len) = (Header::read(file)?, file.metadata()?.len());
+    if (header.magic, header.version) == (0, VERSION) {
+        return Ok([0, len].contains(&header.size));
+    }
+    let mut start = vec![1; BLANK_BYTES];
+    file.read_at(&mut start, 0)?;
+    Ok(len == 0 || start.iter().all(|byte| *byte == 0))
 }
 
 /// The most whole pages of the file's mount that fit in `max_bytes`, in bytes.

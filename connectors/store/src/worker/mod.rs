@@ -29,13 +29,19 @@ const CONCURRENT_LOADS: usize = 4;
 /// For a store whose every request waits for a round trip. Any other gets one save at a time, so that
 /// the second of two equal prompts finds what the first has written.
 const CONCURRENT_DISTANT_SAVES: usize = 4;
+/// The default of `batch_bytes`.
+const BATCH_BYTES: u64 = 64 << 20;
+/// The default for a load where each read is a request. Each of 64 requests then has 4 MiB, so that its
+/// latency is a small part of its time.
+const DISTANT_LOAD_BATCH_BYTES: u64 = 256 << 20;
 
 /// What every job of one rank needs. Each job gets a clone.
 #[derive(Clone)]
 struct RankState {
     id: RankId,
     client: Arc<Client>,
-    batch_bytes: u64,
+    load_batch_bytes: u64,
+    save_batch_bytes: u64,
     mark_locks: Arc<MarkLocks>,
     report_missing: bool,
     classes: Classes,
@@ -125,18 +131,22 @@ pub(crate) struct StoreWorker {
 impl StoreWorker {
     pub(crate) fn new(
         client: Client,
-        batch_bytes: u64,
+        batch_bytes: Option<u64>,
         save_timeout: Duration,
         context: &WorkerContext,
     ) -> Result<Self> {
         let (client, closed) = (Arc::new(client), CancellationToken::new());
         let (classes, locations, report_missing, mark_locks) = Default::default();
-        let saves = if client.reads_are_requests() { CONCURRENT_DISTANT_SAVES } else { 1 };
+        let (saves, load_batch_bytes) = match client.reads_are_requests() {
+            true => (CONCURRENT_DISTANT_SAVES, batch_bytes.unwrap_or(DISTANT_LOAD_BATCH_BYTES)),
+            false => (1, batch_bytes.unwrap_or(BATCH_BYTES)),
+        };
         Ok(Self {
             rank: RankState {
                 id: context.rank(),
                 client,
-                batch_bytes,
+                load_batch_bytes,
+                save_batch_bytes: batch_bytes.unwrap_or(BATCH_BYTES),
                 mark_locks,
                 report_missing,
                 classes,

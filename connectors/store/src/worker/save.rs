@@ -85,7 +85,7 @@ pub(super) async fn run(
 
     let (mut batch, mut bytes) = (Vec::new(), 0u64);
     for next in planned {
-        if bytes.saturating_add(next.object.size()) > rank.batch_bytes {
+        if bytes.saturating_add(next.object.size()) > rank.save_batch_bytes {
             save(rank, job, std::mem::take(&mut batch), &request.label).await?;
             bytes = 0;
         }

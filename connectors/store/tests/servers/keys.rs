@@ -100,6 +100,9 @@ fn an_object_expires_unless_it_is_read() {
         assert!(ttl(0) == -1 && (900..=1000).contains(&ttl(1)));
 
         server.ask::<()>(&format!("EXPIRE kv:{} 100", name(1)));
+        let tool = kvrelay_store::Inventory::open(&(server.url("kv") + "&ttl_s=1000")).unwrap();
+        assert_eq!(tool.labels(&tool.objects().await.unwrap()).await.unwrap(), [None, None]);
+        assert!(ttl(1) <= 100);
         assert_eq!(expiring.get(&reads).await.unwrap(), [Some(vec![1])]);
         assert!(ttl(1) > 900);
         server.ask::<()>(&format!("PEXPIREAT kv:{} 1", name(1)));

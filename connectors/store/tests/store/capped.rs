@@ -44,6 +44,7 @@ fn a_prompt_that_is_longer_than_the_store_keeps_its_head() {
         let first = serve(&[(1, 2 * ROOM)]);
         let kept = 2 * ROOM - first.counter("objects_declined");
         assert_eq!((first.counter("evictions"), first.counter("jobs_failed")), (0, 0));
+        assert_eq!(first.counter("objects_written"), kept);
         assert!((ROOM * 2 / 3..ROOM).contains(&kept), "{first:#?}");
         assert_eq!(loaded(&serve(&[(1, 2 * ROOM), (1, 2 * ROOM)])), 2 * kept * CHUNK);
     });

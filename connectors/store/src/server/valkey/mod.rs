@@ -32,7 +32,10 @@ struct Valkey {
 }
 
 pub(super) fn open(location: &Location) -> Result<Arc<dyn BlockStore>> {
-    let settings = Settings::parse(location)?;
+    let mut settings = Settings::parse(location)?;
+    if location.for_tools {
+        settings.ttl_s = None;
+    }
     if settings.tls.is_some() {
         start::install_tls_provider();
     }

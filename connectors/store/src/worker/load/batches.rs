@@ -17,6 +17,8 @@ use crate::{ObjectName, Read};
 
 /// Small enough that an extent is still in the processor's cache when it is checked and copied.
 const EXTENT_BYTES: u64 = 512 << 10;
+/// A load starts with batches of at most this size, so that a short load also makes several calls at once.
+const FIRST_BATCH_BYTES: u64 = 16 << 20;
 
 /// An object, and the tokens to take from it.
 pub(super) struct ObjectToLoad {
@@ -56,29 +58,39 @@ pub(super) struct Batches<'a> {
     /// The extents that are left of the orders that have been taken from `orders`.
     extents: VecDeque<Extent>,
     batch_bytes: u64,
+    /// The bytes of all the batches so far.
+    taken_bytes: u64,
 }
 
 impl<'a> Batches<'a> {
     pub(super) fn new(rank: &'a RankState, orders: Vec<LoadOrder>, batch_bytes: u64) -> Self {
-        Self { rank, orders: orders.into_iter(), extents: VecDeque::new(), batch_bytes }
+        Self {
+            rank,
+            orders: orders.into_iter(),
+            extents: VecDeque::new(),
+            batch_bytes,
+            taken_bytes: 0,
+        }
     }
 
     /// The next batch, which has at most `batch_bytes` of bodies, or else one extent. It is empty
     /// when the load has no more.
     pub(super) fn take(&mut self) -> Result<Vec<Fetch>> {
         let (mut batch, mut bytes) = (Vec::new(), 0u64);
+        let most = self.batch_bytes.min(FIRST_BATCH_BYTES.max(self.taken_bytes / 4));
         while batch.len() + 2 <= READS_PER_CALL
             && let Some(extent) = self.next_extent()?
         {
             bytes = bytes.saturating_add(extent.len());
             match batch.last() {
-                Some(_) if bytes > self.batch_bytes => {
+                Some(_) if bytes > most => {
                     self.extents.push_front(extent);
                     break;
                 }
                 Some(Fetch::Extent(last)) if Arc::ptr_eq(&last.source, &extent.source) => {}
                 _ => batch.push(Fetch::Front(extent.source.clone())),
             }
+            self.taken_bytes = self.taken_bytes.saturating_add(extent.len());
             batch.push(Fetch::Extent(extent));
         }
         Ok(batch)

@@ -37,8 +37,8 @@ async fn read_entries(
     job: &RunningJob<LoadJob>,
     orders: Vec<LoadOrder>,
 ) -> LoadFailures {
-    let calls = (rank.batch_bytes / MIN_CALL_BYTES).clamp(1, MAX_CALLS);
-    let batches = Mutex::new(Batches::new(rank, orders, rank.batch_bytes / calls));
+    let calls = (rank.load_batch_bytes / MIN_CALL_BYTES).clamp(1, MAX_CALLS);
+    let batches = Mutex::new(Batches::new(rank, orders, rank.load_batch_bytes / calls));
     let failures = Arc::<Mutex<LoadFailures>>::default();
     join_all((0..calls).map(|_| read_batches(rank, job, &batches, &failures))).await;
     std::mem::take(&mut *failures.lock())

@@ -37,6 +37,8 @@ impl ObjectFault {
     fn of(object: &Object, front: &[u8]) -> Self {
         match Header::parse(object.name, front) {
             ParsedHeader::Header(_) if !object.matches_header(front) => Self::Replaced,
+            // A writer with more ranks has a longer header. If this is damage, the next lookup sees it.
+            ParsedHeader::Incomplete if object.is_head() => Self::Replaced,
             ParsedHeader::Newer => Self::Newer,
             _ => Self::Damaged,
         }

@@ -130,7 +130,7 @@ async fn a_thousand_kills_leave_no_lock_no_wrong_byte_and_no_lost_room() {
 }
 
 #[tokio::test]
-async fn a_frozen_process_never_keeps_another_from_reading() {
+async fn beside_a_frozen_process_reads_end_and_mostly_hit() {
     let (segment, kept) = (Segment::created(), object(NAMES, 7));
     let (store, user) = (segment.open(), User::start(&segment, false));
     let read = [Read::new(kept.name, 0..u64::MAX)];

@@ -6,11 +6,13 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::process::Command;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use kvrelay::registry::Registry;
 use kvrelay_store::{BlockStore, Inventory, ObjectName, Write};
 use kvrelay_testing::{Launcher, Scenario};
 use pretty_assertions::assert_eq;
+use rustix::fs::{FallocateFlags, fallocate};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -130,10 +132,11 @@ fn a_bad_url_or_a_foreign_file_is_refused_and_left_alone() {
     );
 
     type Spoil = fn(&Segment);
-    let cases: [(Spoil, u64, &str); 7] = [
+    let cases: [(Spoil, u64, &str); 8] = [
         (|_| {}, 2 * MAX_BYTES, "it has 4194304 bytes, and max_bytes asks for 8388608"),
         (|it| fs::write(it.path(), "a letter").unwrap(), MAX_BYTES, "another program's file"),
         (|it| fs::write(it.path(), [0; 9000]).unwrap(), MAX_BYTES, "another program's file"),
+        (|it| it.file().write_all_at(&[0; 16], 0).unwrap(), MAX_BYTES, "or is damaged"),
         (|it| it.file().set_len(9000).unwrap(), MAX_BYTES, "it has 9000 of its 4194304 bytes"),
         (|it| it.file().write_all_at(&[2], 8).unwrap(), MAX_BYTES, "it has version 2"),
         (
@@ -210,8 +213,44 @@ fn engines_move_to_a_new_segment_when_theirs_is_deleted_or_emptied() {
     }
 }
 
+#[test]
+fn a_segment_whose_creator_was_killed_is_created_anew() {
+    let killed: [fn(&File); 3] = [
+        |file| {
+            file.set_len(0).unwrap();
+            fallocate(file, FallocateFlags::KEEP_SIZE, 0, 2 * MAX_BYTES).unwrap();
+        },
+        |file| file.set_len(0).and(file.set_len(MAX_BYTES)).unwrap(),
+        |file| file.write_all_at(&[0; 8], 0).unwrap(),
+    ];
+    for leave in killed {
+        let segment = Segment::created();
+        leave(&segment.file());
+        let refusal = Inventory::open(&segment.url()).unwrap_err().to_string();
+        assert!(refusal.contains("still creating"), "{refusal}");
+        let report = serve(&dense(), &segment.engine(json!({})), prompts(&[CHUNK + 1; 2]));
+        let size = segment.path().metadata().unwrap().blocks() * 512;
+        assert_eq!((loaded(&report), size), (CHUNK, MAX_BYTES));
+    }
+}
+
+#[test]
+fn an_idle_process_unmaps_a_deleted_segment() {
+    let segment = Segment::created();
+    let (_idle, path) = (segment.open(), segment.path());
+    let is_mapped =
+        || fs::read_to_string("/proc/self/maps").unwrap().contains(path.to_str().unwrap());
+    assert!(is_mapped());
+    fs::remove_file(&path).unwrap();
+    let began = Instant::now();
+    while is_mapped() {
+        assert!(began.elapsed() < Duration::from_secs(60), "the segment stays mapped");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
 #[tokio::test]
-async fn damage_anywhere_costs_only_hits_and_all_the_room_comes_back() {
+async fn damage_anywhere_costs_only_hits_and_the_next_start_up_brings_all_the_room_back() {
     let capacity = Segment::created().capacity().await;
     for seed in 0..40 {
         let segment = Segment::new();
