@@ -9,8 +9,9 @@ use crate::ObjectName;
 use crate::capped::UseTime;
 use crate::messages::SaveOrder;
 
-/// A request that saves later than this, as during a long reply, first renews all its objects.
-const RENEW_AFTER: Duration = Duration::from_secs(1);
+/// A request that saves later than this, as during a long reply, first renews all its objects. A
+/// renewal can miss an object whose save is still running, so it should be rare.
+const RENEW_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Uses {

@@ -42,9 +42,11 @@ fn what_is_left_of_the_oldest_prompt_is_its_head() {
 fn a_prompt_that_is_longer_than_the_store_keeps_its_head() {
     for_each_store(|serve| {
         let first = serve(&[(1, 2 * ROOM)]);
-        let kept = 2 * ROOM - first.counter("objects_declined");
-        assert_eq!((first.counter("evictions"), first.counter("jobs_failed")), (0, 0));
-        assert_eq!(first.counter("objects_written"), kept);
+        // A save that a later one has overtaken evicts that one's chunks.
+        let evicted = first.counter("evictions");
+        let kept = 2 * ROOM - first.counter("objects_declined") - evicted;
+        assert_eq!(first.counter("jobs_failed"), 0);
+        assert!((kept..=kept + evicted).contains(&first.counter("objects_written")), "{first:#?}");
         assert!((ROOM * 2 / 3..ROOM).contains(&kept), "{first:#?}");
         assert_eq!(loaded(&serve(&[(1, 2 * ROOM), (1, 2 * ROOM)])), 2 * kept * CHUNK);
     });
