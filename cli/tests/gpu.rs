@@ -19,6 +19,8 @@ fn on_the_stand_in(arguments: &str) -> Command {
     let mut command = gpu(arguments);
     // NIXL would take it for the real driver.
     command.env("LD_LIBRARY_PATH", stand_in::folder()).env("KVRELAY_NIXL_LIBRARY", "/absent");
+    // Times on the stand-in mean nothing, so they must not turn a path off.
+    command.env("KVRELAY_CUDA_BATCHES", "1").env("KVRELAY_CUDA_KERNEL", "1");
     command.env_remove("CUDA_VISIBLE_DEVICES");
     command
 }
@@ -36,7 +38,9 @@ fn it_runs_the_cases_and_the_benchmark_and_says_what_it_left_out() {
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!(report["device"], "GPU 0, a stand-in that is no GPU, CUDA 13.0");
     let rows = report["bandwidth"].as_array().unwrap();
-    assert_eq!(rows.iter().filter(|row| row["bytes_wrong"] == 0).count(), 7);
+    assert_eq!(rows.iter().filter(|row| row["bytes_wrong"] == 0).count(), 10);
+    let paths = report["fast_paths"].as_array().unwrap().iter().filter(|path| path["on"] == true);
+    assert!(paths.map(|path| path["name"].as_str().unwrap()).eq(["batches", "kernel"]), "{report}");
     let [ran @ .., nixl] = &report["connectors"].as_array().unwrap()[..] else { panic!() };
     for connector in ran {
         let cases = connector["ran"]["cases"].as_array().unwrap();
@@ -49,10 +53,25 @@ fn it_runs_the_cases_and_the_benchmark_and_says_what_it_left_out() {
 #[test]
 fn a_driver_that_copies_wrongly_fails_the_benchmark_and_the_cases() {
     let mut command = on_the_stand_in("--mib 1 --only k07_a_prompt_hits_again");
-    let output = command.env("STAND_IN_LOSES_A_RUN", "1").output().unwrap();
+    let output = command.env("STAND_IN_FAULT", "copy_loses_a_byte").output().unwrap();
     assert_eq!(output.status.code(), Some(1), "{output:?}");
     let report = String::from_utf8(output.stdout).unwrap();
     assert!(report.contains("wrong bytes") && report.contains("0 passed, 1 failed"), "{report}");
+}
+
+#[test]
+fn a_wrong_fast_path_is_reported_and_the_cases_pass_without_it() {
+    for (fault, path) in [("batch_loses_a_run", "batches"), ("kernel_loses_a_tile", "kernel")] {
+        let mut command = on_the_stand_in("--json --mib 1 --only k07_a_prompt_hits_again");
+        let output = command.env("STAND_IN_FAULT", fault).output().unwrap();
+        assert_eq!(output.status.code(), Some(1), "{output:?}");
+        let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+        let all = |list: &str| report[list].as_array().unwrap().iter();
+        assert!(all("fast_paths").all(|it| it["on"] == (it["name"] != path)), "{report}");
+        assert!(all("bandwidth").all(|row| row["bytes_wrong"] == 0), "{report}");
+        let mut tiers = all("connectors").take(2).map(|it| &it["ran"]);
+        assert!(tiers.all(|ran| ran["passed"] == 1 && ran["failed"] == 0), "{report}");
+    }
 }
 
 #[test]

@@ -25,6 +25,7 @@ struct CopyPattern {
     transposed: Option<(u64, u64)>,
     pinned: bool,
     batches: bool,
+    kernel: bool,
 }
 
 const PAGES: CopyPattern = CopyPattern {
@@ -33,13 +34,26 @@ const PAGES: CopyPattern = CopyPattern {
     transposed: None,
     pinned: true,
     batches: true,
+    kernel: true,
 };
 
-const PATTERNS: [CopyPattern; 7] = [
+const PATTERNS: [CopyPattern; 10] = [
     CopyPattern { name: "one pinned copy", page: None, ..PAGES },
     PAGES,
     CopyPattern { name: "the same, without batches", batches: false, ..PAGES },
     CopyPattern { name: "pages of 8 KiB", page: Some(8 << 10), ..PAGES },
+    CopyPattern {
+        name: "the same, without the kernel",
+        page: Some(8 << 10),
+        kernel: false,
+        ..PAGES
+    },
+    CopyPattern { name: "pages of 4 KiB", page: Some(4 << 10), ..PAGES },
+    CopyPattern {
+        name: "pages of 64 KiB, reshaped in runs of 256 B",
+        transposed: Some((16, 256)),
+        ..PAGES
+    },
     CopyPattern { name: "pages of 64 KiB, not pinned", pinned: false, ..PAGES },
     CopyPattern {
         name: "the same, reshaped in runs of 256 B (store)",
@@ -97,7 +111,9 @@ pub(super) fn measure(cuda: &Cuda, bytes: u64) -> Result<Vec<Bandwidth>> {
     let (gpu, mut pageable) = (cuda.allocate(bytes)?, HostBuffer::new(bytes)?);
     let (mut rows, mut baseline) = (Vec::new(), None);
     for (seed, pattern) in (0..).zip(PATTERNS) {
-        let cuda = if pattern.batches { cuda.clone() } else { cuda.clone().without_batches() };
+        let cuda = cuda.clone().keeping_slower_paths();
+        let cuda = if pattern.batches { cuda } else { cuda.without_batches() };
+        let cuda = if pattern.kernel { cuda } else { cuda.without_kernel() };
         let host = if pattern.pinned { &mut pinned } else { &mut pageable };
         let (speeds, bytes_wrong) = load_and_save(&cuda, pattern, seed, &gpu, host)?;
         let baseline = *baseline.get_or_insert(speeds);

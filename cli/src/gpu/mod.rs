@@ -8,7 +8,7 @@ use bandwidth::Bandwidth;
 use clap::value_parser;
 use kvrelay::registry::Registry;
 use kvrelay::{Result, error};
-use kvrelay_cuda::Cuda;
+use kvrelay_cuda::{Cuda, Verdict};
 use kvrelay_testing::Kit;
 use kvrelay_testing::kit::{CaseOutcome, Conformance};
 use serde::Serialize;
@@ -38,8 +38,18 @@ struct Report {
     device: String,
     /// The error, if a fence fails to wait for the engine's CUDA stream.
     fence_failure: Option<String>,
+    fast_paths: Vec<CheckedPath>,
     bandwidth: Vec<Bandwidth>,
     connectors: Vec<Tested>,
+}
+
+#[derive(Serialize)]
+struct CheckedPath {
+    name: &'static str,
+    on: bool,
+    /// Whether the path has run and left the right bytes.
+    right: bool,
+    verdict: String,
 }
 
 #[derive(Serialize)]
@@ -62,6 +72,12 @@ enum Outcome {
 pub(crate) fn gpu(args: Args, registry: &Registry) -> Result<ExitCode> {
     let (cases, cuda) = (cases_with(args.only.as_deref())?, Cuda::new(args.ordinal)?);
     let output = take_stdout()?;
+    let fast_paths = Vec::from_iter(cuda.fast_paths().into_iter().map(|path| CheckedPath {
+        name: path.name,
+        on: path.is_on,
+        right: matches!(path.verdict, Verdict::Right(_)),
+        verdict: path.verdict.to_string(),
+    }));
     let bandwidth = bandwidth::measure(&cuda, args.mib << 20)?;
     let fence_failure = cuda.check_markers(args.mib << 20).err().map(|error| error.to_string());
 
@@ -90,7 +106,8 @@ pub(crate) fn gpu(args: Args, registry: &Registry) -> Result<ExitCode> {
         connectors.push(Tested { name, outcome });
     }
 
-    let report = Report { device: cuda.to_string(), fence_failure, bandwidth, connectors };
+    let report =
+        Report { device: cuda.to_string(), fence_failure, fast_paths, bandwidth, connectors };
     show(output, &report, args.json, Report::as_text)?;
     Ok(if report.passed() { ExitCode::SUCCESS } else { ExitCode::from(EXIT_FAULT_FOUND) })
 }
@@ -104,6 +121,7 @@ impl Report {
             Outcome::Refused(_) => false,
         };
         self.fence_failure.is_none()
+            && self.fast_paths.iter().all(|path| path.right)
             && self.bandwidth.iter().all(|row| row.bytes_wrong == 0)
             && self.connectors.iter().all(passed)
     }
@@ -119,6 +137,16 @@ impl Report {
             lines.push(format!("{name:44}{load:>16}{save:>16}{}", wrong.unwrap_or_default()));
         }
         lines.push(String::new());
+        for CheckedPath { name, on, right, verdict } in &self.fast_paths {
+            let state = if !right {
+                "FAILED, and off"
+            } else if *on {
+                "on"
+            } else {
+                "off"
+            };
+            lines.push(format!("{:22}{state}: {verdict}", format!("Fast path: {name}")));
+        }
         let fences =
             self.fence_failure.as_ref().map_or("wait".to_owned(), |why| format!("FAILED: {why}"));
         lines.push(format!("{:22}{fences}", "Fences"));

@@ -4,18 +4,21 @@
 
 use std::any::Any;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use kvrelay_core::memory::{Device, DeviceBuffer, DeviceKind, Direction, HostBuffer, StridedCopy};
 use kvrelay_core::{Result, ensure, error};
 use parking_lot::{Condvar, Mutex};
 
-use crate::copy_stream::CopyStream;
+use crate::copy_stream::{CopyStream, Paths};
 use crate::driver::{Context, Event, Stream, Vram};
+use crate::fast_path::{TRIAL_BYTES, Trial, Verdict};
+use crate::kernel::Kernel;
 use crate::pinned::Arena;
 
 const BATCHES: &str = "KVRELAY_CUDA_BATCHES";
+const KERNEL: &str = "KVRELAY_CUDA_KERNEL";
 const MAX_WAIT_FOR_A_STREAM: Duration = Duration::from_secs(10);
 
 /// One GPU, through its primary context, which PyTorch and CUDA's runtime also use.
@@ -25,7 +28,46 @@ const MAX_WAIT_FOR_A_STREAM: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct Cuda {
     shared: Arc<Shared>,
-    batches: bool,
+    batches: Wanted,
+    kernel: Wanted,
+}
+
+/// When a fast path is to be used. None is ever used unless its check has found it right.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Wanted {
+    Never,
+    UnlessSlower,
+    EvenIfSlower,
+}
+
+impl Wanted {
+    fn by_variable(name: &str) -> Self {
+        match std::env::var(name).as_deref() {
+            Ok("0") => Self::Never,
+            Ok("1") => Self::EvenIfSlower,
+            _ => Self::UnlessSlower,
+        }
+    }
+
+    fn even_if_slower(self) -> Self {
+        if self == Self::Never { self } else { Self::EvenIfSlower }
+    }
+
+    fn allows(self, verdict: &Verdict) -> bool {
+        verdict.allows_use(self == Self::EvenIfSlower)
+    }
+}
+
+/// A faster way to copy, and what its check at start-up has found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct FastPath {
+    /// `batches` for `cuMemcpyBatchAsync`, or `kernel` for the copy kernel.
+    pub name: &'static str,
+    /// Whether copies take this path.
+    pub is_on: bool,
+    /// What the check has found.
+    pub verdict: Verdict,
 }
 
 struct Shared {
@@ -36,6 +78,9 @@ struct Shared {
     stream_returned: Condvar,
     /// Waits for the engine's events, and copies nothing.
     event_stream: Stream,
+    /// Each path is checked only once it is wanted, because a driver may hang on one that is not.
+    batches: OnceLock<Verdict>,
+    kernel: OnceLock<(Verdict, Option<Kernel>)>,
 }
 
 impl Cuda {
@@ -46,7 +91,8 @@ impl Cuda {
         let pinned = Arena::new(context.clone());
         let idle_streams = Mutex::new(vec![CopyStream::new(&context, &pinned)?]);
         let (event_stream, stream_returned) = (Stream::new(&context)?, Condvar::new());
-        let batches = context.has_batches() && std::env::var_os(BATCHES).is_none_or(|it| it != "0");
+        let batches =
+            if context.has_batches() { Wanted::by_variable(BATCHES) } else { Wanted::Never };
         Ok(Self {
             shared: Arc::new(Shared {
                 context,
@@ -54,8 +100,11 @@ impl Cuda {
                 idle_streams,
                 stream_returned,
                 event_stream,
+                batches: OnceLock::new(),
+                kernel: OnceLock::new(),
             }),
             batches,
+            kernel: Wanted::by_variable(KERNEL),
         })
     }
 
@@ -63,7 +112,40 @@ impl Cuda {
     /// driver older than 12.8. `KVRELAY_CUDA_BATCHES=0` in the environment has the same effect.
     #[must_use]
     pub fn without_batches(self) -> Self {
-        Self { batches: false, ..self }
+        Self { batches: Wanted::Never, ..self }
+    }
+
+    /// Leaves all copies to the GPU's copy engines, and launches no kernel. `KVRELAY_CUDA_KERNEL=0` in
+    /// the environment has the same effect.
+    #[must_use]
+    pub fn without_kernel(self) -> Self {
+        Self { kernel: Wanted::Never, ..self }
+    }
+
+    /// Keeps a fast path on that is right but was slower in its check, as for a benchmark. Setting a
+    /// path's variable to 1 has the same effect on that path.
+    #[must_use]
+    pub fn keeping_slower_paths(self) -> Self {
+        Self {
+            batches: self.batches.even_if_slower(),
+            kernel: self.kernel.even_if_slower(),
+            ..self
+        }
+    }
+
+    /// The fast paths that the driver has and that were not turned off beforehand. Each is checked once,
+    /// by the first of this call, the registration of a pool, and a copy.
+    pub fn fast_paths(&self) -> Vec<FastPath> {
+        let (paths, shared) = (self.paths(), &self.shared);
+        let all = [
+            ("batches", self.batches, paths.batches, shared.batches.get()),
+            ("kernel", self.kernel, paths.kernel.is_some(), shared.kernel.get().map(|it| &it.0)),
+        ];
+        let checked = |(name, wanted, is_on, verdict): (_, _, _, Option<&Verdict>)| {
+            let verdict = verdict.filter(|_| wanted != Wanted::Never)?.clone();
+            Some(FastPath { name, is_on, verdict })
+        };
+        all.into_iter().filter_map(checked).collect()
     }
 
     /// Marks the end of the work that is queued on `stream` now, and does not wait. The handle is
@@ -101,7 +183,31 @@ impl Cuda {
         crate::self_check::markers(self, &self.shared.context, bytes)
     }
 
-    fn with_stream(&self, work: impl FnOnce(&mut CopyStream) -> Result<()>) -> Result<()> {
+    fn paths(&self) -> Paths<'_> {
+        let mut paths = Paths::default();
+        if self.batches != Wanted::Never {
+            let check = || self.check(Paths { batches: true, kernel: None }, paths);
+            let verdict = self.shared.batches.get_or_init(|| log("batches", self.batches, check()));
+            paths.batches = self.batches.allows(verdict);
+        }
+        if self.kernel != Wanted::Never {
+            let (verdict, kernel) = self.shared.kernel.get_or_init(|| {
+                let kernel = Kernel::load(&self.shared.context);
+                let fast = kernel.as_ref().map(|it| Paths { kernel: Some(it), ..paths });
+                let verdict = fast.map_err(Clone::clone).and_then(|fast| self.check(fast, paths));
+                (log("kernel", self.kernel, verdict), kernel.ok())
+            });
+            paths.kernel = kernel.as_ref().filter(|_| self.kernel.allows(verdict));
+        }
+        paths
+    }
+
+    fn check(&self, fast: Paths<'_>, replaced: Paths<'_>) -> Result<Verdict> {
+        let (gpu, host) = (self.allocate(TRIAL_BYTES)?, self.shared.pinned.take(TRIAL_BYTES)?);
+        self.with_stream(|stream| Trial { stream, gpu, host }.verdict(fast, replaced))
+    }
+
+    fn with_stream<T>(&self, work: impl FnOnce(&mut CopyStream) -> Result<T>) -> Result<T> {
         let Shared { context, pinned, idle_streams, stream_returned, .. } = &*self.shared;
         let idle = idle_streams.lock().pop();
         let mut stream = match idle.or_else(|| CopyStream::new(context, pinned).ok()) {
@@ -119,11 +225,23 @@ impl Cuda {
                 })?
             }
         };
-        let result = work(&mut stream);
+        let result = context.while_entered(|| work(&mut stream));
         idle_streams.lock().push(stream);
         stream_returned.notify_one();
         result
     }
+}
+
+fn log(path: &str, wanted: Wanted, verdict: Result<Verdict>) -> Verdict {
+    let verdict = verdict.unwrap_or_else(Verdict::Failed);
+    match (&verdict, wanted.allows(&verdict)) {
+        (_, true) => tracing::info!(path, %verdict, "a fast path of CUDA is on"),
+        (Verdict::Right(_), _) => tracing::info!(path, %verdict, "a fast path of CUDA is off"),
+        _ => {
+            tracing::warn!(path, %verdict, "a fast path of CUDA is off, so some copies will be slower")
+        }
+    }
+    verdict
 }
 
 // SAFETY: the driver allocates its buffers, and each call waits for its stream before it returns.
@@ -141,15 +259,15 @@ unsafe impl Device for Cuda {
 
     unsafe fn copy(&self, direction: Direction, copies: &[StridedCopy]) -> Result<()> {
         let is_pinned = |address, bytes| self.shared.pinned.holds(address, bytes);
+        let paths = self.paths();
         // SAFETY: our caller's promise is the one that it needs.
-        self.with_stream(|stream| unsafe {
-            stream.copy(direction, copies, is_pinned, self.batches)
-        })
+        self.with_stream(|stream| unsafe { stream.copy(direction, copies, is_pinned, paths) })
     }
 
     unsafe fn zero(&self, copies: &[StridedCopy]) -> Result<()> {
+        let paths = self.paths();
         // SAFETY: our caller's promise is the one that it needs.
-        self.with_stream(|stream| unsafe { stream.zero(copies, self.batches) })
+        self.with_stream(|stream| unsafe { stream.zero(copies, paths) })
     }
 
     fn pinned_buffer(&self, bytes: u64) -> Option<HostBuffer> {
@@ -167,6 +285,8 @@ unsafe impl Device for Cuda {
                 owner.map_or("no GPU".to_owned(), |other| format!("GPU {other}"))
             );
         }
+        // An engine registers its pools at start-up, so no request waits for the checks.
+        self.paths();
         Ok(())
     }
 

@@ -18,8 +18,11 @@
 mod copy_stream;
 mod device;
 mod driver;
+mod fast_path;
+mod kernel;
 mod lower;
 mod pinned;
 mod self_check;
 
-pub use device::{Cuda, Marker};
+pub use device::{Cuda, FastPath, Marker};
+pub use fast_path::Verdict;

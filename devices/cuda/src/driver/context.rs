@@ -1,5 +1,6 @@
 //! A GPU's primary context.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::marker::PhantomData;
 use std::ptr::null_mut;
@@ -9,6 +10,11 @@ use cudarc::driver::sys::{self, CUdevice_attribute, CUpointer_attribute, CUstrea
 use kvrelay_core::{Result, ensure};
 
 use super::library::{self, BatchCall};
+
+thread_local! {
+    /// The context in whose [`Context::while_entered`] this thread is, or 0.
+    static ENTERED: Cell<usize> = const { Cell::new(0) };
+}
 
 pub(crate) struct Context {
     pub(crate) ordinal: u32,
@@ -61,7 +67,10 @@ impl Context {
     }
 
     /// Makes this the calling thread's current context, until the guard is dropped.
-    pub(crate) fn enter(self: &Arc<Self>) -> Result<Entered> {
+    pub(crate) fn enter(self: &Arc<Self>) -> Result<Option<Entered>> {
+        if ENTERED.get() == self.handle {
+            return Ok(None);
+        }
         // SAFETY: the context is retained.
         unsafe { call!(cuCtxPushCurrent_v2(self.handle as sys::CUcontext)) }?;
         let mut entered = Entered { _context: self.clone(), mode: None, _thread: PhantomData };
@@ -71,7 +80,24 @@ impl Context {
         // SAFETY: it swaps a local with a setting of this thread.
         unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
         entered.mode = Some(mode);
-        Ok(entered)
+        Ok(Some(entered))
+    }
+
+    /// Enters once for all of `work`, which saves four calls to the driver for each that it makes.
+    /// `work` must run no code but this crate's, since other code could change the current context.
+    pub(crate) fn while_entered<T>(
+        self: &Arc<Self>,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        struct Restore(usize);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                ENTERED.set(self.0);
+            }
+        }
+        let _entered = self.enter()?;
+        let _restore = Restore(ENTERED.replace(self.handle));
+        work()
     }
 
     /// Frees a handle. That fails only when the context is lost, and the handle with it.

@@ -18,7 +18,7 @@ const FUNCTIONS: &str = "cuInit cuDriverGetVersion cuDeviceGetCount cuDeviceGet 
     cuPointerGetAttributes cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuStreamCreate \
     cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuStreamIsCapturing cuEventCreate \
     cuEventDestroy_v2 cuEventRecord cuEventSynchronize cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 \
-    cuMemcpy2DAsync_v2";
+    cuMemcpy2DAsync_v2 cuModuleLoadData cuModuleGetFunction cuModuleUnload cuLaunchKernel";
 
 /// `CUmemcpyAttributes`. `cudarc` has it, and one of the two batch calls, only in some versions.
 #[repr(C)]

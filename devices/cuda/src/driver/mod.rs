@@ -10,11 +10,13 @@ macro_rules! call {
 }
 
 mod context;
+mod function;
 mod library;
 mod memory;
 mod stream;
 
 pub(crate) use context::Context;
+pub(crate) use function::Function;
 use kvrelay_core::{Result, error};
 pub(crate) use memory::{Pinned, Vram};
 pub(crate) use stream::{Event, Stream};

@@ -11,7 +11,8 @@ mod tile;
 
 use kvrelay_core::RegionId;
 use kvrelay_core::memory::{Direction, StridedCopy};
-use tile::{Ends, Level, ONCE, Tile, orient, walk};
+pub(crate) use tile::{Ends, Level, orient, walk};
+use tile::{ONCE, Tile};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
@@ -57,6 +58,17 @@ impl Transfer {
         Self { gpu, host, width, height: rows.count, gpu_pitch: rows.gpu, host_pitch: rows.host }
     }
 
+    /// The same bytes as a strided copy, whose region means nothing.
+    pub(crate) fn as_copy(&self, direction: Direction) -> StridedCopy {
+        let (src, dst) = orient(direction, (self.gpu as usize, self.host as usize));
+        let (src_stride, dst_stride) = orient(direction, (self.gpu_pitch, self.host_pitch));
+        StridedCopy::new(RegionId::new(0), src, dst, self.width).repeated(
+            self.height,
+            src_stride,
+            dst_stride,
+        )
+    }
+
     /// The two addresses of each row.
     pub(crate) fn rows(&self) -> impl Iterator<Item = (u64, u64)> {
         (0..self.height)
@@ -83,14 +95,15 @@ pub(crate) struct Lowered {
 }
 
 /// `is_pinned` says whether a host range, given as an address and a length, is pinned memory.
-pub(crate) fn lower(
+pub(crate) fn lower<'a>(
     direction: Direction,
-    copies: &[StridedCopy],
+    copies: impl IntoIterator<Item = &'a StridedCopy>,
     is_pinned: impl Fn(usize, u64) -> bool,
     limits: &Limits,
 ) -> Lowered {
     let (mut direct, mut staged) = (Vec::new(), Vec::new());
-    for copy in copies.iter().map(|copy| Ends::of(direction, copy)).filter(|copy| copy.run > 0) {
+    for copy in copies.into_iter().map(|copy| Ends::of(direction, copy)).filter(|copy| copy.run > 0)
+    {
         if copy.run >= limits.shortest_direct_run && is_pinned(copy.host as usize, copy.host_span) {
             add_direct(copy, limits, &mut direct);
         } else {

@@ -7,23 +7,23 @@ use super::Limits;
 
 /// A loop, with its strides on the GPU and on the host.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Level {
-    pub(super) count: u64,
-    pub(super) gpu: u64,
-    pub(super) host: u64,
+pub(crate) struct Level {
+    pub(crate) count: u64,
+    pub(crate) gpu: u64,
+    pub(crate) host: u64,
 }
 
 pub(super) const ONCE: Level = Level { count: 1, gpu: 0, host: 0 };
 
 /// A strided copy in terms of its GPU end and its host end, whichever of them is the source.
-pub(super) struct Ends {
-    pub(super) region: RegionId,
-    pub(super) gpu: u64,
-    pub(super) host: u64,
-    pub(super) host_span: u64,
-    pub(super) run: u64,
+pub(crate) struct Ends {
+    pub(crate) region: RegionId,
+    pub(crate) gpu: u64,
+    pub(crate) host: u64,
+    pub(crate) host_span: u64,
+    pub(crate) run: u64,
     /// Sorted by their stride on the GPU, the shortest first.
-    pub(super) levels: Vec<Level>,
+    pub(crate) levels: Vec<Level>,
 }
 
 /// `rows.count` rows of `width` bytes on the GPU. The loops of `inner` fill a row with runs.
@@ -38,7 +38,7 @@ pub(super) struct Tile<'a> {
 }
 
 /// Turns a (source, destination) pair into a (GPU, host) pair, or the other way round.
-pub(super) fn orient<T>(direction: Direction, (src, dst): (T, T)) -> (T, T) {
+pub(crate) fn orient<T>(direction: Direction, (src, dst): (T, T)) -> (T, T) {
     match direction {
         Direction::FromCache => (src, dst),
         Direction::ToCache => (dst, src),
@@ -46,7 +46,7 @@ pub(super) fn orient<T>(direction: Direction, (src, dst): (T, T)) -> (T, T) {
 }
 
 /// Calls `visit` with the two addresses of each iteration of `levels`.
-pub(super) fn walk(levels: &[Level], gpu: u64, host: u64, visit: &mut impl FnMut(u64, u64)) {
+pub(crate) fn walk(levels: &[Level], gpu: u64, host: u64, visit: &mut impl FnMut(u64, u64)) {
     let Some((outer, inner)) = levels.split_last() else { return visit(gpu, host) };
     for turn in 0..outer.count {
         walk(inner, gpu + turn * outer.gpu, host + turn * outer.host, visit);
@@ -54,7 +54,7 @@ pub(super) fn walk(levels: &[Level], gpu: u64, host: u64, visit: &mut impl FnMut
 }
 
 impl Ends {
-    pub(super) fn of(direction: Direction, copy: &StridedCopy) -> Self {
+    pub(crate) fn of(direction: Direction, copy: &StridedCopy) -> Self {
         let (gpu, host) = orient(direction, (copy.src() as u64, copy.dst() as u64));
         let levels = copy.loops().iter().map(|level| {
             let (gpu, host) = orient(direction, (level.src_stride, level.dst_stride));

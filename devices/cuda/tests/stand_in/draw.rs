@@ -25,6 +25,8 @@ struct Part {
 /// Runs are multiples of `unit` bytes.
 pub(crate) fn copies(rng: &mut Rng, unit: u64) -> Drawn {
     let (mut sizes, mut ends, mut parts) = ([0, 0], Vec::new(), Vec::new());
+    // A gap of single bytes takes the alignment from all that follows it.
+    let gap_unit = if rng.bool() { 1 } else { unit };
     for region in 0..rng.u32(1..4) {
         let run = unit * [1, 2, 3, 8, 40][rng.usize(..5)];
         let count = |rng: &mut Rng| if rng.u8(..8) == 0 { 20 } else { rng.u64(1..6) };
@@ -34,7 +36,8 @@ pub(crate) fn copies(rng: &mut Rng, unit: u64) -> Drawn {
             let mut stride = run;
             rng.shuffle(&mut axes);
             for (count, strides) in &mut axes {
-                strides[side] = stride + if rng.u8(..4) == 0 { rng.u64(1..9) } else { 0 };
+                strides[side] =
+                    stride + if rng.u8(..4) == 0 { gap_unit * rng.u64(1..9) } else { 0 };
                 stride = strides[side] * *count;
             }
             *size += stride;

@@ -3,6 +3,7 @@
 //!
 //! It is as unkind as that allows: the host cannot address its memory, queued work runs only when
 //! someone waits for it, a batch runs backwards, and a copy must lie in one allocation at each end.
+//! A launch runs the kernel's own source, through `kernel_on_host.cc`.
 
 #![allow(non_snake_case)]
 
@@ -10,16 +11,20 @@ use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::{CStr, c_char};
-use std::sync::Mutex;
+use std::sync::{LazyLock, Mutex};
+use std::time::Duration;
 
 const INVALID_VALUE: u32 = 1;
 const OUT_OF_MEMORY: u32 = 2;
 const NO_DEVICE: u32 = 100;
 const INVALID_CONTEXT: u32 = 201;
+const INVALID_PTX: u32 = 218;
 const INVALID_HANDLE: u32 = 400;
 const CAPTURE_UNSUPPORTED: u32 = 900;
 
 const CONTEXT: usize = 0xC0;
+const MODULE: usize = 0xD0;
+const FUNCTION: usize = 0xF0;
 const RELAXED: u32 = 2;
 const MAX_PITCH: usize = 1 << 16;
 /// Added to the host's address of the GPU's memory.
@@ -27,7 +32,13 @@ const FAR: usize = 1 << 54;
 
 type Outcome = Result<(), u32>;
 
+unsafe extern "C" {
+    fn kernel_parameter_bytes() -> usize;
+    fn run_kernel(parameter: *const u64, blocks: u32, threads: u32, allocations: *const [usize; 3], count: usize);
+}
+
 enum Work {
+    Launch { parameter: Vec<u64>, blocks: u32, threads: u32 },
     Copy { dst: usize, src: usize, bytes: usize },
     Follow(Point),
 }
@@ -60,6 +71,8 @@ static STATE: Mutex<State> = Mutex::new(State {
     last_handle: 100,
     numbers: BTreeMap::new(),
 });
+
+static FAULT: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("STAND_IN_FAULT").ok());
 
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
@@ -109,11 +122,22 @@ impl State {
             stream.done += 1;
             match stream.queue.pop_front().unwrap() {
                 Work::Follow(point) => self.run_until(point),
+                Work::Launch { parameter, blocks, threads } => {
+                    let all = self.gpu.iter().chain(&self.pinned);
+                    let all = Vec::from_iter(all.map(|(start, size)| [*start, start + size, start % FAR]));
+                    unsafe { run_kernel(parameter.as_ptr(), blocks, threads, all.as_ptr(), all.len()) };
+                    std::thread::sleep(Duration::from_millis(*self.number("launch_ms") as u64));
+                }
                 Work::Copy { dst, src, bytes } => unsafe {
                     ((src % FAR) as *const u8).copy_to((dst % FAR) as *mut u8, bytes)
                 },
             }
         }
+    }
+
+    /// A test in this process sets a fault's number, and one that runs the command sets `STAND_IN_FAULT`.
+    fn has_fault(&self, name: &str) -> bool {
+        self.numbers.get(name) > Some(&0) || FAULT.as_deref() == Some(name)
     }
 
     /// Counts a call that copies, and fails it if a test has asked for that.
@@ -134,6 +158,7 @@ impl State {
     ) -> Outcome {
         let (gpu, host) = if to_gpu { (dst, src) } else { (src, dst) };
         require(within(&self.gpu, gpu, bytes) && within(&self.pinned, host, bytes), INVALID_VALUE)?;
+        let bytes = bytes - usize::from(self.has_fault("copy_loses_a_byte"));
         self.stream(stream)?.queue.push_back(Work::Copy { dst, src, bytes });
         Ok(())
     }
@@ -150,7 +175,7 @@ impl State {
         let ([order, .., flags], first) = unsafe { (*attributes.0, *attributes.1) };
         let sound = (1..=3).contains(&order) && flags <= 1 && first == 0 && attributes.2 == 1;
         require(sound && count > 0 && stream > 1, INVALID_VALUE)?;
-        let lost = std::env::var_os("STAND_IN_LOSES_A_RUN").is_some().into();
+        let lost = self.has_fault("batch_loses_a_run").into();
         (lost..count)
             .rev()
             .try_for_each(|at| self.copy(dsts[at] >= FAR, dsts[at], srcs[at], sizes[at], stream))
@@ -184,6 +209,7 @@ macro_rules! functions {
         #[allow(unused_unsafe, unused_variables)]
         pub unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
             let $state = &mut *STATE.lock().unwrap();
+            *$state.number("calls") += usize::from(stringify!($name).starts_with("cu"));
             #[allow(unused_mut)]
             let mut call = || {
                 require(!$needs_context || DEPTH.get() > 0, INVALID_CONTEXT)?;
@@ -199,6 +225,7 @@ functions! { state, false;
     fn stand_in_set(name: *const c_char, value: usize) {
         *state.number(CStr::from_ptr(name).to_str().unwrap()) = value
     }
+    fn stand_in_clear() { state.numbers.retain(|name, _| ["version", "retains", "modules"].contains(&name.as_str())) }
     fn stand_in_get(name: *const c_char, value: *mut usize) {
         *value = match CStr::from_ptr(name).to_str().unwrap() {
             "queued" => state.streams.values().map(|stream| stream.queue.len()).sum(),
@@ -206,7 +233,7 @@ functions! { state, false;
             "thread_changed" => DEPTH.get() + MODE.get() as usize,
             "handles" => {
                 let streams = state.streams.range(1..).count();
-                state.gpu.len() + state.pinned.len() + streams + state.events.len() + *state.number("retains")
+                state.gpu.len() + state.pinned.len() + streams + state.events.len() + *state.number("retains") + *state.number("modules")
             }
             name => *state.number(name),
         }
@@ -314,9 +341,31 @@ functions! { state, true;
         *state.events.get_mut(&event).ok_or(INVALID_HANDLE)? = Some(end)
     }
     fn cuEventSynchronize(event: usize) {
+        *state.number("waits") += 1;
         state.may_wait_or_allocate()?;
         let point = *state.events.get(&event).ok_or(INVALID_HANDLE)?;
         point.into_iter().for_each(|point| state.run_until(point))
+    }
+    fn cuModuleLoadData(module: *mut usize, image: *const c_char) {
+        let is_ours = CStr::from_ptr(image).to_str().is_ok_and(|ptx| ptx.contains(".entry kvrelay_copy("));
+        require(is_ours && !state.has_fault("kernel_does_not_load"), INVALID_PTX)?;
+        *state.number("modules") += 1;
+        *module = MODULE
+    }
+    fn cuModuleUnload(module: usize) { *state.number("modules") -= 1 }
+    fn cuModuleGetFunction(function: *mut usize, module: usize, name: *const c_char) {
+        require(module == MODULE && CStr::from_ptr(name) == c"kvrelay_copy", INVALID_VALUE)?;
+        *function = FUNCTION
+    }
+    fn cuLaunchKernel(function: usize, blocks: u32, grid_y: u32, grid_z: u32, threads: u32, block_y: u32,
+        block_z: u32, shared: u32, stream: usize, parameters: *const *const u64, extra: usize) {
+        state.begin("launches")?;
+        let is_flat = [grid_y, grid_z, block_y, block_z] == [1; 4] && (shared, extra) == (0, 0);
+        let fits = blocks > 0 && (1..=1024).contains(&threads) && kernel_parameter_bytes() <= 4096;
+        require(function == FUNCTION && is_flat && fits, INVALID_VALUE)?;
+        let mut parameter = std::slice::from_raw_parts(*parameters, kernel_parameter_bytes() / 8).to_vec();
+        parameter[1] -= u64::from(state.has_fault("kernel_loses_a_tile"));
+        state.stream(stream)?.queue.push_back(Work::Launch { parameter, blocks, threads })
     }
     fn cuMemcpyHtoDAsync_v2(dst: usize, src: usize, bytes: usize, stream: usize) {
         state.begin("runs")?;

@@ -4,6 +4,7 @@
 
 mod build;
 mod draw;
+mod fast_paths;
 
 use std::ffi::{CStr, c_char};
 use std::sync::LazyLock;
@@ -29,11 +30,21 @@ impl Driver {
         });
         let driver = Self(LIBRARY.lock());
         driver.set(c"version", version);
-        for name in [c"runs", c"rows", c"batches_12", c"batches_13", c"failing_call", c"capturing"]
-        {
-            driver.set(name, 0);
-        }
+        driver.clear();
         driver
+    }
+
+    /// Ends every fault, and sets every count to 0.
+    fn clear(&self) {
+        self.function::<extern "C" fn() -> u32>("stand_in_clear")();
+    }
+
+    /// GPU 0 after the checks of its fast paths, which are not counted. Times on the stand-in mean nothing.
+    fn open(&self, choose_paths: fn(Cuda) -> Cuda) -> Cuda {
+        let cuda = choose_paths(Cuda::new(0).unwrap().keeping_slower_paths());
+        assert!(cuda.fast_paths().iter().all(|path| path.is_on), "{:?}", cuda.fast_paths());
+        self.clear();
+        cuda
     }
 
     fn function<T: Copy>(&self, name: &str) -> T {
@@ -131,8 +142,8 @@ fn random_copies_do_what_the_host_does_with_each_version_of_the_driver() {
         (13000, false, [false, false]),
     ] {
         let driver = Driver::of_version(version);
-        let cuda = Cuda::new(0).unwrap();
-        let cuda = if batches { cuda } else { cuda.without_batches() };
+        let plain = |cuda: Cuda| cuda.without_kernel().without_batches();
+        let cuda = driver.open(if batches { Cuda::without_kernel } else { plain });
         for seed in 0..300 {
             let (rng, unit) = (&mut Rng::with_seed(seed), [1, 512][seed as usize / 6 % 2]);
             let drawn = draw::copies(rng, unit);
@@ -165,9 +176,9 @@ fn a_copy_of_many_bounce_buffers_arrives_whole_while_the_engine_captures_a_graph
 }
 
 #[test]
-fn scattered_pages_take_a_call_for_each_thousand() {
+fn without_the_kernel_scattered_pages_take_a_call_for_each_thousand() {
     let driver = Driver::of_version(13000);
-    let (cuda, rng) = (Cuda::new(0).unwrap(), &mut Rng::with_seed(0));
+    let (cuda, rng) = (driver.open(Cuda::without_kernel), &mut Rng::with_seed(0));
     assert_like_the_host(&cuda, rng, (0, true), [3000 * 4096; 2], |_, gpu, host| {
         let at = |base: *mut u8, page: usize| base.wrapping_add(page * 4096);
         (0..3000).map(|page| run(at(host, page), at(gpu, page * 7 % 3000), 4096)).collect()
@@ -178,7 +189,7 @@ fn scattered_pages_take_a_call_for_each_thousand() {
 #[test]
 fn a_failed_copy_names_its_cause_and_leaves_nothing_queued() {
     let driver = Driver::of_version(12000);
-    let cuda = Cuda::new(0).unwrap();
+    let cuda = driver.open(|cuda| cuda);
     let (gpu, host) = (cuda.allocate(13 * MIB).unwrap(), HostBuffer::new(13 * MIB).unwrap());
     let (gpu, host) = (gpu.as_ptr(), host.as_ptr());
     for (direction, src, dst) in [(ToCache, host, gpu), (FromCache, gpu, host)] {
