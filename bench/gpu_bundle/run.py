@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks and times kvrelay on this machine's GPU, in under eight minutes.
+"""Checks and times kvrelay on this machine's GPU, and stops within eight minutes.
 
 The exit status is 0 only if every step has passed.
 """
@@ -17,8 +17,8 @@ from pathlib import Path
 BUNDLE = Path(__file__).resolve().parent
 GPU = [str(BUNDLE / "kvrelay"), "gpu", "--json"]
 TORCH = [sys.executable, str(BUNDLE / "torch_checks.py")]
-# Each step's command, and its limit in seconds. The copies run apart from the whole kit, so that
-# their figures outlive a case that hangs.
+# Each step's command, and its limit in seconds. The copies run with only one of the kit's cases,
+# so that their figures outlive a hang in any other.
 STEPS = {
     "copies": ([*GPU, "--only", "k07_a_prompt_hits_again"], 60),
     "torch_streams": ([*TORCH, "streams"], 60),
@@ -30,12 +30,21 @@ STEPS = {
 LOG_CHARACTERS = 4000
 
 
-def run_step(command: list[str], limit: int, wheel: str) -> dict:
+def last_lines(log: bytes) -> str:
+    return log.decode(errors="replace")[-LOG_CHARACTERS:]
+
+
+def run_step(command: list[str], limit: int, environment: dict[str, str]) -> dict:
     """Each step is a process, so a crash or a hang ends only that step."""
-    began, environment = time.monotonic(), os.environ | {"PYTHONPATH": wheel}
+    began = time.monotonic()
     try:
-        ended = subprocess.run(command, env=environment, capture_output=True, timeout=limit)
-    except (OSError, subprocess.TimeoutExpired) as error:
+        # A step that is killed cannot delete its shared memory.
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as mount:
+            environment = environment | {"KVRELAY_BUNDLE_MOUNT": mount}
+            ended = subprocess.run(command, env=environment, capture_output=True, timeout=limit)
+    except subprocess.TimeoutExpired as error:
+        return {"status": "timed out", "seconds": limit, "log": last_lines(error.stderr or b"")}
+    except OSError as error:
         return {"status": "failed", "log": str(error)}
     try:
         result = json.loads(ended.stdout)
@@ -47,7 +56,7 @@ def run_step(command: list[str], limit: int, wheel: str) -> dict:
         "exit_status": ended.returncode,
         "seconds": round(time.monotonic() - began, 1),
         "result": result,
-        "log": ended.stderr.decode(errors="replace")[-LOG_CHARACTERS:],
+        "log": last_lines(ended.stderr),
     }
 
 
@@ -59,8 +68,10 @@ def main() -> None:
         # The machine may lack pip.
         for wheel in BUNDLE.glob("kvrelay-*.whl"):
             zipfile.ZipFile(wheel).extractall(unpacked)
+        paths = filter(None, [unpacked, os.environ.get("PYTHONPATH")])
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
         for name, (command, limit) in STEPS.items():
-            report[name] = run_step(command, limit, unpacked)
+            report[name] = run_step(command, limit, environment)
             path.write_text(json.dumps(report, indent=2))
             print(f"{name:24}{report[name]['status']}", flush=True)
     print(f"The report is {path}")

@@ -30,7 +30,9 @@ ROUNDS = 3
 @contextmanager
 def engine_with(tier: str, shape: str, forward_pass: Callable[[], object]) -> Iterator[Engine]:
     """An engine whose tier has the prompt 1."""
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as mount:
+    with tempfile.TemporaryDirectory(
+        dir=os.environ.get("KVRELAY_BUNDLE_MOUNT", "/dev/shm")
+    ) as mount:
         connector, keys = {
             "offload": ("OffloadingConnector", {"cpu_bytes_to_use": TIER_BYTES}),
             "shm": ("StoreConnector", {"url": f"shm://kv?mount={mount}", "max_bytes": TIER_BYTES}),
@@ -114,19 +116,21 @@ def graphs() -> dict:
             with engine_with("offload", shape, forward_pass) as engine:
                 for _ in range(ROUNDS):
                     engine.load(engine.new_request(1), capture_and_replay)
+    if not captures:
+        raise AssertionError("every load has ended before a capture could begin")
     if not all(captures):
         raise AssertionError("a graph that was captured during a load gives a wrong result")
     return {"captures_during_loads": len(captures)}
 
 
 def forward_pass() -> dict:
-    def slowdown(shape: str) -> float:
+    def slowdown(shape: str) -> float | None:
         work, beside = matrix_products(), []
         with engine_with("offload", shape, work) as engine:
             alone = statistics.median(seconds_of(work) for _ in range(20))
             for _ in range(ROUNDS):
                 engine.load(engine.new_request(1), lambda: beside.append(seconds_of(work)))
-        return statistics.median(beside) / alone
+        return statistics.median(beside) / alone if beside else None
 
     return {shape: {"time_beside_a_load_over_time_alone": slowdown(shape)} for shape in SHAPES}
 

@@ -128,10 +128,12 @@ class Engine:
 
     def _step_until(self, is_done: Callable[[], object], meanwhile: Callable[[], object]) -> None:
         deadline = time.monotonic() + PATIENCE_S
-        while not is_done():
+        while True:
+            self._step([], lambda: None)
+            if is_done():
+                return
             if time.monotonic() > deadline:
                 raise TimeoutError("a load or a save has not ended")
-            self._step([], lambda: None)
             meanwhile()
             time.sleep(0.0001)
 

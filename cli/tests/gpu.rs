@@ -39,7 +39,8 @@ fn it_runs_the_cases_and_the_benchmark_and_says_what_it_left_out() {
     assert_eq!(report["device"], "GPU 0, a stand-in that is no GPU, CUDA 13.0");
     let rows = report["bandwidth"].as_array().unwrap();
     assert_eq!(rows.iter().filter(|row| row["bytes_wrong"] == 0).count(), 10);
-    let paths = report["fast_paths"].as_array().unwrap().iter().filter(|path| path["on"] == true);
+    let paths =
+        report["fast_paths"].as_array().unwrap().iter().filter(|path| path["on_for_loads"] == true);
     assert!(paths.map(|path| path["name"].as_str().unwrap()).eq(["batches", "kernel"]), "{report}");
     let [ran @ .., nixl] = &report["connectors"].as_array().unwrap()[..] else { panic!() };
     for connector in ran {
@@ -67,7 +68,7 @@ fn a_wrong_fast_path_is_reported_and_the_cases_pass_without_it() {
         assert_eq!(output.status.code(), Some(1), "{output:?}");
         let report: Value = serde_json::from_slice(&output.stdout).unwrap();
         let all = |list: &str| report[list].as_array().unwrap().iter();
-        assert!(all("fast_paths").all(|it| it["on"] == (it["name"] != path)), "{report}");
+        assert!(all("fast_paths").all(|it| it["on_for_loads"] == (it["name"] != path)), "{report}");
         assert!(all("bandwidth").all(|row| row["bytes_wrong"] == 0), "{report}");
         let mut tiers = all("connectors").take(2).map(|it| &it["ran"]);
         assert!(tiers.all(|ran| ran["passed"] == 1 && ran["failed"] == 0), "{report}");

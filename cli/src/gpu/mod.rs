@@ -46,7 +46,8 @@ struct Report {
 #[derive(Serialize)]
 struct CheckedPath {
     name: &'static str,
-    on: bool,
+    on_for_loads: bool,
+    on_for_saves: bool,
     /// Whether the path has run and left the right bytes.
     right: bool,
     verdict: String,
@@ -74,8 +75,9 @@ pub(crate) fn gpu(args: Args, registry: &Registry) -> Result<ExitCode> {
     let output = take_stdout()?;
     let fast_paths = Vec::from_iter(cuda.fast_paths().into_iter().map(|path| CheckedPath {
         name: path.name,
-        on: path.is_on,
-        right: matches!(path.verdict, Verdict::Right(_)),
+        on_for_loads: path.on_for_loads,
+        on_for_saves: path.on_for_saves,
+        right: matches!(path.verdict, Verdict::Right { .. }),
         verdict: path.verdict.to_string(),
     }));
     let bandwidth = bandwidth::measure(&cuda, args.mib << 20)?;
@@ -137,13 +139,13 @@ impl Report {
             lines.push(format!("{name:44}{load:>16}{save:>16}{}", wrong.unwrap_or_default()));
         }
         lines.push(String::new());
-        for CheckedPath { name, on, right, verdict } in &self.fast_paths {
-            let state = if !right {
-                "FAILED, and off"
-            } else if *on {
-                "on"
-            } else {
-                "off"
+        for CheckedPath { name, on_for_loads, on_for_saves, right, verdict } in &self.fast_paths {
+            let state = match (on_for_loads, on_for_saves) {
+                _ if !right => "FAILED, and off",
+                (true, true) => "on",
+                (true, false) => "on for loads",
+                (false, true) => "on for saves",
+                (false, false) => "off",
             };
             lines.push(format!("{:22}{state}: {verdict}", format!("Fast path: {name}")));
         }

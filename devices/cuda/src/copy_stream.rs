@@ -9,7 +9,7 @@ use kvrelay_core::Result;
 use kvrelay_core::memory::{Device, Direction, Host, HostBuffer, StridedCopy};
 
 use crate::driver::{Context, Event, Stream};
-use crate::kernel::{Kernel, SHORTEST_ENGINE_RUN, TileTable};
+use crate::kernel::{Kernel, SHORTEST_ENGINE_RUN, TileTable, is_dense_on_host};
 use crate::lower::{Limits, Lowered, Round, Transfer, lower, orient};
 use crate::pinned::Arena;
 
@@ -20,6 +20,8 @@ const HALF_BYTES: u64 = 4 << 20;
 pub(crate) struct Paths<'a> {
     pub(crate) batches: bool,
     pub(crate) kernel: Option<&'a Kernel>,
+    /// The kernel also takes the copies that the host is likely to reshape faster.
+    pub(crate) any_shape: bool,
 }
 
 pub(crate) struct CopyStream {
@@ -57,6 +59,7 @@ impl CopyStream {
             let (_, host_span) = orient(direction, copy.spans());
             paths.kernel.is_some()
                 && copy.run_bytes() < SHORTEST_ENGINE_RUN
+                && (paths.any_shape || is_dense_on_host(direction, copy))
                 && is_pinned(host, host_span)
         };
         let (short, others): (Vec<_>, Vec<_>) = copies.iter().partition(suits_kernel);

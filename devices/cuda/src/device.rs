@@ -13,9 +13,10 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::copy_stream::{CopyStream, Paths};
 use crate::driver::{Context, Event, Stream, Vram};
-use crate::fast_path::{TRIAL_BYTES, Trial, Verdict};
+use crate::fast_path::{FastPath, Verdict, Wanted};
 use crate::kernel::Kernel;
 use crate::pinned::Arena;
+use crate::trial::{TRIAL_BYTES, Trial};
 
 const BATCHES: &str = "KVRELAY_CUDA_BATCHES";
 const KERNEL: &str = "KVRELAY_CUDA_KERNEL";
@@ -30,44 +31,6 @@ pub struct Cuda {
     shared: Arc<Shared>,
     batches: Wanted,
     kernel: Wanted,
-}
-
-/// When a fast path is to be used. None is ever used unless its check has found it right.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Wanted {
-    Never,
-    UnlessSlower,
-    EvenIfSlower,
-}
-
-impl Wanted {
-    fn by_variable(name: &str) -> Self {
-        match std::env::var(name).as_deref() {
-            Ok("0") => Self::Never,
-            Ok("1") => Self::EvenIfSlower,
-            _ => Self::UnlessSlower,
-        }
-    }
-
-    fn even_if_slower(self) -> Self {
-        if self == Self::Never { self } else { Self::EvenIfSlower }
-    }
-
-    fn allows(self, verdict: &Verdict) -> bool {
-        verdict.allows_use(self == Self::EvenIfSlower)
-    }
-}
-
-/// A faster way to copy, and what its check at start-up has found.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct FastPath {
-    /// `batches` for `cuMemcpyBatchAsync`, or `kernel` for the copy kernel.
-    pub name: &'static str,
-    /// Whether copies take this path.
-    pub is_on: bool,
-    /// What the check has found.
-    pub verdict: Verdict,
 }
 
 struct Shared {
@@ -136,16 +99,11 @@ impl Cuda {
     /// The fast paths that the driver has and that were not turned off beforehand. Each is checked once,
     /// by the first of this call, the registration of a pool, and a copy.
     pub fn fast_paths(&self) -> Vec<FastPath> {
-        let (paths, shared) = (self.paths(), &self.shared);
-        let all = [
-            ("batches", self.batches, paths.batches, shared.batches.get()),
-            ("kernel", self.kernel, paths.kernel.is_some(), shared.kernel.get().map(|it| &it.0)),
-        ];
-        let checked = |(name, wanted, is_on, verdict): (_, _, _, Option<&Verdict>)| {
-            let verdict = verdict.filter(|_| wanted != Wanted::Never)?.clone();
-            Some(FastPath { name, is_on, verdict })
-        };
-        all.into_iter().filter_map(checked).collect()
+        let batches =
+            self.checked_batches().map(|verdict| FastPath::new("batches", self.batches, verdict));
+        let kernel =
+            self.checked_kernel().map(|(verdict, _)| FastPath::new("kernel", self.kernel, verdict));
+        batches.into_iter().chain(kernel).collect()
     }
 
     /// Marks the end of the work that is queued on `stream` now, and does not wait. The handle is
@@ -183,28 +141,57 @@ impl Cuda {
         crate::self_check::markers(self, &self.shared.context, bytes)
     }
 
-    fn paths(&self) -> Paths<'_> {
-        let mut paths = Paths::default();
-        if self.batches != Wanted::Never {
-            let check = || self.check(Paths { batches: true, kernel: None }, paths);
-            let verdict = self.shared.batches.get_or_init(|| log("batches", self.batches, check()));
-            paths.batches = self.batches.allows(verdict);
+    fn paths(&self, direction: Direction) -> Paths<'_> {
+        let kernel = self.checked_kernel().filter(|(it, _)| self.kernel.allows(it, direction));
+        Paths {
+            kernel: kernel.and_then(|(_, kernel)| kernel.as_ref()),
+            any_shape: self.kernel == Wanted::EvenIfSlower,
+            ..self.paths_without_kernel(direction)
         }
-        if self.kernel != Wanted::Never {
-            let (verdict, kernel) = self.shared.kernel.get_or_init(|| {
-                let kernel = Kernel::load(&self.shared.context);
-                let fast = kernel.as_ref().map(|it| Paths { kernel: Some(it), ..paths });
-                let verdict = fast.map_err(Clone::clone).and_then(|fast| self.check(fast, paths));
-                (log("kernel", self.kernel, verdict), kernel.ok())
-            });
-            paths.kernel = kernel.as_ref().filter(|_| self.kernel.allows(verdict));
-        }
-        paths
     }
 
-    fn check(&self, fast: Paths<'_>, replaced: Paths<'_>) -> Result<Verdict> {
-        let (gpu, host) = (self.allocate(TRIAL_BYTES)?, self.shared.pinned.take(TRIAL_BYTES)?);
-        self.with_stream(|stream| Trial { stream, gpu, host }.verdict(fast, replaced))
+    fn paths_without_kernel(&self, direction: Direction) -> Paths<'static> {
+        let batches = self.checked_batches().is_some_and(|it| self.batches.allows(it, direction));
+        Paths { batches, ..Paths::default() }
+    }
+
+    fn checked_batches(&self) -> Option<&Verdict> {
+        let check = || {
+            let verdict =
+                self.check(|plain| Paths { batches: true, ..plain }, [Paths::default(); 2]);
+            FastPath::new("batches", self.batches, &verdict).log();
+            verdict
+        };
+        (self.batches != Wanted::Never).then(|| self.shared.batches.get_or_init(check))
+    }
+
+    fn checked_kernel(&self) -> Option<&(Verdict, Option<Kernel>)> {
+        let check = || {
+            let kernel = Kernel::load(&self.shared.context);
+            let replaced =
+                [Direction::ToCache, Direction::FromCache].map(|it| self.paths_without_kernel(it));
+            let verdict = match &kernel {
+                Ok(kernel) => {
+                    self.check(|others| Paths { kernel: Some(kernel), ..others }, replaced)
+                }
+                Err(error) => Verdict::Failed(error.clone()),
+            };
+            FastPath::new("kernel", self.kernel, &verdict).log();
+            (verdict, kernel.ok())
+        };
+        (self.kernel != Wanted::Never).then(|| self.shared.kernel.get_or_init(check))
+    }
+
+    fn check<'a>(
+        &self,
+        fast: impl Fn(Paths<'a>) -> Paths<'a>,
+        replaced: [Paths<'a>; 2],
+    ) -> Verdict {
+        let verdict = self.with_stream(|stream| {
+            let (gpu, host) = (self.allocate(TRIAL_BYTES)?, self.shared.pinned.take(TRIAL_BYTES)?);
+            Trial { stream, gpu, host }.verdict(fast, replaced)
+        });
+        verdict.unwrap_or_else(Verdict::Failed)
     }
 
     fn with_stream<T>(&self, work: impl FnOnce(&mut CopyStream) -> Result<T>) -> Result<T> {
@@ -232,18 +219,6 @@ impl Cuda {
     }
 }
 
-fn log(path: &str, wanted: Wanted, verdict: Result<Verdict>) -> Verdict {
-    let verdict = verdict.unwrap_or_else(Verdict::Failed);
-    match (&verdict, wanted.allows(&verdict)) {
-        (_, true) => tracing::info!(path, %verdict, "a fast path of CUDA is on"),
-        (Verdict::Right(_), _) => tracing::info!(path, %verdict, "a fast path of CUDA is off"),
-        _ => {
-            tracing::warn!(path, %verdict, "a fast path of CUDA is off, so some copies will be slower")
-        }
-    }
-    verdict
-}
-
 // SAFETY: the driver allocates its buffers, and each call waits for its stream before it returns.
 #[deny(clippy::missing_trait_methods)]
 unsafe impl Device for Cuda {
@@ -259,13 +234,13 @@ unsafe impl Device for Cuda {
 
     unsafe fn copy(&self, direction: Direction, copies: &[StridedCopy]) -> Result<()> {
         let is_pinned = |address, bytes| self.shared.pinned.holds(address, bytes);
-        let paths = self.paths();
+        let paths = self.paths(direction);
         // SAFETY: our caller's promise is the one that it needs.
         self.with_stream(|stream| unsafe { stream.copy(direction, copies, is_pinned, paths) })
     }
 
     unsafe fn zero(&self, copies: &[StridedCopy]) -> Result<()> {
-        let paths = self.paths();
+        let paths = self.paths(Direction::ToCache);
         // SAFETY: our caller's promise is the one that it needs.
         self.with_stream(|stream| unsafe { stream.zero(copies, paths) })
     }
@@ -286,7 +261,7 @@ unsafe impl Device for Cuda {
             );
         }
         // An engine registers its pools at start-up, so no request waits for the checks.
-        self.paths();
+        self.fast_paths();
         Ok(())
     }
 

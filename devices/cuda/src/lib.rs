@@ -23,6 +23,7 @@ mod kernel;
 mod lower;
 mod pinned;
 mod self_check;
+mod trial;
 
-pub use device::{Cuda, FastPath, Marker};
-pub use fast_path::Verdict;
+pub use device::{Cuda, Marker};
+pub use fast_path::{FastPath, Verdict};

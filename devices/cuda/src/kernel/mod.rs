@@ -15,6 +15,7 @@ use kvrelay_core::memory::{Direction, HostBuffer, StridedCopy};
 use plan::Tile;
 
 use crate::driver::{Context, Event, Function, Stream};
+use crate::lower::{Ends, Level};
 use crate::pinned::Arena;
 
 /// From about this length on, a copy engine is as fast as a kernel, and takes nothing from the engine's
@@ -28,10 +29,21 @@ const PTX: &CStr =
     };
 const THREADS_PER_BLOCK: u32 = 256;
 const WARPS_PER_BLOCK: usize = 8;
-/// That many keep 512 KiB in flight, which is several times what PCIe needs, and leave most of the GPU to
-/// the forward pass.
-const MOST_BLOCKS: usize = 32;
+/// That many keep 192 KiB in flight, which is about twice what PCIe 5.0 needs, and leave most of the GPU
+/// to the forward pass.
+const MOST_BLOCKS: usize = 12;
+/// Fewer neighbouring bytes on the host make poor use of a PCIe packet.
+const SHORTEST_HOST_RUN: u64 = 128;
 const TABLE_TILES: usize = 1 << 15;
+
+/// Whether `copy` covers the host's memory in pieces that are long enough for PCIe, however short its runs.
+pub(crate) fn is_dense_on_host(direction: Direction, copy: &StridedCopy) -> bool {
+    let mut ends = Ends::of(direction, copy);
+    ends.levels.sort_unstable_by_key(|level| level.host);
+    let grown =
+        |bytes, level: &Level| if level.host == bytes { bytes * level.count } else { bytes };
+    ends.levels.iter().fold(ends.run, grown) >= SHORTEST_HOST_RUN
+}
 
 pub(crate) struct Kernel(Function);
 
@@ -90,5 +102,20 @@ impl TileTable {
     /// The stream has finished all its launches.
     pub(crate) fn clear(&mut self) {
         self.used = 0;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kvrelay_core::RegionId;
+
+    use super::*;
+
+    #[test]
+    fn a_transpose_is_dense_on_the_host_and_a_column_of_it_is_not() {
+        let column = StridedCopy::new(RegionId::new(0), 0, 0, 2).repeated(100, 8, 2);
+        assert!(!is_dense_on_host(Direction::ToCache, &column));
+        assert!(is_dense_on_host(Direction::FromCache, &column));
+        assert!(is_dense_on_host(Direction::ToCache, &column.repeated(4, 2, 200)));
     }
 }

@@ -25,25 +25,34 @@ fn pages(count: usize, bytes: usize) -> impl Fn(Direction, *mut u8, *mut u8) -> 
 #[test]
 fn the_kernel_does_what_the_host_does_for_random_plans() {
     let driver = Driver::of_version(13000);
-    let (cuda, mut by_kernel_alone) = (driver.open(|cuda| cuda), 0);
-    for seed in 0..4000 {
+    let (cuda, mut launches) = (driver.open(|cuda| cuda), 0);
+    for seed in 0..5000 {
         let rng = &mut Rng::with_seed(seed);
         let unit = [1, 2, 4, 8, 16, 64][rng.usize(..6)];
         let drawn = draw::copies(rng, unit);
         let copies = |direction, gpu, host| drawn.at(direction, gpu, host);
-        let pinned = rng.u8(..4) > 0;
-        assert_like_the_host(
-            &cuda,
-            rng,
-            (seed, pinned),
-            [drawn.gpu_bytes, drawn.host_bytes],
-            copies,
-        );
-        let others = [c"runs", c"rows", c"batches_13"].map(|name| driver.get(name));
-        by_kernel_alone += usize::from(driver.get(c"launches") > 0 && others == [0; 3]);
+        // The last thousand are zeroed or not pinned, so the kernel moves the bounce buffer's rows.
+        let kind = if seed < 4000 { (seed % 2, true) } else { (seed, seed % 3 == 2) };
+        assert_like_the_host(&cuda, rng, kind, [drawn.gpu_bytes, drawn.host_bytes], copies);
+        // Through the bounce buffer, a call waits at least twice.
+        let counts = [c"runs", c"rows", c"batches_13", c"waits"].map(|name| driver.get(name));
+        let at_zero = drawn.at(ToCache, std::ptr::null_mut(), std::ptr::null_mut());
+        let has_long_run = at_zero.iter().any(|copy| copy.run_bytes() >= 32 << 10);
+        assert!(seed >= 4000 || has_long_run || counts == [0, 0, 0, 1], "seed {seed}: {counts:?}");
+        launches += driver.get(c"launches");
         driver.clear();
     }
-    assert!(by_kernel_alone > 3000, "{by_kernel_alone}");
+    assert!(launches > 4500, "{launches}");
+}
+
+#[test]
+fn the_kernel_is_loaded_checked_and_run_while_the_engine_captures_a_graph() {
+    let driver = Driver::of_version(13000);
+    driver.set(c"capturing", 7);
+    let cuda = driver.open(|cuda| cuda);
+    driver.set(c"capturing", 7);
+    assert_like_the_host(&cuda, &mut Rng::with_seed(0), (0, true), [MIB; 2], pages(128, 8 << 10));
+    assert_eq!(driver.get(c"launches"), 1);
 }
 
 #[test]
@@ -100,7 +109,7 @@ fn a_path_that_is_wrong_or_slow_or_missing_is_turned_off_and_copies_stay_right()
             c"launch_ms",
             "kernel",
             c"launches",
-            |it| matches!(it, Verdict::Right(speed) if *speed < 1.0),
+            |it| matches!(it, Verdict::Right { load, .. } if *load < 1.0),
         ),
     ];
     for (fault, name, calls, is_expected) in faults {
@@ -119,7 +128,10 @@ fn a_path_that_is_wrong_or_slow_or_missing_is_turned_off_and_copies_stay_right()
             assert_like_the_host(&cuda, rng, (operation, operation < 3), bytes, pages(10, page));
         }
         let path = cuda.fast_paths().into_iter().find(|path| path.name == name).unwrap();
-        assert!(!path.is_on && is_expected(&path.verdict), "{fault:?}: {path:?}");
+        assert!(
+            !path.on_for_loads && !path.on_for_saves && is_expected(&path.verdict),
+            "{fault:?}: {path:?}"
+        );
         assert_eq!(driver.get(calls), 0, "{fault:?}");
     }
 }

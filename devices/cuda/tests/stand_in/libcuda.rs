@@ -347,6 +347,7 @@ functions! { state, true;
         point.into_iter().for_each(|point| state.run_until(point))
     }
     fn cuModuleLoadData(module: *mut usize, image: *const c_char) {
+        state.may_wait_or_allocate()?;
         let is_ours = CStr::from_ptr(image).to_str().is_ok_and(|ptx| ptx.contains(".entry kvrelay_copy("));
         require(is_ours && !state.has_fault("kernel_does_not_load"), INVALID_PTX)?;
         *state.number("modules") += 1;

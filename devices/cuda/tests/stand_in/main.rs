@@ -42,7 +42,11 @@ impl Driver {
     /// GPU 0 after the checks of its fast paths, which are not counted. Times on the stand-in mean nothing.
     fn open(&self, choose_paths: fn(Cuda) -> Cuda) -> Cuda {
         let cuda = choose_paths(Cuda::new(0).unwrap().keeping_slower_paths());
-        assert!(cuda.fast_paths().iter().all(|path| path.is_on), "{:?}", cuda.fast_paths());
+        assert!(
+            cuda.fast_paths().iter().all(|path| path.on_for_loads && path.on_for_saves),
+            "{:?}",
+            cuda.fast_paths()
+        );
         self.clear();
         cuda
     }
