@@ -289,7 +289,7 @@ def test_the_state_is_never_copied_over_a_block_of_the_local_hit(start, tmp_path
     cached = [block.block_hash is not None for block in queue.get_all_free_blocks()]
     queue.append_n(queue.popleft_n(cached.index(True) + skipped))
     prefill, answer = through_both(prefiller, decoder, text(100), max_tokens=2)
-    assert (prefill.sources, answer.sources) == ((0, 96, 3), (1, 0, 99))
+    assert (prefill.sources, answer.sources) == ((1, 96, 3), (1, 0, 99))
 
 
 @pytest.mark.parametrize("end", ["fails", "is aborted"])

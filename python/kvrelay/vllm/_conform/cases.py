@@ -173,10 +173,12 @@ def k14_damaged_objects(trial: Trial) -> None:
     trial.expect_miss(trial.start("writer", trial.setup.first), trial.prompt)
     objects = [path for folder in trial.subject.folders for path in folder.glob("*/*.kv")]
     require(objects, "the store has no objects")
-    trial.note("flip a bit in the last byte of every object")
+    trial.note("flip a bit in the last byte of every object's body")
     for path in objects:
         data = bytearray(path.read_bytes())
-        data[-1] ^= 1
+        # A lookup would notice damage in the label after the body, and no load would be tried.
+        label_length = int.from_bytes(data[-10:-8], "little")
+        data[-label_length - 1] ^= 1
         path.write_bytes(data)
     reader = trial.start("reader", trial.setup.second)
     _expect_the_failure_policy(trial, reader, None)
