@@ -104,4 +104,5 @@ pub struct Hello {
     pub(crate) layout: RankLayout,
     pub(crate) connectors: Vec<String>,
     pub(crate) payload: Payload,
+    pub(crate) fast_paths_off: u32,
 }

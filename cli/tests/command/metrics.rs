@@ -123,6 +123,9 @@ fn the_last_scrape_equals_the_report_and_the_manual() {
         let reported = counters.remove(&count).or(report.get(&count).cloned()).unwrap_or(0.into());
         assert_eq!(reported, scrape.sum(&metric, &[]), "{metric}");
     }
+    let by_tcp = scrape.sum("kvrelay_handoff_received_bytes_total", &["tcp"]);
+    assert_eq!(counters.remove("bytes_by_tcp").unwrap(), by_tcp);
+    assert_eq!(by_tcp, scrape.sum("kvrelay_handoff_pulled_bytes_total", &[]));
     assert_eq!(Vec::from_iter(counters.keys()), ["load_microseconds"], "these have no metric");
 
     // The comparisons above would also pass if both sides were 0.

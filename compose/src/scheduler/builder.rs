@@ -93,7 +93,7 @@ impl SchedulerBuilder<'_> {
         );
         let root = Contained::scheduler(&stack.root, &context)?;
         let shared = Shared {
-            metrics: Metrics::register(&links),
+            metrics: Metrics::register(&links, &hellos),
             connectors: Connectors::new(root, links),
             jobs: Jobs::new(),
             holds: Holds::default(),

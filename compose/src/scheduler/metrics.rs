@@ -11,6 +11,7 @@ use metrics::{
 };
 
 use super::stats::{Stats, Usage};
+use crate::messages::Hello;
 
 /// What the driver counts for each connector.
 const COUNTERS: [(&str, Metric); 5] = [
@@ -108,7 +109,7 @@ impl Drop for GaugeGuard {
 }
 
 impl Metrics {
-    pub(super) fn register(links: &LinkReceiver) -> Self {
+    pub(super) fn register(links: &LinkReceiver, hellos: &[Hello]) -> Self {
         let counter = |name: &'static str, help: &'static str| {
             describe_counter!(name, Unit::Count, help);
             Count { total: 0, metric: counter!(name) }
@@ -128,6 +129,13 @@ impl Metrics {
             Unit::Count,
             "Ranks that the engine has declared gone. With any, no job starts."
         );
+        let paths_off = counter(
+            "kvrelay_fast_paths_off_total",
+            "Fast paths of the ranks' GPUs that a check at start-up turned off for loads, saves or both.",
+        );
+        paths_off
+            .metric
+            .increment(hellos.iter().map(|hello| u64::from(hello.fast_paths_off)).sum());
         let sources = (0..).map(SourceId::new).zip(links.sources());
         Self {
             usage: Usage::default(),

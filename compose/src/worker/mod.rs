@@ -8,7 +8,7 @@ use std::sync::Arc;
 pub use fence::Fence;
 use fence_thread::FenceThread;
 use kvrelay_core::connector::WorkerConnector;
-use kvrelay_core::driver::LinkReceiver;
+use kvrelay_core::driver::{self, LinkReceiver};
 use kvrelay_core::memory::RankMemory;
 use kvrelay_core::{CacheSpec, RankId, Result, error};
 use launcher::{JobLauncher, JobTable};
@@ -43,10 +43,10 @@ impl Worker {
         let mut root = Contained::worker(&stack.root, &context)?;
         let payload = root.attach(&memory.pools())?;
         let connectors: Vec<_> = links.sources().into_iter().map(|source| source.name).collect();
-        let layout = memory.layout().clone();
+        let (layout, fast_paths_off) = (memory.layout().clone(), driver::fast_paths_off(&memory));
         let launcher = JobLauncher::new(root, context, links.clone(), connectors.clone(), memory);
         Ok(Self {
-            hello: Hello { rank, layout, connectors, payload },
+            hello: Hello { rank, layout, connectors, payload, fast_paths_off },
             jobs: launcher.jobs.clone(),
             launcher: Arc::new(Mutex::new(Some(launcher))),
             fence_thread: FenceThread::default(),
@@ -64,10 +64,10 @@ impl Worker {
     /// Registers memory again after a pool has moved or grown. [Drain](crate::Scheduler::drain)
     /// first, and give every rank's new hello to [`Scheduler::attach`](crate::Scheduler::attach).
     pub fn attach(&mut self, memory: RankMemory) -> Result<Hello> {
-        let layout = memory.layout().clone();
+        let (layout, fast_paths_off) = (memory.layout().clone(), driver::fast_paths_off(&memory));
         let attached = self.launcher.lock().as_mut().map(|launcher| launcher.attach(memory));
         self.hello.payload = attached.ok_or_else(|| error!(Stopped, "it has shut down"))??;
-        self.hello.layout = layout;
+        (self.hello.layout, self.hello.fast_paths_off) = (layout, fast_paths_off);
         Ok(self.hello())
     }
 

@@ -1,6 +1,7 @@
 //! The handoff's own metrics.
 
 use kvrelay_core::connector::{Link, Metric};
+use kvrelay_core::plan::Fabric;
 
 const COUNTERS: [(&str, Metric); 9] = [
     (
@@ -62,7 +63,28 @@ const COUNTERS: [(&str, Metric); 9] = [
     ),
 ];
 
+const RECEIVED: Metric = Metric::new(
+    "kvrelay_handoff_received_bytes_total",
+    "Pulled bytes that have arrived, by the transport that carried them.",
+);
+
+/// The label `transport` of bytes that arrive over `fabric`, and their counter.
+pub(crate) fn transport_of(fabric: Fabric) -> (&'static str, &'static str) {
+    match fabric {
+        Fabric::Stream => ("tcp", "bytes_by_tcp"),
+        Fabric::Rdma => ("rdma", "bytes_by_rdma"),
+        Fabric::SharedMemory => ("shared_memory", "bytes_by_shared_memory"),
+        Fabric::CudaIpc => ("cuda_ipc", "bytes_by_cuda_ipc"),
+        _ => ("other", "bytes_by_other"),
+    }
+}
+
 pub(crate) fn export(link: &Link) {
+    let fabrics =
+        [Fabric::Stream, Fabric::Rdma, Fabric::SharedMemory, Fabric::CudaIpc, Fabric::Descriptors];
+    for (transport, counter) in fabrics.map(transport_of) {
+        link.export(counter, RECEIVED.labelled("transport", transport));
+    }
     for (counter, metric) in COUNTERS {
         link.export(counter, metric);
     }

@@ -11,10 +11,11 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures_util::future::{BoxFuture, Shared};
 use kvrelay_core::job::InFlight;
-use kvrelay_core::memory::{DeviceKind, HostBuffer, Pools};
+use kvrelay_core::memory::{DeviceBuffer, DeviceKind, HostBuffer, Pools};
 use kvrelay_core::plan::{Fabric, Run};
-use kvrelay_core::{Error, Result};
+use kvrelay_core::{Error, Result, error};
 
+use crate::decode::DeviceStagingBuffer;
 use crate::fallback::Fallback;
 use crate::secret::Nonce;
 use crate::tcp::TcpChannel;
@@ -37,12 +38,18 @@ pub struct TransportContext<'a> {
 #[async_trait]
 pub trait Transport: Send + Sync {
     /// The kind of network, which tells the planner how much each run costs. Where short runs are
-    /// costly, long ones are read into a host buffer and rearranged from there.
+    /// costly, long ones are read into a staging buffer and rearranged from there.
     ///
     /// Reads over a [`Fabric::Stream`] always write to host memory. Reads over other fabrics may
     /// write straight into the pools, so such a transport must refuse to open on a
     /// [device](Pools::device) that it cannot write to.
     fn fabric(&self) -> Fabric;
+
+    /// The kind of link to the peer with this [`description`](Self::description), which may be malformed.
+    /// The planner prices that peer's runs by the answer, and the log and a metric name it.
+    fn fabric_to(&self, _description: &[u8]) -> Fabric {
+        self.fabric()
+    }
 
     /// The bytes that a peer needs in order to read this rank's pools, such as addresses and access
     /// keys. The peer gets them from [`RemoteRank::description`]. Their size must not grow with the
@@ -52,6 +59,12 @@ pub trait Transport: Send + Sync {
     /// Allows reads to write into `buffer` until the returned value is dropped. The buffer outlives
     /// that value. This call may block.
     fn register_buffer(&self, buffer: &HostBuffer) -> Result<Box<dyn Any + Send + Sync>>;
+
+    /// The same for a buffer on the pools' device, from which that device reshapes the bytes. After an
+    /// error, which is the default, reads are staged in host memory.
+    fn register_device_buffer(&self, _buffer: &DeviceBuffer) -> Result<Box<dyn Any + Send + Sync>> {
+        Err(error!(Incompatible, "the transport cannot read into a buffer on the device"))
+    }
 
     /// Connects to one rank of a peer.
     ///
@@ -126,24 +139,45 @@ impl fmt::Debug for RemoteRank {
 /// Resolves when a load is cancelled.
 pub(crate) type StopSignal = Shared<BoxFuture<'static, ()>>;
 
-/// A host buffer that is registered with the transport, so that reads may write into it.
-pub(crate) struct StagingBuffer {
-    // Declared first, so that it is deregistered before it is unmapped.
+/// A buffer that is registered with the transport, so that reads may write into it.
+pub(crate) struct Registered<B> {
+    // Declared first, so that it is deregistered before it is freed.
     _registration: Box<dyn Any + Send + Sync>,
-    memory: HostBuffer,
+    memory: B,
 }
 
-impl StagingBuffer {
-    pub(crate) fn register(memory: HostBuffer, transport: &dyn Transport) -> Result<Self> {
+impl Registered<HostBuffer> {
+    pub(crate) fn on_host(memory: HostBuffer, transport: &dyn Transport) -> Result<Self> {
         Ok(Self { _registration: transport.register_buffer(&memory)?, memory })
     }
 }
 
-impl Deref for StagingBuffer {
-    type Target = HostBuffer;
+impl Registered<DeviceBuffer> {
+    pub(crate) fn on_device(memory: DeviceBuffer, transport: &dyn Transport) -> Result<Self> {
+        Ok(Self { _registration: transport.register_device_buffer(&memory)?, memory })
+    }
+}
 
-    fn deref(&self) -> &HostBuffer {
+impl<B> Deref for Registered<B> {
+    type Target = B;
+
+    fn deref(&self) -> &B {
         &self.memory
+    }
+}
+
+/// The buffer of a staged read.
+pub(crate) enum StagingBuffer {
+    Host(Registered<HostBuffer>),
+    Device(DeviceStagingBuffer),
+}
+
+impl StagingBuffer {
+    pub(crate) fn address(&self) -> u64 {
+        match self {
+            Self::Host(buffer) => buffer.as_ptr() as u64,
+            Self::Device(buffer) => buffer.as_ptr() as u64,
+        }
     }
 }
 

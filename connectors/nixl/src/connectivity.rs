@@ -10,6 +10,7 @@
 use std::fs;
 use std::path::Path;
 
+use kvrelay_core::plan::Fabric;
 use serde::{Deserialize, Serialize};
 
 use crate::ucx_settings::UcxSettings;
@@ -54,6 +55,9 @@ fn entries(folder: impl AsRef<Path>) -> Vec<String> {
 pub(crate) struct Connectivity {
     /// The agent may have an RDMA device, or has a backend other than UCX.
     pub(crate) rdma: bool,
+    /// Known only of this process's own agent.
+    #[serde(skip)]
+    only_ucx: bool,
     shared_memory: bool,
     multi_node_nvlink: bool,
     /// Identifies the machine. It is equal in all containers of one machine, and UCX uses it in the
@@ -88,6 +92,7 @@ impl Connectivity {
             is_limited_to(&[&WITHOUT_READS, &SHARED_MEMORY]) || denies_rdma || has_only_interfaces;
         Self {
             rdma: !only_ucx || (hardware.has_rdma && !rdma_is_excluded),
+            only_ucx,
             shared_memory: !is_limited_to(&[&WITHOUT_READS]),
             multi_node_nvlink: hardware.has_multi_node_nvlink,
             boot_id: hardware.boot_id.clone(),
@@ -98,19 +103,53 @@ impl Connectivity {
     /// assumed to have the same as this agent.
     pub(crate) fn path_to(&self, peer: Option<&Self>) -> ReadPath {
         let peer = peer.unwrap_or(self);
-        let is_elsewhere =
-            matches!((&self.boot_id, &peer.boot_id), (Some(ours), Some(theirs)) if ours != theirs);
         if self.rdma && peer.rdma {
             ReadPath::Nixl
         } else if !(self.shared_memory && peer.shared_memory) {
             ReadPath::Tcp("UCX_TLS leaves UCX only TCP between the two engines")
-        } else if is_elsewhere && !(self.multi_node_nvlink && peer.multi_node_nvlink) {
+        } else if !self.is_local(peer) && !self.shares_nvlink(peer) {
             ReadPath::Tcp(
                 "the prefiller is on another machine, and UCX has no RDMA device on one side",
             )
         } else {
             ReadPath::SharedMemory
         }
+    }
+
+    /// The link that UCX takes to `peer`, given whether this agent's pools and the peer's are on a GPU.
+    ///
+    /// NIXL has no call that tells. Without RDMA and without emulation, a read can succeed in no other
+    /// way. With RDMA this follows UCX's ranking, which puts memory of the same machine first.
+    pub(crate) fn fabric_to(
+        &self,
+        peer: Option<&Self>,
+        on_gpu: [bool; 2],
+        may_be_tcp: bool,
+    ) -> Fabric {
+        let has_rdma = self.path_to(peer) == ReadPath::Nixl;
+        let is_certain = if has_rdma { self.only_ucx && peer.is_some() } else { !may_be_tcp };
+        let peer = peer.unwrap_or(self);
+        let (is_local, shares_memory) =
+            (self.is_local(peer), self.shared_memory && peer.shared_memory);
+        match on_gpu {
+            _ if !is_certain => Fabric::Descriptors,
+            [true, true] if shares_memory && (is_local || self.shares_nvlink(peer)) => {
+                Fabric::CudaIpc
+            }
+            [false, false] if shares_memory && is_local => Fabric::SharedMemory,
+            _ if has_rdma => Fabric::Rdma,
+            // Staged reads from a host to a GPU's host. All others fall back to TCP.
+            _ => Fabric::SharedMemory,
+        }
+    }
+
+    /// Whether `peer` may be on this machine.
+    fn is_local(&self, peer: &Self) -> bool {
+        self.boot_id.as_ref().zip(peer.boot_id.as_ref()).is_none_or(|(ours, theirs)| ours == theirs)
+    }
+
+    fn shares_nvlink(&self, peer: &Self) -> bool {
+        self.multi_node_nvlink && peer.multi_node_nvlink
     }
 }
 
@@ -186,5 +225,20 @@ mod tests {
         let linked =
             |machine| Connectivity { multi_node_nvlink: true, ..connectivity(machine, false, &[]) };
         assert_eq!(linked("a").path_to(Some(&linked("b"))), ReadPath::SharedMemory);
+    }
+
+    #[test]
+    fn the_fabric_follows_from_the_machines_and_where_the_pools_are() {
+        let fabric = |has_rdma, peer, on_gpu, may_be_tcp| {
+            let [ours, theirs] = ["a", peer].map(|machine| connectivity(machine, has_rdma, &[]));
+            ours.fabric_to(Some(&theirs), on_gpu, may_be_tcp)
+        };
+        for has_rdma in [false, true] {
+            assert_eq!(fabric(has_rdma, "a", [true; 2], false), Fabric::CudaIpc);
+            assert_eq!(fabric(has_rdma, "a", [false; 2], false), Fabric::SharedMemory);
+        }
+        assert_eq!(fabric(true, "a", [true, false], true), Fabric::Rdma);
+        assert_eq!(fabric(true, "b", [true; 2], true), Fabric::Rdma);
+        assert_eq!(fabric(false, "a", [true; 2], true), Fabric::Descriptors);
     }
 }

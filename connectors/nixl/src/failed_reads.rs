@@ -5,6 +5,7 @@
 //!
 //! - A post that fails midway abandons the operations that it has already issued.
 //! - After a disconnect, NIXL fails all other reads from that peer without asking the backend.
+//! - Each of NIXL's posting threads has endpoints of its own, which no call can flush.
 //! - Copies over CUDA IPC go on after their endpoint has closed.
 
 #![allow(unsafe_code)]
@@ -18,6 +19,9 @@ use crate::remote_agent::{PostedRead, RemoteAgent};
 use crate::ucx_settings::UcxSettings;
 
 const CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED: i32 = 900;
+/// The peer may have ended already, while the posting threads still have its last answers to write out.
+/// They poll without a pause, and need milliseconds for that.
+const POSTING_THREADS_PAUSE: Duration = Duration::from_secs(2);
 const CAPTURE_PAUSE: Duration = Duration::from_millis(10);
 
 /// What writes the bytes of an agent's reads. Each mechanism needs a different proof that a read
@@ -58,6 +62,7 @@ impl WriteMechanism {
 pub(crate) fn confirm_stopped(remote: &RemoteAgent, failed: PostedRead) -> bool {
     let local = &remote.local;
     let has_stopped = match local.write_mechanism {
+        _ if failed.is_split => false,
         WriteMechanism::ThisProcess => true,
         WriteMechanism::UcxEndpoint { cancels_on_disconnect } => {
             let is_disconnected =
@@ -74,6 +79,9 @@ pub(crate) fn confirm_stopped(remote: &RemoteAgent, failed: PostedRead) -> bool 
     if !has_stopped {
         // The backend's completions may still refer to the request.
         std::mem::forget(failed.request);
+    }
+    if failed.is_split {
+        std::thread::sleep(POSTING_THREADS_PAUSE);
     }
     if local.write_mechanism != WriteMechanism::Libfabric {
         run_queued_work(local);

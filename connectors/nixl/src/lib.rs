@@ -25,7 +25,7 @@ mod ucx_settings;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use kvrelay_core::config::Json;
+use kvrelay_core::config::{Bounded, Json};
 use kvrelay_core::registry::{FromConfig, Registration, Role};
 use kvrelay_core::{Result, ensure};
 use kvrelay_handoff::{HandoffConfig, HandoffConnector, Transport, TransportContext};
@@ -33,10 +33,12 @@ use serde::Deserialize;
 
 const NAME: &str = "NixlConnector";
 
+type Threads = Bounded<0, 64>;
+
 kvrelay_core::register!(NixlConnector::REGISTRATION);
 
 /// The `kv_connector_extra_config` of a [`NixlConnector`]: a [`HandoffConfig`], and `backends`,
-/// `ucx_backend_params`, `ucx_tcp_emulation` and `library_path`.
+/// `num_threads`, `ucx_backend_params`, `ucx_tcp_emulation` and `library_path`.
 #[derive(Clone, Debug, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[cfg_attr(feature = "schemars", schemars(!try_from, deny_unknown_fields))]
@@ -51,6 +53,8 @@ pub struct NixlConfig {
     /// The NIXL backends to start.
     #[cfg_attr(feature = "schemars", schemars(default = "default_backends", length(min = 1)))]
     backends: Vec<String>,
+    /// UCX's threads for posting long reads. By default 4 for a GPU with RDMA, and otherwise 0.
+    num_threads: Option<Threads>,
     /// Parameters for the UCX backend.
     #[cfg_attr(feature = "schemars", schemars(default))]
     ucx_backend_params: BTreeMap<String, String>,
@@ -73,6 +77,7 @@ impl TryFrom<Json> for NixlConfig {
     fn try_from(mut json: Json) -> Result<Self> {
         Ok(Self {
             backends: json.take("backends")?.unwrap_or_else(default_backends),
+            num_threads: json.take("num_threads")?,
             ucx_backend_params: json.take("ucx_backend_params")?.unwrap_or_default(),
             ucx_tcp_emulation: json.take("ucx_tcp_emulation")?.unwrap_or_default(),
             library_path: json.take("library_path")?,

@@ -114,8 +114,12 @@ pub(crate) struct LocalAgent {
     pub(crate) connectivity: Connectivity,
     pub(crate) write_mechanism: WriteMechanism,
     pub(crate) may_emulate_over_tcp: bool,
+    /// See [`UcxSettings::split_size`].
+    pub(crate) split_size: Option<usize>,
     pub(crate) location: MemoryLocation,
     pub(crate) pools: Pools,
+    /// The address and the size of each staging buffer in the GPU's memory.
+    pub(crate) gpu_buffers: Mutex<Vec<(usize, u64)>>,
     /// The destinations of the one-byte reads that test or flush a connection. Their contents are
     /// never used.
     host_scratch: HostBuffer,
@@ -149,6 +153,9 @@ impl LocalAgent {
         // GPUDirect is missing.
         if !connectivity.rdma && !config.ucx_tcp_emulation && ucx.may_emulate_over_tcp() {
             ucx.forbid_emulation();
+        }
+        if location != MemoryLocation::Host {
+            ucx.tune_for_a_gpu(connectivity.rdma);
         }
         // UCX chooses its devices, and registers memory, for the thread's CUDA context.
         let _device = pools.enter_device()?;
@@ -185,6 +192,8 @@ impl LocalAgent {
             agent,
             write_mechanism: WriteMechanism::new(&backends, &ucx, connectivity.rdma),
             may_emulate_over_tcp: ucx.may_emulate_over_tcp(),
+            split_size: ucx.split_size().filter(|_| backends.iter().any(|name| name == UCX)),
+            gpu_buffers: Mutex::default(),
             connectivity,
             location,
             pools: pools.clone(),
@@ -197,11 +206,16 @@ impl LocalAgent {
         Ok((local, description))
     }
 
-    /// Where the destination `address` of a read is. It is either in the pools or in a host buffer,
+    /// Where the destination `address` of a read is. It is in the pools or in a staging buffer,
     /// and CUDA never gives host and GPU memory the same address.
     pub(crate) fn location_of(&self, address: u64) -> MemoryLocation {
         let holds = |(base, bytes): (usize, u64)| address.wrapping_sub(base as u64) < bytes;
-        if self.pools.regions().any(holds) { self.location } else { MemoryLocation::Host }
+        let is_staged = self.gpu_buffers.lock().iter().copied().any(holds);
+        if is_staged || self.pools.regions().any(holds) {
+            self.location
+        } else {
+            MemoryLocation::Host
+        }
     }
 
     /// The address of a scratch byte at `location`.

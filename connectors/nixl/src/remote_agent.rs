@@ -26,6 +26,8 @@ pub(crate) struct PostedRead {
     pub(crate) destination: MemoryLocation,
     /// The post itself succeeded, and the backend later gave the error as the read's status.
     pub(crate) is_backend_status: bool,
+    /// NIXL has split the read over its posting threads.
+    pub(crate) is_split: bool,
 }
 
 /// Why a read failed, and the read itself if it may still be writing.
@@ -110,9 +112,11 @@ impl RemoteAgent {
     fn transfer(
         &self,
         destination: MemoryLocation,
-        spans: impl IntoIterator<Item = ReadSpan>,
+        spans: impl IntoIterator<Item = ReadSpan, IntoIter: ExactSizeIterator>,
     ) -> Result<(), ReadFailure> {
-        let LocalAgent { agent, loaded_agents, pools, .. } = &*self.local;
+        let LocalAgent { agent, loaded_agents, pools, split_size, .. } = &*self.local;
+        let spans = spans.into_iter();
+        let is_split = split_size.is_some_and(|size| spans.len() >= size);
         let _device = pools.enter_device()?;
         let (connection, request) = loaded_agents.on_connection(&self.name, || {
             prepare(agent, &self.name, self.location, destination, spans)
@@ -133,7 +137,13 @@ impl RemoteAgent {
         };
         Err(ReadFailure {
             error,
-            posted: Some(PostedRead { request, connection, destination, is_backend_status }),
+            posted: Some(PostedRead {
+                request,
+                connection,
+                destination,
+                is_backend_status,
+                is_split,
+            }),
         })
     }
 }

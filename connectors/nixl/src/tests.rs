@@ -42,6 +42,10 @@ impl Transport for Misdescribed {
         self.0.fabric()
     }
 
+    fn fabric_to(&self, description: &[u8]) -> Fabric {
+        self.0.fabric_to(description)
+    }
+
     fn description(&self) -> Vec<u8> {
         self.1.clone()
     }
@@ -245,6 +249,16 @@ fn an_agent_can_read_from_itself_to_progress_its_worker() {
         let (_engine, agent) = inspected(extra);
         agent.read_from_itself().unwrap();
     }
+}
+
+#[test]
+fn posting_threads_read_the_right_bytes_and_the_transport_is_counted() {
+    let threads = || json!({"num_threads": 2, "ucx_backend_params": {"split_batch_size": "1"}});
+    let ((mut prefiller, _), (mut decoder, local)) = (inspected(threads()), inspected(threads()));
+    assert_eq!(local.split_size, Some(1));
+    assert_eq!(decoder.decode(prompt(1), &prefiller.prefill(prompt(1))), 39);
+    assert_eq!(decoder.counter("bytes_by_shared_memory"), 39 * MODEL.token_bytes() as u64);
+    decoder.assert_free_blocks_untouched();
 }
 
 /// Host memory that claims to be another kind of device.

@@ -5,9 +5,9 @@ use std::any::Any;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use kvrelay_core::memory::{DeviceKind, HostBuffer};
+use kvrelay_core::memory::{DeviceBuffer, DeviceKind, HostBuffer};
 use kvrelay_core::plan::Fabric;
-use kvrelay_core::{Result, ensure, error};
+use kvrelay_core::{Result, ensure, error, warn_limited};
 use kvrelay_handoff::{Channel, RemoteRank, Transport, TransportContext};
 
 use crate::NixlConfig;
@@ -16,6 +16,7 @@ use crate::connectivity::ReadPath;
 use crate::failed_reads::WriteMechanism;
 use crate::local_agent::{AgentDescription, LocalAgent, MemoryLocation, register};
 use crate::remote_agent::{ReadFailure, RemoteAgent};
+use nixl_sys::RegistrationHandle;
 
 const NO_SHARED_MEMORY: &str = "UCX has neither RDMA nor shared memory to the prefiller";
 const PEER_WITHOUT_RDMA: &str =
@@ -96,6 +97,20 @@ impl NixlTransport {
     }
 }
 
+/// A staging buffer in the GPU's memory. A registration keeps NIXL's agent open, so it must end before
+/// `LocalAgent` does.
+struct GpuBuffer {
+    _registration: RegistrationHandle,
+    address: usize,
+    local: Arc<LocalAgent>,
+}
+
+impl Drop for GpuBuffer {
+    fn drop(&mut self) {
+        self.local.gpu_buffers.lock().retain(|(address, _)| *address != self.address);
+    }
+}
+
 fn explain(reason: &str) -> String {
     format!(
         "{reason}. UCX's emulation of reads over TCP lets a dying decoder abort its prefiller; set \
@@ -109,6 +124,16 @@ impl Transport for NixlTransport {
         Fabric::Descriptors
     }
 
+    fn fabric_to(&self, description: &[u8]) -> Fabric {
+        let Ok(peer) = rmp_serde::from_slice::<AgentDescription>(description) else {
+            return self.fabric();
+        };
+        let LocalAgent { connectivity, location, may_emulate_over_tcp, .. } = &*self.local;
+        let on_gpu = [*location, peer.location].map(|location| location != MemoryLocation::Host);
+        let may_be_tcp = self.ucx_tcp_emulation && *may_emulate_over_tcp;
+        connectivity.fabric_to(peer.connectivity.as_ref(), on_gpu, may_be_tcp)
+    }
+
     fn description(&self) -> Vec<u8> {
         self.description.clone()
     }
@@ -119,6 +144,14 @@ impl Transport for NixlTransport {
         let registration = register(&self.local.agent, MemoryLocation::Host, address, bytes)?;
         // A registration keeps NIXL's agent open, so it must end before `LocalAgent` does.
         Ok(Box::new((registration, self.local.clone())))
+    }
+
+    fn register_device_buffer(&self, buffer: &DeviceBuffer) -> Result<Box<dyn Any + Send + Sync>> {
+        let (local, _device) = (self.local.clone(), self.local.pools.enter_device()?);
+        let (address, bytes) = (buffer.as_ptr() as usize, buffer.size());
+        let registration = register(&local.agent, local.location, address, bytes)?;
+        local.gpu_buffers.lock().push((address, bytes));
+        Ok(Box::new(GpuBuffer { _registration: registration, address, local }))
     }
 
     async fn connect(&self, peer: &RemoteRank) -> Result<Box<dyn Channel>> {
@@ -140,11 +173,16 @@ impl Transport for NixlTransport {
             "the end of one of the peer's regions overflows"
         );
 
-        let path = if self.ucx_tcp_emulation {
-            ReadPath::Nixl
-        } else {
-            self.local.connectivity.path_to(described.connectivity.as_ref())
-        };
+        let mut path = self.local.connectivity.path_to(described.connectivity.as_ref());
+        if self.ucx_tcp_emulation && path != ReadPath::Nixl {
+            if ![self.local.location, described.location].contains(&MemoryLocation::Host) {
+                warn_limited!(
+                    ?peer,
+                    "without RDMA, ucx_tcp_emulation lets UCX read another GPU over TCP, which is slow"
+                );
+            }
+            path = ReadPath::Nixl;
+        }
         match path {
             ReadPath::Nixl => self
                 .open_channel(described, MemoryLocation::Host)

@@ -9,6 +9,10 @@ use crate::NixlConfig;
 const ENGINE_CONFIG: &str = "engine_config";
 /// The UCX setting that allows it to emulate a read with messages that the peer answers.
 const EMULATION: &str = "PROTO_EMULATION_ENABLE";
+/// The backend parameter that gives NIXL a pool of threads, each with endpoints of its own.
+const THREADS: &str = "num_threads";
+/// As in vLLM. Each thread takes doorbell pages of the NIC, which NVSHMEM needs too.
+const THREADS_FOR_RDMA: &str = "4";
 
 pub(crate) struct UcxSettings {
     params: BTreeMap<String, String>,
@@ -34,6 +38,9 @@ impl UcxSettings {
             Self { params: config.ucx_backend_params.clone(), variables: variables.collect() };
         // Without a bound, UCX's registration cache can leak. vLLM sets the same one.
         settings.set_default("RCACHE_MAX_UNRELEASED", "1024");
+        if let Some(threads) = config.num_threads {
+            settings.params.entry(THREADS.to_owned()).or_insert(threads.get().to_string());
+        }
         if loopback_only {
             // By default UCX listens on every network device.
             settings.set_default("NET_DEVICES", "lo");
@@ -54,6 +61,22 @@ impl UcxSettings {
             settings.filter_map(|setting| setting.split_once('=')).find(|(key, _)| *key == name)
         };
         self.variables.get(name).map(String::as_str).or_else(|| Some(configured()?.1))
+    }
+
+    /// Sets the defaults for a cache in a GPU's memory.
+    pub(crate) fn tune_for_a_gpu(&mut self, has_rdma: bool) {
+        // Without NVLink, UCX would refuse to read over CUDA IPC, and TCP is 100 times slower (vllm#52607).
+        self.set_default("CUDA_IPC_ENABLE_GET_ZCOPY", "on");
+        if has_rdma {
+            self.params.entry(THREADS.to_owned()).or_insert(THREADS_FOR_RDMA.to_owned());
+        }
+    }
+
+    /// The number of descriptors from which a read goes to NIXL's posting threads, if it has any.
+    pub(crate) fn split_size(&self) -> Option<usize> {
+        let number = |name: &str| self.params.get(name).map(|text| text.trim().parse().ok());
+        let has_threads = number(THREADS).is_some_and(|threads| threads != Some(0));
+        has_threads.then(|| number("split_batch_size").map_or(1024, |size| size.unwrap_or(0)))
     }
 
     /// Makes a read that UCX would have to emulate fail before anything is sent.
@@ -115,6 +138,22 @@ pub(crate) mod tests {
         };
         assert_eq!(given(true), "NET_DEVICES=lo,RCACHE_MAX_UNRELEASED=1024,TLS=tcp");
         assert_eq!(given(false), "RCACHE_MAX_UNRELEASED=1024,TLS=tcp");
+    }
+
+    #[test]
+    fn a_gpu_reads_over_cuda_ipc_and_with_rdma_has_posting_threads_unless_told_otherwise() {
+        let for_a_gpu = |params, has_rdma| {
+            let mut ucx = settings(params, false, &[]);
+            ucx.tune_for_a_gpu(has_rdma);
+            (ucx.get("CUDA_IPC_ENABLE_GET_ZCOPY") == Some("on"), ucx.split_size())
+        };
+        assert_eq!(
+            [false, true].map(|rdma| for_a_gpu("{}", rdma)),
+            [(true, None), (true, Some(1024))]
+        );
+        let off = r#"{"num_threads": "0", "engine_config": "CUDA_IPC_ENABLE_GET_ZCOPY=auto"}"#;
+        assert_eq!(for_a_gpu(off, true), (false, None));
+        assert_eq!(for_a_gpu(r#"{"split_batch_size": "64"}"#, true), (true, Some(64)));
     }
 
     #[test]

@@ -6,7 +6,6 @@
 pub mod eviction;
 mod metrics;
 mod scheduler;
-mod spares;
 mod worker;
 
 use kvrelay_core::Result;
@@ -143,7 +142,7 @@ impl Connector for OffloadingConnector {
         Ok(Box::new(scheduler::OffloadScheduler::new(self, context)))
     }
 
-    fn worker(&self, _: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
-        Ok(Box::new(worker::OffloadWorker::start(self.chunk)?))
+    fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
+        Ok(Box::new(worker::OffloadWorker::start(context.rank(), self.chunk)?))
     }
 }

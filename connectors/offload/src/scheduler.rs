@@ -1,22 +1,25 @@
 //! The scheduler connector: the shared tier scheduler, with this connector's eviction policy, its
-//! metrics and a check of each machine's memory.
+//! metrics, a check of each machine's memory, and each rank's share of the budget.
 
 use kvrelay_core::connector::{
-    FinishActions, FinishInfo, Intent, Load, Lookup, Outcome, Progress, RequestView, Save,
+    FinishActions, FinishInfo, Intent, Link, Load, Lookup, Outcome, Progress, RequestView, Save,
     SchedulerConnector, SchedulerContext, Task,
 };
 use kvrelay_core::events::Medium;
-use kvrelay_core::geometry::CacheLayout;
+use kvrelay_core::geometry::{CacheLayout, RankLayout};
 use kvrelay_core::memory::Machine;
 use kvrelay_core::tier::TierScheduler;
 use kvrelay_core::{CacheIdentity, Payload, Result, ensure};
 
 use crate::eviction::PolicyOrder;
+use crate::worker::{Message, RankInfo};
 use crate::{OffloadingConnector, metrics};
 
 pub(crate) struct OffloadScheduler {
     tier: TierScheduler,
     budget: u64,
+    chunk: u32,
+    link: Link,
 }
 
 impl OffloadScheduler {
@@ -27,7 +30,18 @@ impl OffloadScheduler {
             .with_budget_key("cpu_bytes_to_use")
             .with_usage_gauge(metrics::export(&context.link(), budget))
             .with_eviction(PolicyOrder::new(policy, budget));
-        Self { tier, budget }
+        Self { tier, budget, chunk, link: context.link() }
+    }
+
+    /// Divides the budget among the ranks, by their bytes of one chunk. Pipeline stages may differ.
+    fn shares(&self, layout: &CacheLayout) -> Vec<u64> {
+        let chunk_bytes = |rank: &RankLayout| -> u128 {
+            let groups = layout.spec().groups();
+            groups.map(|(group, _)| u128::from(rank.bytes(group, &(0..self.chunk)))).sum()
+        };
+        let sizes = Vec::from_iter(layout.ranks().iter().map(chunk_bytes));
+        let total = sizes.iter().sum::<u128>().max(1);
+        sizes.iter().map(|size| (u128::from(self.budget) * size / total) as u64).collect()
     }
 }
 
@@ -36,7 +50,8 @@ impl SchedulerConnector for OffloadScheduler {
     fn attach(&mut self, layout: &CacheLayout, ranks: &[Payload]) -> Result<()> {
         self.tier.attach(layout, ranks)?;
         let budget = self.budget;
-        let machines: Vec<Machine> = ranks.iter().map(Payload::decode).collect::<Result<_>>()?;
+        let ranks: Vec<RankInfo> = ranks.iter().map(Payload::decode).collect::<Result<_>>()?;
+        let machines = Vec::from_iter(ranks.iter().map(|rank| rank.machine.clone()));
         for machine @ Machine { name, memory, .. } in &machines {
             let ranks_there = machines.iter().filter(|other| *other == machine).count() as u64;
             let share = budget * ranks_there / machines.len() as u64;
@@ -45,6 +60,9 @@ impl SchedulerConnector for OffloadScheduler {
                 Config,
                 "cpu_bytes_to_use is {budget}, of which {share} fall on {name}, and that machine has {memory} bytes"
             );
+        }
+        if ranks.iter().any(|rank| rank.pins) {
+            self.link.tell_workers(Payload::encode(&Message::Reserve(self.shares(layout))));
         }
         Ok(())
     }

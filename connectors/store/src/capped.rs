@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use async_trait::async_trait;
 use kvrelay_core::Result;
+use kvrelay_core::memory::Pools;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -58,6 +59,11 @@ pub(crate) trait CappedStore: BlockStore {
 
     /// A number that tells this store from others at the same URL, if each machine has its own.
     fn id_on_this_machine(&self) -> Option<u64>;
+
+    /// If the store is in host memory, starts to pin it for the device of `pools` and returns true.
+    fn pin_for(&self, _pools: &Pools) -> bool {
+        false
+    }
 }
 
 #[derive(Debug, Default)]

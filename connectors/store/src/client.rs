@@ -11,7 +11,9 @@ use kvrelay_core::{Error, ErrorKind, Result, ensure, error, time};
 use parking_lot::Mutex;
 
 use crate::capped::{CappedStore, UseTime};
+use crate::delivery::Answer;
 use crate::format::{Header, MAX_HEADER_BYTES, ParsedHeader};
+use crate::pinned::PinnedBuffers;
 use crate::{BlockStore, Delivery, ObjectName, Read, Write};
 
 /// Longer lists of reads are split, so that a slow but healthy store can meet each call's deadline.
@@ -138,7 +140,8 @@ impl Client {
         &self,
         caller: &impl Caller,
         reads: Vec<Read>,
-        mut receive: impl FnMut(Option<&[u8]>) -> ControlFlow<()> + Send + 'static,
+        pinned: Option<Arc<PinnedBuffers>>,
+        mut receive: impl FnMut(Option<Answer<'_>>) -> ControlFlow<()> + Send + 'static,
     ) -> Result<()> {
         let progress = Arc::new(Mutex::new(Progress {
             unanswered: reads.len(),
@@ -146,12 +149,13 @@ impl Client {
             deadline_from: time::now(),
         }));
         let shared = progress.clone();
-        let delivery = Delivery::new(reads, move |answer| {
+        let delivery = Delivery::for_load(reads, pinned, move |answer| {
+            let bytes = answer.as_ref().map_or(0, |bytes| bytes.len() as u64);
             let flow = receive(answer);
             let mut progress = shared.lock();
             progress.unanswered = if flow.is_break() { 0 } else { progress.unanswered - 1 };
             let before = progress.bytes / BYTES_PER_DEADLINE;
-            progress.bytes += answer.map_or(0, |bytes| bytes.len() as u64);
+            progress.bytes += bytes;
             if progress.bytes / BYTES_PER_DEADLINE > before {
                 progress.deadline_from = time::now();
             }
@@ -338,7 +342,7 @@ mod tests {
             let (timeout, began) = (Duration::from_secs(10), time::now());
             let client = Client::new(Arc::new(Slow), timeout, timeout);
             let reads = vec![Read::new(ObjectName::PROBE, 0..bytes); 4];
-            let result = client.deliver(&(), reads, |_| ControlFlow::Continue(())).await;
+            let result = client.deliver(&(), reads, None, |_| ControlFlow::Continue(())).await;
             let result = result.map_err(|error| error.kind());
             assert_eq!((result, (time::now() - began).as_secs()), (expected, seconds));
         }

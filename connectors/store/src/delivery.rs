@@ -1,6 +1,7 @@
 //! Streams a load's bytes from a store one read at a time, so that the store can reuse its buffer.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Deref};
+use std::sync::Arc;
 use std::{fmt, vec};
 
 use futures_util::StreamExt;
@@ -8,6 +9,7 @@ use futures_util::stream::FuturesOrdered;
 use kvrelay_core::{Result, ensure, error};
 use tokio::sync::mpsc;
 
+use crate::pinned::PinnedBuffers;
 use crate::{BlockStore, Read};
 
 /// Checking or copying up to this many bytes is quicker than handing the work to another thread.
@@ -22,7 +24,29 @@ const LEAST_PARALLEL_GET_BYTES: u64 = 1 << 20;
 /// Lets an object's header share a request with the start of its body.
 const ROOM_FOR_HEADER: u64 = 64 << 10;
 
-type Receive = dyn FnMut(Option<&[u8]>) -> ControlFlow<()> + Send;
+type Receive = dyn FnMut(Option<Answer<'_>>) -> ControlFlow<()> + Send;
+
+/// Bytes that stay as they are for as long as a copy needs them.
+pub(crate) type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// The bytes that a store has for one read.
+pub(crate) enum Answer<'a> {
+    /// They are gone when the receiver returns.
+    Borrowed(&'a [u8]),
+    /// A GPU can copy them from where they are.
+    Shared(SharedBytes),
+}
+
+impl Deref for Answer<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Borrowed(bytes) => bytes,
+            Self::Shared(bytes) => (**bytes).as_ref(),
+        }
+    }
+}
 
 /// The reads of one load, which a store answers in order in [`BlockStore::deliver`]. Each answer is
 /// checked and copied into the engine's cache.
@@ -31,6 +55,8 @@ type Receive = dyn FnMut(Option<&[u8]>) -> ControlFlow<()> + Send;
 pub struct Delivery {
     reads: vec::IntoIter<Read>,
     receive: Box<Receive>,
+    /// Present if the cache is on an accelerator, for which answers should be [`Answer::Shared`].
+    pub(crate) pinned: Option<Arc<PinnedBuffers>>,
 }
 
 impl Delivery {
@@ -38,9 +64,17 @@ impl Delivery {
     /// `Break`.
     pub fn new(
         reads: Vec<Read>,
-        receive: impl FnMut(Option<&[u8]>) -> ControlFlow<()> + Send + 'static,
+        mut receive: impl FnMut(Option<&[u8]>) -> ControlFlow<()> + Send + 'static,
     ) -> Self {
-        Self { reads: reads.into_iter(), receive: Box::new(receive) }
+        Self::for_load(reads, None, move |answer| receive(answer.as_deref()))
+    }
+
+    pub(crate) fn for_load(
+        reads: Vec<Read>,
+        pinned: Option<Arc<PinnedBuffers>>,
+        receive: impl FnMut(Option<Answer<'_>>) -> ControlFlow<()> + Send + 'static,
+    ) -> Self {
+        Self { reads: reads.into_iter(), receive: Box::new(receive), pinned }
     }
 
     /// The reads that are still to be answered. There are none once the receiver has asked to stop.
@@ -53,7 +87,12 @@ impl Delivery {
     /// It keeps the thread busy while it checks and copies the bytes, so call it off the runtime's
     /// threads.
     pub fn answer(&mut self, bytes: Option<&[u8]>) {
-        if self.reads.next().is_some() && (self.receive)(bytes).is_break() {
+        self.give(bytes.map(Answer::Borrowed));
+    }
+
+    /// Like [`answer`](Self::answer), for either kind of bytes.
+    pub(crate) fn give(&mut self, answer: Option<Answer<'_>>) {
+        if self.reads.next().is_some() && (self.receive)(answer).is_break() {
             self.reads = vec::IntoIter::default();
         }
     }

@@ -22,6 +22,7 @@ mod format;
 mod maintenance;
 mod messages;
 mod name;
+mod pinned;
 mod scheduler;
 mod server;
 mod shm;

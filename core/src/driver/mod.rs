@@ -28,6 +28,7 @@ pub use crate::events::queue::EventQueue;
 pub use crate::job::state::{JobEnd, JobOrder, StopSwitch};
 use crate::job::{LoadJob, Piece, SaveJob};
 pub use crate::log_limit::LogMeter;
+use crate::memory::RankMemory;
 pub use crate::memory::executor::host_copy_threads;
 pub use crate::whole_blocks::{for_any_decoder, for_prefix_cache};
 use crate::{BlockId, Coverage, Group, GroupId, Payload, RequestId, Result, SourceId};
@@ -35,6 +36,11 @@ use crate::{BlockId, Coverage, Group, GroupId, Payload, RequestId, Result, Sourc
 /// Sets [`SchedulerContext::failed_loads_end_requests`].
 pub fn set_failed_loads_end_requests(context: &mut SchedulerContext, value: bool) {
     context.fails_requests = value;
+}
+
+/// The [`Device::fast_paths_off`](crate::memory::Device::fast_paths_off) of the memory's device.
+pub fn fast_paths_off(memory: &RankMemory) -> u32 {
+    memory.device().fast_paths_off()
 }
 
 /// The argument of a connector's `computed`.

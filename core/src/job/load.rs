@@ -1,11 +1,12 @@
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, Range};
+use std::sync::Arc;
 
 use super::pending::CheckedCopy;
 use super::row_plans::RowPlans;
 use super::{InFlight, Job, JobOrder, PendingCopy};
-use crate::memory::{End, WriteArea};
+use crate::memory::{DeviceBuffer, End, PooledBuffer, WriteArea};
 use crate::plan::{Blocks, Moves, Packing, RemoteBlocks, Route, Row, RowSet, Rows, RunList};
 use crate::{GroupId, Result, ensure};
 
@@ -50,7 +51,28 @@ impl LoadJob {
         buffer: B,
         stored: Range<u32>,
     ) -> Result<PendingCopy<B>> {
-        self.submit(buffer, |bytes| self.check_packed(packing, tokens, bytes, stored))
+        self.submit(buffer, |bytes| {
+            self.check_packed(packing, tokens, |it| End::source(bytes, it), stored)
+        })
+    }
+
+    /// Like [`submit_write`](Self::submit_write), from a buffer of a tier's pool.
+    pub fn submit_write_pooled(
+        &self,
+        packing: &Packing,
+        tokens: Range<u32>,
+        buffer: Arc<PooledBuffer>,
+        stored: Range<u32>,
+    ) -> Result<PendingCopy<Arc<PooledBuffer>>> {
+        let copy = self.check_packed(
+            packing,
+            tokens,
+            |blocks| End::Pooled { blocks, buffer: &buffer },
+            stored,
+        )?;
+        // SAFETY: the copy is this job's, and reads memory that `buffer` owns. A save can write that
+        // memory only if it has the buffer to itself.
+        Ok(unsafe { copy.submit(&self.job.state, Box::new(buffer)) })
     }
 
     /// Starts to copy `tokens` of `group` into the cache from `rows` of `buffer`, which hold the
@@ -74,7 +96,28 @@ impl LoadJob {
         tokens: Range<u32>,
         buffer: B,
     ) -> Result<PendingCopy<B>> {
-        self.submit(buffer, |bytes| self.check_staged(route, tokens, bytes))
+        self.submit(buffer, |bytes| {
+            self.check_staged(route, tokens, bytes.as_ptr() as usize, bytes.len())
+        })
+    }
+
+    /// Like [`submit_write_staged`](Self::submit_write_staged), from a buffer on the pools' device. The
+    /// copy fails unless the device [can stage](crate::memory::Pools::can_stage_on_device).
+    ///
+    /// # Safety
+    /// The buffer is memory of the pools' device, and nothing writes to it until the copy has ended.
+    pub unsafe fn submit_write_staged_on_device<
+        B: Deref<Target = DeviceBuffer> + Send + 'static,
+    >(
+        &self,
+        route: &Route,
+        tokens: Range<u32>,
+        buffer: B,
+    ) -> Result<PendingCopy<B>> {
+        let copy =
+            self.check_staged(route, tokens, buffer.as_ptr() as usize, buffer.size() as usize)?;
+        // SAFETY: the copy is this job's, and reads memory that `buffer` owns and our caller vouches for.
+        Ok(unsafe { copy.within_device().submit(&self.job.state, Box::new(buffer)) })
     }
 
     /// Like [`submit_write`](Self::submit_write), but blocks until the copy is done.
@@ -85,7 +128,9 @@ impl LoadJob {
         buffer: &[u8],
         stored: Range<u32>,
     ) -> Result<()> {
-        self.run(buffer, |bytes| self.check_packed(packing, tokens, bytes, stored))
+        self.run(buffer, |bytes| {
+            self.check_packed(packing, tokens, |it| End::source(bytes, it), stored)
+        })
     }
 
     /// Like [`submit_write_rows`](Self::submit_write_rows), but blocks until the copy is done.
@@ -103,7 +148,9 @@ impl LoadJob {
 
     /// Like [`submit_write_staged`](Self::submit_write_staged), but blocks until the copy is done.
     pub fn write_staged(&mut self, route: &Route, tokens: Range<u32>, buffer: &[u8]) -> Result<()> {
-        self.run(buffer, |bytes| self.check_staged(route, tokens, bytes))
+        self.run(buffer, |bytes| {
+            self.check_staged(route, tokens, bytes.as_ptr() as usize, bytes.len())
+        })
     }
 
     /// Gives out the addresses at which a transport is to write `tokens` from a peer's `remote`
@@ -152,16 +199,16 @@ impl LoadJob {
         unsafe { check(buffer)?.run(&self.job.state) }
     }
 
-    fn check_packed(
+    fn check_packed<'a>(
         &self,
         packing: &Packing,
         tokens: Range<u32>,
-        buffer: &[u8],
+        buffer: impl FnOnce(Blocks<'a>) -> End<'a>,
         stored: Range<u32>,
     ) -> Result<CheckedCopy> {
         check_stored(&tokens, &stored)?;
         let cache = self.job.blocks(&packing.layout, packing.group, &tokens)?;
-        let source = End::source(buffer, packing.blocks(&stored));
+        let source = buffer(packing.blocks(&stored));
         self.bind(&packing.unpack, source, cache, (packing.group, None), tokens)
     }
 
@@ -186,10 +233,11 @@ impl LoadJob {
         &self,
         route: &Route,
         tokens: Range<u32>,
-        buffer: &[u8],
+        address: usize,
+        len: usize,
     ) -> Result<CheckedCopy> {
         let cache = self.job.blocks(&route.layout, route.group, &tokens)?;
-        let source = End::source(buffer, route.staged_blocks(&tokens));
+        let source = End::Buffer { blocks: route.staged_blocks(&tokens), address, len };
         self.bind(&route.unpack, source, cache, (route.group, Some(route.rows.clone())), tokens)
     }
 

@@ -9,7 +9,7 @@
 //! interleave within a block. The rank's *copy executor* runs the copies of all connectors on its
 //! own threads, loads before saves. A `submit_` method gives it a copy and its buffer, and returns
 //! a [`PendingCopy`] at once. Submit all of a job's chunks before awaiting the first, so that the
-//! executor can batch them.
+//! executor can batch them. For a GPU, also submit them [together](Job::submit_together).
 //!
 //! # Example
 //!

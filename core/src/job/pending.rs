@@ -99,6 +99,12 @@ impl CheckedCopy {
         self
     }
 
+    /// Says that a load's source is the device's own memory.
+    pub(super) fn within_device(mut self) -> Self {
+        self.task.kind = CopyKind::LoadWithin;
+        self
+    }
+
     pub(super) fn zero(job: &Arc<JobState>, copies: Vec<StridedCopy>) -> Self {
         Self { task: task(job, CopyKind::Zero, copies, None), effect: Effect::Zeroed }
     }
@@ -143,7 +149,7 @@ fn task(
     copies: Vec<StridedCopy>,
     area: Option<WriteArea>,
 ) -> CopyTask {
-    CopyTask { kind, job: Arc::as_ptr(job).addr(), copies, area, serves_peer: false }
+    CopyTask { kind, job: job.id(), copies, area, serves_peer: false }
 }
 
 /// The executor's side of a [`PendingCopy`].

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use super::pending::CheckedCopy;
 use super::row_plans::RowPlans;
 use super::{Job, JobOrder, PendingCopy};
-use crate::memory::{End, StridedCopy};
+use crate::memory::{End, PooledBuffer, StridedCopy};
 use crate::plan::{Blocks, Packing, Row, Rows};
 use crate::{GroupId, RegionId, Result, ensure};
 
@@ -48,7 +48,20 @@ impl SaveJob {
         tokens: Range<u32>,
         buffer: B,
     ) -> Result<PendingCopy<B>> {
-        self.submit(buffer, |bytes| self.check_packed(packing, tokens, bytes))
+        self.submit(buffer, |bytes| self.check_packed(packing, tokens, |it| End::target(bytes, it)))
+    }
+
+    /// Like [`submit_read`](Self::submit_read), into a buffer of a tier's pool.
+    pub fn submit_read_pooled(
+        &self,
+        packing: &Packing,
+        tokens: Range<u32>,
+        buffer: PooledBuffer,
+    ) -> Result<PendingCopy<PooledBuffer>> {
+        let copy =
+            self.check_packed(packing, tokens, |blocks| End::Pooled { blocks, buffer: &buffer })?;
+        // SAFETY: the copy is this job's, and writes memory that only `buffer` owns.
+        Ok(unsafe { copy.submit(&self.job.state, Box::new(buffer)) })
     }
 
     /// Starts to copy `tokens` of `group` into `rows` of `buffer`.
@@ -77,7 +90,7 @@ impl SaveJob {
 
     /// Like [`submit_read`](Self::submit_read), but blocks until the copy is done.
     pub fn read(&self, packing: &Packing, tokens: Range<u32>, buffer: &mut [u8]) -> Result<()> {
-        self.run(buffer, |bytes| self.check_packed(packing, tokens, bytes))
+        self.run(buffer, |bytes| self.check_packed(packing, tokens, |it| End::target(bytes, it)))
     }
 
     /// Like [`submit_read_rows`](Self::submit_read_rows), but blocks until the copy is done.
@@ -128,14 +141,14 @@ impl SaveJob {
         unsafe { copy.run(&self.job.state) }
     }
 
-    fn check_packed(
+    fn check_packed<'a>(
         &self,
         packing: &Packing,
         tokens: Range<u32>,
-        buffer: &mut [u8],
+        buffer: impl FnOnce(Blocks<'a>) -> End<'a>,
     ) -> Result<CheckedCopy> {
         let cache = End::Cache(self.job.blocks(&packing.layout, packing.group, &tokens)?);
-        let target = End::target(buffer, packing.blocks(&tokens));
+        let target = buffer(packing.blocks(&tokens));
         let copies = self.job.memory().copies(&packing.pack, &tokens, cache, target)?;
         Ok(CheckedCopy::save(&self.job.state, copies))
     }

@@ -82,6 +82,11 @@ pub(super) struct JobState {
 }
 
 impl JobState {
+    /// Tells this job from all others that are alive.
+    pub(super) fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
     pub(super) fn fail(&self, error: Error) {
         self.progress.lock().end.error.get_or_insert(error);
     }
@@ -134,6 +139,10 @@ pub struct Job {
 }
 
 impl Job {
+    /// About how many bytes to [submit together](Self::submit_together). An accelerator's fixed cost for
+    /// a batch is then a small part of its time, and it works on one batch while the next is planned.
+    pub const BATCH_BYTES: u64 = 64 << 20;
+
     /// Checks the order against the memory. If it does not fit, reports the job as failed and
     /// returns `None`.
     pub(super) fn new(order: JobOrder, must_write: bool) -> Option<Self> {
@@ -220,6 +229,14 @@ impl Job {
     /// [`Outcome`](crate::connector::Outcome::notes) of this job's task, even if the job fails.
     pub fn note(&self, note: Payload) {
         self.state.progress.lock().end.notes.push(note);
+    }
+
+    /// Runs `submit`, and has an accelerator make the copies that this job submits meanwhile as one
+    /// batch. Otherwise each copy starts at once, and can cost a call and a wait of its own.
+    ///
+    /// The copies may start only when `submit` returns, so it must not wait for them.
+    pub fn submit_together<T>(&self, submit: impl FnOnce() -> T) -> T {
+        self.memory().executor().together(self.state.id(), submit)
     }
 
     /// Records the result. Dropping the [`JobState`] sends the report, after the last copy.

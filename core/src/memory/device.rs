@@ -2,10 +2,11 @@
 
 use std::any::Any;
 use std::fmt::Debug;
+use std::ops::Range;
 
 use super::{DeviceBuffer, HostBuffer};
 use crate::plan::{Loop, Nest};
-use crate::{RegionId, Result};
+use crate::{RegionId, Result, error};
 
 /// What kind of memory a device has, for transports that register it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,6 +94,21 @@ impl StridedCopy {
     pub fn loops(&self) -> &[Loop] {
         &self.nest.loops
     }
+
+    /// The iterations `turns` of the loop at `level`. Without a level, those bytes of every run.
+    pub(crate) fn slice(&self, level: Option<usize>, turns: Range<u64>) -> Self {
+        let (mut slice, count) = (self.clone(), turns.end - turns.start);
+        let (src_stride, dst_stride) =
+            level.map_or((1, 1), |at| (self.loops()[at].src_stride, self.loops()[at].dst_stride));
+        slice.src += (turns.start * src_stride) as usize;
+        slice.dst += (turns.start * dst_stride) as usize;
+        match level {
+            None => slice.nest.run = count,
+            Some(at) if count > 1 => slice.nest.loops[at].count = count,
+            Some(at) => drop(slice.nest.loops.remove(at)),
+        }
+        slice
+    }
 }
 
 /// An accelerator's memory, or the host's.
@@ -103,13 +119,14 @@ impl StridedCopy {
 ///
 /// # Safety
 /// [`kind`](Self::kind) is true of its memory, and each buffer has the size that was asked for.
-/// `copy` and `zero` touch nothing but their runs, and nothing at all once they have returned.
+/// `copy`, `copy_within` and `zero` touch nothing but their runs, and nothing at all once they have
+/// returned.
 pub unsafe trait Device: Debug + Send + Sync {
     /// What kind of memory the device has.
     fn kind(&self) -> DeviceKind;
 
-    /// Allocates memory for the conformance kit and for benchmarks; an engine brings its own. Host
-    /// memory is zeroed, and other memory has any contents.
+    /// Allocates memory for staging, the conformance kit and benchmarks; an engine brings its own
+    /// cache. Host memory is zeroed, and other memory has any contents.
     fn allocate(&self, bytes: u64) -> Result<DeviceBuffer>;
 
     /// Performs the copies, in any order. The host's end need not be pinned.
@@ -131,6 +148,36 @@ pub unsafe trait Device: Debug + Send + Sync {
         None
     }
 
+    /// Pins (page-locks) `bytes` of the caller's own host memory at `address`, until the returned value
+    /// is dropped. It is `None` if the device cannot.
+    ///
+    /// # Safety
+    /// The memory stays mapped while the value lives, and no copy is using it when the value is dropped.
+    unsafe fn pin(&self, _address: usize, _bytes: u64) -> Option<Box<dyn Any + Send + Sync>> {
+        None
+    }
+
+    /// Whether [`copy_within`](Self::copy_within) works. A handoff then reshapes on the device, and
+    /// not on the host.
+    fn can_copy_within(&self) -> bool {
+        false
+    }
+
+    /// Performs the copies, in any order. Both their ends are this device's memory.
+    ///
+    /// # Safety
+    /// Every run is valid memory of this device, no destination is in use, and no source is being
+    /// written.
+    unsafe fn copy_within(&self, _copies: &[StridedCopy]) -> Result<()> {
+        Err(error!(Misuse, "the device cannot copy within its own memory"))
+    }
+
+    /// How many of the device's fast paths its checks at start-up have turned off. The driver exports
+    /// this as a metric.
+    fn fast_paths_off(&self) -> u32 {
+        0
+    }
+
     /// Refuses a region that an engine registers, if the device can tell that the memory is not
     /// its own.
     fn check_region(&self, _address: usize, _bytes: u64) -> Result<()> {
@@ -141,4 +188,17 @@ pub unsafe trait Device: Debug + Send + Sync {
     fn enter(&self) -> Result<Box<dyn Any>> {
         Ok(Box::new(()))
     }
+}
+
+/// The source and the destination of each byte, sorted.
+#[cfg(test)]
+pub(super) fn byte_moves(copies: &[StridedCopy]) -> Vec<(u64, u64)> {
+    let mut moves = Vec::new();
+    for StridedCopy { src, dst, nest, .. } in copies {
+        nest.for_each_run(*src as u64, *dst as u64, &mut |src, dst| {
+            moves.extend((0..nest.run).map(|byte| (src + byte, dst + byte)));
+        });
+    }
+    moves.sort_unstable();
+    moves
 }

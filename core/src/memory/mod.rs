@@ -9,6 +9,8 @@ mod device;
 pub(crate) mod executor;
 mod host;
 mod machine;
+mod pinning;
+mod pool;
 mod rank;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -19,5 +21,7 @@ pub use device::{Device, DeviceKind, Direction, StridedCopy};
 pub(crate) use executor::{Completion, CopyKind, CopyTask, Executor, WriteArea};
 pub use host::Host;
 pub use machine::Machine;
+pub use pinning::Pinning;
+pub use pool::{BufferPool, PooledBuffer};
 pub(crate) use rank::End;
 pub use rank::{Pools, RankMemory};

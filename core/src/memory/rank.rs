@@ -4,10 +4,16 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{CopyBuffer, Device, DeviceBuffer, DeviceKind, Executor, HostBuffer, StridedCopy};
+use super::{
+    BufferPool, CopyBuffer, Device, DeviceBuffer, DeviceKind, Direction, Executor, HostBuffer,
+    Pinning, PooledBuffer, StridedCopy,
+};
 use crate::geometry::RankLayout;
 use crate::plan::{Blocks, Moves};
-use crate::{GroupId, RegionId, Result, ensure, error};
+use crate::{GroupId, RegionId, Result, ensure};
+
+/// Other calls to CUDA can wait while a piece is being pinned, and a copy that spans two pieces is slow.
+const PINNED_PIECE_BYTES: u64 = 256 << 20;
 
 /// One rank's cache memory, as the engine registers it.
 #[derive(Clone, Debug)]
@@ -29,6 +35,7 @@ struct Registered {
 pub(crate) enum End<'a> {
     Cache(Blocks<'a>),
     Buffer { blocks: Blocks<'a>, address: usize, len: usize },
+    Pooled { blocks: Blocks<'a>, buffer: &'a PooledBuffer },
 }
 
 impl<'a> End<'a> {
@@ -118,7 +125,7 @@ impl RankMemory {
         &self.0.executor
     }
 
-    fn device(&self) -> &dyn Device {
+    pub(crate) fn device(&self) -> &dyn Device {
         &*self.0.device
     }
 
@@ -147,18 +154,22 @@ impl RankMemory {
         dst: End<'_>,
     ) -> Result<Vec<StridedCopy>> {
         let blocks = |end| match end {
-            End::Cache(blocks) | End::Buffer { blocks, .. } => blocks,
+            End::Cache(blocks) | End::Buffer { blocks, .. } | End::Pooled { blocks, .. } => blocks,
         };
-        let address = |end, region, offset: u64, span: u64| match end {
-            End::Cache(_) => self.address(region, offset, span),
-            End::Buffer { address, len, .. } if offset + span <= len as u64 => {
-                Ok(address + offset as usize)
-            }
-            End::Buffer { len, .. } => Err(error!(
+        let address = |end, region, offset: u64, span: u64| {
+            let (address, len) = match end {
+                End::Cache(_) => return self.address(region, offset, span),
+                End::Buffer { address, len, .. } => (address, len),
+                // The offsets are turned into addresses below.
+                End::Pooled { buffer, .. } => (0, buffer.len()),
+            };
+            let needed = offset + span;
+            ensure!(
+                needed <= len as u64,
                 Misuse,
-                "the buffer has {len} bytes, and the copy needs {}",
-                offset + span
-            )),
+                "the buffer has {len} bytes, and the copy needs {needed}"
+            );
+            Ok(address + offset as usize)
         };
         let mut copies = Vec::new();
         let mut outcome = Ok(());
@@ -176,7 +187,11 @@ impl RankMemory {
                 (Err(error), _) | (_, Err(error)) => outcome = Err(error),
             }
         });
-        outcome.map(|()| copies)
+        outcome.map(|()| match (src, dst) {
+            (End::Pooled { buffer, .. }, _) => buffer.locate(Direction::ToCache, copies),
+            (_, End::Pooled { buffer, .. }) => buffer.locate(Direction::FromCache, copies),
+            _ => copies,
+        })
     }
 }
 
@@ -199,19 +214,49 @@ impl Pools {
 
     /// Host memory with any contents for a job to copy to or from, pinned if the device offers that.
     pub fn copy_buffer(&self, bytes: u64) -> Result<CopyBuffer> {
-        // A rank may have none of an entry's tokens, and a device cannot pin 0 bytes.
-        let pinned = if bytes == 0 { None } else { self.0.device().pinned_buffer(bytes) };
+        let pinned = self.pinned_buffer(bytes);
         pinned.map_or_else(|| CopyBuffer::pageable(bytes), |buffer| Ok(CopyBuffer::pinned(buffer)))
+    }
+
+    /// Pinned host memory with any contents, or `None` if the device has none or no more.
+    pub fn pinned_buffer(&self, bytes: u64) -> Option<HostBuffer> {
+        // A rank may have none of an entry's tokens, and a device cannot pin 0 bytes.
+        if bytes == 0 { None } else { self.0.device().pinned_buffer(bytes) }
     }
 
     /// Like [`copy_buffer`](Self::copy_buffer), for a long-lived buffer that a network writes to
     /// by its address.
     pub fn staging_buffer(&self, bytes: u64) -> Result<HostBuffer> {
-        self.0.device().pinned_buffer(bytes).map_or_else(|| HostBuffer::new(bytes), Ok)
+        self.pinned_buffer(bytes).map_or_else(|| HostBuffer::new(bytes), Ok)
+    }
+
+    /// An empty pool for the buffers of a host tier.
+    pub fn buffer_pool(&self) -> BufferPool {
+        BufferPool::new(self.0.0.device.clone())
+    }
+
+    /// Starts to pin (page-lock) `bytes` of host memory at `address`, which the connector has mapped
+    /// itself. A GPU then copies it without a bounce buffer. Jobs may use the memory meanwhile, and also
+    /// if the device cannot pin it.
+    ///
+    /// # Safety
+    /// The memory stays mapped while the returned value lives, and no job is copying it when that value
+    /// is dropped.
+    pub unsafe fn pin(&self, address: usize, bytes: u64) -> Pinning {
+        let device = self.0.0.device.clone();
+        Pinning::start((0..bytes).step_by(PINNED_PIECE_BYTES as usize).map_while(move |start| {
+            // SAFETY: the piece lies in our caller's memory, and is unpinned with the returned value.
+            unsafe { device.pin(address + start as usize, PINNED_PIECE_BYTES.min(bytes - start)) }
+        }))
+    }
+
+    /// Whether a load can reshape from a [`device_buffer`](Self::device_buffer) into the cache.
+    pub fn can_stage_on_device(&self) -> bool {
+        self.0.device().can_copy_within()
     }
 
     /// New memory on the pools' device, with any contents. A transport can use it to test a path
-    /// without touching the cache.
+    /// without touching the cache, or to stage a read.
     pub fn device_buffer(&self, bytes: u64) -> Result<DeviceBuffer> {
         self.0.device().allocate(bytes)
     }

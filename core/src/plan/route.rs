@@ -14,15 +14,21 @@ use crate::{GroupId, RankId, RemoteBlockId, Result, ensure, error};
 /// A larger page is never staged.
 const MAX_PAGE_BYTES: u64 = 1 << 30;
 
-/// Whether a transport streams its bytes, as TCP does, or posts a descriptor for each contiguous
+/// How a transport moves its bytes: in a stream, as TCP does, or by a descriptor for each contiguous
 /// run, as RDMA does. The planner prices a run by this, and a stream writes only to host memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fabric {
     /// Runs are gathered into one stream, as over TCP.
     Stream,
-    /// Each run is a descriptor of its own, as with RDMA.
+    /// Each run is a descriptor of its own, on a link that is none of those below or is not known.
     Descriptors,
+    /// Descriptors that an RDMA device reads.
+    Rdma,
+    /// Descriptors in the host memory of another process on this machine.
+    SharedMemory,
+    /// Descriptors in another GPU's memory, each of which is a call to CUDA.
+    CudaIpc,
 }
 
 impl Fabric {
@@ -30,7 +36,9 @@ impl Fabric {
     fn effort(self, bytes: u64, runs: u64) -> u64 {
         let per_run = match self {
             Self::Stream => 256,
-            Self::Descriptors => 16 << 10,
+            Self::Descriptors | Self::Rdma | Self::SharedMemory => 16 << 10,
+            // vLLM's users have measured about 20 times the cost of RDMA (vllm#55434).
+            Self::CudaIpc => 320 << 10,
         };
         runs.saturating_mul(per_run).saturating_add(bytes)
     }

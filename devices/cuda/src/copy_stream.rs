@@ -79,6 +79,19 @@ impl CopyStream {
         self.finish(queued)
     }
 
+    /// # Safety
+    /// As for [`Device::copy_within`], and every run is shorter than 4 GiB.
+    pub(crate) unsafe fn copy_within(
+        &mut self,
+        copies: &[StridedCopy],
+        kernel: &Kernel,
+    ) -> Result<()> {
+        // The kernel takes any addresses. As in a load, neighbouring threads read neighbouring bytes.
+        // SAFETY: our caller vouches for the runs.
+        let queued = unsafe { self.tiles.launch(kernel, &self.stream, Direction::ToCache, copies) };
+        self.finish(queued)
+    }
+
     /// Copies zeros. A memset would take a call for each run.
     ///
     /// # Safety

@@ -20,6 +20,8 @@ use crate::trial::{TRIAL_BYTES, Trial};
 
 const BATCHES: &str = "KVRELAY_CUDA_BATCHES";
 const KERNEL: &str = "KVRELAY_CUDA_KERNEL";
+/// The copy executor makes two calls at once in each direction.
+const STREAMS: usize = 4;
 const MAX_WAIT_FOR_A_STREAM: Duration = Duration::from_secs(10);
 
 /// One GPU, through its primary context, which PyTorch and CUDA's runtime also use.
@@ -150,6 +152,13 @@ impl Cuda {
         }
     }
 
+    /// The kernel, if its check has found it right. Within the GPU nothing else reshapes, so its speed
+    /// does not matter there.
+    fn right_kernel(&self) -> Option<&Kernel> {
+        let checked = self.checked_kernel().filter(|(it, _)| matches!(it, Verdict::Right { .. }));
+        checked.and_then(|(_, kernel)| kernel.as_ref())
+    }
+
     fn paths_without_kernel(&self, direction: Direction) -> Paths<'static> {
         let batches = self.checked_batches().is_some_and(|it| self.batches.allows(it, direction));
         Paths { batches, ..Paths::default() }
@@ -192,6 +201,14 @@ impl Cuda {
             Trial { stream, gpu, host }.verdict(fast, replaced)
         });
         verdict.unwrap_or_else(Verdict::Failed)
+    }
+
+    fn make_streams(&self) {
+        let Shared { context, pinned, idle_streams, .. } = &*self.shared;
+        let missing = STREAMS.saturating_sub(idle_streams.lock().len());
+        let made =
+            Vec::from_iter((0..missing).map_while(|_| CopyStream::new(context, pinned).ok()));
+        idle_streams.lock().extend(made);
     }
 
     fn with_stream<T>(&self, work: impl FnOnce(&mut CopyStream) -> Result<T>) -> Result<T> {
@@ -249,6 +266,28 @@ unsafe impl Device for Cuda {
         self.shared.pinned.take_if_possible(bytes)
     }
 
+    unsafe fn pin(&self, address: usize, bytes: u64) -> Option<Box<dyn Any + Send + Sync>> {
+        // SAFETY: our caller's promise is the one that it needs.
+        unsafe { self.shared.pinned.pin(address, bytes as usize) }
+    }
+
+    fn can_copy_within(&self) -> bool {
+        self.right_kernel().is_some()
+    }
+
+    unsafe fn copy_within(&self, copies: &[StridedCopy]) -> Result<()> {
+        let kernel = self.right_kernel().ok_or_else(|| error!(Misuse, "the copy kernel is off"))?;
+        let fits = copies.iter().all(|copy| u32::try_from(copy.run_bytes()).is_ok());
+        ensure!(fits, Misuse, "a run within the GPU has 4 GiB or more");
+        // SAFETY: our caller's promise and that check are what it needs.
+        self.with_stream(|stream| unsafe { stream.copy_within(copies, kernel) })
+    }
+
+    fn fast_paths_off(&self) -> u32 {
+        self.fast_paths().iter().filter(|path| !(path.on_for_loads && path.on_for_saves)).count()
+            as u32
+    }
+
     fn check_region(&self, address: usize, bytes: u64) -> Result<()> {
         let (context, ordinal) = (&self.shared.context, self.shared.context.ordinal);
         for address in [address, address.saturating_add(bytes.saturating_sub(1) as usize)] {
@@ -260,8 +299,9 @@ unsafe impl Device for Cuda {
                 owner.map_or("no GPU".to_owned(), |other| format!("GPU {other}"))
             );
         }
-        // An engine registers its pools at start-up, so no request waits for the checks.
+        // An engine registers its pools at start-up, so no request waits for the checks or a stream.
         self.fast_paths();
+        self.make_streams();
         Ok(())
     }
 

@@ -21,6 +21,7 @@ mod driver;
 mod fast_path;
 mod kernel;
 mod lower;
+mod numa;
 mod pinned;
 mod self_check;
 mod trial;

@@ -3,20 +3,23 @@
 
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use kvrelay_core::memory::HostBuffer;
-use kvrelay_core::{Result, error};
+use kvrelay_core::{Error, Result, error};
 use parking_lot::Mutex;
 
-use crate::driver::{Context, Pinned};
+use crate::driver::{Context, Pinned, Registration};
+use crate::numa;
 
-/// A slab's size is a multiple of the buffer size that it is made for. It is at most this, unless
-/// one buffer is larger.
+/// A slab's size is a multiple of the buffer size that it is made for, and at most this.
 const SLAB_BYTES: usize = 64 << 20;
+/// A larger buffer, such as a part of a tier's reservation, gets a slab of exactly its size.
+const MAX_SHARING_BYTES: usize = 8 << 20;
 const ALIGNMENT: usize = 256;
 
 pub(crate) struct Arena {
@@ -31,6 +34,8 @@ struct State {
     slabs: BTreeMap<usize, Pinned>,
     /// The start and the end of each free range. None spans two slabs.
     free: BTreeMap<usize, usize>,
+    /// The start and the end of each range that is pinned: the slabs, and memory that connectors have mapped.
+    pinned: BTreeMap<usize, usize>,
 }
 
 impl State {
@@ -63,7 +68,11 @@ impl State {
         let empty = self.slabs.extract_if(.., |start, slab| {
             free.get(start) == Some(&(start + slab.bytes)) && free.remove(start).is_some()
         });
-        empty.map(|(_, slab)| slab).collect()
+        let empty = Vec::from_iter(empty.map(|(_, slab)| slab));
+        for slab in &empty {
+            self.pinned.remove(&slab.address);
+        }
+        empty
     }
 }
 
@@ -73,6 +82,19 @@ struct Loan(Arc<Arena>, Range<usize>);
 impl Drop for Loan {
     fn drop(&mut self) {
         self.0.state.lock().give_back(self.1.clone());
+    }
+}
+
+/// Keeps a connector's own memory pinned, and known to the arena as such.
+struct Foreign {
+    arena: Arc<Arena>,
+    address: usize,
+    _registration: Registration,
+}
+
+impl Drop for Foreign {
+    fn drop(&mut self) {
+        self.arena.state.lock().pinned.remove(&self.address);
     }
 }
 
@@ -95,19 +117,34 @@ impl Arena {
     }
 
     pub(crate) fn take_if_possible(self: &Arc<Self>, bytes: u64) -> Option<HostBuffer> {
-        let warn = |error: &_| {
-            if !self.warned.swap(true, Ordering::Relaxed) {
-                kvrelay_core::warn_limited!(%error, "pinned memory has run out, so some copies will be slower");
-            }
-        };
-        self.take(bytes).inspect_err(warn).ok()
+        self.take(bytes).inspect_err(|error| self.warn_once(error)).ok()
     }
 
-    /// Whether the `bytes` at `address` lie in one slab.
+    /// # Safety
+    /// As for [`Registration::new`].
+    pub(crate) unsafe fn pin(
+        self: &Arc<Self>,
+        address: usize,
+        bytes: usize,
+    ) -> Option<Box<dyn Any + Send + Sync>> {
+        // SAFETY: our caller's promise is the one that it needs.
+        let registration = unsafe { Registration::new(&self.context, address, bytes) };
+        let registration = registration.inspect_err(|error| self.warn_once(error)).ok()?;
+        self.state.lock().pinned.insert(address, address + bytes);
+        Some(Box::new(Foreign { arena: self.clone(), address, _registration: registration }))
+    }
+
+    /// Whether the `bytes` at `address` lie in one pinned range.
     pub(crate) fn holds(&self, address: usize, bytes: u64) -> bool {
         let state = self.state.lock();
-        let slab = state.slabs.range(..=address).next_back();
-        slab.is_some_and(|(start, slab)| (address - start) as u64 + bytes <= slab.bytes as u64)
+        let range = state.pinned.range(..=address).next_back();
+        range.is_some_and(|(_, end)| address as u64 + bytes <= *end as u64)
+    }
+
+    fn warn_once(&self, error: &Error) {
+        if !self.warned.swap(true, Ordering::Relaxed) {
+            kvrelay_core::warn_limited!(%error, "no more memory can be pinned, so some copies will be slower");
+        }
     }
 
     /// Adds a slab and takes its first `bytes`. The driver is slow here, so no lock is held.
@@ -116,10 +153,12 @@ impl Arena {
         // outgrow its users.
         let empty = self.state.lock().remove_empty_slabs();
         drop(empty);
-        let slab = Pinned::new(&self.context, bytes * (SLAB_BYTES / bytes).max(1))?;
+        let size = if bytes > MAX_SHARING_BYTES { bytes } else { SLAB_BYTES / bytes * bytes };
+        let slab = numa::on_node(self.context.numa_node, || Pinned::new(&self.context, size))?;
         let (start, end) = (slab.address, slab.address + slab.bytes);
         let mut state = self.state.lock();
         state.slabs.insert(start, slab);
+        state.pinned.insert(start, end);
         if start + bytes < end {
             state.free.insert(start + bytes, end);
         }

@@ -13,6 +13,7 @@ use kvrelay_core::{RegionId, Result};
 
 use crate::copy_stream::{CopyStream, Paths};
 use crate::fast_path::Verdict;
+use crate::kernel::Kernel;
 use crate::lower::orient;
 
 const PAGE: u64 = 8 << 10;
@@ -53,6 +54,11 @@ impl Trial<'_> {
             let before = self.time(direction, &pages, replaced)?;
             *speed = before.div_duration_f64(self.time(direction, &pages, fast)?);
         }
+        if let Some(kernel) = fast(replaced[0]).kernel
+            && !self.is_right_within(kernel)?
+        {
+            return Ok(Verdict::Wrong);
+        }
         Ok(Verdict::Right { load: speeds[0], save: speeds[1] })
     }
 
@@ -77,6 +83,24 @@ impl Trial<'_> {
         let is_host_right = self.host.bytes_mut() == right_host;
         self.copy(FromCache, &whole, Paths::default())?;
         Ok(is_host_right && self.host.bytes_mut() == right_gpu)
+    }
+
+    /// Reshapes from the second half of the GPU's buffer into the first.
+    fn is_right_within(&mut self, kernel: &Kernel) -> Result<bool> {
+        let whole = vec![StridedCopy::new(RegionId::new(0), 0, 0, TRIAL_BYTES)];
+        let within = |base: *mut u8| {
+            bind(ToCache, &reshapes(), base, base.wrapping_add(TRIAL_BYTES as usize / 2))
+        };
+        let mut right = noise(3);
+        self.host.bytes_mut().copy_from_slice(&right);
+        self.copy(ToCache, &whole, Paths::default())?;
+        // SAFETY: the pattern lies within one half of the GPU's buffer, and of the vector.
+        unsafe {
+            self.stream.copy_within(&within(self.gpu.as_ptr()), kernel)?;
+            Host.copy(ToCache, &within(right.as_mut_ptr()))?;
+        }
+        self.copy(FromCache, &whole, Paths::default())?;
+        Ok(self.host.bytes_mut() == right)
     }
 
     fn time(
@@ -108,7 +132,7 @@ fn page(number: u64) -> StridedCopy {
 /// For each width that the kernel has, a nest with all its levels and several tiles, the last of them odd.
 fn reshapes() -> Pattern {
     let reversal = |width: u64| {
-        let (run, start, counts) = (3 * width, (width << 18) as usize, [5, 7, 11, 17]);
+        let (run, start, counts) = (3 * width, (width << 17) as usize, [5, 7, 11, 17]);
         (0..counts.len()).fold(StridedCopy::new(RegionId::new(0), start, start, run), |copy, at| {
             let stride = |inner: &[u64]| run * inner.iter().product::<u64>();
             copy.repeated(counts[at], stride(&counts[..at]), stride(&counts[at + 1..]))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import mmap
 from dataclasses import asdict
 from typing import Any
 
@@ -144,16 +145,22 @@ def _resume_step(vllm_config: Any, groups: list[Group]) -> int:
 
 
 def _regions(tensors: list[torch.Tensor]) -> list[range]:
-    """The address ranges of the tensors, with overlapping ones merged.
+    """The address ranges of the tensors. Those that overlap or follow in one allocation are merged.
 
-    Separate tensors stay separate regions, because the memory between them may not be mapped.
+    One copy can then move a block's pages of all layers. Other tensors stay separate regions, since
+    the memory between them may not be mapped, and NIXL registers each allocation by itself.
     """
     regions: list[range] = []
+    last_storage = None
     for tensor in sorted(tensors, key=torch.Tensor.data_ptr):
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         elements = 1 + sum((extent - 1) * stride for extent, stride in steps)
         span = range(tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size())
-        if regions and span.start < regions[-1].stop:
+        storage = tensor.untyped_storage().data_ptr()
+        # A gap that is shorter than a page of memory cannot hold an unmapped one.
+        longest_gap = mmap.PAGESIZE if storage == last_storage else 0
+        last_storage = storage
+        if regions and span.start < regions[-1].stop + longest_gap:
             regions[-1] = range(regions[-1].start, max(regions[-1].stop, span.stop))
         else:
             regions.append(span)

@@ -136,7 +136,7 @@ NIXL: dict[str, Rule] = {
     "ucx_backend_params": _strings,
     "kv_lease_duration": _kept,
     "engine_ttl": _kept,
-    "num_threads": _ignored,
+    "num_threads": lambda threads: min(max(0, _whole(threads)), 64),
     "enforce_handshake_compat": _handshake_check,
     "transfer_mode": _only(lambda mode: mode == "pull", PULL_INSTEAD),
     "bidirectional_kv_xfer": bool,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use kvrelay::Result;
-use kvrelay::memory::HostBuffer;
+use kvrelay::memory::{DeviceBuffer, HostBuffer};
 use kvrelay::plan::{Fabric, Run};
 use kvrelay_handoff::{Channel, Read, RemoteRank, StoppedRead, Transport, unstable};
 use parking_lot::Mutex;
@@ -81,12 +81,20 @@ impl Transport for TrappedTransport {
         self.transport.fabric()
     }
 
+    fn fabric_to(&self, description: &[u8]) -> Fabric {
+        self.transport.fabric_to(description)
+    }
+
     fn description(&self) -> Vec<u8> {
         self.transport.description()
     }
 
     fn register_buffer(&self, buffer: &HostBuffer) -> Result<Box<dyn Any + Send + Sync>> {
         self.transport.register_buffer(buffer)
+    }
+
+    fn register_device_buffer(&self, buffer: &DeviceBuffer) -> Result<Box<dyn Any + Send + Sync>> {
+        self.transport.register_device_buffer(buffer)
     }
 
     async fn connect(&self, peer: &RemoteRank) -> Result<Box<dyn Channel>> {

@@ -10,18 +10,20 @@ use kvrelay_core::job::{LoadJob, Piece};
 use kvrelay_core::memory::{DeviceKind, Pools};
 use kvrelay_core::plan::{Fabric, PeerPlan, RemoteBlocks, Route, Run};
 use kvrelay_core::{Clock, Key, RankId, Result, error};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, Once};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 use tracing::Instrument;
 
+use super::device_staging::DeviceStagingPool;
 use super::peer_table::PeerTable;
 use super::staging::{STAGE_BYTES, StagingPool};
 use crate::config::HandoffSettings;
 use crate::fallback::{self, Fallback};
 use crate::handle::LeaseRef;
-use crate::transport::{Destination, StopSignal};
-use crate::wire::{Address, Client, EngineDescription, RankRequest};
+use crate::metrics;
+use crate::transport::{Destination, StagingBuffer, StopSignal};
+use crate::wire::{Address, Client, EngineDescription, RankDescription, RankRequest};
 use crate::{Channel, Read, RemoteRank, StoppedRead, Transport};
 
 /// The most reads in flight from one prefill rank, which bounds the buffers that a frozen prefiller
@@ -45,6 +47,9 @@ struct PrefillRank {
     remote: RemoteRank,
     channel: OnceCell<Arc<dyn Channel>>,
     permits: Arc<Semaphore>,
+    /// What the transport says of its link to this rank.
+    fabric: Fabric,
+    fabric_logged: Once,
 }
 
 /// The channel that was chosen for one read.
@@ -65,6 +70,7 @@ pub(crate) struct Puller {
     rank: RankId,
     peers: PeerTable<Prefiller>,
     staging: StagingPool,
+    device_staging: DeviceStagingPool,
     transport: Arc<dyn Transport>,
     /// Carries the reads that fall back to TCP.
     fallback: Box<dyn Transport>,
@@ -85,6 +91,7 @@ impl Puller {
             rank,
             peers: PeerTable::new(settings, clock),
             staging: StagingPool::new(pools.clone(), transport.clone()),
+            device_staging: DeviceStagingPool::new(pools.clone(), transport.clone()),
             transport,
             fallback,
             pools,
@@ -136,13 +143,21 @@ impl Puller {
     fn plan(&self, engine: &Address, peer: EngineDescription, spread: u16) -> Result<Prefiller> {
         peer.check_prefiller()?;
         let layouts = peer.layout.ranks();
+        let fabric_to = |rank: &RankDescription| self.transport.fabric_to(&rank.transport);
+        let fabric = match peer.ranks.first().map_or(self.transport.fabric(), fabric_to) {
+            // That price assumes staging on the GPU. Staging on the host would take TCP.
+            Fabric::CudaIpc if !self.pools.can_stage_on_device() => Fabric::Descriptors,
+            fabric => fabric,
+        };
         let plan = PeerPlan::for_rank(
             &peer.layout,
             self.pools.layout(),
             self.rank.index() + usize::from(spread),
-            self.transport.fabric(),
+            fabric,
         )?;
         let ranks = peer.ranks.into_iter().zip(layouts).map(|(rank, layout)| PrefillRank {
+            fabric: fabric_to(&rank),
+            fabric_logged: Once::new(),
             remote: RemoteRank {
                 engine: engine.clone(),
                 description: rank.transport,
@@ -191,11 +206,7 @@ impl RankPull<'_> {
     ) -> Result<()> {
         // The transport decides while it connects which reads fall back to TCP.
         self.connect().await?;
-        let device = self.puller.pools.device();
-        // The CPU receives a stream, and cannot write it straight into a device's memory.
-        let is_stream = self.puller.transport.fabric() == Fabric::Stream
-            || self.rank.remote.fallback.covers(device);
-        let must_stage = is_stream && device != DeviceKind::Host;
+        let must_stage = self.puller.pools.device() != DeviceKind::Host && !self.reaches_device();
         let cost = if must_stage { route.staged_cost(&tokens)? } else { route.cost(&tokens) };
         if cost.bytes == 0 {
             return Ok(());
@@ -213,13 +224,23 @@ impl RankPull<'_> {
         Ok(())
     }
 
+    /// Whether reads can write to the memory of a device other than the host. The CPU receives a stream, and
+    /// cannot write it there.
+    fn reaches_device(&self) -> bool {
+        let device = self.puller.pools.device();
+        device != DeviceKind::Host
+            && ![self.puller.transport.fabric(), self.rank.fabric].contains(&Fabric::Stream)
+            && !self.rank.remote.fallback.covers(device)
+    }
+
     async fn read_direct(
         &self,
         route: &Route,
         tokens: Range<u32>,
         remote: &[RemoteBlocks],
     ) -> Result<()> {
-        let (channel, permit) = self.wait_for_channel(self.puller.pools.device()).await?;
+        let permit = self.wait_for_permit().await?;
+        let channel = self.choose_channel(self.puller.pools.device()).await?;
         let in_flight = self.job.lock().start_transfer(route, tokens, remote)?;
         self.read(channel, permit, Destination::Cache(in_flight)).await?.0.result
     }
@@ -230,20 +251,36 @@ impl RankPull<'_> {
         tokens: Range<u32>,
         remote: &[RemoteBlocks],
     ) -> Result<()> {
-        let (channel, permit) = self.wait_for_channel(DeviceKind::Host).await?;
-        let buffer = self.puller.staging.take(route.buffer_bytes(&tokens)).await?;
+        let Puller { staging, device_staging, pools, .. } = self.puller;
+        let (permit, bytes) = (self.wait_for_permit().await?, route.buffer_bytes(&tokens));
+        let on_device = if self.reaches_device() { device_staging.take(bytes).await } else { None };
+        let (channel, buffer) = match on_device {
+            Some(buffer) => {
+                (self.choose_channel(pools.device()).await?, StagingBuffer::Device(buffer))
+            }
+            None => (
+                self.choose_channel(DeviceKind::Host).await?,
+                StagingBuffer::Host(staging.take(bytes).await?),
+            ),
+        };
         let mut runs = route.staging_runs(&tokens, remote)?;
         for run in &mut runs {
-            run.local += buffer.as_ptr() as u64;
+            run.local += buffer.address();
         }
 
         let (StoppedRead { result, buffer }, _permit) =
             self.read(channel, permit, Destination::Buffer(buffer, runs)).await?;
         result?;
-        let buffer =
-            buffer.ok_or_else(|| error!(Misuse, "the transport answered with another read"))?;
-        let copy = self.job.lock().submit_write_staged(route, tokens, buffer)?;
-        self.puller.staging.give_back(copy.await?).await;
+        match buffer.ok_or_else(|| error!(Misuse, "the transport answered with another read"))? {
+            StagingBuffer::Host(buffer) => {
+                let copy = self.job.lock().submit_write_staged(route, tokens, buffer)?;
+                staging.give_back(copy.await?).await;
+            }
+            StagingBuffer::Device(buffer) => {
+                let copy = buffer.submit_write(&self.job.lock(), route, tokens)?;
+                copy.await?;
+            }
+        }
         Ok(())
     }
 
@@ -253,12 +290,7 @@ impl RankPull<'_> {
         self.rank.channel.get_or_try_init(connect).await
     }
 
-    /// Chooses the channel for a read into `destination`, and waits until fewer than
-    /// [`READS_PER_RANK`] reads are in flight.
-    async fn wait_for_channel(
-        &self,
-        destination: DeviceKind,
-    ) -> Result<(ChosenChannel, OwnedSemaphorePermit)> {
+    async fn choose_channel(&self, destination: DeviceKind) -> Result<ChosenChannel> {
         let remote = &self.rank.remote;
         let is_fallback = remote.fallback.covers(destination);
         let channel = if is_fallback {
@@ -266,14 +298,13 @@ impl RankPull<'_> {
         } else {
             self.connect().await?.clone()
         };
-        let permit = self
-            .rank
-            .permits
-            .clone()
-            .acquire_owned()
-            .await
-            .map_err(|_| error!(Stopped, "the connector has shut down"))?;
-        Ok((ChosenChannel { channel, is_fallback }, permit))
+        Ok(ChosenChannel { channel, is_fallback })
+    }
+
+    /// Waits until fewer than [`READS_PER_RANK`] reads are in flight.
+    async fn wait_for_permit(&self) -> Result<OwnedSemaphorePermit> {
+        let permit = self.rank.permits.clone().acquire_owned().await;
+        permit.map_err(|_| error!(Stopped, "the connector has shut down"))
     }
 
     /// Spawns the read at once, and returns a future of its result. This is not an `async fn`,
@@ -298,12 +329,27 @@ impl RankPull<'_> {
                 .map_err(|cause| error!(Panicked, "the transport failed").with_source(cause))?;
             // Count only successful reads: a transport may also fall back because the peer has just
             // died, and then this read fails too.
-            if is_fallback && stopped.result.is_ok() {
-                self.rank.remote.fallback.log_once(self.rank.remote.client.address());
-                self.job.lock().count(fallback::COUNTER, bytes);
+            if stopped.result.is_ok() {
+                self.report_transport(is_fallback, bytes);
             }
             Ok((stopped, permit))
         })
+    }
+
+    /// Counts `bytes` that have arrived by their transport, and logs each transport once.
+    fn report_transport(&self, is_fallback: bool, bytes: u64) {
+        let PrefillRank { remote, fabric, fabric_logged, .. } = self.rank;
+        let peer = remote.client.address();
+        let (transport, counter) =
+            metrics::transport_of(if is_fallback { Fabric::Stream } else { *fabric });
+        self.job.lock().count(counter, bytes);
+        if is_fallback {
+            remote.fallback.log_once(peer);
+            self.job.lock().count(fallback::COUNTER, bytes);
+        } else {
+            fabric_logged
+                .call_once(|| tracing::info!(%peer, transport, "reading this prefill rank"));
+        }
     }
 
     /// Adds `runs` to the counters, and returns their total size.

@@ -5,11 +5,11 @@
 use std::sync::Arc;
 
 use kvrelay_core::Result;
-use kvrelay_core::memory::Pools;
+use kvrelay_core::memory::{HostBuffer, Pools};
 use parking_lot::Mutex;
 
 use crate::blocking::run_blocking;
-use crate::transport::{StagingBuffer, Transport};
+use crate::transport::{Registered, Transport};
 
 /// The most bytes that one staged read fetches, unless a single page is larger.
 pub(super) const STAGE_BYTES: u64 = 4 << 20;
@@ -21,7 +21,7 @@ const MAX_IDLE: usize = 16;
 /// Buffers are made and freed off the I/O threads, because both can wait for a copy: NIXL, for
 /// example, registers memory under the lock that it also holds while it copies over shared memory.
 pub(super) struct StagingPool {
-    idle: Mutex<Vec<StagingBuffer>>,
+    idle: Mutex<Vec<Registered<HostBuffer>>>,
     pools: Pools,
     transport: Arc<dyn Transport>,
 }
@@ -31,7 +31,7 @@ impl StagingPool {
         Self { idle: Mutex::default(), pools, transport }
     }
 
-    pub(super) async fn take(&self, bytes: u64) -> Result<StagingBuffer> {
+    pub(super) async fn take(&self, bytes: u64) -> Result<Registered<HostBuffer>> {
         let idle = self.idle.lock().pop();
         let too_small = match idle {
             Some(buffer) if buffer.size() >= bytes => return Ok(buffer),
@@ -42,12 +42,12 @@ impl StagingPool {
         run_blocking(move || {
             drop(too_small);
             let memory = pools.staging_buffer(rounded.max(SMALLEST_BUFFER_BYTES))?;
-            StagingBuffer::register(memory, &*transport)
+            Registered::on_host(memory, &*transport)
         })
         .await
     }
 
-    pub(super) async fn give_back(&self, buffer: StagingBuffer) {
+    pub(super) async fn give_back(&self, buffer: Registered<HostBuffer>) {
         if self.idle.lock().len() < MAX_IDLE {
             self.idle.lock().push(buffer);
         } else {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use kvrelay_core::Coverage;
 use kvrelay_testing_handoff::engine::prompt;
 use nixl_sys::NotificationMap;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{behind, described, inspected, silent_agent};
 use crate::remote_agent::RemoteAgent;
@@ -29,10 +29,22 @@ fn it_reconnects_while_an_old_channel_lives() {
 /// Without UCX's error handling, nothing cancels the read, and its bytes land if the peer answers.
 #[test]
 fn a_read_that_nixl_has_lost_track_of_keeps_its_blocks_until_the_prefiller_has_ended() {
-    let (mut decoder, local) = inspected(json!({
-        "ucx_tcp_emulation": true,
-        "ucx_backend_params": {"engine_config": "TLS=tcp", "ucx_error_handling_mode": "none"},
-    }));
+    assert_a_lost_read_keeps_its_blocks(
+        json!({"engine_config": "TLS=tcp", "ucx_error_handling_mode": "none"}),
+    );
+}
+
+/// A disconnect of the agent's own endpoint says nothing of the posting threads' endpoints.
+#[test]
+fn a_lost_read_of_the_posting_threads_keeps_its_blocks_until_the_prefiller_has_ended() {
+    assert_a_lost_read_keeps_its_blocks(
+        json!({"engine_config": "TLS=tcp", "num_threads": "1", "split_batch_size": "2"}),
+    );
+}
+
+fn assert_a_lost_read_keeps_its_blocks(ucx_params: Value) {
+    let (mut decoder, local) =
+        inspected(json!({"ucx_tcp_emulation": true, "ucx_backend_params": ucx_params}));
     let silent = silent_agent();
     let mut prefiller = behind(silent.clone());
     let polled = silent.clone();

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, IoSliceMut};
 use std::ops::{Range, RangeInclusive};
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::thread;
 
 use kvrelay_core::memory::HostBuffer;
@@ -16,6 +17,8 @@ use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
 use super::files::{Files, Opened, found};
 use super::reader::fill;
+use crate::delivery::Answer;
+use crate::pinned::PinnedBuffers;
 use crate::{Delivery, ObjectName, Read};
 
 /// The reads in flight for one call. A load makes four calls at once.
@@ -72,8 +75,7 @@ impl Turns {
 /// The delivery's reads must [suit](suits) this way of reading.
 pub(super) fn deliver(files: &Files, idle: &IdleBuffers, delivery: Delivery) -> io::Result<()> {
     let largest = delivery.reads().iter().map(Read::most_bytes).max().unwrap_or(0);
-    // A read is widened at both ends.
-    let room = largest.next_multiple_of(ALIGNMENT) + ALIGNMENT;
+    let room = room_for(largest);
     let size = KEPT_BUFFER_BYTES.max(DEPTH as u64 * room);
     let kept = idle.0.lock().pop_if(|buffer| buffer.size() == size);
     let mut buffer = kept.map_or_else(|| HostBuffer::new(size), Ok).map_err(io::Error::other)?;
@@ -85,24 +87,29 @@ pub(super) fn deliver(files: &Files, idle: &IdleBuffers, delivery: Delivery) -> 
     result
 }
 
+/// A read is widened at both ends.
+fn room_for(bytes: u64) -> u64 {
+    bytes.next_multiple_of(ALIGNMENT) + ALIGNMENT
+}
+
 /// Runs a thread for each of the `DEPTH` buffers.
 fn answer_in_turns<'a>(
     files: &Files,
     buffers: impl Iterator<Item = &'a mut [u8]>,
     delivery: Delivery,
 ) -> io::Result<()> {
-    let reads = delivery.reads().to_vec();
+    let (reads, pinned) = (delivery.reads().to_vec(), delivery.pinned.clone());
     let (turns, changed) = (Mutex::new(Turns { delivery, next: 0, error: None }), Condvar::new());
     let work = |(first, buffer): (usize, &mut [u8])| {
-        let mut reader = DirectReader { files, last: None, buffer };
+        let mut reader = DirectReader { files, last: None };
         for (index, read) in reads.iter().enumerate().skip(first).step_by(DEPTH) {
-            let (answer, mut turns) = (reader.read(read), turns.lock());
+            let (answer, mut turns) = (reader.answer(read, pinned.as_ref(), buffer), turns.lock());
             changed.wait_while(&mut turns, |turns| turns.next < index && !turns.is_over());
             if turns.is_over() {
                 return;
             }
             match answer {
-                Ok(bytes) => turns.delivery.answer(bytes),
+                Ok(answer) => turns.delivery.give(answer),
                 Err(error) => turns.error = Some(error),
             }
             turns.next += 1;
@@ -123,11 +130,28 @@ fn answer_in_turns<'a>(
 struct DirectReader<'a> {
     files: &'a Files,
     last: Option<(ObjectName, Opened)>,
-    buffer: &'a mut [u8],
 }
 
 impl DirectReader<'_> {
-    fn read(&mut self, read: &Read) -> io::Result<Option<&[u8]>> {
+    /// Reads into one of the `pinned` buffers if there is any, or else into `buffer`.
+    fn answer<'a>(
+        &mut self,
+        read: &Read,
+        pinned: Option<&Arc<PinnedBuffers>>,
+        buffer: &'a mut [u8],
+    ) -> io::Result<Option<Answer<'a>>> {
+        // A pinned buffer may start anywhere.
+        let room = (room_for(read.most_bytes()) + ALIGNMENT) as usize;
+        let Some(mut pinned) = pinned.and_then(|buffers| buffers.take(room)) else {
+            return Ok(self.read(read, buffer)?.map(|filled| Answer::Borrowed(&buffer[filled])));
+        };
+        let skip = pinned.room().as_ptr().align_offset(ALIGNMENT as usize);
+        let filled = self.read(read, &mut pinned.room()[skip..])?;
+        Ok(filled.map(|filled| Answer::Shared(pinned.keep(skip + filled.start..skip + filled.end))))
+    }
+
+    /// Returns where in the aligned `buffer` the answer lies, or `None` for a missing object.
+    fn read(&mut self, read: &Read, buffer: &mut [u8]) -> io::Result<Option<Range<usize>>> {
         let opened = match self.last.take() {
             Some((name, opened)) if name == read.name => opened,
             _ => self.files.open(read.name).inspect(|opened| {
@@ -138,15 +162,15 @@ impl DirectReader<'_> {
         };
         let (file, wanted) = match &self.last.insert((read.name, opened)).1 {
             Opened::File { file, size } => (file, read.within(*size)),
-            Opened::Unreadable => return Ok(Some(&[])),
+            Opened::Unreadable => return Ok(Some(0..0)),
             Opened::Missing => return Ok(None),
         };
         let start = wanted.start / ALIGNMENT * ALIGNMENT;
         let len = (wanted.end.next_multiple_of(ALIGNMENT) - start) as usize;
-        let aligned = &mut self.buffer[..len];
+        let aligned = &mut buffer[..len];
         let (skip, needed) = ((wanted.start - start) as usize, (wanted.end - start) as usize);
         let filled = found(read_aligned(aligned, needed, file, start))?;
-        Ok(filled.map(|filled| &aligned[skip.min(filled)..needed.min(filled)]))
+        Ok(filled.map(|filled| skip.min(filled)..needed.min(filled)))
     }
 }
 

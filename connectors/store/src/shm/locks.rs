@@ -11,6 +11,8 @@ use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 const INDEX_BYTE: u64 = 0;
+/// As the length of a lock.
+const TO_THE_END: u64 = 0;
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
 
 #[derive(Clone, Copy)]
@@ -45,6 +47,11 @@ impl Locks {
         self.wait_for(INDEX_BYTE + 1 + object, patience)
     }
 
+    /// Also releases the locks whose guards were forgotten.
+    pub(super) fn release_all(&self) {
+        let _end_with_the_description_anyway = self.set_range(0, TO_THE_END, libc::F_UNLCK);
+    }
+
     fn wait_for(&self, byte: u64, patience: Duration) -> io::Result<Option<Guard<'_>>> {
         let started = Instant::now();
         loop {
@@ -61,18 +68,18 @@ impl Locks {
             Mode::Shared => libc::F_RDLCK,
             Mode::Exclusive => libc::F_WRLCK,
         };
-        match self.set(byte, kind) {
+        match self.set_range(byte, 1, kind) {
             Ok(()) => Ok(Some(Guard { locks: self, byte })),
             Err(cause) if cause.kind() == ErrorKind::WouldBlock => Ok(None),
             Err(cause) => Err(cause),
         }
     }
 
-    fn set(&self, byte: u64, kind: libc::c_int) -> io::Result<()> {
+    fn set_range(&self, start: u64, len: u64, kind: libc::c_int) -> io::Result<()> {
         // SAFETY: `flock` has only integers. Its fields differ between platforms, hence the zeros.
         let mut lock: libc::flock = unsafe { std::mem::zeroed() };
         (lock.l_type, lock.l_whence) = (kind as _, libc::SEEK_SET as _);
-        (lock.l_start, lock.l_len) = (byte as _, 1);
+        (lock.l_start, lock.l_len) = (start as _, len as _);
         // SAFETY: the descriptor is open, and the call only reads `lock`.
         match unsafe { libc::fcntl(self.0.as_raw_fd(), libc::F_OFD_SETLK, &lock) } {
             0 => Ok(()),
@@ -83,6 +90,6 @@ impl Locks {
 
 impl Drop for Guard<'_> {
     fn drop(&mut self) {
-        let _ends_with_the_description_anyway = self.locks.set(self.byte, libc::F_UNLCK);
+        let _ends_with_the_description_anyway = self.locks.set_range(self.byte, 1, libc::F_UNLCK);
     }
 }

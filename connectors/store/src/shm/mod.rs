@@ -7,6 +7,7 @@
 mod heap;
 mod index;
 mod layout;
+mod lending;
 mod locks;
 mod objects;
 mod pages;
@@ -17,6 +18,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use kvrelay_core::memory::Pools;
 use kvrelay_core::{Result, ensure, error};
 use objects::Objects;
 use segment::{Access, SegmentFile};
@@ -79,10 +81,10 @@ fn path_of(location: &Location) -> Result<PathBuf> {
 impl SharedMemory {
     async fn run_blocking<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Objects) -> io::Result<T> + Send + 'static,
+        work: impl FnOnce(Objects) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
         let file = self.file.clone();
-        let done = self.calls.run(move || work(&file.objects()?)).await;
+        let done = self.calls.run(move || work(file.objects()?)).await;
         done.map_err(|cause| {
             error!(Unavailable, "`{}`", self.file.path.display()).with_source(cause)
         })
@@ -93,6 +95,9 @@ impl SharedMemory {
 impl BlockStore for SharedMemory {
     async fn deliver(&self, mut delivery: Delivery) -> Result<()> {
         self.run_blocking(move |objects| {
+            if delivery.pinned.is_some() {
+                return lending::deliver(objects, delivery);
+            }
             let mut buffer = Vec::new();
             while let Some(name) = delivery.reads().first().map(|read| read.name) {
                 let object = objects.pin(name)?;
@@ -152,5 +157,10 @@ impl CappedStore for SharedMemory {
 
     fn id_on_this_machine(&self) -> Option<u64> {
         self.file.current_id()
+    }
+
+    fn pin_for(&self, pools: &Pools) -> bool {
+        self.file.pin_for(pools.clone());
+        true
     }
 }

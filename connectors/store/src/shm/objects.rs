@@ -51,7 +51,7 @@ pub(super) struct Objects {
 pub(super) struct Pinned<'a> {
     segment: &'a Segment,
     record: Record,
-    _shared_lock: Guard<'a>,
+    shared_lock: Guard<'a>,
 }
 
 /// A hidden object, whose pages nobody else reads or writes while this lives.
@@ -162,7 +162,7 @@ impl Objects {
         let Some(lock) = self.locks.try_object(object, Mode::Shared)? else { return Ok(None) };
         let record = self.index().record(object)?;
         let is_wanted = (record.name, record.is_published) == (name, true);
-        Ok(is_wanted.then_some(Pinned { segment: &self.segment, record, _shared_lock: lock }))
+        Ok(is_wanted.then_some(Pinned { segment: &self.segment, record, shared_lock: lock }))
     }
 
     /// `None` if a frozen process has the lock. After one wait, later calls do not wait for that process
@@ -238,7 +238,7 @@ impl Objects {
 }
 
 /// Where the bytes `wanted` of an object lie in the segment.
-fn pieces<'a>(
+pub(super) fn pieces<'a>(
     segment: &'a Segment,
     record: &'a Record,
     wanted: Range<u64>,
@@ -253,6 +253,13 @@ fn pieces<'a>(
 }
 
 impl Pinned<'_> {
+    /// Leaves the object locked until [`Locks::release_all`]. The call may then pin another object, but
+    /// not this one again.
+    pub(super) fn keep_locked(self) -> Record {
+        std::mem::forget(self.shared_lock);
+        self.record
+    }
+
     /// The answer to `read`. It is the segment's own memory, unless it spans two runs of pages.
     pub(super) fn read<'a>(&'a self, read: &Read, buffer: &'a mut Vec<u8>) -> io::Result<&'a [u8]> {
         let mut slices = self.slices(read);

@@ -9,10 +9,11 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 use std::time::Duration;
 
+use kvrelay_core::memory::{Pinning, Pools};
 use memmap2::MmapRaw;
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate, fstatfs, statfs};
@@ -50,6 +51,8 @@ pub(super) enum Access {
 /// A mapping of a whole segment.
 #[derive(Debug)]
 pub(super) struct Segment {
+    // Declared first, so that the memory is unpinned before it is unmapped.
+    pinning: OnceLock<Pinning>,
     mapping: MmapRaw,
     pub(super) layout: Layout,
     header: Header,
@@ -62,7 +65,8 @@ impl Segment {
     fn map(file: &File, header: Header) -> io::Result<Self> {
         let mapping = memmap2::MmapOptions::new().len(header.size as usize).map_raw(file)?;
         let (layout, inode) = (Layout::of(header.size), file.metadata()?.ino());
-        Ok(Self { mapping, layout, header, inode, stuck_at: AtomicU64::new(u64::MAX) })
+        let (pinning, stuck_at) = (OnceLock::new(), AtomicU64::new(u64::MAX));
+        Ok(Self { pinning, mapping, layout, header, inode, stuck_at })
     }
 
     pub(super) fn base(&self) -> *mut u8 {
@@ -104,6 +108,8 @@ pub(super) struct SegmentFile {
     pub(super) path: PathBuf,
     access: Access,
     mapped: Mutex<Option<Arc<Segment>>>,
+    /// Each mapping is pinned for the device of these pools.
+    pinned_for: Mutex<Option<Pools>>,
 }
 
 impl SegmentFile {
@@ -117,7 +123,8 @@ impl SegmentFile {
                 "its mount is neither tmpfs nor hugetlbfs. For a disk, give a directory's path as the url",
             ));
         }
-        let file = Arc::new(Self { path, access, mapped: Mutex::default() });
+        let (mapped, pinned_for) = Default::default();
+        let file = Arc::new(Self { path, access, mapped, pinned_for });
         let objects = file.objects()?;
         // A rebuild makes the engines wait, so a tool leaves it to them.
         if access != Access::Tool
@@ -145,6 +152,12 @@ impl SegmentFile {
         }
     }
 
+    /// Takes effect with the next call. A mapping can be pinned only once, so that call maps the file anew.
+    pub(super) fn pin_for(&self, pools: Pools) {
+        *self.pinned_for.lock() = Some(pools);
+        *self.mapped.lock() = None;
+    }
+
     pub(super) fn current_id(&self) -> Option<u64> {
         self.objects().ok().map(|objects| objects.segment.header.id)
     }
@@ -161,6 +174,12 @@ impl SegmentFile {
                 Some(segment) => segment,
                 None => Arc::new(self.attach(&locks)?),
             };
+        if let Some(pools) = &*self.pinned_for.lock() {
+            // SAFETY: the segment unpins its mapping before unmapping it, and each copy keeps the segment.
+            segment
+                .pinning
+                .get_or_init(|| unsafe { pools.pin(segment.base() as usize, segment.header.size) });
+        }
         Ok(Objects { segment: mapped.insert(segment).clone(), locks })
     }
 

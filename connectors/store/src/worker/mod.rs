@@ -12,7 +12,7 @@ use std::time::Duration;
 use kvrelay_core::connector::{Runtime, WorkerConnector, WorkerContext};
 use kvrelay_core::geometry::Holding;
 use kvrelay_core::job::{Job, LoadJob, SaveJob};
-use kvrelay_core::memory::Pools;
+use kvrelay_core::memory::{DeviceKind, Pools};
 use kvrelay_core::plan::Row;
 use kvrelay_core::{GroupId, Payload, RankId, Result, SourceId, error, time};
 use running::RunningJob;
@@ -23,6 +23,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::client::Client;
 use crate::format::{Class, Classes, PartLocation, StoredRow};
 use crate::messages::{JobNote, SavePayload, WorkerSetup};
+use crate::pinned::PinnedBuffers;
 use crate::{ObjectName, Read};
 
 const CONCURRENT_LOADS: usize = 4;
@@ -40,6 +41,8 @@ const DISTANT_LOAD_BATCH_BYTES: u64 = 256 << 20;
 struct RankState {
     id: RankId,
     client: Arc<Client>,
+    /// `None` if the cache is in host memory.
+    pinned: Option<Arc<PinnedBuffers>>,
     load_batch_bytes: u64,
     save_batch_bytes: u64,
     mark_locks: Arc<MarkLocks>,
@@ -77,7 +80,7 @@ impl RankState {
     /// Checks that this rank can reach the store, with one read of the kind that a load makes.
     async fn probe(&self, job: &RunningJob<SaveJob>) -> Result<()> {
         let reads = vec![Read::new(ObjectName::PROBE, 0..1)];
-        self.client.deliver(job, reads, |_| ControlFlow::Continue(())).await
+        self.client.deliver(job, reads, None, |_| ControlFlow::Continue(())).await
     }
 
     /// Deletes objects, on the first rank alone.
@@ -145,6 +148,7 @@ impl StoreWorker {
             rank: RankState {
                 id: context.rank(),
                 client,
+                pinned: None,
                 load_batch_bytes,
                 save_batch_bytes: batch_bytes.unwrap_or(BATCH_BYTES),
                 mark_locks,
@@ -172,6 +176,13 @@ impl WorkerConnector for StoreWorker {
     fn attach(&mut self, pools: &Pools) -> Result<Payload> {
         self.holdings = pools.layout().holdings();
         self.place_parts();
+        self.rank.pinned = (pools.device() != DeviceKind::Host).then(|| {
+            let buffers = PinnedBuffers::new(pools.clone());
+            if !self.rank.client.capped().is_some_and(|store| store.pin_for(pools)) {
+                buffers.reserve();
+            }
+            buffers
+        });
         Ok(Payload::encode(&self.rank.client.capped().and_then(|store| store.id_on_this_machine())))
     }
 

@@ -33,8 +33,8 @@ const HOST_LOAD_BATCH_BYTES: u64 = 1 << 20;
 const HOST_LOAD_SLICE_BYTES: u64 = HOST_LOAD_BATCH_BYTES / 16;
 /// Under a millisecond of work, and enough for the host to write past the processor's caches.
 const HOST_SAVE_BATCH_BYTES: u64 = 8 << 20;
-/// Each call of an accelerator ends in a wait, so its batches are long.
-const DEVICE_BATCH_BYTES: u64 = 32 << 20;
+/// Each call of an accelerator ends in a wait, so its batches are long: under 3 ms on PCIe 5.0.
+const DEVICE_BATCH_BYTES: u64 = 128 << 20;
 /// One thread prepares its batch while the accelerator moves the other's.
 const DEVICE_THREADS: usize = 2;
 /// More threads than this add little memory bandwidth, and take cores from the engine.
@@ -78,6 +78,8 @@ struct State {
     results: HashMap<TaskId, Result<()>>,
     /// The bytes of loads that have overtaken a waiting save since the last batch of saves.
     overtaking_bytes: u64,
+    /// The jobs that are inside [`Executor::together`], once for each such call.
+    holding_jobs: Vec<usize>,
     closed: bool,
 }
 
@@ -126,17 +128,32 @@ impl Executor {
         let inline = shared.on_host && unawaited_bytes <= INLINE_BYTES;
 
         let mut state = shared.state.lock();
+        let is_held = state.holding_jobs.contains(&task.job);
         let id = state.push(task, Some(completion));
+        if is_held {
+            return state.queues[direction as usize].hold(id);
+        }
         if inline && let Some(batch) = shared.take_batch(&mut state, direction, Some(id)) {
             return shared.run_batch(&mut state, batch);
         }
-        if state.threads[direction as usize].alive == 0
-            && !shared.start_thread(&mut state, direction)
-        {
-            // With no thread the caller has to copy, which is slow but right.
-            return shared.work_on(&mut state, direction, id, true);
+        shared.start(&mut state, direction, &[id]);
+    }
+
+    /// Runs `submit`, and starts the tasks that `job` submits meanwhile only afterwards. They then
+    /// share an accelerator's batches. In host memory a batch costs nothing, so they start at once.
+    pub(crate) fn together<T>(&self, job: usize, submit: impl FnOnce() -> T) -> T {
+        struct Release<'a>(&'a Arc<Shared>, usize);
+        impl Drop for Release<'_> {
+            fn drop(&mut self) {
+                self.0.release(self.1);
+            }
         }
-        shared.wake_threads(&mut state);
+        if self.0.on_host {
+            return submit();
+        }
+        self.0.state.lock().holding_jobs.push(job);
+        let _release = Release(&self.0, job);
+        submit()
     }
 
     /// Queues `task` and waits for it. The calling thread copies too, since the buffer is likely
@@ -184,6 +201,36 @@ impl State {
 }
 
 impl Shared {
+    /// Has the queued tasks `ids` run.
+    fn start(
+        self: &Arc<Self>,
+        state: &mut MutexGuard<'_, State>,
+        direction: Direction,
+        ids: &[TaskId],
+    ) {
+        if state.threads[direction as usize].alive > 0 || self.start_thread(state, direction) {
+            return self.wake_threads(state);
+        }
+        // With no thread the caller has to copy, which is slow but right.
+        for id in ids {
+            self.work_on(state, direction, *id, true);
+        }
+    }
+
+    /// Ends one call of [`Executor::together`].
+    fn release(self: &Arc<Self>, job: usize) {
+        let mut state = self.state.lock();
+        if let Some(place) = state.holding_jobs.iter().position(|holding| *holding == job) {
+            state.holding_jobs.swap_remove(place);
+        }
+        for direction in [Direction::ToCache, Direction::FromCache] {
+            let released = state.queues[direction as usize].release(job);
+            if !released.is_empty() {
+                self.start(&mut state, direction, &released);
+            }
+        }
+    }
+
     /// Prepares a task that needs several batches, so that each can end near its target size.
     fn slice(&self, mut task: CopyTask) -> CopyTask {
         let batch_bytes = self.batch_bytes(task.kind.direction());
@@ -307,6 +354,7 @@ impl Shared {
         let call = || unsafe {
             match batch.kind {
                 CopyKind::Zero => device.zero(&batch.copies),
+                CopyKind::LoadWithin => device.copy_within(&batch.copies),
                 kind => device.copy(kind.direction(), &batch.copies),
             }
         };

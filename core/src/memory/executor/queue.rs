@@ -8,7 +8,7 @@ use crate::memory::StridedCopy;
 use crate::{Error, Result, error};
 
 /// Keeps short the time for which taking a batch of tiny tasks holds the executor's lock.
-const MAX_TASKS_PER_BATCH: usize = 64;
+const MAX_TASKS_PER_BATCH: usize = 256;
 
 /// Also the task's place in the queue: the order of arrival, with tasks that serve a peer first.
 pub(super) type TaskId = u64;
@@ -47,6 +47,8 @@ pub(super) struct Queue {
     entries: BTreeMap<TaskId, Entry>,
     /// Those of them that need another batch.
     waiting: BTreeSet<TaskId>,
+    /// Those of them that may not start yet, with their jobs.
+    held: Vec<(TaskId, usize)>,
     /// The job and the area of each write that has started and not ended.
     writing: Vec<(TaskId, usize, WriteArea)>,
 }
@@ -63,6 +65,20 @@ impl Queue {
         let entry = Entry { kind, job, copies, area, running_batches: 0, error: None, completion };
         self.entries.insert(id, entry);
         self.waiting.insert(id);
+    }
+
+    /// Keeps a task that has just been pushed from starting, until its job is released.
+    pub(super) fn hold(&mut self, id: TaskId) {
+        self.waiting.remove(&id);
+        self.held.extend(self.entries.get(&id).map(|entry| (id, entry.job)));
+    }
+
+    /// Lets the held tasks of `job` start, and returns them.
+    pub(super) fn release(&mut self, job: usize) -> Vec<TaskId> {
+        let held = self.held.extract_if(.., |(_, of)| *of == job);
+        let ids = Vec::from_iter(held.map(|(id, _)| id));
+        self.waiting.extend(&ids);
+        ids
     }
 
     /// Whether no task is waiting or running.

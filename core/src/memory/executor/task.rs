@@ -3,12 +3,14 @@
 use std::ops::Range;
 
 use crate::memory::{Direction, StridedCopy};
-use crate::plan::{Loop, RowSet};
+use crate::plan::RowSet;
 use crate::{GroupId, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CopyKind {
     Load,
+    /// A load whose source is a buffer in the device's own memory.
+    LoadWithin,
     Save,
     Zero,
 }
@@ -16,7 +18,7 @@ pub(crate) enum CopyKind {
 impl CopyKind {
     pub(super) fn direction(self) -> Direction {
         match self {
-            Self::Load | Self::Zero => Direction::ToCache,
+            Self::Load | Self::LoadWithin | Self::Zero => Direction::ToCache,
             Self::Save => Direction::FromCache,
         }
     }
@@ -53,22 +55,11 @@ fn split_copy(copy: StridedCopy, max_bytes: u64, slices: &mut Vec<StridedCopy>) 
     if bytes <= max_bytes {
         return slices.push(copy);
     }
-    let run_as_loop = Loop { count: bytes, src_stride: 1, dst_stride: 1 };
-    let outer = copy.nest.loops.first().copied().unwrap_or(run_as_loop);
-    let step = (max_bytes / (bytes / outer.count)).max(1);
-    for start in (0..outer.count).step_by(step as usize) {
-        let count = step.min(outer.count - start);
-        let mut slice = copy.clone();
-        slice.src += (start * outer.src_stride) as usize;
-        slice.dst += (start * outer.dst_stride) as usize;
-        match slice.nest.loops.first_mut() {
-            None => slice.nest.run = count,
-            Some(first) if count > 1 => first.count = count,
-            Some(_) => {
-                slice.nest.loops.remove(0);
-            }
-        }
-        split_copy(slice, max_bytes, slices);
+    let outer = (!copy.loops().is_empty()).then_some(0);
+    let count = outer.map_or(bytes, |outer| copy.loops()[outer].count);
+    let step = (max_bytes / (bytes / count)).max(1);
+    for start in (0..count).step_by(step as usize) {
+        split_copy(copy.slice(outer, start..count.min(start + step)), max_bytes, slices);
     }
 }
 
@@ -113,6 +104,7 @@ mod tests {
     use super::*;
     use crate::RegionId;
     use crate::geometry::TokenShare;
+    use crate::memory::device::byte_moves;
 
     #[test]
     fn areas_overlap_only_if_they_share_a_row_of_a_block() {
@@ -135,17 +127,6 @@ mod tests {
         ] {
             assert_eq!([ours.overlaps(&theirs), theirs.overlaps(&ours)], [overlaps; 2]);
         }
-    }
-
-    /// The source and the destination of each byte, in order.
-    fn byte_moves(copies: &[StridedCopy]) -> Vec<(u64, u64)> {
-        let mut moves = Vec::new();
-        for StridedCopy { src, dst, nest, .. } in copies {
-            nest.for_each_run(*src as u64, *dst as u64, &mut |src, dst| {
-                moves.extend((0..nest.run).map(|byte| (src + byte, dst + byte)));
-            });
-        }
-        moves
     }
 
     proptest! {

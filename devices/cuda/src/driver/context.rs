@@ -11,6 +11,10 @@ use kvrelay_core::{Result, ensure};
 
 use super::library::{self, BatchCall};
 
+/// Two of `CUdevice_attribute`. The second is from CUDA 12.2, so not every version of `cudarc` has it.
+const CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM: c_uint = 91;
+const HOST_NUMA_ID: c_uint = 134;
+
 thread_local! {
     /// The context in whose [`Context::while_entered`] this thread is, or 0.
     static ENTERED: Cell<usize> = const { Cell::new(0) };
@@ -22,6 +26,10 @@ pub(crate) struct Context {
     /// The CUDA driver's version, such as 12080 for 12.8.
     pub(crate) version: c_int,
     pub(crate) max_pitch: u64,
+    /// The host's NUMA node that is closest to the GPU, if the driver tells.
+    pub(crate) numa_node: Option<u32>,
+    /// Whether the GPU knows registered host memory by its host address.
+    pub(super) shares_host_addresses: bool,
     pub(super) batch_call: Option<BatchCall>,
     device: sys::CUdevice,
     handle: usize,
@@ -52,6 +60,12 @@ impl Context {
             call!(cuDevicePrimaryCtxRetain(&mut handle, device))?;
         }
         Ok(Arc::new(Self {
+            numa_node: library::attribute(HOST_NUMA_ID, device)
+                .and_then(|node| node.try_into().ok()),
+            shares_host_addresses: library::attribute(
+                CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
+                device,
+            ) == Some(1),
             ordinal,
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
             version,

@@ -16,6 +16,7 @@ const FUNCTIONS: &str = "cuInit cuDriverGetVersion cuDeviceGetCount cuDeviceGet 
     cuDeviceGetName cuDeviceGetAttribute cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 \
     cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuThreadExchangeStreamCaptureMode \
     cuPointerGetAttributes cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuStreamCreate \
+    cuMemHostRegister_v2 cuMemHostUnregister \
     cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuStreamIsCapturing cuEventCreate \
     cuEventDestroy_v2 cuEventRecord cuEventSynchronize cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 \
     cuMemcpy2DAsync_v2 cuModuleLoadData cuModuleGetFunction cuModuleUnload cuLaunchKernel";
@@ -100,6 +101,17 @@ fn open() -> Result<Library> {
             .map_err(|cause| error!(Unavailable, "CUDA's driver is too old: {cause}"))?;
     }
     Ok(library)
+}
+
+/// An attribute of a GPU, or `None` if the driver does not know that attribute.
+pub(super) fn attribute(attribute: c_uint, device: c_int) -> Option<c_int> {
+    type Get = unsafe extern "C" fn(*mut c_int, c_uint, c_int) -> c_uint;
+    let mut value = 0;
+    // SAFETY: that is the function's type, and it writes to a local.
+    let code = unsafe {
+        load().ok()?.get::<Get>(b"cuDeviceGetAttribute").ok()?(&mut value, attribute, device)
+    };
+    (code == 0).then_some(value)
 }
 
 /// The name of an error code, such as `CUDA_ERROR_NO_DEVICE`.

@@ -18,7 +18,7 @@ mod stream;
 pub(crate) use context::Context;
 pub(crate) use function::Function;
 use kvrelay_core::{Result, error};
-pub(crate) use memory::{Pinned, Vram};
+pub(crate) use memory::{Pinned, Registration, Vram};
 pub(crate) use stream::{Event, Stream};
 
 /// A `CUresult` as a number, since a newer driver has codes that `cudarc`'s enum lacks.

@@ -70,7 +70,7 @@ impl TileTable {
     /// Queues `copies` on `stream`, which is the same in every call.
     ///
     /// # Safety
-    /// Their runs are valid, pinned on the host, and not in use until the stream has finished them.
+    /// Their runs are the GPU's memory or pinned, and are not in use until the stream has finished them.
     pub(crate) unsafe fn launch<'a>(
         &mut self,
         kernel: &Kernel,

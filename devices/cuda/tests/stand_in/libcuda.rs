@@ -22,6 +22,7 @@ const INVALID_PTX: u32 = 218;
 const INVALID_HANDLE: u32 = 400;
 const CAPTURE_UNSUPPORTED: u32 = 900;
 
+/// That of GPU 0. The next number is that of GPU 1.
 const CONTEXT: usize = 0xC0;
 const MODULE: usize = 0xD0;
 const FUNCTION: usize = 0xF0;
@@ -56,6 +57,8 @@ struct State {
     /// Sizes by address.
     gpu: BTreeMap<usize, usize>,
     pinned: BTreeMap<usize, usize>,
+    /// The GPU of each allocation in `gpu`.
+    owners: BTreeMap<usize, usize>,
     streams: BTreeMap<usize, Stream>,
     events: BTreeMap<usize, Option<Point>>,
     last_handle: usize,
@@ -66,6 +69,7 @@ struct State {
 static STATE: Mutex<State> = Mutex::new(State {
     gpu: BTreeMap::new(),
     pinned: BTreeMap::new(),
+    owners: BTreeMap::new(),
     streams: BTreeMap::new(),
     events: BTreeMap::new(),
     last_handle: 100,
@@ -76,6 +80,8 @@ static FAULT: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("STAND_I
 
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
+    /// The GPU of the context that was pushed last.
+    static GPU: Cell<usize> = const { Cell::new(0) };
     static MODE: Cell<u32> = const { Cell::new(0) };
 }
 
@@ -158,6 +164,7 @@ impl State {
     ) -> Outcome {
         let (gpu, host) = if to_gpu { (dst, src) } else { (src, dst) };
         require(within(&self.gpu, gpu, bytes) && within(&self.pinned, host, bytes), INVALID_VALUE)?;
+        *self.number("host_pieces") += 1;
         let bytes = bytes - usize::from(self.has_fault("copy_loses_a_byte"));
         self.stream(stream)?.queue.push_back(Work::Copy { dst, src, bytes });
         Ok(())
@@ -260,16 +267,21 @@ functions! { state, false;
         text.as_ptr().copy_to(name, text.len())
     }
     fn cuDeviceGetAttribute(value: *mut i32, attribute: u32, device: i32) {
-        require(attribute == 11, INVALID_VALUE)?;
-        *value = MAX_PITCH as i32
+        *value = match attribute {
+            11 => MAX_PITCH as i32,
+            91 => 1,
+            134 => 0,
+            _ => return Err(INVALID_VALUE),
+        }
     }
     fn cuDevicePrimaryCtxRetain(context: *mut usize, device: i32) {
         *state.number("retains") += 1;
-        *context = CONTEXT
+        *context = CONTEXT + device as usize
     }
     fn cuDevicePrimaryCtxRelease_v2(device: i32) { *state.number("retains") -= 1 }
     fn cuCtxPushCurrent_v2(context: usize) {
-        require(context == CONTEXT && *state.number("retains") > 0, INVALID_CONTEXT)?;
+        require((CONTEXT..CONTEXT + 2).contains(&context) && *state.number("retains") > 0, INVALID_CONTEXT)?;
+        GPU.set(context - CONTEXT);
         DEPTH.set(DEPTH.get() + 1)
     }
     fn cuThreadExchangeStreamCaptureMode(mode: *mut u32) { *mode = MODE.replace(*mode) }
@@ -280,14 +292,13 @@ functions! { state, true;
         DEPTH.set(DEPTH.get() - 1);
         *context = CONTEXT
     }
-    // All of its memory is GPU 0's.
     fn cuPointerGetAttributes(count: u32, asked: *const u32, answers: *const *mut u32, address: usize) {
         let (gpu, pinned) = (within(&state.gpu, address, 1), within(&state.pinned, address, 1));
         for at in 0..count as usize {
             **answers.add(at) = match *asked.add(at) {
                 2 if gpu => 2,
                 2 => pinned.into(),
-                9 => 0,
+                9 => state.owners.range(..=address).next_back().map_or(0, |(_, gpu)| *gpu as u32),
                 _ => return Err(INVALID_VALUE),
             }
         }
@@ -298,8 +309,11 @@ functions! { state, true;
         require(bytes < 1 << 36, OUT_OF_MEMORY)?;
         *address = alloc_zeroed(layout(bytes)) as usize + FAR;
         state.gpu.insert(*address, bytes);
+        state.owners.insert(*address, GPU.get());
+        *state.number("allocations") += 1;
     }
     fn cuMemFree_v2(address: usize) {
+        state.owners.remove(&address);
         dealloc((address - FAR) as *mut u8, layout(state.gpu.remove(&address).ok_or(INVALID_VALUE)?))
     }
     fn cuMemHostAlloc(address: *mut usize, bytes: usize, flags: u32) {
@@ -307,7 +321,16 @@ functions! { state, true;
         require(bytes < 1 << 30, OUT_OF_MEMORY)?;
         *address = alloc_zeroed(layout(bytes)) as usize;
         state.pinned.insert(*address, bytes);
+        *state.number("pins") += 1;
     }
+    fn cuMemHostRegister_v2(address: usize, bytes: usize, flags: u32) {
+        state.may_wait_or_allocate()?;
+        require(!state.has_fault("cannot_register"), OUT_OF_MEMORY)?;
+        require(bytes > 0 && flags <= 3 && !within(&state.pinned, address, 1), INVALID_VALUE)?;
+        state.pinned.insert(address, bytes);
+        *state.number("pins") += 1;
+    }
+    fn cuMemHostUnregister(address: usize) { state.pinned.remove(&address).ok_or(INVALID_VALUE)? }
     fn cuMemFreeHost(address: usize) {
         dealloc(address as *mut u8, layout(state.pinned.remove(&address).ok_or(INVALID_VALUE)?))
     }
@@ -319,6 +342,7 @@ functions! { state, true;
     }
     fn cuStreamDestroy_v2(stream: usize) { state.streams.remove(&stream).ok_or(INVALID_HANDLE)? }
     fn cuStreamSynchronize(stream: usize) {
+        *state.number("waits") += 1;
         state.may_wait_or_allocate()?;
         let end = state.end_of(stream)?;
         state.run_until(end)
@@ -365,6 +389,8 @@ functions! { state, true;
         let fits = blocks > 0 && (1..=1024).contains(&threads) && kernel_parameter_bytes() <= 4096;
         require(function == FUNCTION && is_flat && fits, INVALID_VALUE)?;
         let mut parameter = std::slice::from_raw_parts(*parameters, kernel_parameter_bytes() / 8).to_vec();
+        let tiles = std::slice::from_raw_parts(parameter[0] as *const [usize; 4], parameter[1] as usize);
+        *state.number("host_pieces") += tiles.iter().filter(|[src, dst, ..]| *src.min(dst) < FAR).count();
         parameter[1] -= u64::from(state.has_fault("kernel_loses_a_tile"));
         state.stream(stream)?.queue.push_back(Work::Launch { parameter, blocks, threads })
     }

@@ -4,10 +4,14 @@
 
 mod build;
 mod draw;
+mod engine;
 mod fast_paths;
+mod handoffs;
+mod tiers;
 
 use std::ffi::{CStr, c_char};
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use kvrelay_core::RegionId;
@@ -18,6 +22,18 @@ use libloading::Library;
 use parking_lot::{Mutex, MutexGuard};
 
 const MIB: u64 = 1 << 20;
+/// What the stand-in adds to the host's address of a GPU's memory.
+const FAR: usize = 1 << 54;
+
+/// For what happens on a thread of the product's own. The limit only turns a hang into a failure.
+#[track_caller]
+fn wait_until(mut is_done: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !is_done() {
+        assert!(started.elapsed() < Duration::from_secs(300), "it has not happened");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
 
 /// The stand-in has one state, so tests take turns. Each must leave nothing behind.
 struct Driver(MutexGuard<'static, Library>);
@@ -88,17 +104,16 @@ impl Driver {
 impl Drop for Driver {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            assert_eq!(
-                [c"handles", c"queued", c"thread_changed"].map(|name| self.get(name)),
-                [0; 3]
-            );
+            // A connector's threads end after their engine.
+            wait_until(|| self.get(c"handles") == 0);
+            assert_eq!([c"queued", c"thread_changed"].map(|name| self.get(name)), [0; 2]);
         }
     }
 }
 
 /// The stand-in's memory, behind the back of the code under test.
 fn peek(gpu: &mut DeviceBuffer) -> &mut [u8] {
-    let address = gpu.as_ptr() as usize - (1 << 54);
+    let address = gpu.as_ptr() as usize - FAR;
     // SAFETY: that is where the stand-in keeps it, and it copies only while a call waits.
     unsafe { std::slice::from_raw_parts_mut(address as *mut u8, gpu.size() as usize) }
 }

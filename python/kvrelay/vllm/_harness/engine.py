@@ -208,6 +208,9 @@ class Engine:
         self._rejections.append({attempt_of(run.request): run.rejected for run in runs})
         step.kv_connector_metadata = across_processes(step.kv_connector_metadata)
         batch = self.batch_of(runs)
+        statuses = {request.status for request in self.scheduler.requests.values()}
+        for rank in self.ranks:
+            rank.has_loads = RequestStatus.WAITING_FOR_REMOTE_KVS in statuses
         outputs = [across_processes(rank.execute(step, batch)) for rank in self.ranks]
         output = self._aggregator.aggregate(outputs)
         output.req_ids = list(step.num_scheduled_tokens)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -15,6 +16,9 @@ from vllm.v1.worker.gpu import kv_connector as runner_calls
 from kvrelay.vllm._harness.deployment import Deployment
 from kvrelay.vllm._harness.drafter import Run
 from kvrelay.vllm._internals.groups import Group, groups
+
+# Several times what a load of one of the harness's prompts takes from host memory.
+_LOAD_S = 0.005
 
 
 class Rank:
@@ -34,6 +38,17 @@ class Rank:
         self.connector = KVConnectorFactory.create_connector(
             config, KVConnectorRole.WORKER, cache_config
         )
+        self.has_loads = False
+        # The step whose blocks are yet to be prepared, and whether it has a forward pass.
+        self._unprepared: tuple[Any, bool] | None = None
+        # A fence that the connector takes here comes after all that the step has queued.
+        wait_for_save = self.connector.wait_for_save
+
+        def prepare_and_wait_for_save() -> None:
+            self._prepare_blocks()
+            wait_for_save()
+
+        self.connector.wait_for_save = prepare_and_wait_for_save
         with mock.patch.object(runner_calls, "get_kv_transfer_group", lambda: self.connector):
             self.calls = _runner_calls(config, cache_config, self.tensors)
 
@@ -54,16 +69,13 @@ class Rank:
         # Before 0.36, `pre_forward` does this.
         if hasattr(self.calls, "handle_preemptions"):
             self.calls.handle_preemptions(step)
-        self.fill(step.new_block_ids_to_zero or (), 0)
-        # After a hit that ends inside a block, the request goes on in a copy of that block.
-        for source, target in step.kv_cache_block_copies or ():
-            self.copy_block(source, target, self.tensors)
+        self._unprepared = (step, bool(runs))
         if not runs:
-            return copy.copy(self.calls.no_forward(step))
-        for layer in self.layers.values():
-            if hasattr(layer, "begin_step"):
-                layer.begin_step(step)
+            output = copy.copy(self.calls.no_forward(step))
+            self._prepare_blocks()
+            return output
         self.calls.pre_forward(step)
+        self._prepare_blocks()
         for run in runs:
             self._run_model(run)
         self.calls.finish_forward()
@@ -85,6 +97,29 @@ class Rank:
 
     def while_kernels_run(self) -> None:
         """Here vLLM's worker would poll for transfers. The harness's layers take no time."""
+
+    def let_loads_run(self) -> None:
+        """Gives a load the time to write its blocks, as if the GPU were busy with earlier work."""
+        time.sleep(_LOAD_S)
+
+    def _prepare_blocks(self) -> None:
+        """Does the work on blocks that vLLM queues on the GPU before it calls the connector.
+
+        A GPU may get to that work only after the step's loads have started, and so does this. If a
+        load writes one of those blocks, the layers then find wrong KV there.
+        """
+        if self._unprepared is None:
+            return
+        (step, has_forward_pass), self._unprepared = self._unprepared, None
+        if self.has_loads and (step.new_block_ids_to_zero or step.kv_cache_block_copies):
+            self.let_loads_run()
+        self.fill(step.new_block_ids_to_zero or (), 0)
+        # After a hit that ends inside a block, the request goes on in a copy of that block.
+        for source, target in step.kv_cache_block_copies or ():
+            self.copy_block(source, target, self.tensors)
+        for layer in self.layers.values() if has_forward_pass else ():
+            if hasattr(layer, "begin_step"):
+                layer.begin_step(step)
 
     def _run_model(self, run: Run) -> None:
         for index, (group, table) in enumerate(zip(self.groups, run.tables, strict=True)):

@@ -50,6 +50,15 @@ unsafe impl Device for Accelerator {
         unsafe { Host.copy(direction, &translate(copies, [!to_cache, to_cache])?) }
     }
 
+    fn can_copy_within(&self) -> bool {
+        true
+    }
+
+    unsafe fn copy_within(&self, copies: &[StridedCopy]) -> Result<()> {
+        // SAFETY: as in `copy`.
+        unsafe { Host.copy(Direction::ToCache, &translate(copies, [true, true])?) }
+    }
+
     unsafe fn zero(&self, copies: &[StridedCopy]) -> Result<()> {
         let sourceless: Vec<_> = copies.iter().map(|it| it.clone().between(0, it.dst())).collect();
         // SAFETY: as in `copy`.

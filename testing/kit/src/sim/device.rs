@@ -58,6 +58,17 @@ impl SimulatedDevice {
         self.state.lock().copies
     }
 
+    fn count_or_fail(&self, copy: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.let_turns_pass();
+        let mut state = self.state.lock();
+        let fails = state.dead || state.failing_after == Some(0);
+        state.failing_after = state.failing_after.and_then(|left| left.checked_sub(1));
+        state.copies += 1;
+        self.monitor.struck(fails.into());
+        ensure!(!fails, Unavailable, "the simulated device has failed a copy");
+        copy()
+    }
+
     /// A copy on the simulator's own thread cannot be late, as no turn is taken until it returns.
     fn let_turns_pass(&self) {
         if self.kind() == DeviceKind::Host || thread::current().id() == self.simulator {
@@ -82,15 +93,26 @@ unsafe impl Device for SimulatedDevice {
     }
 
     unsafe fn copy(&self, direction: Direction, copies: &[StridedCopy]) -> Result<()> {
-        self.let_turns_pass();
-        let mut state = self.state.lock();
-        let fails = state.dead || state.failing_after == Some(0);
-        state.failing_after = state.failing_after.and_then(|left| left.checked_sub(1));
-        state.copies += 1;
-        self.monitor.struck(fails.into());
-        ensure!(!fails, Unavailable, "the simulated device has failed a copy");
         // SAFETY: our caller's promise is the one that it needs.
-        unsafe { self.real.copy(direction, copies) }
+        self.count_or_fail(|| unsafe { self.real.copy(direction, copies) })
+    }
+
+    fn can_copy_within(&self) -> bool {
+        self.real.can_copy_within()
+    }
+
+    unsafe fn copy_within(&self, copies: &[StridedCopy]) -> Result<()> {
+        // SAFETY: our caller's promise is the one that it needs.
+        self.count_or_fail(|| unsafe { self.real.copy_within(copies) })
+    }
+
+    unsafe fn pin(&self, address: usize, bytes: u64) -> Option<Box<dyn Any + Send + Sync>> {
+        // SAFETY: our caller's promise is the one that it needs.
+        unsafe { self.real.pin(address, bytes) }
+    }
+
+    fn fast_paths_off(&self) -> u32 {
+        self.real.fast_paths_off()
     }
 
     unsafe fn zero(&self, copies: &[StridedCopy]) -> Result<()> {

@@ -145,7 +145,7 @@ impl Extent {
         Ok(extents)
     }
 
-    fn len(&self) -> u64 {
+    pub(super) fn len(&self) -> u64 {
         self.bytes.end - self.bytes.start
     }
 }

@@ -2,14 +2,16 @@
 //! it is copied into the cache.
 
 mod batches;
+mod device_copies;
 mod presumed;
 mod receiver;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
 use batches::{Batches, Fetch};
-use futures_util::future::{join_all, try_join_all};
+use device_copies::DeviceCopies;
+use futures_util::future::join_all;
 use kvrelay_core::job::LoadJob;
 use kvrelay_core::{ErrorKind, Payload, Result, error};
 use parking_lot::Mutex;
@@ -18,6 +20,7 @@ use receiver::{BatchReceiver, LoadFailures, ObjectFault};
 use super::RankState;
 use super::running::RunningJob;
 use crate::ObjectName;
+use crate::delivery::Answer;
 use crate::messages::{JobNote, LoadOrder};
 
 /// The most calls to the store that one load has under way. They share its `batch_bytes`.
@@ -40,7 +43,13 @@ async fn read_entries(
     let calls = (rank.load_batch_bytes / MIN_CALL_BYTES).clamp(1, MAX_CALLS);
     let batches = Mutex::new(Batches::new(rank, orders, rank.load_batch_bytes / calls));
     let failures = Arc::<Mutex<LoadFailures>>::default();
-    join_all((0..calls).map(|_| read_batches(rank, job, &batches, &failures))).await;
+    let device = rank.pinned.clone().map(|pinned| Arc::new(DeviceCopies::new(pinned)));
+    join_all((0..calls).map(|_| read_batches(rank, job, &batches, &failures, &device))).await;
+    if let Some(device) = device
+        && let Err(error) = device.submit(job).and(device.wait_for_all_but(0).await)
+    {
+        failures.lock().error.get_or_insert(error);
+    }
     std::mem::take(&mut *failures.lock())
 }
 
@@ -50,6 +59,7 @@ async fn read_batches(
     job: &RunningJob<LoadJob>,
     batches: &Mutex<Batches<'_>>,
     failures: &Arc<Mutex<LoadFailures>>,
+    device: &Option<Arc<DeviceCopies>>,
 ) {
     let work = async {
         loop {
@@ -58,13 +68,14 @@ async fn read_batches(
                 return Result::<()>::Ok(());
             }
             let reads = batch.iter().map(Fetch::read).collect();
-            let (submitted, copies) = mpsc::channel();
             let mut receiver =
-                BatchReceiver::new(job.downgrade(), batch, failures.clone(), submitted);
-            rank.client.deliver(job, reads, move |answer| receiver.receive(answer)).await?;
-            // Waiting here keeps the copies' buffers within the load's `batch_bytes`.
-            let copies = Vec::from_iter(copies.try_iter());
-            try_join_all(copies).await?;
+                BatchReceiver::new(job.downgrade(), batch, failures.clone(), device.clone());
+            let receive = move |answer: Option<Answer<'_>>| receiver.receive(answer);
+            rank.client.deliver(job, reads, rank.pinned.clone(), receive).await?;
+            if let Some(device) = device {
+                // Waiting here bounds the buffers, if the store is faster than the device.
+                device.wait_for_all_but(1).await?;
+            }
         }
     };
     if let Err(error) = work.await {

@@ -4,23 +4,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::mpsc::Sender;
 use std::vec;
 
-use kvrelay_core::job::{LoadJob, PendingCopy};
-use kvrelay_core::memory::DeviceKind;
+use kvrelay_core::job::LoadJob;
 use kvrelay_core::{Error, Result, error};
 use parking_lot::Mutex;
 
 use super::batches::{Extent, Fetch, ObjectToLoad};
+use super::device_copies::DeviceCopies;
 use crate::ObjectName;
-use crate::delivery::INLINE_BYTES;
+use crate::delivery::Answer;
 use crate::format::{Header, Object, ParsedHeader};
 use crate::worker::rows_of_group;
 use crate::worker::running::WeakJob;
-
-/// Bytes of an answer that several groups' copies read.
-type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
 /// Why an object could not be loaded.
 pub(super) enum ObjectFault {
@@ -67,8 +63,8 @@ pub(super) struct BatchReceiver {
     /// The header and checksums of the object that is being read, or `None` after its fault.
     front: Option<Vec<u8>>,
     failures: Arc<Mutex<LoadFailures>>,
-    /// Takes the copies that are still running to the load's task, which awaits them.
-    submitted: Sender<PendingCopy<SharedBytes>>,
+    /// `None` if the cache is in host memory.
+    device: Option<Arc<DeviceCopies>>,
 }
 
 impl BatchReceiver {
@@ -76,13 +72,13 @@ impl BatchReceiver {
         job: WeakJob<LoadJob>,
         batch: Vec<Fetch>,
         failures: Arc<Mutex<LoadFailures>>,
-        submitted: Sender<PendingCopy<SharedBytes>>,
+        device: Option<Arc<DeviceCopies>>,
     ) -> Self {
-        Self { job, batch: batch.into_iter(), front: None, failures, submitted }
+        Self { job, batch: batch.into_iter(), front: None, failures, device }
     }
 
     /// Goes on past a fault, so that one load finds all the damage in its batch.
-    pub(super) fn receive(&mut self, answer: Option<&[u8]>) -> ControlFlow<()> {
+    pub(super) fn receive(&mut self, answer: Option<Answer<'_>>) -> ControlFlow<()> {
         // A device may panic while it pins a buffer, and the store must not be blamed for that.
         let taken = catch_unwind(AssertUnwindSafe(|| self.take(answer)));
         match taken.unwrap_or_else(|_| Err(error!(Panicked, "a copy panicked"))) {
@@ -94,7 +90,7 @@ impl BatchReceiver {
         }
     }
 
-    fn take(&mut self, answer: Option<&[u8]>) -> Result<()> {
+    fn take(&mut self, answer: Option<Answer<'_>>) -> Result<()> {
         match (self.batch.next(), answer, &self.front) {
             (Some(Fetch::Front(_)), Some(front), _) => self.front = Some(front.to_vec()),
             (Some(Fetch::Front(source) | Fetch::Extent(Extent { source, .. })), None, _) => {
@@ -102,8 +98,8 @@ impl BatchReceiver {
             }
             (Some(Fetch::Extent(extent)), Some(bytes), Some(front)) => {
                 let object = &extent.source.object;
-                if object.verifies(front, &extent.bytes, bytes) {
-                    return self.job.with(|job| self.write(job, &extent, bytes));
+                if object.verifies(front, &extent.bytes, &bytes) {
+                    return self.job.with(|job| self.write(job, extent, bytes));
                 }
                 self.record_fault(&extent.source, ObjectFault::of(object, front));
             }
@@ -122,34 +118,21 @@ impl BatchReceiver {
         }
     }
 
-    /// `bytes` are the backend's, and are gone when this returns. For a cache in host memory, one
-    /// copy takes them to their place. An accelerator gets them through a buffer of our own, so that
-    /// this thread does not wait for the device.
-    fn write(&self, job: &LoadJob, extent: &Extent, bytes: &[u8]) -> Result<()> {
-        let ObjectToLoad { stored, wanted, .. } = &*extent.source;
-        let pools = job.pools();
-        let owned: Option<SharedBytes> = if pools.device() == DeviceKind::Host {
-            None
-        } else if bytes.len() as u64 <= INLINE_BYTES {
-            // Small answers arrive on an I/O thread, and allocating pinned memory can wait for a GPU.
-            Some(Arc::new(bytes.to_vec()))
-        } else {
-            let mut buffer = pools.copy_buffer(bytes.len() as u64)?;
-            buffer.copy_from_slice(bytes);
-            Some(Arc::new(buffer))
-        };
-        for (group, tokens) in wanted.iter().cloned() {
-            let rows = rows_of_group(&extent.rows, group);
-            match owned.clone() {
-                None => job.write_rows(group, tokens, &rows, bytes, stored.clone())?,
-                Some(buffer) => {
-                    let copy =
-                        job.submit_write_rows(group, tokens, &rows, buffer, stored.clone())?;
-                    // If the task has stopped listening, the job still waits for the copy.
-                    let _ = self.submitted.send(copy);
-                }
-            }
+    /// For a cache in host memory, one copy on this thread takes `bytes` to their place. This thread
+    /// never waits for an accelerator.
+    fn write(&self, job: &LoadJob, extent: Extent, bytes: Answer<'_>) -> Result<()> {
+        if let Some(device) = &self.device {
+            return device.add(job, extent, bytes);
         }
-        Ok(())
+        let ObjectToLoad { stored, wanted, .. } = &*extent.source;
+        wanted.iter().cloned().try_for_each(|(group, tokens)| {
+            job.write_rows(
+                group,
+                tokens,
+                &rows_of_group(&extent.rows, group),
+                &bytes,
+                stored.clone(),
+            )
+        })
     }
 }
