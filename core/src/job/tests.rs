@@ -207,8 +207,8 @@ impl Rank {
 
     /// Keeps both of an accelerator's load threads in a call, until the calls are answered.
     fn occupy_load_threads(&self) -> (Vec<Call>, Watcher) {
-        let (job, watcher) = self.load(448..512);
-        self.write(&job, 448..512);
+        let (job, watcher) = self.load(256..512);
+        self.write(&job, 256..512);
         job.finish(Ok(()));
         (self.next_calls(2), watcher)
     }
@@ -223,11 +223,11 @@ fn skip_all(calls: Vec<Call>) {
 #[test]
 fn a_load_on_an_accelerator_ends_while_earlier_saves_are_stuck() {
     let rank = Rank::new(DeviceKind::Other);
-    let ((save, saved), (load, loaded)) = (rank.save(0..96), rank.load(100..101));
-    let copy = rank.read(&save, 0..96);
+    let ((save, saved), (load, loaded)) = (rank.save(0..384), rank.load(400..401));
+    let copy = rank.read(&save, 0..384);
     let stuck = rank.next_calls(2);
 
-    rank.write(&load, 100..101);
+    rank.write(&load, 400..401);
     load.finish(Ok(()));
     let call = rank.next_call();
     assert_eq!((call.direction, call.bytes), (Direction::ToCache, BLOCK_BYTES));
@@ -238,17 +238,17 @@ fn a_load_on_an_accelerator_ends_while_earlier_saves_are_stuck() {
     rank.next_call().answer(Answer::Skip);
     wait(copy).unwrap();
     save.finish(Ok(()));
-    assert_eq!(saved.end().bytes, 96 * BLOCK_BYTES);
+    assert_eq!(saved.end().bytes, 384 * BLOCK_BYTES);
 }
 
 #[test]
 fn a_read_for_a_peer_goes_ahead_of_queued_saves() {
     let rank = Rank::new(DeviceKind::Other);
-    let ((save, saved), (lease, leased)) = (rank.save(0..96), rank.save(100..101));
-    let saving = rank.read(&save, 0..96);
+    let ((save, saved), (lease, leased)) = (rank.save(0..384), rank.save(400..401));
+    let saving = rank.read(&save, 0..384);
     let mut running = rank.next_calls(2);
 
-    let run = (crate::RegionId::new(0), 100 * BLOCK_BYTES, BLOCK_BYTES);
+    let run = (crate::RegionId::new(0), 400 * BLOCK_BYTES, BLOCK_BYTES);
     let serving = lease.submit_read_runs([run], buffer(1)).unwrap();
     running.remove(0).answer(Answer::Skip);
     let call = rank.next_call();
@@ -262,7 +262,7 @@ fn a_read_for_a_peer_goes_ahead_of_queued_saves() {
     rank.next_call().answer(Answer::Skip);
     wait(saving).unwrap();
     save.finish(Ok(()));
-    assert_eq!(saved.end().bytes, 96 * BLOCK_BYTES);
+    assert_eq!(saved.end().bytes, 384 * BLOCK_BYTES);
 }
 
 #[test]
@@ -397,8 +397,8 @@ fn a_stop_cancels_queued_copies_but_not_zeroing() {
 #[test]
 fn dropping_a_saves_copy_cancels_what_has_not_started() {
     let rank = Rank::new(DeviceKind::Other);
-    let (job, watcher) = rank.save(0..256);
-    let copy = rank.read(&job, 0..256);
+    let (job, watcher) = rank.save(0..512);
+    let copy = rank.read(&job, 0..512);
     let running = rank.next_calls(2);
     drop(copy);
     job.finish(Ok(()));
