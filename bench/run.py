@@ -24,6 +24,8 @@ TARGETS = {
     "nixl_equal": 0.9,
     "nixl_resharded": 4,
     "tcp_equal": 0.85,
+    "streamed_ttft": 1.6,
+    "streamed_ttft_unlimited": 1,
     "shm_load": 0.9,
     "directory_load": 0.7,
     "directory_load_cold": 0.85,
@@ -31,9 +33,10 @@ TARGETS = {
     "s3_load": 0.8,
     "vllm_handoff_ttft": 1.2,
     "vllm_offload_ttft": 2,
+    "vllm_streamed_ttft": 1.5,
 }
 # These run whole vLLM servers, in an environment of their own.
-PEER_ROWS = ("vllm_handoff_ttft", "vllm_offload_ttft")
+PEER_ROWS = ("vllm_handoff_ttft", "vllm_offload_ttft", "vllm_streamed_ttft")
 ROOT = Path(__file__).parents[1]
 
 
@@ -51,6 +54,8 @@ def measure(program: str, row: str) -> dict[str, float]:
             os.environ["KVRELAY_PYTHON"],
             str(Path(__file__).with_name("vllm_scheduler.py")),
         ]
+    if "streamed" in row:
+        command[:0] = [ROOT / "bench/linked"]
     rounds = child.figures(command, f"the row {row}")
     ours, baseline = (statistics.median(rounds[side]) for side in ("ours", "baseline"))
     return {"ours": ours, "baseline": baseline, "ratio": baseline / ours, "target": TARGETS[row]}
@@ -59,7 +64,7 @@ def measure(program: str, row: str) -> dict[str, float]:
 def line(row: str, result: dict[str, float]) -> str:
     ours, baseline = (result[side] * 1e3 for side in ("ours", "baseline"))
     missed = "  missed" if result["ratio"] < result["target"] else ""
-    return f"{row:22}{ours:10.3f}{baseline:10.3f}{result['ratio']:8.2f}{result['target']:8}{missed}"
+    return f"{row:24}{ours:10.3f}{baseline:10.3f}{result['ratio']:8.2f}{result['target']:8}{missed}"
 
 
 def finish(results: dict[str, dict], as_json: bool) -> None:
@@ -94,7 +99,7 @@ def main() -> None:
     rows = arguments.rows or [row for row in TARGETS if row not in PEER_ROWS]
     if arguments.peers:
         rows += [row for row in PEER_ROWS if row not in rows]
-    say(f"{'ms':22}{'ours':>10}{'baseline':>10}{'ratio':>8}{'target':>8}")
+    say(f"{'ms':24}{'ours':>10}{'baseline':>10}{'ratio':>8}{'target':>8}")
     results = {}
     for row in rows:
         try:
@@ -102,7 +107,7 @@ def main() -> None:
             say(line(row, results[row]))
         except child.Failed as failure:
             results[row] = {"error": str(failure)}
-            say(f"{row:22}{'failed':>10}")
+            say(f"{row:24}{'failed':>10}")
     finish(results, arguments.json)
 
 

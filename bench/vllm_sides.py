@@ -1,11 +1,14 @@
 """The servers on each side of the rows in `vllm_ttft.py`, and their settings."""
 
+import json
 import signal
+import subprocess
 import uuid
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from configs import connector, consumer, offload, producer
-from server import Server, Service, free_port, wait_until
+from server import LOOPBACK, Host, Server, Service, free_port, wait_until
 
 CACHE_BYTES = TIER_BYTES = 1 << 29
 # Without AVX-512, bfloat16 computes several times slower, which would hide the connectors.
@@ -19,6 +22,7 @@ class Side:
 
     plugin: bool
     block_size: int
+    options = ()
 
     def __init__(self, logs):
         logs.mkdir()
@@ -40,20 +44,26 @@ class Side:
         yield
         self._signal(signal.SIGSTOP)
 
+    def prepare(self, prompt):
+        """Does what comes before the clock starts. Returns a function that does the rest of a
+        router's work, and returns the timed request's `kv_transfer_params` and headers."""
+        return lambda: (None, {})
+
     def _signal(self, number):
         for service in self._services:
             service.signal(number)
 
-    def _launch(self, name, transfer, **environment):
+    def _launch(self, name, transfer, host=LOOPBACK, **environment):
         # vLLM would count a load that has failed and been recomputed as a load.
         transfer = transfer | {"kv_load_failure_policy": "fail"}
         server = Server(
             self._logs / f"{name}.log",
             transfer,
-            *("--dtype", DTYPE, "--kv-cache-memory-bytes", CACHE_BYTES),
+            *("--dtype", DTYPE, "--kv-cache-memory-bytes", CACHE_BYTES, *self.options),
             block_size=self.block_size,
             environment=ENGINE_ENVIRONMENT | environment,
             plugin=self.plugin,
+            host=host,
         )
         self._services.append(server)
         return server
@@ -81,8 +91,8 @@ class Handoff(Side):
         )
 
     def prepare(self, prompt):
-        """Returns the `kv_transfer_params` of the request that is timed."""
-        return self.source.prefill(prompt.tokens, prompt.salt)
+        params = self.source.prefill(prompt.tokens, prompt.salt)
+        return lambda: (params, {})
 
 
 class OurHandoff(Handoff):
@@ -102,15 +112,77 @@ class VllmHandoff(Handoff):
         return tokens
 
 
+class Linked(Side):
+    """A handoff inside `bench/linked`, whose prefill has eight chunks and is timed too."""
+
+    block_size = 128
+    options = ("--max-num-batched-tokens", 256)
+    kind = "NixlPushConnector"
+    prefiller = Host("192.0.2.1", ("ip", "netns", "exec", "prefill"))
+    decoder = Host("192.0.2.2")
+
+    def start(self):
+        self._port = free_port()
+        self.source = self._launch_on(self.prefiller, self._port, producer(self.kind, **self._extra()))
+        config = consumer(self.kind, **self._extra(f"{self.prefiller.address}:{self._port}"))
+        self.loader = self._launch_on(self.decoder, free_port(), config)
+        self._wait_until_healthy()
+
+    def _launch_on(self, host, port, config):
+        role = config["kv_role"]
+        return self._launch(
+            role,
+            config | {"engine_id": role},
+            host,
+            VLLM_NIXL_SIDE_CHANNEL_HOST=host.address,
+            VLLM_NIXL_SIDE_CHANNEL_PORT=str(port),
+            # Both ends are on one machine, and must not use its shared memory.
+            UCX_TLS="tcp",
+            UCX_NET_DEVICES="link0",
+        )
+
+    @staticmethod
+    def limit_link(bytes_per_second):
+        command = [Path(__file__).with_name("limit-link"), str(round(bytes_per_second))]
+        subprocess.run(command, check=True)
+
+    def prepare(self, prompt):
+        self.source.empty_own_cache()
+        return lambda: self._route(prompt)
+
+    def _route(self, prompt):
+        headers = {"X-Request-Id": str(uuid.uuid4())}
+        # Kept, since a closed connection aborts the prefill.
+        self._prefill = self.source.submit(
+            prompt.tokens, prompt.salt, {"do_remote_decode": True}, headers, max_tokens=1
+        )
+        if self.kind == "NixlConnector":
+            return json.load(self._prefill.getresponse())["kv_transfer_params"], headers
+        params = {"do_remote_prefill": True, "remote_engine_id": "kv_producer", "tp_size": 1}
+        params |= {"remote_host": self.prefiller.address, "remote_port": self._port}
+        return params | {"remote_request_id": headers["X-Request-Id"]}, headers
+
+
+class OurPush(Linked, OurHandoff):
+    def _extra(self, *peers):
+        return {"peers": list(peers), "load_timeout_s": 300}
+
+
+class VllmPush(Linked, VllmHandoff):
+    def _extra(self, *_):
+        return dict(VllmHandoff.settings) | {"kv_lease_duration": 300}
+
+
+class VllmPull(VllmPush):
+    kind = "NixlConnector"
+
+
 class Offload(Side):
     block_size = 32
 
     def _start_engine(self, transfer, **environment):
         self.source = self.loader = self._launch("engine", transfer, **environment)
         self._wait_until_healthy()
-
-    def prepare(self, prompt):
-        return None
 
 
 class OurOffload(Offload):

@@ -1,13 +1,15 @@
 """Times the first token from whole vLLM servers, with kvrelay's connector and with a peer's.
 
 The clock runs at the client, from before it connects to the engine that loads the KV until the
-first streamed token has come. The prompt is sent as tokens, and its prefill is not timed.
+first streamed token has come. The prompt is sent as tokens. Its prefill is timed only in
+`vllm_streamed_ttft`, where the clock starts before the prefiller is asked.
 """
 
 import argparse
 import json
 import shutil
 import signal
+import statistics
 import sys
 import tempfile
 import time
@@ -18,16 +20,21 @@ from pathlib import Path
 from prompts import register
 from server import SMOL, SOURCES, new_salt
 from transformers import AutoTokenizer
-from vllm_sides import LMCacheOffload, OurHandoff, OurOffload, VllmHandoff
+from vllm_sides import LMCacheOffload, OurHandoff, OurOffload, OurPush, VllmHandoff, VllmPull, VllmPush
 
 ROWS = {
     "vllm_handoff_ttft": {"ours": OurHandoff, "baseline": VllmHandoff},
     "vllm_offload_ttft": {"ours": OurOffload, "baseline": LMCacheOffload},
+    "vllm_streamed_ttft": {"ours": OurPush, "pull": VllmPull, "push": VllmPush},
 }
 PROMPT_TOKENS = 2000
+KV_BYTES = PROMPT_TOKENS * 30 * 2 * 3 * 64 * 4  # layers, K and V, heads, channels, float32
 ANSWER_TOKENS = 6
 WARM_UPS = 3
 ROUNDS = 15
+# A round with the prefills takes about a minute.
+STREAMED_WARM_UPS = 1
+STREAMED_ROUNDS = 5
 # They take turns, so that what earlier rounds have left in the blocks gives a wrong answer.
 PASSWORDS = ("marmalade thunder violin", "pineapple lightning harbor")
 
@@ -55,11 +62,11 @@ def make_prompts():
     ]
 
 
-def stream(server, prompt, params=None):
+def stream(server, prompt, route=lambda: (None, {})):
     before, texts, arrivals = server.sources(), [], []
     start = time.perf_counter()
     connection = server.submit(
-        prompt.tokens, prompt.salt, params, max_tokens=ANSWER_TOKENS, stream=True
+        prompt.tokens, prompt.salt, *route(), max_tokens=ANSWER_TOKENS, stream=True
     )
     for line in connection.getresponse():
         if line.strip() not in (b"", b"data: [DONE]"):
@@ -86,7 +93,7 @@ def run_cold(side, prompt):
     check_sources(reply, 0, side.source)
     recalled = reply.text.split()[:1] == prompt.password.split()[:1]
     check(recalled, f"the cold text {reply.text!r} does not tell the prompts apart", side.source)
-    return reply.text
+    return reply
 
 
 def time_hit(side, prompt, cold_text):
@@ -98,21 +105,32 @@ def time_hit(side, prompt, cold_text):
 
 
 def measure(kinds, logs):
-    prompts, sides, cold_texts = make_prompts(), {}, {}
+    prompts, sides, colds = make_prompts(), {}, {}
     with ExitStack() as stack:
         for name, kind in kinds.items():
             side = sides[name] = stack.enter_context(kind(logs / name))
             with side.turn():
                 side.start()
-                cold_texts[name] = [run_cold(side, prompt) for prompt in prompts]
+                colds[name] = [run_cold(side, prompt) for prompt in prompts]
+
+        warm_ups, rounds = WARM_UPS, ROUNDS
+        if kinds["ours"] is OurPush:
+            warm_ups, rounds = STREAMED_WARM_UPS, STREAMED_ROUNDS
+            prefill = colds["ours"][-1].seconds_to_first_token
+            OurPush.limit_link(KV_BYTES / prefill)
+            print(f"The prefill takes {prefill:.2f} s, and so does the link", file=sys.stderr)
 
         seconds = {name: [] for name in sides}
-        for index in range(WARM_UPS + ROUNDS):
+        for index in range(warm_ups + rounds):
             which = index % len(prompts)
             for name, side in sides.items():
                 with side.turn():
-                    seconds[name].append(time_hit(side, prompts[which], cold_texts[name][which]))
-    return {name: rounds[WARM_UPS:] for name, rounds in seconds.items()}
+                    seconds[name].append(time_hit(side, prompts[which], colds[name][which].text))
+    seconds = {name: times[warm_ups:] for name, times in seconds.items()}
+    medians = {name: statistics.median(times) for name, times in seconds.items() if name != "ours"}
+    if len(medians) > 1:
+        print(f"The baselines' seconds: {medians}", file=sys.stderr)
+    return {"ours": seconds["ours"], "baseline": seconds[min(medians, key=medians.get)]}
 
 
 def main():

@@ -69,6 +69,26 @@ impl<'a> Engine<'a> {
         Ok(finished)
     }
 
+    /// The same in `chunks` steps, each of which takes `step_time`.
+    pub(crate) fn prefill(
+        &mut self,
+        params: TransferParams,
+        chunks: u32,
+        step_time: Duration,
+    ) -> Outcome<FinishedRequest> {
+        let tables = vec![self.pool.table.clone()];
+        let (request, _) = self.admit(0, params, 0)?;
+        for chunk in 1..=chunks {
+            let _pins =
+                self.scheduler.computed(&request, TOKENS as u32 * chunk / chunks, &tables, &[])?;
+            self.step_with(|| thread::sleep(step_time));
+        }
+        let finished =
+            self.scheduler.request_finished(request, FinishReason::Completed, &tables, &[]);
+        self.step();
+        Ok(finished)
+    }
+
     /// The time from a request's arrival to the verdict on its load, which must bring `tokens`.
     pub(crate) fn load(
         &mut self,
@@ -76,10 +96,20 @@ impl<'a> Engine<'a> {
         params: TransferParams,
         tokens: usize,
     ) -> Outcome<Duration> {
+        self.load_routed(text, || Ok(params), tokens)
+    }
+
+    /// The same with the time of `route`, which does a router's work and returns the request's params.
+    pub(crate) fn load_routed(
+        &mut self,
+        text: u32,
+        route: impl FnOnce() -> Outcome<TransferParams>,
+        tokens: usize,
+    ) -> Outcome<Duration> {
         self.pool.spoil(tokens);
         let mut request = None;
         let time = timed(|| {
-            let (admitted, loading) = self.admit(text, params, u32::MAX)?;
+            let (admitted, loading) = self.admit(text, route()?, u32::MAX)?;
             request = Some(admitted);
             if !loading {
                 return Err("the lookup has missed".into());
@@ -128,9 +158,14 @@ impl<'a> Engine<'a> {
     }
 
     pub(crate) fn step(&mut self) -> Option<LoadResult> {
+        self.step_with(|| ())
+    }
+
+    fn step_with(&mut self, forward_pass: impl Fn()) -> Option<LoadResult> {
         let step = self.scheduler.build_step();
         for worker in &mut self.workers {
             let fence = worker.begin_step(step.clone());
+            forward_pass();
             worker.end_step(fence);
             if let Some(report) = worker.take_report() {
                 self.scheduler.handle_report(report);

@@ -31,6 +31,9 @@ fn run(arguments: &[&str]) -> Outcome<()> {
     if let ["scheduler", tokens] = arguments {
         return scheduler_time::serve(tokens.parse()?);
     }
+    if arguments == ["prefiller"] {
+        return rows::streamed::serve();
+    }
     if let ["scaling", what @ ..] = arguments {
         println!("{}", scaling::measure(what)?);
         return Ok(());

@@ -43,6 +43,7 @@ fn for_chat(mut connector: Value) -> Value {
 conformance!(directory_store: Kit::store(|| kvrelay_store::open(FOLDER)).quick());
 conformance!(offload: kit(offloading(256)));
 conformance!(tcp: kit(connector("TcpConnector", json!({}))));
+conformance!(tcp_push: kit(connector("TcpConnector", json!({"transfer_mode": "push"}))).quick());
 conformance!(offload_store_and_tcp: kit(multi([offloading(48), directory(), connector("TcpConnector", json!({}))])).quick());
 conformance!(offload_with_replies: kit(for_chat(offloading(64))).quick());
 conformance!(store_with_replies: kit(for_chat(directory())).quick());

@@ -18,6 +18,9 @@ impl TransferParams {
     pub const DO_REMOTE_DECODE: &str = "do_remote_decode";
     /// The key that tells a decoder that a prefiller keeps the KV.
     pub const DO_REMOTE_PREFILL: &str = "do_remote_prefill";
+    /// The key under which a router may give a prefill request and its decode request the same id, so
+    /// that it can send both at once.
+    pub const TRANSFER_ID: &str = "transfer_id";
     /// The key of kvrelay's own field. Its value has the handle of each lease that the prefiller
     /// granted for the request, separated by commas.
     pub const HANDLES: &str = "kvrelay_handle";

@@ -95,7 +95,7 @@ def sections():
         ),
         "connectors": (
             (name for name in names if re.search("Nixl|Offload|Multi", name)),
-            [*kvrelay.vllm.__all__, "NixlPushConnector"],
+            kvrelay.vllm.__all__,
         ),
     }
     return {name: (set(theirs), set(ours)) for name, (theirs, ours) in found.items()}

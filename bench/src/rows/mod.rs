@@ -4,6 +4,7 @@ mod reshape;
 mod s3;
 mod server;
 mod store;
+pub(crate) mod streamed;
 mod tcp;
 
 use std::time::Duration;
@@ -17,7 +18,7 @@ use crate::pool::{TOKEN_BYTES, TOKENS};
 
 type Row = fn() -> Outcome<Times>;
 
-pub(crate) const ALL: [(&str, Row); 13] = [
+pub(crate) const ALL: [(&str, Row); 15] = [
     ("offload_save", offload::save),
     ("offload_load", offload::load),
     ("offload_load_busy", offload::load_while_saving),
@@ -26,6 +27,8 @@ pub(crate) const ALL: [(&str, Row); 13] = [
     ("nixl_equal", nixl::equal),
     ("nixl_resharded", nixl::resharded),
     ("tcp_equal", tcp::equal),
+    ("streamed_ttft", streamed::limited),
+    ("streamed_ttft_unlimited", streamed::unlimited),
     ("shm_load", store::shared_memory),
     ("directory_load", store::directory),
     ("directory_load_cold", store::cold_directory),

@@ -12,6 +12,7 @@ mod metrics;
 mod mid_read;
 #[cfg(feature = "nixl")]
 mod nixl;
+mod push;
 mod repeated_warnings;
 mod saved_files;
 mod scenarios;

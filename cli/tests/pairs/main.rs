@@ -133,8 +133,11 @@ impl Case {
         requests.extend(prompts.map(|tokens| json!({"prompt_tokens": tokens, "text": pick(&mut self.rng, &[1, 1, 2]), "output_tokens": self.output_tokens()})));
 
         let mut scenario = json!({"model": self.pair.model, "prefill": self.pair.prefill, "decode": self.pair.decode, "workload": {"requests": requests}});
+        let mode = pick(&mut self.rng, &["pull", "push"]);
+        // Without a pause, a prefill would mostly end before its decoder has found it.
+        scenario["prefill"]["step_ms"] = u32::from(mode == "push" && self.rng.u8(..3) == 0).into();
         for side in ["prefill", "decode"] {
-            let handoff = json!({"kv_connector": connector});
+            let handoff = json!({"kv_connector": connector, "kv_connector_extra_config": {"transfer_mode": mode}});
             let stack = |children: [Value; 2]| json!({"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": children}});
             scenario[side]["kv_transfer_config"] = match self.rng.u8(..4) {
                 0 => stack([self.offload(), handoff]),

@@ -210,6 +210,7 @@ impl Scheduler {
     /// Pins stay until their jobs end, and a load under way still gets its verdict.
     pub fn preempt(&mut self, request: &Request) -> Result<()> {
         self.requests.call(request, &mut self.shared, |request, shared| {
+            self.saves.leases.preempt(request.view.id(), shared);
             self.loads.end_attempt("the request was preempted", request, shared);
             Ok(())
         })
@@ -329,7 +330,7 @@ impl Scheduler {
 
     /// Whether pins are due to come off soon, so that an engine short of blocks can wait instead
     /// of preempting. A save counts for its first `save_wait_s`. A load or a lease lasts as long as
-    /// a peer likes, and so counts only if it is a decoder lease that has been ended.
+    /// a peer likes, and so counts only if it is a lease that was ended to make room.
     pub fn frees_expected(&self) -> bool {
         self.shared.holds.has_unpins()
             || self.saves.has_recent_save(&self.shared)

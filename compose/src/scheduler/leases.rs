@@ -1,11 +1,11 @@
-//! The leases that are running: jobs that keep a finished request's blocks for a peer to read.
+//! The leases that are running: jobs that keep a request's blocks for a peer to read.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use foldhash::HashMap;
-use kvrelay_core::SourceId;
 use kvrelay_core::driver::LeaseTerms;
+use kvrelay_core::{RequestId, SourceId};
 
 use super::holds::Hold;
 use super::shared::Shared;
@@ -15,6 +15,8 @@ struct RunningLease {
     hold: Hold,
     id: u64,
     deadline: Instant,
+    /// The request, if it had not finished when the lease began.
+    unfinished: Option<RequestId>,
 }
 
 #[derive(Default)]
@@ -28,6 +30,10 @@ pub(super) struct Leases {
     ending: HashMap<JobId, usize>,
     /// The pins of both kinds of decoder lease.
     decoder_pins: u64,
+    /// The leases that began before their requests had finished.
+    streamed: BTreeSet<(RequestId, JobId)>,
+    /// Those of them that a preemption has stopped.
+    preempted: BTreeSet<JobId>,
 }
 
 impl Leases {
@@ -37,6 +43,7 @@ impl Leases {
         source: SourceId,
         terms: LeaseTerms,
         hold: Hold,
+        unfinished: Option<RequestId>,
         shared: &Shared,
     ) {
         let deadline = shared.deadline(terms.longest_life);
@@ -44,7 +51,8 @@ impl Leases {
             self.on_decoder.insert(job, source);
             self.decoder_pins += hold.pins() as u64;
         }
-        self.running.insert(job, RunningLease { hold, id: terms.id, deadline });
+        self.running.insert(job, RunningLease { hold, id: terms.id, deadline, unfinished });
+        self.streamed.extend(unfinished.map(|request| (request, job)));
         self.job_of_lease.insert(terms.id, job);
         self.deadlines.insert((deadline, job));
     }
@@ -54,6 +62,10 @@ impl Leases {
         let Some(lease) = self.running.remove(&job) else { return };
         self.job_of_lease.remove(&lease.id);
         self.deadlines.remove(&(lease.deadline, job));
+        if let Some(request) = lease.unfinished {
+            self.streamed.remove(&(request, job));
+            self.preempted.remove(&job);
+        }
         if self.on_decoder.remove(&job).is_some() || self.ending.remove(&job).is_some() {
             self.decoder_pins -= lease.hold.pins() as u64;
         }
@@ -64,6 +76,14 @@ impl Leases {
     pub(super) fn end(&mut self, lease: u64, shared: &mut Shared) {
         if let Some(job) = self.job_of_lease.get(&lease) {
             self.stop(*job, shared);
+        }
+    }
+
+    /// Stops the leases of a preempted request, whose blocks the engine needs.
+    pub(super) fn preempt(&mut self, request: RequestId, shared: &mut Shared) {
+        for (_, job) in self.streamed.range((request, JobId(0))..=(request, JobId(u64::MAX))) {
+            shared.jobs.stop(*job);
+            self.preempted.insert(*job);
         }
     }
 
@@ -78,9 +98,9 @@ impl Leases {
         }
     }
 
-    /// Whether a decoder lease has been stopped, and its pins are yet to come off.
+    /// Whether a lease has been stopped to make room, and its pins are yet to come off.
     pub(super) fn frees_expected(&self) -> bool {
-        !self.ending.is_empty()
+        !self.ending.is_empty() || !self.preempted.is_empty()
     }
 
     pub(super) fn decoder_pins(&self) -> u64 {

@@ -1,11 +1,12 @@
 //! From the connectors' offers and the engine's own cache to one hit.
 
 use kvrelay_core::connector::SchedulerConnector;
-use kvrelay_core::driver::LookupAnswer;
+use kvrelay_core::driver::{self, LookupAnswer};
 use kvrelay_core::{Coverage, Result, SourceId, ensure, hit};
 
 use super::hit::Hit;
 use super::limits::first_tokens;
+use super::remote_prefill::RemotePrefill;
 use super::request::{LookupWait, RequestState};
 use super::shared::Shared;
 
@@ -21,6 +22,13 @@ pub(super) fn lookup(
     hit.offers = answer.offers;
     let mut hit = hit.at_most(longest).without_small_gains();
 
+    if answer.awaits_prefill {
+        let point = driver::handoff_point(&shared.cache, request.view.prompt_len());
+        if point.is_some_and(|point| hit.tokens < point.resume) {
+            return Ok(None);
+        }
+        request.remote_prefill = RemotePrefill::Settled;
+    }
     let can_grow = longest - hit.tokens >= shared.cache.resume_step();
     let is_provisional = hit.offers.iter().any(|offer| offer.provisional);
     let is_worth_a_wait =

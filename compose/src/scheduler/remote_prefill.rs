@@ -15,9 +15,13 @@ pub(super) enum RemotePrefill {
 }
 
 impl RemotePrefill {
-    pub(super) fn asked_in(params: &TransferParams) -> Self {
+    /// A router that sends both requests at once also asks for prompts that are too short to hand off.
+    pub(super) fn asked_in(params: &TransferParams, is_long_enough: bool) -> Self {
         match params.flag(TransferParams::DO_REMOTE_PREFILL) {
             Ok(false) => Self::Settled,
+            Ok(true) if !is_long_enough && params.text(TransferParams::HANDLES) == Ok(None) => {
+                Self::Settled
+            }
             asked => Self::Awaited { offered_by: Vec::new(), reason: asked.err() },
         }
     }

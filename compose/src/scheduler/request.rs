@@ -142,7 +142,7 @@ impl RequestState {
         Self {
             handoff: handoff.filter(|_| driver::wants_handoff(&intent)),
             limits: span.in_scope(|| Limits::of(view.params())),
-            remote_prefill: RemotePrefill::asked_in(view.params()),
+            remote_prefill: RemotePrefill::asked_in(view.params(), handoff.is_some()),
             view,
             span,
             media,

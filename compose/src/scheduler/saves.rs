@@ -123,7 +123,9 @@ impl Saves {
         keep_for_handoff(&readable, request, shared);
         let savable = request.limits.savable(&readable.coverage);
         let root = &mut shared.connectors.root;
-        let saves = root.computed(&request.view, &driver::progress(before..tokens, &savable));
+        let handoff = request.handoff.map(|point| point.resume);
+        let saves =
+            root.computed(&request.view, &driver::progress(before..tokens, &savable, handoff));
         self.start_all(SourcedSave::all(root.source, saves), &readable, request, shared);
         Ok(())
     }
@@ -251,7 +253,8 @@ impl Saves {
         };
         let job = shared.jobs.start(job, &shared.metrics);
         if let Some(lease) = save.lease {
-            self.leases.add(job, save.source, lease, hold, shared);
+            let unfinished = (!readable.sealed).then(|| request.view.id());
+            self.leases.add(job, save.source, lease, hold, unfinished, shared);
         } else {
             self.saves.insert(job, RunningSave { hold, began: shared.clock.now() });
         }

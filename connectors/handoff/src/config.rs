@@ -26,6 +26,11 @@ const ENGINE_TTL_S: f64 = 3600.0;
 #[cfg_attr(feature = "schemars", schemars(description = "Prefill-to-decode handoff."))]
 #[serde(default, deny_unknown_fields)]
 pub struct HandoffConfig {
+    /// With push, a router may send the prefill request and the decode request at once, and each chunk
+    /// moves as soon as it is computed. Set it on both engines, and list the prefillers in peers.
+    transfer_mode: TransferMode,
+    /// In push mode, how long a decoder waits for a prefill that the prefiller has queued.
+    push_registration_timeout: Seconds,
     /// How long a lease lasts after it was granted, or after a decoder last claimed or renewed it.
     kv_lease_duration: Seconds,
     /// How long a lease lasts at most, however often it is renewed. By default 600, or
@@ -66,9 +71,19 @@ pub struct HandoffConfig {
     pub(crate) shared_secret_file: Option<PathBuf>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema), schemars(inline))]
+#[serde(rename_all = "lowercase")]
+enum TransferMode {
+    Pull,
+    Push,
+}
+
 impl Default for HandoffConfig {
     fn default() -> Self {
         Self {
+            transfer_mode: TransferMode::Pull,
+            push_registration_timeout: Seconds::of_millis::<480_000>(),
             kv_lease_duration: Seconds::of_millis::<30_000>(),
             kv_lease_max_duration: None,
             bidirectional_kv_xfer: false,
@@ -94,6 +109,9 @@ pub(crate) struct HandoffSettings {
     /// The connector's registered name, such as `TcpConnector`.
     pub(crate) transport: &'static str,
     pub(crate) role: Role,
+    pub(crate) is_push: bool,
+    /// The longest wait for a prefill to start.
+    pub(crate) queue_timeout: Duration,
     pub(crate) lease_duration: Duration,
     pub(crate) max_lease_duration: Duration,
     pub(crate) bidirectional: bool,
@@ -211,6 +229,8 @@ impl HandoffSettings {
         Ok(Self {
             transport,
             role,
+            is_push: config.transfer_mode == TransferMode::Push,
+            queue_timeout: config.push_registration_timeout.get(),
             lease_duration: lease,
             max_lease_duration,
             bidirectional: config.bidirectional_kv_xfer,

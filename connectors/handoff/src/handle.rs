@@ -115,9 +115,9 @@ impl Handle {
         request.key_without_digests(self.tokens) == Some(self.prefix)
     }
 
-    /// Checks that the prefiller had the weights and the adapter that `request` runs with.
-    pub(crate) fn check_digests(&self, request: &RequestView) -> Result<()> {
-        self.digests.check_agrees(request.digests(), ["the prefiller", "the decoder"])
+    /// Checks that the prefiller had the weights and the adapter that a request with `digests` runs with.
+    pub(crate) fn check_digests(&self, digests: &Digests) -> Result<()> {
+        self.digests.check_agrees(digests, ["the prefiller", "the decoder"])
     }
 
     /// Returns the media placeholders that `request` must have in order to be the prompt that this
@@ -195,7 +195,7 @@ impl Handle {
     }
 
     /// Checks the signature, and only then decodes the handle.
-    fn verify(text: &str, settings: &HandoffSettings) -> Result<Self> {
+    pub(crate) fn verify(text: &str, settings: &HandoffSettings) -> Result<Self> {
         let malformed = || error!(Protocol, "{} is malformed", TransferParams::HANDLES);
         let (version, encoded) =
             text.strip_prefix('v').and_then(|rest| rest.split_once('.')).ok_or_else(malformed)?;

@@ -11,6 +11,10 @@
 //!    might otherwise have been reused for another request, and
 //! 4. releases its claim, so that the prefiller can free the blocks.
 //!
+//! In *push mode* the router sends both requests at once, so the decoder asks a listed prefiller for the
+//! handle itself. The prefiller gives it out when the prefill starts. It then leases each computed chunk as a
+//! *part*, which the decoder reads while the next is computed. Windows and states come with the final lease.
+//!
 //! With `bidirectional_kv_xfer`, the same steps also run the other way. A decoder keeps a finished
 //! request under a *decoder lease*, and the prefiller of the conversation's next turn reads it. The
 //! modules `prefill` and `decode` are named for the usual direction.
@@ -25,6 +29,7 @@ mod grant;
 mod handle;
 mod metrics;
 mod prefill;
+mod push;
 mod scheduler;
 mod secret;
 mod tcp;

@@ -3,7 +3,7 @@
 use kvrelay_core::connector::{Link, Metric};
 use kvrelay_core::plan::Fabric;
 
-const COUNTERS: [(&str, Metric); 9] = [
+const COUNTERS: [(&str, Metric); 10] = [
     (
         "leases_granted",
         Metric::new("kvrelay_leases_granted_total", "Leases that a prefiller granted."),
@@ -55,10 +55,17 @@ const COUNTERS: [(&str, Metric); 9] = [
         ),
     ),
     (
+        "bytes_streamed",
+        Metric::new(
+            "kvrelay_handoff_streamed_bytes_total",
+            "Bytes that reached a decoder before the prefiller had computed the whole prompt.",
+        ),
+    ),
+    (
         "runs_pulled",
         Metric::new(
             "kvrelay_handoff_pulled_runs_total",
-            "The contiguous runs that those bytes lay in.",
+            "The contiguous runs that the pulled bytes lay in.",
         ),
     ),
 ];

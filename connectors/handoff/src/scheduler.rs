@@ -11,23 +11,23 @@ use kvrelay_core::connector::{
 };
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::registry::Role;
-use kvrelay_core::{CacheIdentity, Clock, Key, Payload, RequestId, Result, TransferParams, error};
+use kvrelay_core::{CacheIdentity, Clock, Payload, RequestId, Result, TransferParams, error};
 
 use crate::config::HandoffSettings;
 use crate::decode::{
-    ClaimState, LeaseClaim, PeerChecker, PullPayload, SpareLeases, wrong_prompt_error,
+    ClaimState, Claimer, LeaseClaim, PeerChecker, PrefillSearch, PullPayload, SpareLeases,
+    wrong_prompt_error,
 };
-use crate::grant::{Direction, Grant};
-use crate::handle::{Handle, LeaseRef};
-use crate::prefill::{ClientCall, LeasePurpose, LeaseServer};
+use crate::grant::Direction;
+use crate::handle::Handle;
+use crate::prefill::{Grantor, LeaseServer};
 use crate::secret::Nonce;
-use crate::wire::{Address, EngineDescription, Listener, RankDescription};
+use crate::wire::{EngineDescription, Listener, RankDescription};
 
 /// The state of one incarnation of the engine. A new incarnation starts when the engine is reset or
 /// its memory moves, and handles from earlier incarnations then miss.
 struct Incarnation {
-    identity: Key,
-    peer_checker: Arc<PeerChecker>,
+    claimer: Claimer,
     _watch: Background,
 }
 
@@ -42,8 +42,7 @@ struct Claims {
 pub(crate) struct HandoffScheduler {
     settings: Arc<HandoffSettings>,
     name: String,
-    engine_id: String,
-    address: Address,
+    grantor: Grantor,
     /// See [`PullPayload::spread`].
     spread: u16,
     link: Link,
@@ -55,7 +54,8 @@ pub(crate) struct HandoffScheduler {
     listener: Option<Listener>,
     current: Option<Incarnation>,
     claims: HashMap<RequestId, Claims>,
-    newest_request: RequestId,
+    /// In push mode, the decode requests that have no handle yet.
+    searches: HashMap<RequestId, PrefillSearch>,
     background: Vec<Background>,
 }
 
@@ -70,7 +70,8 @@ impl HandoffScheduler {
         link.set_endpoint(listener.address.clone());
         let lease_server = Arc::new(LeaseServer::new(&settings, context.clock(), link.clone()));
         let [high, low, ..] = Nonce::random()?.0;
-        Ok(Self {
+        let grantor = Grantor {
+            settings: settings.clone(),
             name: context.name().to_owned(),
             engine_id: if context.engine_id().is_empty() {
                 listener.address.to_string()
@@ -78,13 +79,21 @@ impl HandoffScheduler {
                 settings.engine_id(context.engine_id())
             },
             address: listener.address.clone(),
+            link: link.clone(),
+            lease_server: lease_server.clone(),
+            streams: HashMap::new(),
+            newest_request: RequestId::new(0),
+        };
+        Ok(Self {
+            name: context.name().to_owned(),
+            grantor,
             spread: u16::from_be_bytes([high, low]),
             background: vec![runtime.background(lease_server.clone().expire_leases())],
             clock: context.clock(),
             listener: Some(listener),
             current: None,
             claims: HashMap::new(),
-            newest_request: RequestId::new(0),
+            searches: HashMap::new(),
             settings,
             link,
             runtime,
@@ -117,18 +126,31 @@ impl HandoffScheduler {
             ranks,
         });
         let watch = self.runtime.background(peer_checker.clone().watch(self.link.clone()));
-        self.current = Some(Incarnation { identity, peer_checker, _watch: watch });
+        let (runtime, link) = (self.runtime.clone(), self.link.clone());
+        let claimer = Claimer { identity, peer_checker, runtime, link };
+        self.current = Some(Incarnation { claimer, _watch: watch });
         Ok(())
     }
 
-    fn current(&self) -> Result<&Incarnation> {
-        self.current.as_ref().ok_or_else(|| error!(Unavailable, "the engine is still starting"))
+    /// Starts to look for the prefill of a request that has come without a handle.
+    fn search(&mut self, request: &RequestView) {
+        let Some(Incarnation { claimer, .. }) = &self.current else { return };
+        match PrefillSearch::start(claimer, request) {
+            Ok(search) => drop(self.searches.insert(request.id(), search)),
+            Err(reason) => self.end_search(request.id(), Err(reason)),
+        }
+    }
+
+    fn end_search(&mut self, request: RequestId, own: Result<LeaseClaim>) {
+        let spares = SpareLeases::new(Vec::new(), self.settings.clone(), self.runtime.clone());
+        self.searches.remove(&request);
+        self.claims.insert(request, Claims { direction: Direction::ToDecoder, own, spares });
     }
 
     /// Claims the request's lease. If the handle was made for the request's tokens, returns the
     /// media placeholders that the prompt had on the prefiller.
     fn claim(&mut self, request: &RequestView) -> Option<Vec<Placeholder>> {
-        let Incarnation { identity, peer_checker, .. } = self.current.as_ref()?;
+        let Incarnation { claimer, .. } = self.current.as_ref()?;
         let (handle, mut others) = Handle::find(request.params(), &self.name, &self.settings);
         let prefilled =
             handle.iter().chain(&others).find_map(|handle| handle.placeholders_for(request));
@@ -139,7 +161,7 @@ impl HandoffScheduler {
         }
         let for_a_sibling = prefilled.is_none()
             && handle.iter().chain(&others).any(|handle| {
-                handle.identity == *identity && self.may_have_a_sibling(request, handle)
+                handle.identity == claimer.identity && self.may_have_a_sibling(request, handle)
             });
         let spares =
             |handles| SpareLeases::new(handles, self.settings.clone(), self.runtime.clone());
@@ -148,17 +170,7 @@ impl HandoffScheduler {
             others.extend(handle);
             (Err(reason), spares(others).for_a_sibling())
         } else {
-            let (peer_checker, link) = (peer_checker.clone(), self.link.clone());
-            let start = |handle| {
-                LeaseClaim::start(
-                    (handle, Direction::ToDecoder),
-                    request,
-                    *identity,
-                    peer_checker,
-                    &self.runtime,
-                    link,
-                )
-            };
+            let start = |handle| claimer.claim(handle, Direction::ToDecoder, request);
             (handle.and_then(start), spares(others))
         };
         self.claims.insert(request.id(), Claims { direction: Direction::ToDecoder, own, spares });
@@ -170,19 +182,11 @@ impl HandoffScheduler {
     /// A handle for other tokens is left alone, since it may be another conversation's, and its
     /// decoder frees the blocks when it needs them.
     fn claim_previous_turn(&mut self, request: &RequestView) {
-        let Some(Incarnation { identity, peer_checker, .. }) = &self.current else { return };
+        let Some(Incarnation { claimer, .. }) = &self.current else { return };
         let (handle, others) = Handle::find(request.params(), &self.name, &self.settings);
         let own = handle.and_then(|handle| {
             let handle = handle.cut_to(request).ok_or_else(wrong_prompt_error)?;
-            let (peer_checker, link) = (peer_checker.clone(), self.link.clone());
-            LeaseClaim::start(
-                (handle, Direction::ToNextTurn),
-                request,
-                *identity,
-                peer_checker,
-                &self.runtime,
-                link,
-            )
+            claimer.claim(handle, Direction::ToNextTurn, request)
         });
         let others = others.iter().filter_map(|handle| handle.cut_to(request)).collect();
         let spares = SpareLeases::new(others, self.settings.clone(), self.runtime.clone());
@@ -192,6 +196,7 @@ impl HandoffScheduler {
     /// Releases the request's leases. A decoder lease that it could not read is counted, because the
     /// request's output is right all the same.
     fn release(&mut self, request: RequestId) {
+        self.searches.remove(&request);
         let Some(Claims { direction: Direction::ToNextTurn, own, .. }) =
             self.claims.remove(&request)
         else {
@@ -229,72 +234,6 @@ impl HandoffScheduler {
             (ClaimState::Unchecked | ClaimState::IdentityDiffers, _) => Ok(Lookup::pending()),
         }
     }
-
-    /// The lease that a finished request is to get, if any.
-    fn plan_grant(&self, request: &RequestView, finish: &FinishInfo<'_>) -> Result<Option<Grant>> {
-        let HandoffSettings { role, bidirectional, .. } = *self.settings;
-        let was_prefilled = || request.params().flag(TransferParams::DO_REMOTE_PREFILL) == Ok(true);
-        let (direction, tokens) = match (finish.handoff(), finish.end()) {
-            (Some(tokens), _) if role != Role::Consumer => (Direction::ToDecoder, tokens),
-            (None, Some(end))
-                if bidirectional && role != Role::Producer && end > 0 && was_prefilled() =>
-            {
-                (Direction::ToNextTurn, end)
-            }
-            _ => return Ok(None),
-        };
-        let description = self.lease_server.description()?;
-        let (cache, available) = (description.layout.spec(), finish.available());
-        let is_available = available.covers(&cache.needs(tokens));
-        is_available.then(|| Grant::new(direction, request, tokens, available, cache)).transpose()
-    }
-
-    fn grant(&self, request: &RequestView, grant: Grant) -> Result<FinishActions> {
-        let (description, lease) = (self.lease_server.description()?, Nonce::random()?);
-        let prefixes = grant.prefixes();
-        let Grant { direction, coverage, tokens, prefix, extent } = grant;
-        let to_decoder = direction == Direction::ToDecoder;
-        let handle = Handle {
-            transport: self.settings.transport.to_owned(),
-            connector: self.name.clone(),
-            lease: LeaseRef {
-                address: self.address.clone(),
-                incarnation: description.incarnation,
-                id: lease,
-            },
-            tokens,
-            prefix,
-            identity: self.current()?.identity,
-            digests: request.digests().clone(),
-            placeholders: Some(request.placeholders())
-                .filter(|list| to_decoder && !list.is_empty()),
-            extent,
-        };
-        let params = TransferParams::default()
-            .with_flag(TransferParams::DO_REMOTE_PREFILL, to_decoder)
-            .with_flag(TransferParams::DO_REMOTE_DECODE, !to_decoder)
-            .with_text("remote_engine_id", &self.engine_id)
-            .with_text("remote_request_id", request.name())
-            .with_text("remote_host", &self.address.host)
-            .with_number("remote_port", self.address.port.into())
-            .with_text(TransferParams::HANDLES, handle.sign(&self.settings));
-        let task = Task::new(&(lease, &prefixes)).with_memo(lease);
-        let longest = self.settings.max_lease_duration;
-        let (save, hold, purpose) = if to_decoder {
-            let call = match request.params().text(TransferParams::CALL) {
-                Ok(Some(name)) => ClientCall::Named(name.to_owned()),
-                _ => ClientCall::Unnamed { prefix, requests: request.id()..=self.newest_request },
-            };
-            let (save, hold) = self.link.lease(coverage, task, longest);
-            (save, hold, LeasePurpose::Handoff(call))
-        } else {
-            let ttl = self.settings.decoder_lease_duration;
-            let (save, hold) = self.link.decoder_lease(coverage, task, ttl + longest);
-            (save, hold, LeasePurpose::NextTurn { ttl })
-        };
-        self.lease_server.grant(lease, prefixes, purpose, hold);
-        Ok(FinishActions::default().with_save(save).with_params(params))
-    }
 }
 
 impl SchedulerConnector for HandoffScheduler {
@@ -311,33 +250,42 @@ impl SchedulerConnector for HandoffScheduler {
 
     fn add_request(&mut self, request: &RequestView) -> Intent {
         let asks = |key| request.params().flag(key) == Ok(true);
-        self.newest_request = request.id();
+        let has_handle = request.params().text(TransferParams::HANDLES) != Ok(None);
+        self.grantor.newest_request = request.id();
         let mut intent = Intent::default();
         if asks(TransferParams::DO_REMOTE_DECODE) && self.settings.role != Role::Consumer {
             intent = Intent::hand_off();
-            let has_handle = request.params().text(TransferParams::HANDLES) != Ok(None);
+            if let Err(error) = self.grantor.queue(request) {
+                kvrelay_core::warn_limited!(%error, "no decoder can find this prefill");
+            }
             if self.settings.bidirectional && has_handle && !asks(TransferParams::DO_REMOTE_PREFILL)
             {
                 self.claim_previous_turn(request);
             }
         }
-        if asks(TransferParams::DO_REMOTE_PREFILL)
-            && self.settings.role != Role::Producer
-            && let Some(placeholders) = self.claim(request)
-        {
-            intent = intent.prefilled_with(placeholders);
+        if asks(TransferParams::DO_REMOTE_PREFILL) && self.settings.role != Role::Producer {
+            if self.settings.is_push && !has_handle {
+                self.search(request);
+            } else if let Some(placeholders) = self.claim(request) {
+                intent = intent.prefilled_with(placeholders);
+            }
         }
         intent
     }
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
+        if let Some(search) = self.searches.get(&request.id()) {
+            let Some(claim) = search.take() else { return Lookup::awaiting_prefill() };
+            self.end_search(request.id(), claim);
+        }
         let Some(Claims { direction, own: claim, .. }) = self.claims.get(&request.id()) else {
             return Lookup::miss();
         };
         // A rewind or a reset may have changed the prefix since the claim was made.
         let outdated = |claim: &LeaseClaim| {
             matches!(claim.state(), ClaimState::Valid | ClaimState::Unchecked)
-                && !(claim.handle.is_for(request) && claim.handle.check_digests(request).is_ok())
+                && !(claim.handle.is_for(request)
+                    && claim.handle.check_digests(request.digests()).is_ok())
         };
         let answer = match claim {
             Ok(claim) if outdated(claim) => Err(error!(
@@ -360,16 +308,22 @@ impl SchedulerConnector for HandoffScheduler {
             from: claim.handle.lease.clone(),
             prefix,
             spread: self.spread,
+            is_streamed: claim.is_streamed,
         }))
     }
 
-    fn computed(&mut self, request: &RequestView, _: &Progress<'_>) -> Vec<Save> {
+    fn computed(&mut self, request: &RequestView, progress: &Progress<'_>) -> Vec<Save> {
         // The request has started computing, so release its leases. A lease that a sibling may
         // claim is kept until this request finishes.
-        if self.claims.get(&request.id()).is_some_and(|claims| !claims.spares.are_for_a_sibling()) {
+        if self.claims.get(&request.id()).is_none_or(|claims| !claims.spares.are_for_a_sibling()) {
             self.release(request.id());
         }
-        Vec::new()
+        let Some(current) = &self.current else { return Vec::new() };
+        let part = self.grantor.stream(request, progress, current.claimer.identity);
+        let part = part.inspect_err(
+            |error| kvrelay_core::warn_limited!(%error, "a chunk could not be streamed"),
+        );
+        part.into_iter().flatten().collect()
     }
 
     fn request_finished(
@@ -378,10 +332,8 @@ impl SchedulerConnector for HandoffScheduler {
         finish: &FinishInfo<'_>,
     ) -> FinishActions {
         self.release(request.id());
-        self.plan_grant(request, finish)
-            .and_then(|grant| {
-                grant.map_or(Ok(FinishActions::default()), |grant| self.grant(request, grant))
-            })
+        let identity = self.current.as_ref().map(|current| current.claimer.identity);
+        (self.grantor.finish(request, finish, identity))
             .inspect_err(|error| kvrelay_core::warn_limited!(%error, "no lease could be granted"))
             .unwrap_or_default()
     }

@@ -83,10 +83,14 @@ impl WorkerConnector for HandoffWorker {
 
     fn save(&mut self, job: SaveJob) {
         match job.payload().decode() {
-            Ok(lease) => self.runtime.spawn(self.rank_server.add(lease, job)),
+            Ok(order) => self.runtime.spawn(self.rank_server.add(order, job)),
             Err(error) => job.finish(Err(error)),
         }
     }
 
-    fn message(&mut self, _: SourceId, _: &Payload) {}
+    fn message(&mut self, _: SourceId, notice: &Payload) {
+        if let Err(error) = self.rank_server.take_notice(notice) {
+            kvrelay_core::error_limited!(%error, "a streamed lease is unknown to this rank");
+        }
+    }
 }

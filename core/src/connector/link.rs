@@ -137,6 +137,8 @@ impl Link {
     /// Makes a save that keeps `coverage` pinned for a decoder to read. Return the save from
     /// `request_finished`. `save_hold_fraction` does not apply to it, and its jobs run until they
     /// are asked to stop: when the [`Lease`] is dropped, or after `longest_life`.
+    ///
+    /// To stream a prefill, return leases from `computed` too. Those also end if the request is preempted.
     pub fn lease(&self, coverage: Coverage, task: Task, longest_life: Duration) -> (Save, Lease) {
         self.make_lease(Save::new(coverage, task), longest_life, false)
     }

@@ -66,6 +66,7 @@ impl Offer {
 pub struct Lookup {
     pub(crate) offers: Vec<Offer>,
     pub(crate) pending: bool,
+    pub(crate) awaits_prefill: bool,
     pub(crate) expected: Coverage,
     pub(crate) reasons: Vec<Error>,
 }
@@ -85,6 +86,13 @@ impl Lookup {
     /// `lookup_timeout_s`, and not at all once other connectors give the longest possible hit.
     pub fn pending() -> Self {
         Self { pending: true, ..Self::default() }
+    }
+
+    /// The request's remote prefill has not started yet. The request waits without blocks and without
+    /// `lookup_timeout_s`, unless other sources have as much as the prefill would bring. So the connector
+    /// must end the wait itself, and then [wake](super::Link::wake) the engine.
+    pub fn awaiting_prefill() -> Self {
+        Self { awaits_prefill: true, ..Self::default() }
     }
 
     /// The connector is still searching, as for [`pending`](Self::pending). The request takes this
@@ -110,6 +118,7 @@ impl Lookup {
                 .map(|offer| Offer { source: offer.source.or(Some(source)), ..offer }),
         );
         self.pending |= child.pending;
+        self.awaits_prefill |= child.awaits_prefill;
         self.expected.extend(child.expected.iter());
         self.reasons.extend(child.reasons);
     }

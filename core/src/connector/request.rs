@@ -177,12 +177,18 @@ impl Intent {
 pub struct Progress<'a> {
     pub(crate) tokens: Range<u32>,
     pub(crate) available: &'a Coverage,
+    pub(crate) handoff: Option<u32>,
 }
 
 impl<'a> Progress<'a> {
     /// The tokens that the step computes. The first step of an attempt starts after its hit.
     pub fn tokens(&self) -> Range<u32> {
         self.tokens.clone()
+    }
+
+    /// If the request is to be handed off, the token count after which its decoder will resume.
+    pub fn handoff(&self) -> Option<u32> {
+        self.handoff
     }
 
     /// What can be saved now, however it came into the cache. A sliding window's older tokens

@@ -21,6 +21,8 @@ pub struct LookupAnswer {
     pub offers: Vec<SourcedOffer>,
     /// Whether some connector has yet to answer.
     pub pending: bool,
+    /// Whether some connector waits for the remote prefill to start.
+    pub awaits_prefill: bool,
     /// What connectors will soon be able to offer.
     pub expected: Coverage,
     /// Why connectors cannot serve the remote prefill that the request asked for.
@@ -38,8 +40,8 @@ impl LookupAnswer {
             least_gain: offer.least_gain,
             guard: offer.guard,
         });
-        let Lookup { pending, expected, reasons, .. } = lookup;
-        Self { offers: offers.collect(), pending, expected, reasons }
+        let Lookup { pending, awaits_prefill, expected, reasons, .. } = lookup;
+        Self { offers: offers.collect(), pending, awaits_prefill, expected, reasons }
     }
 }
 

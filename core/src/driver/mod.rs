@@ -44,8 +44,8 @@ pub fn fast_paths_off(memory: &RankMemory) -> u32 {
 }
 
 /// The argument of a connector's `computed`.
-pub fn progress(tokens: Range<u32>, available: &Coverage) -> Progress<'_> {
-    Progress { tokens, available }
+pub fn progress(tokens: Range<u32>, available: &Coverage, handoff: Option<u32>) -> Progress<'_> {
+    Progress { tokens, available, handoff }
 }
 
 /// The argument of a connector's `request_finished`.

@@ -19,6 +19,10 @@ class NixlPullConnector(Connector):
     """vLLM's other name for `NixlConnector`."""
 
 
+class NixlPushConnector(Connector):
+    """`NixlConnector` with the `transfer_mode` push."""
+
+
 class TcpConnector(Connector):
     """Prefill-to-decode handoff over TCP."""
 

@@ -26,7 +26,7 @@ _COPYING = (
     "TcpConnector",
 )
 # vLLM's connectors that are translated into a kvrelay connector of another name.
-ALIASES = ("NixlPullConnector", "SimpleCPUOffloadConnector")
+ALIASES = ("NixlPullConnector", "NixlPushConnector", "SimpleCPUOffloadConnector")
 _HIT_SOURCES = dict.fromkeys(HANDOFFS, "P2P") | {
     "OffloadingConnector": "HOST",
     "StoreConnector": "DISK",
@@ -126,8 +126,6 @@ def registers_memory(kv_transfer_config: Any) -> bool:
 
 
 def unknown_connector(name: str, path: str = "") -> Error:
-    if name == "NixlPushConnector":
-        return _keys.refused(f"{path}kv_connector", name, _keys.PULL_INSTEAD)
     names = sorted({"MultiConnector", *connectors(), *ALIASES})
     advice = f"kvrelay has no such connector. Write one of {', '.join(names)}"
     if nearest := difflib.get_close_matches(name, names, n=1, cutoff=0.85):
@@ -197,7 +195,9 @@ def _connector(given: Any, path: str, vllm_config: Any, policies: dict[str, Any]
         kind, extra = _tiers.offloading(extra, path, vllm_config)
     elif kind == "SimpleCPUOffloadConnector":
         kind, extra = _tiers.simple_cpu_offload(extra, path, vllm_config)
-    elif kind in ("NixlConnector", "NixlPullConnector"):
+    elif kind in ("NixlConnector", "NixlPullConnector", "NixlPushConnector"):
+        if kind == "NixlPushConnector":
+            extra = extra | {"transfer_mode": "push"}
         kind, extra = "NixlConnector", _keys.apply(_keys.NIXL, extra, path)
         if not os.environ.get("KVRELAY_NIXL_LIBRARY"):
             extra.setdefault("library_path", find_nixl())

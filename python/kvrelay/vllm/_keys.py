@@ -62,6 +62,11 @@ def _bytes(value: Any) -> int:
         ) from None
 
 
+def _positive_or_default(value: Any) -> Any:
+    """vLLM reads such a key only in one mode, so a config for another mode may have any value."""
+    return value if type(value) in (int, float) and 0 < value < 1e8 else None
+
+
 def _only(holds: Callable[[Any], object], advice: str) -> Rule:
     """A rule that drops a value for which `holds` is true, and refuses any other with `advice`.
 
@@ -127,10 +132,6 @@ MULTI: dict[str, Rule] = {
     ),
 }
 
-PULL_INSTEAD = (
-    'in kvrelay the decoder always pulls. Write "kv_connector": "NixlConnector" without '
-    "transfer_mode, and have the router send the decode request after the prefill has answered"
-)
 NIXL: dict[str, Rule] = {
     "backends": _kept,
     "ucx_backend_params": _strings,
@@ -138,15 +139,14 @@ NIXL: dict[str, Rule] = {
     "engine_ttl": _kept,
     "num_threads": lambda threads: min(max(0, _whole(threads)), 64),
     "enforce_handshake_compat": _handshake_check,
-    "transfer_mode": _only(lambda mode: mode == "pull", PULL_INSTEAD),
+    "transfer_mode": _kept,
     "bidirectional_kv_xfer": bool,
     "decoder_kv_blocks_ttl": _kept,
     "kv_recompute_threshold": lambda tokens: max(0, _whole(tokens)),
     "mamba_checkpoint_backoff": _never(
         "kvrelay's prefiller hands over the state one token before the prompt's end. Remove the key"
     ),
-    # In vLLM this acts only in push mode, which is refused above.
-    "push_registration_timeout": _ignored,
+    "push_registration_timeout": _positive_or_default,
 }
 
 OFFLOADING: dict[str, Rule] = {

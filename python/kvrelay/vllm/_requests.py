@@ -22,6 +22,10 @@ _NONCE = "kvrelay_nonce"
 # digits to the call's id. For a completion it puts the prompt's index before those, and with
 # several samples it puts the sample's index in front, as in `1_cmpl-ID-0-0123abcd`.
 _REQUEST_ID = re.compile(r"(?:\d+_)?(?:(cmpl-.+)-\d+-[0-9a-f]{8}|(.+-[0-9a-f]{8}))", re.DOTALL)
+# In such an id, the part that a router has given as `X-Request-Id`.
+_ROUTERS_ID = re.compile(
+    r"(?:\d+_)?(?:cmpl-(.+)-\d+|(?:chatcmpl|generate-tokens)-(.+))-[0-9a-f]{8}", re.DOTALL
+)
 
 
 @dataclass
@@ -152,6 +156,12 @@ def params_of(request: Any, changes: dict[str, Any]) -> str:
         call := _REQUEST_ID.fullmatch(request.request_id)
     ):
         params = params | {"kvrelay_call": call[1] or call[2]}
+    if isinstance(params, dict) and not params.get("transfer_id"):
+        # In push mode, vLLM's example proxy pairs the two requests by their `X-Request-Id`.
+        is_prefill = asks_for(request, "do_remote_decode")
+        name = request.request_id if is_prefill else params.get("remote_request_id")
+        if isinstance(name, str) and (given := _ROUTERS_ID.fullmatch(name)):
+            params = params | {"transfer_id": given[1] or given[2]}
     try:
         return json.dumps(params)
     except (TypeError, ValueError, RecursionError):

@@ -73,19 +73,30 @@ class Answer:
         return self.body["usage"]["prompt_tokens"]
 
 
+@dataclass(frozen=True)
+class Host:
+    """Where a service runs. `launcher` is the command that enters another network namespace."""
+
+    address: str = "127.0.0.1"
+    launcher: tuple = ()
+
+
+LOOPBACK = Host()
+
+
 class Service:
     """A command of this environment that answers HTTP on `port`, with all that it starts."""
 
     health_path = "/health"
 
-    def __init__(self, log, port, program, *arguments, environment=()):
+    def __init__(self, log, port, program, *arguments, environment=(), host=LOOPBACK):
         inherited = {key: value for key, value in os.environ.items() if key not in _UNSET}
         path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         inherited["PYTHONPATH"] = os.pathsep.join(path)
-        self.log, self.port = log, port
+        self.log, self.port, self.address = log, port, host.address
         with log.open("w") as output:
             self._process = subprocess.Popen(
-                [Path(sys.executable).with_name(program), *map(str, arguments)],
+                [*host.launcher, Path(sys.executable).with_name(program), *map(str, arguments)],
                 env=inherited | _ENVIRONMENT | dict(environment),
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -120,15 +131,15 @@ class Service:
         body = {"model": "model", "messages": messages, "temperature": 0, "cache_salt": salt}
         return self._send("POST", "/v1/chat/completions", json.dumps(body | fields))
 
-    def _send(self, method, path, body=None):
-        connection = HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)
-        connection.request(method, path, body, {"Content-Type": "application/json"})
+    def _send(self, method, path, body=None, headers=()):
+        connection = HTTPConnection(self.address, self.port, timeout=PATIENCE_S)
+        connection.request(method, path, body, {"Content-Type": "application/json"} | dict(headers))
         return connection
 
 
 class Server(Service):
     def __init__(
-        self, log, transfer, *options, model=SMOL, block_size=32, environment=(), plugin=True
+        self, log, transfer, *options, model=SMOL, block_size=32, environment=(), plugin=True, host=LOOPBACK
     ):
         """Without `plugin`, `transfer` names a connector that vLLM itself knows."""
         if plugin:
@@ -137,17 +148,17 @@ class Server(Service):
         port = free_port()
         command = [
             *("vllm", "serve", model, "--tokenizer", SMOL),
-            *("--host", "127.0.0.1", "--port", port, "--served-model-name", "model"),
+            *("--host", host.address, "--port", port, "--served-model-name", "model"),
             *("--enforce-eager", "--max-model-len", 4096, "--block-size", block_size),
             *("--kv-cache-memory-bytes", 1 << 28, "--gpu-memory-utilization", 0.1),
             *("--kv-transfer-config", json.dumps(transfer), *options),
         ]
-        super().__init__(log, port, *command, environment=environment)
+        super().__init__(log, port, *command, environment=environment, host=host)
 
-    def submit(self, prompt, salt, params=None, **fields):
+    def submit(self, prompt, salt, params=None, headers=(), **fields):
         body = {"model": "model", "prompt": prompt, "temperature": 0, "max_tokens": 12}
         body |= {"cache_salt": salt, "kv_transfer_params": params} | fields
-        return self._send("POST", "/v1/completions", json.dumps(body))
+        return self._send("POST", "/v1/completions", json.dumps(body), headers)
 
     def answer(self, connection, sources_before):
         response = connection.getresponse()

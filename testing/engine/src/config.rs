@@ -94,6 +94,8 @@ pub struct EngineConfig {
     pub num_blocks: Option<Bounded<1, { 1 << 26 }>>,
     /// The most tokens that one step computes.
     pub max_step_tokens: Tokens,
+    /// The least milliseconds that a step with prompt tokens takes, in the place of a model's arithmetic.
+    pub step_ms: Bounded<0, 60_000>,
     /// After a load that fails midway, resumes from the whole blocks that have arrived, as vLLM
     /// does. It applies only to a cache of one full-attention group.
     pub short_loads: bool,
@@ -123,6 +125,7 @@ impl Default for EngineConfig {
             prefix_caching: true,
             num_blocks: None,
             max_step_tokens: Bounded::of::<8192>(),
+            step_ms: Bounded::of::<0>(),
             short_loads: false,
             audit: false,
             kv_transfer_config: Json::default(),
@@ -167,6 +170,15 @@ impl EngineConfig {
             found.push((text(&config["kv_connector"]), text(&role)));
         });
         found
+    }
+
+    /// The index in [`connectors`](Self::connectors) of the first handoff that is in push mode.
+    pub fn push_connector(&self) -> Option<usize> {
+        let mut modes = Vec::new();
+        visit(&mut self.transfer_config(), &mut |config| {
+            modes.push(config.pointer("/kv_connector_extra_config/transfer_mode").cloned())
+        });
+        modes.iter().position(|mode| *mode == Some("push".into()))
     }
 
     /// Sets `key` in each connector's `kv_connector_extra_config`. `value` is given the connector's

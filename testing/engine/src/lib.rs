@@ -118,6 +118,8 @@ struct Active {
     output_tokens: u32,
     abort_after: Option<u32>,
     options: RequestOptions,
+    /// It is to be handed off.
+    is_prefill: bool,
     /// The hit that the request keeps while it is queued after its lookup.
     offered: Option<Hit>,
     /// What the current step has accepted, and its snapshots whose keys cover the token that it will
@@ -142,6 +144,8 @@ pub struct Engine {
     checks: Vec<Work>,
     /// No batch has run since the free blocks were audited.
     audited: bool,
+    /// A prefill leases each chunk as it is computed.
+    pub is_push: bool,
     /// Whether admission leaves half of the pool for saves. It does when the engine sized the pool
     /// itself, so that no save is dropped.
     reserves_for_saves: bool,
@@ -172,6 +176,7 @@ impl Engine {
             in_batch: Vec::new(),
             checks: Vec::new(),
             audited: true,
+            is_push: shape.config.push_connector().is_some(),
             reserves_for_saves: shape.config.num_blocks.is_none(),
             events: Vec::new(),
             counts: EngineCounts::default(),
@@ -184,6 +189,7 @@ impl Engine {
         let NewRequest { id, name, prompt, output_tokens, params, abort_after, options } =
             new_request;
         let sequence = Sequence::new(&self.shape, prompt);
+        let is_prefill = params.flag(TransferParams::DO_REMOTE_DECODE) == Ok(true);
         let request = self.scheduler.add_request(name, sequence.prompt().to_prompt(), params)?;
         self.arrivals += 1;
         let active = Active {
@@ -195,6 +201,7 @@ impl Engine {
             output_tokens,
             abort_after,
             options,
+            is_prefill,
             offered: None,
             accepted: AcceptedDrafts::default(),
             uncounted_local: Some(0),
@@ -323,4 +330,14 @@ fn pin(pool: &mut Pool, pins: Pins) {
     for pin in pins {
         pool.retain(pin.block);
     }
+}
+
+/// What a router in push mode gives a decoder, for the prefiller at `endpoint`, which is `host:port`.
+pub fn push_params(endpoint: &str, transfer_id: &str) -> TransferParams {
+    let (host, port) = endpoint.rsplit_once(':').unwrap_or_default();
+    TransferParams::default()
+        .with_flag(TransferParams::DO_REMOTE_PREFILL, true)
+        .with_text(TransferParams::TRANSFER_ID, transfer_id)
+        .with_text("remote_host", host)
+        .with_number("remote_port", port.parse().unwrap_or(0))
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use kvrelay::memory::{Device, Host};
 use kvrelay::{Fence, RankId, Result, Stack, Step, Worker};
@@ -22,6 +23,8 @@ pub(super) const POISON: u8 = 0xA5;
 pub(super) enum Work {
     Compute(Span),
     ComputeDraftStates(DraftStates),
+    /// Waits until the batch has taken this long.
+    TakeAtLeast(Duration),
     VerifyLoaded(Span),
     /// Checks KV that the engine had already, which a stray write could have damaged.
     VerifyKept(Span),
@@ -191,10 +194,10 @@ impl Rank {
     }
 
     fn perform(&mut self, work: &[Work]) -> Verification {
-        let mut verification = Verification::default();
+        let (started, mut verification) = (Instant::now(), Verification::default());
         for work in work {
             let read = match work {
-                Work::Compute(_) | Work::ComputeDraftStates(_) => &[],
+                Work::Compute(_) | Work::ComputeDraftStates(_) | Work::TakeAtLeast(_) => &[],
                 Work::VerifyLoaded(span) | Work::VerifyKept(span) => &span.blocks[..],
                 Work::VerifyZero { block, .. } | Work::VerifyFree { block, .. } => {
                     std::slice::from_ref(block)
@@ -205,6 +208,9 @@ impl Rank {
                 Work::Compute(span) => self.compute(span),
                 Work::ComputeDraftStates(states) => {
                     states.compute(&self.shape, &self.pool_layout, &mut self.memory)
+                }
+                Work::TakeAtLeast(time) => {
+                    std::thread::sleep(time.saturating_sub(started.elapsed()))
                 }
                 Work::VerifyLoaded(span) => verification.add(self.verify(span, "a loaded")),
                 Work::VerifyKept(span) => verification

@@ -1,7 +1,10 @@
 //! Makes one batch: first come, first served, with chunked prefill and preemption.
 
+use std::time::Duration;
+
 use kvrelay::{Coverage, FailurePolicy, Hit, LoadResult, Result, Snapshot, Verdict, error};
 
+use super::rank::Work;
 use super::{Active, Batch, Engine, QueuePoint, RequestEvent, RequestOutcome, Stage, pin};
 
 /// A batch that is being filled.
@@ -127,8 +130,15 @@ impl Engine {
     /// Whether to wait for pinned blocks instead of preempting. Exact counts matter more here than
     /// latency, so the engine waits for any job that may still end.
     fn awaits_frees(&self) -> bool {
+        // The leases of a streamed prefill end only after that prefill.
+        let is_streaming = self.is_push
+            && self
+                .active
+                .values()
+                .any(|active| active.is_prefill && active.stage == Stage::Running);
+        let may_end = self.scheduler.has_pending_work() && !is_streaming;
         self.scheduler.frees_expected()
-            || (self.scheduler.has_pending_work() && self.scheduler.stats().jobs_in_quarantine == 0)
+            || (may_end && self.scheduler.stats().jobs_in_quarantine == 0)
     }
 
     fn preempt_youngest(&mut self) -> Result<()> {
@@ -158,6 +168,10 @@ impl Engine {
             usage.local_compute += u64::from(active.target() - start);
         }
         let mut snapshots = active.sequence.advance(&mut self.pool, end, &mut pending.batch.work);
+        let step_time = Duration::from_millis(self.shape.config.step_ms.get());
+        if start < active.prompt_len && !step_time.is_zero() {
+            pending.batch.work.push(Work::TakeAtLeast(step_time));
+        }
         if self.shape.has_drafter() && end == active.sequence.len() {
             let is_at_end = |snapshot: &mut Snapshot| snapshot.position() == end;
             active.accepted.snapshots.extend(snapshots.extract_if(.., is_at_end));

@@ -86,7 +86,8 @@ pub struct Admitted {
     /// The scheduler's handle on it.
     pub request: Request,
     tokens: Vec<u32>,
-    tables: Vec<Vec<BlockId>>,
+    /// Its blocks in each group.
+    pub tables: Vec<Vec<BlockId>>,
 }
 
 /// A scheduler, its one worker, and their KV cache.
@@ -261,9 +262,19 @@ impl Engine {
 
     /// Checks every byte of the `loaded` tokens, computes the rest, and finishes the request.
     pub fn complete(&mut self, admitted: Admitted, loaded: u32) -> Option<TransferParams> {
-        let Admitted { request, tokens, tables } = admitted;
+        self.compute(&admitted, loaded..admitted.tokens.len() as u32);
+        let Admitted { request, tables, .. } = admitted;
+        let finished =
+            self.scheduler.request_finished(request, FinishReason::Completed, &tables, &[]);
+        self.step();
+        finished.kv_transfer_params
+    }
+
+    /// Checks every byte before the tokens `new`, and computes those.
+    pub fn compute(&mut self, admitted: &Admitted, new: std::ops::Range<u32>) {
+        let (Admitted { request, tokens, tables }, loaded) = (admitted, new.start);
         let size = self.model.token_bytes();
-        for (position, token) in (0..).zip(&tokens) {
+        for (position, token) in (0..new.end).zip(tokens) {
             let mut kv = vec![0; size];
             blake3::Hasher::new().update(&token.to_le_bytes()).finalize_xof().fill(&mut kv);
             let block = tables[0][(position / BLOCK_TOKENS) as usize].get();
@@ -275,11 +286,7 @@ impl Engine {
             assert!(position >= loaded || *cached == *kv, "token {position} has wrong bytes");
             cached.copy_from_slice(&kv);
         }
-        let _pins = self.scheduler.computed(&request, tokens.len() as u32, &tables, &[]).unwrap();
-        let finished =
-            self.scheduler.request_finished(request, FinishReason::Completed, &tables, &[]);
-        self.step();
-        finished.kv_transfer_params
+        let _pins = self.scheduler.computed(request, new.end, tables, &[]).unwrap();
     }
 
     /// Serves an admitted request to its end, and returns how many tokens it loaded. A failed load
@@ -289,6 +296,13 @@ impl Engine {
         self.complete(admitted, loaded);
         self.assert_free_blocks_untouched();
         loaded
+    }
+
+    /// Whether the first byte of `block` has been written.
+    pub fn has_loaded_into(&self, block: BlockId) -> bool {
+        let offset = block.index() * BLOCK_TOKENS as usize * self.model.token_bytes();
+        // SAFETY: the byte lies in the pool. A load may be writing it, and either value will do.
+        unsafe { self.memory.as_ptr().add(offset).read_volatile() != UNTOUCHED }
     }
 
     /// Admits and serves a request, and returns how many tokens it loaded.

@@ -22,6 +22,7 @@ pub(super) enum Need {
     HandsBack,
     /// Either of those two.
     Conversations,
+    PushMode,
 }
 
 enum Body {
@@ -137,6 +138,9 @@ impl Case {
             }
             Some(Need::Config) if !matches!(origin, Origin::Config(..)) => {
                 "it needs a configuration to change: see Kit::config"
+            }
+            Some(Need::PushMode) if !origin.has_push_mode() => {
+                "it needs a Transport, or a config whose one handoff has the transfer_mode push"
             }
             Some(Need::SingleGroup) if capabilities.serves_hybrid_models() => {
                 "the connector serves hybrid models"

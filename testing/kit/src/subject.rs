@@ -11,7 +11,8 @@ use kvrelay::registry::{Registry, Role};
 use kvrelay::{CacheSpec, Result, Stack};
 use kvrelay_handoff::{HandoffConnector, Transport, TransportContext};
 use kvrelay_store::{BlockStore, StoreConnector};
-use kvrelay_testing_engine::{EngineConfig, Side};
+use kvrelay_testing_engine::{EngineConfig, Side, is_handoff};
+use serde_json::json;
 
 use super::caches;
 use crate::faults::{FaultyStore, FaultyTransport, StoreFault, Switch, TransportFault};
@@ -32,6 +33,14 @@ pub(super) enum Origin {
 }
 
 impl Origin {
+    /// Whether the kit can run the plugin in push mode. A stack's other handoffs would keep their leases
+    /// until those expire.
+    pub(super) fn has_push_mode(&self) -> bool {
+        let Self::Config(engine, _) = self else { return matches!(self, Self::Transport) };
+        let handoffs = engine.connectors().into_iter().filter(|(kind, _)| is_handoff(kind));
+        engine.push_connector().is_some() && handoffs.count() == 1
+    }
+
     /// The faults that the kit can inject into this kind of plugin, and that leave no damage once
     /// healed.
     pub(super) fn transient_faults(&self) -> Vec<Fault> {
@@ -71,11 +80,19 @@ impl Subject {
             EngineConfig { kv_transfer_config: Json::parse(json)?, ..EngineConfig::default() };
         Stack::from_config(&engine.kv_transfer_config, &registry, &plain_cache()?)?;
         engine.localise()?;
-        let (config, known) = (engine.kv_transfer_config.clone(), registry.clone());
-        let subject = Self::connector(move |cache| {
-            Ok(Stack::from_config(&config, &known, cache)?.connector())
-        });
-        Ok(Self { origin: Origin::Config(Box::new(engine), registry), ..subject })
+        let (given, known) = (engine.clone(), registry.clone());
+        let build = move |cache: &CacheSpec, backends: &BackendSwitches| {
+            let Some(peers) = &backends.push_peers else {
+                return Ok(
+                    Stack::from_config(&given.kv_transfer_config, &known, cache)?.connector()
+                );
+            };
+            let (mut listing, push) = (given.clone(), given.push_connector());
+            listing
+                .set_extra("peers", |place| (Some(place) == push).then(|| peers.clone().into()))?;
+            Ok(Stack::from_config(&listing.kv_transfer_config, &known, cache)?.connector())
+        };
+        Ok(Self { origin: Origin::Config(Box::new(engine), registry), build: Arc::new(build) })
     }
 
     pub(super) fn store(
@@ -100,9 +117,12 @@ impl Subject {
                 Ok(Box::new(FaultyTransport::new(open(context)?, switch.clone()))
                     as Box<dyn Transport>)
             };
-            let config = Json::parse(
-                r#"{"bind_host": "127.0.0.1", "advertised_host": "127.0.0.1", "port": 0}"#,
-            )?;
+            let mut config =
+                json!({"bind_host": "127.0.0.1", "advertised_host": "127.0.0.1", "port": 0});
+            if let Some(peers) = &backends.push_peers {
+                (config["transfer_mode"], config["peers"]) = ("push".into(), peers.clone().into());
+            }
+            let config = Json::parse(&config.to_string())?;
             Ok(Box::new(HandoffConnector::new(
                 "HandoffConnector",
                 config.read()?,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvrelay_core::connector::{Link, RequestView, Runtime};
-use kvrelay_core::{Error, Key, Result, error};
+use kvrelay_core::{Digests, Error, Key, Result, error};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
@@ -38,23 +38,45 @@ pub(crate) enum ClaimState {
 /// value is dropped.
 pub(crate) struct LeaseClaim {
     pub(crate) handle: Handle,
+    /// The prefiller may still be computing.
+    pub(crate) is_streamed: bool,
     state: Arc<Mutex<ClaimState>>,
     _release: oneshot::Sender<()>,
 }
 
-impl LeaseClaim {
+/// Makes the claims of one incarnation of the engine.
+#[derive(Clone)]
+pub(crate) struct Claimer {
+    /// The fingerprint of this engine's cache identity, without digests.
+    pub(crate) identity: Key,
+    pub(crate) peer_checker: Arc<PeerChecker>,
+    pub(crate) runtime: Runtime,
+    pub(crate) link: Link,
+}
+
+impl Claimer {
+    pub(crate) fn claim(
+        &self,
+        handle: Handle,
+        direction: Direction,
+        request: &RequestView,
+    ) -> Result<LeaseClaim> {
+        let same_prompt = handle.is_for(request);
+        self.claim_if(same_prompt, handle, direction, request.digests())
+    }
+
     /// A prefiller's lease has only just been granted, so the claim is valid at once if the peer is
     /// known. A decoder lease has often ended by the next turn, so that claim waits for the answer.
-    pub(crate) fn start(
-        (handle, direction): (Handle, Direction),
-        request: &RequestView,
-        identity: Key,
-        peer_checker: Arc<PeerChecker>,
-        runtime: &Runtime,
-        link: Link,
-    ) -> Result<Self> {
-        let peer = peer_checker.peer(&handle.lease);
-        let (same_prompt, digests_agree) = (handle.is_for(request), handle.check_digests(request));
+    pub(super) fn claim_if(
+        &self,
+        same_prompt: bool,
+        handle: Handle,
+        direction: Direction,
+        digests: &Digests,
+    ) -> Result<LeaseClaim> {
+        let Self { identity, peer_checker, runtime, link } = self.clone();
+        let (peer, digests_agree) =
+            (peer_checker.peer(&handle.lease), handle.check_digests(digests));
         let can_claim = same_prompt && digests_agree.is_ok();
         let state = Arc::new(Mutex::new(match (peer.info(), digests_agree) {
             (_, Err(refusal)) => ClaimState::Lost(refusal),
@@ -77,9 +99,11 @@ impl LeaseClaim {
             link,
         };
         runtime.spawn(tracing::Instrument::in_current_span(task.run(released)));
-        Ok(Self { handle, state, _release: release })
+        Ok(LeaseClaim { handle, is_streamed: false, state, _release: release })
     }
+}
 
+impl LeaseClaim {
     pub(crate) fn state(&self) -> ClaimState {
         self.state.lock().clone()
     }

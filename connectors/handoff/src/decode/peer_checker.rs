@@ -1,5 +1,6 @@
 //! Checks that this engine and a peer have compatible caches, before any byte moves between them.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,13 +9,16 @@ use kvrelay_core::connector::{Link, Status};
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::plan::{Fabric, PeerPlan};
 use kvrelay_core::registry::Role;
-use kvrelay_core::{Clock, Result, error};
+use kvrelay_core::{Clock, Result, ensure, error};
+use parking_lot::Mutex;
 
 use super::peer_table::{Peer, PeerTable};
 use crate::config::HandoffSettings;
 use crate::handle::LeaseRef;
 use crate::wire::{Address, Client, EngineDescription, EngineRequest, RankRequest};
 
+/// The addresses behind a DNS name come and go, so the clients are dropped when there are this many.
+const MAX_LISTED_CLIENTS: usize = 1024;
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 const RECHECK_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -29,11 +33,44 @@ pub(super) type CheckedPeer = Arc<Peer<CheckResult>>;
 pub(crate) struct PeerChecker {
     layout: CacheLayout,
     peers: PeerTable<CheckResult>,
+    /// A client for each listed peer that a request has named.
+    listed: Mutex<HashMap<Address, Arc<Client>>>,
 }
 
 impl PeerChecker {
     pub(crate) fn new(layout: CacheLayout, settings: Arc<HandoffSettings>, clock: Clock) -> Self {
-        Self { layout, peers: PeerTable::new(settings, clock) }
+        Self { layout, peers: PeerTable::new(settings, clock), listed: Mutex::default() }
+    }
+
+    pub(super) fn settings(&self) -> &HandoffSettings {
+        &self.peers.settings
+    }
+
+    /// A client for `address`, which a request has named. It must be one of the config's `peers`, or an
+    /// address that one of them resolves to now. The request's own host is never resolved.
+    pub(super) async fn listed_peer(&self, address: &Address) -> Result<Arc<Client>> {
+        let settings = &self.peers.settings;
+        let mut is_listed = settings.peers.contains(address);
+        for name in settings.peers.iter().filter(|name| name.port == address.port) {
+            is_listed = is_listed
+                || settings
+                    .network
+                    .resolve(&name.host, name.port)
+                    .await
+                    .is_ok_and(|hosts| hosts.contains(&address.host));
+        }
+        ensure!(
+            is_listed,
+            Config,
+            "the request names the prefiller {:.300}, and in push mode a decoder dials only those in its peers",
+            address.to_string()
+        );
+        let mut listed = self.listed.lock();
+        if listed.len() >= MAX_LISTED_CLIENTS {
+            listed.clear();
+        }
+        let new = || Arc::new(Client::new(address.clone(), settings.clone()));
+        Ok(listed.entry(address.clone()).or_insert_with(new).clone())
     }
 
     pub(super) fn peer(&self, lease: &LeaseRef) -> CheckedPeer {

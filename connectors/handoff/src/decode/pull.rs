@@ -1,15 +1,16 @@
 //! Runs one decode rank's part of a load. For each prefill rank that holds some of its bytes, it
-//! opens the lease, reads, and then has the lease confirmed.
+//! opens the lease, reads, and then has the lease confirmed. Of a streamed lease it first reads the parts.
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use kvrelay_core::job::{LoadJob, Piece};
 use kvrelay_core::memory::{DeviceKind, Pools};
 use kvrelay_core::plan::{Fabric, PeerPlan, RemoteBlocks, Route, Run};
-use kvrelay_core::{Clock, Key, RankId, Result, error};
+use kvrelay_core::{Clock, Key, RankId, Result, Retention, ensure, error};
 use parking_lot::{Mutex, Once};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
@@ -22,13 +23,16 @@ use crate::config::HandoffSettings;
 use crate::fallback::{self, Fallback};
 use crate::handle::LeaseRef;
 use crate::metrics;
+use crate::secret::Nonce;
 use crate::transport::{Destination, StagingBuffer, StopSignal};
-use crate::wire::{Address, Client, EngineDescription, RankDescription, RankRequest};
+use crate::wire::{Address, Client, EngineDescription, RankDescription, RankRequest, StreamState};
 use crate::{Channel, Read, RemoteRank, StoppedRead, Transport};
 
 /// The most reads in flight from one prefill rank, which bounds the buffers that a frozen prefiller
 /// can tie up.
 const READS_PER_RANK: usize = 4;
+/// A stream is cut into no shorter reads than this, to spread it over its connections.
+const MIN_STREAM_READ_BYTES: u64 = 4 << 20;
 const RUNS_PER_READ: u64 = 32_768;
 
 /// What the scheduler connector tells each rank about a load.
@@ -41,12 +45,16 @@ pub(crate) struct PullPayload {
     /// Picks among prefill ranks that hold copies of the same shard. It is equal on all ranks of a
     /// decoder and random between decoders, which spreads their reads over the copies.
     pub(crate) spread: u16,
+    /// The prefiller may still be computing.
+    pub(crate) is_streamed: bool,
 }
 
 struct PrefillRank {
     remote: RemoteRank,
     channel: OnceCell<Arc<dyn Channel>>,
     permits: Arc<Semaphore>,
+    /// For [`RankRequest::Follow`], which must not take the connections that reads need.
+    follower: Client,
     /// What the transport says of its link to this rank.
     fabric: Fabric,
     fabric_logged: Once,
@@ -116,7 +124,7 @@ impl Puller {
     }
 
     async fn pull(self: &Arc<Self>, job: &Mutex<LoadJob>, stop: &StopSignal) -> Result<()> {
-        let PullPayload { from, prefix, spread } = job.lock().payload().decode()?;
+        let PullPayload { from, prefix, spread, is_streamed } = job.lock().payload().decode()?;
         let pieces = job.lock().pieces().to_vec();
         let peer = self.peers.get(&from.address, from.incarnation);
         let (this, engine) = (self.clone(), from.address.clone());
@@ -129,7 +137,11 @@ impl Puller {
         let routes: Vec<_> = prefiller.plan.routes().iter().filter(needed).collect();
         let reads = routes.chunk_by(|a, b| a.source_rank() == b.source_rank()).map(|routes| {
             let rank = &prefiller.ranks[routes[0].source_rank().index()];
-            RankPull { puller: self, job, stop, from: &from, prefix, rank }.run(routes, &pieces)
+            RankPull { puller: self, job, stop, lease: from.id, prefix, rank }.run(
+                routes,
+                &pieces,
+                is_streamed,
+            )
         });
         // After a lost connection the transport needs a new channel, even if the peer is alive.
         // Forgetting the peer makes the next load connect again.
@@ -158,6 +170,7 @@ impl Puller {
         let ranks = peer.ranks.into_iter().zip(layouts).map(|(rank, layout)| PrefillRank {
             fabric: fabric_to(&rank),
             fabric_logged: Once::new(),
+            follower: Client::for_waits(rank.address.clone(), self.peers.settings.clone()),
             remote: RemoteRank {
                 engine: engine.clone(),
                 description: rank.transport,
@@ -173,28 +186,86 @@ impl Puller {
 }
 
 /// The reads that one job makes from one prefill rank.
+#[derive(Clone, Copy)]
 struct RankPull<'a> {
     puller: &'a Puller,
     /// Shared by the load's concurrent reads. The lock is never held across an await.
     job: &'a Mutex<LoadJob>,
     stop: &'a StopSignal,
-    from: &'a LeaseRef,
+    lease: Nonce,
     prefix: Key,
     rank: &'a PrefillRank,
 }
 
 impl RankPull<'_> {
-    async fn run(self, routes: &[&Route], pieces: &[Piece]) -> Result<()> {
-        let client = &self.rank.remote.client;
-        let remote: Vec<RemoteBlocks> =
-            client.call(&RankRequest::Open { lease: self.from.id, prefix: self.prefix }).await?;
+    async fn run(self, routes: &[&Route], pieces: &[Piece], is_streamed: bool) -> Result<()> {
+        let mut wanted = Vec::new();
         for route in routes {
-            for piece in pieces.iter().filter(|piece| piece.group() == route.group()) {
-                let legs = route.legs(piece.tokens()).map(|leg| self.read_leg(route, leg, &remote));
-                try_join_all(legs).await.map_err(|error| client.add_peer_to(error))?;
+            let pieces = pieces.iter().filter(|piece| piece.group() == route.group());
+            wanted.extend(pieces.map(|piece| (*route, piece.tokens())));
+        }
+        if is_streamed {
+            self.read_parts(&mut wanted).await?;
+        }
+        let (client, lease) = (&self.rank.remote.client, self.lease);
+        let remote: Vec<RemoteBlocks> =
+            client.call(&RankRequest::Open { lease, prefix: self.prefix }).await?;
+        self.read_all(&wanted, &remote).await?;
+        client.call(&RankRequest::Confirm { lease }).await
+    }
+
+    /// Reads each part as it is computed, until the prefill has finished. Takes those tokens out of `wanted`.
+    async fn read_parts(self, wanted: &mut [(&Route, Range<u32>)]) -> Result<()> {
+        let (Self { lease, prefix, rank, .. }, layout) = (self, self.puller.pools.layout());
+        let comes_in_parts = |(route, tokens): &(&Route, Range<u32>)| {
+            let group = layout.groups().get(route.group().index());
+            !tokens.is_empty() && group.is_some_and(|group| group.retention() == Retention::Full)
+        };
+        self.connect().await?;
+        loop {
+            let starts =
+                wanted.iter().filter(|it| comes_in_parts(it)).map(|(_, tokens)| tokens.start);
+            let from = starts.min().unwrap_or(u32::MAX);
+            let (part, end, blocks) =
+                match rank.follower.call(&RankRequest::Follow { lease, prefix, from }).await? {
+                    StreamState::Finished => return Ok(()),
+                    StreamState::Waiting => {
+                        // A faulty peer may answer without waiting.
+                        kvrelay_core::time::sleep(Duration::from_millis(1)).await;
+                        continue;
+                    }
+                    StreamState::Part { part, tokens, blocks } => (part, tokens.end, blocks),
+                };
+            ensure!(
+                from < end,
+                Protocol,
+                "the peer offers a part that ends at token {end}, and {from} is next"
+            );
+            let mut in_part = Vec::new();
+            for (route, tokens) in
+                wanted.iter_mut().filter(|it| comes_in_parts(it) && it.1.start < end)
+            {
+                in_part.push((*route, tokens.start..tokens.end.min(end)));
+                tokens.start = tokens.end.min(end);
+            }
+            Self { lease: part, ..self }.read_all(&in_part, &blocks).await?;
+            if rank.remote.client.call(&RankRequest::ConfirmPart { lease, part }).await? {
+                let bytes = in_part.iter().map(|(route, tokens)| route.bytes(tokens)).sum();
+                self.job.lock().count("bytes_streamed", bytes);
             }
         }
-        client.call(&RankRequest::Confirm { lease: self.from.id }).await
+    }
+
+    async fn read_all(
+        self,
+        wanted: &[(&Route, Range<u32>)],
+        remote: &[RemoteBlocks],
+    ) -> Result<()> {
+        for (route, tokens) in wanted.iter().filter(|(_, tokens)| !tokens.is_empty()) {
+            let legs = route.legs(tokens.clone()).map(|leg| self.read_leg(route, leg, remote));
+            try_join_all(legs).await.map_err(|error| self.rank.remote.client.add_peer_to(error))?;
+        }
+        Ok(())
     }
 
     /// Reads one of [`Route::legs`], either straight into the cache or through staging buffers.
@@ -213,7 +284,14 @@ impl RankPull<'_> {
         }
         // `Route::stages` cuts a range by bytes, so convert the limit on runs into a limit on
         // bytes.
-        let max_read_bytes = route.buffer_bytes(&tokens) / cost.runs.div_ceil(RUNS_PER_READ).max(1);
+        let bytes = route.buffer_bytes(&tokens);
+        let mut max_read_bytes = bytes / cost.runs.div_ceil(RUNS_PER_READ).max(1);
+        // Each read has a connection of its own, and one TCP connection cannot fill a fast link.
+        if self.rank.fabric == Fabric::Stream || self.rank.remote.fallback.covers(DeviceKind::Host)
+        {
+            max_read_bytes = max_read_bytes
+                .min(bytes.div_ceil(READS_PER_RANK as u64).max(MIN_STREAM_READ_BYTES));
+        }
         let limit = if cost.staged { max_read_bytes.min(STAGE_BYTES) } else { max_read_bytes };
         let ranges = route.stages(tokens, limit).filter(|tokens| route.bytes(tokens) > 0);
         if cost.staged {
@@ -315,12 +393,8 @@ impl RankPull<'_> {
         permit: OwnedSemaphorePermit,
         destination: Destination,
     ) -> impl Future<Output = Result<(StoppedRead, OwnedSemaphorePermit)>> {
-        let read = Read::new(
-            self.from.id,
-            self.rank.remote.client.clone(),
-            destination,
-            self.stop.clone(),
-        );
+        let read =
+            Read::new(self.lease, self.rank.remote.client.clone(), destination, self.stop.clone());
         let bytes = self.count_pulled(read.runs());
         let task =
             tokio::spawn(async move { (channel.read(read).await, permit) }.in_current_span());

@@ -70,12 +70,14 @@ struct LeaseEntry<Hold> {
     /// which the unclaimed lease expires.
     claims: HashMap<Option<Nonce>, Instant>,
     deadline: Instant,
-    _hold: Hold,
+    /// The request has not finished, so the lease does not expire yet.
+    is_streaming: bool,
+    hold: Hold,
 }
 
 impl<Hold> LeaseEntry<Hold> {
     fn is_valid(&self, now: Instant) -> bool {
-        now < self.deadline && self.claims.values().any(|until| now < *until)
+        self.is_streaming || (now < self.deadline && self.claims.values().any(|until| now < *until))
     }
 
     /// Adds the lease to `expired` if it has run out, and is not surplus.
@@ -86,6 +88,14 @@ impl<Hold> LeaseEntry<Hold> {
         };
         *count += u64::from(!self.is_valid(now) && !self.surplus);
         expired
+    }
+
+    fn mark_surplus(&mut self, wait: Duration, now: Instant) {
+        let unclaimed = self.claims.get_mut(&None);
+        if let Some(until) = unclaimed.filter(|until| self.is_streaming || now < **until) {
+            *until = (*until).min(now + wait);
+            self.surplus = true;
+        }
     }
 
     fn is_of(&self, call: &ClientCall) -> bool {
@@ -124,8 +134,45 @@ impl<Hold> LeaseTable<Hold> {
         let (claims, deadline) = (HashMap::from([(None, now + unclaimed)]), now + longest);
         self.leases.insert(
             lease,
-            LeaseEntry { prefixes, purpose, surplus: false, claims, deadline, _hold: hold },
+            LeaseEntry {
+                prefixes,
+                purpose,
+                surplus: false,
+                claims,
+                deadline,
+                is_streaming: false,
+                hold,
+            },
         );
+    }
+
+    /// Grants the lease of a request that has yet to run. It can be claimed and released, and its time
+    /// starts with [`finish`](Self::finish).
+    pub(super) fn grant_ahead(&mut self, lease: Nonce, call: ClientCall, hold: Hold, now: Instant) {
+        self.grant(lease, Vec::new(), LeasePurpose::Handoff(call), hold, now);
+        self.leases.entry(lease).and_modify(|lease| lease.is_streaming = true);
+    }
+
+    /// The prefixes and the hold of a lease that has not ended.
+    pub(super) fn contents(
+        &mut self,
+        lease: Nonce,
+        now: Instant,
+    ) -> Option<(&mut Vec<Key>, &mut Hold)> {
+        let lease = self.leases.get_mut(&lease).filter(|lease| lease.is_valid(now))?;
+        Some((&mut lease.prefixes, &mut lease.hold))
+    }
+
+    /// Starts the time of a lease that was granted ahead. It ends at once if all its decoders have left.
+    pub(super) fn finish(&mut self, id: Nonce, purpose: LeasePurpose, now: Instant) {
+        let Some(lease) = self.leases.get_mut(&id) else { return };
+        (lease.purpose, lease.is_streaming, lease.deadline) =
+            (purpose, false, now + self.max_duration);
+        let unclaimed = if lease.surplus { self.surplus_wait } else { self.duration };
+        lease.claims.entry(None).and_modify(|until| *until = now + unclaimed);
+        if lease.claims.is_empty() {
+            self.end_released(id, now);
+        }
     }
 
     /// Makes or renews a claim, and returns how long the claim is valid.
@@ -163,22 +210,25 @@ impl<Hold> LeaseTable<Hold> {
             return;
         };
         lease.claims.remove(&claim);
-        if !lease.is_valid(now)
-            && let Some(LeaseEntry { purpose: LeasePurpose::Handoff(call), .. }) =
-                self.leases.remove(&id)
-        {
-            self.mark_siblings_surplus(&call, now);
+        if !lease.is_valid(now) {
+            self.end_released(id, now);
         }
     }
 
-    /// Shortens the unclaimed leases of `call` to `surplus_wait`.
-    fn mark_siblings_surplus(&mut self, call: &ClientCall, now: Instant) {
-        for lease in self.leases.values_mut().filter(|lease| lease.is_of(call)) {
-            if let Some(until) = lease.claims.get_mut(&None).filter(|until| now < **until) {
-                *until = (*until).min(now + self.surplus_wait);
-                lease.surplus = true;
+    /// Removes a lease, and marks the other leases of its call as surplus.
+    fn end_released(&mut self, id: Nonce, now: Instant) {
+        if let Some(LeaseEntry { purpose: LeasePurpose::Handoff(call), .. }) =
+            self.leases.remove(&id)
+        {
+            for lease in self.leases.values_mut().filter(|lease| lease.is_of(&call)) {
+                lease.mark_surplus(self.surplus_wait, now);
             }
         }
+    }
+
+    /// Shortens the lease to `surplus_wait`, unless it has been claimed.
+    pub(super) fn mark_surplus(&mut self, id: Nonce, now: Instant) {
+        self.leases.entry(id).and_modify(|lease| lease.mark_surplus(self.surplus_wait, now));
     }
 
     /// Ends the leases that have run out.

@@ -1,61 +1,31 @@
 //! Answers the requests that decoders send to one prefill rank.
-//!
-//! The rank gets each lease as a save job, which keeps the leased blocks pinned. The lease is valid
-//! on this rank until the driver asks that job to stop.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvrelay_core::job::{Piece, SaveJob};
+use kvrelay_core::job::SaveJob;
 use kvrelay_core::memory::DeviceKind;
-use kvrelay_core::plan::RemoteBlocks;
-use kvrelay_core::{Error, Key, RegionId, RemoteBlockId, Result, ensure, error};
+use kvrelay_core::{Error, Key, Payload, RegionId, Result, ensure, error};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::rank_table::RankTable;
+use super::stream::{LeaseOrder, StreamNotice};
 use crate::blocking::run_blocking;
 use crate::secret::Nonce;
-use crate::wire::{Connection, RankRequest, Service};
+use crate::wire::{Connection, RankRequest, Service, StreamState};
 
-/// How many ended leases are remembered. A late reader of one is refused at once, instead of
-/// waiting for the lease to arrive.
-const ENDED_REMEMBERED: usize = 4096;
 const SEND_BUFFER_BYTES: u64 = 256 << 10;
 /// Each copy from a device ends with a synchronization, so fewer and larger copies are faster.
 const DEVICE_SEND_BUFFER_BYTES: u64 = 2 << 20;
 
-/// A lease on this rank. Dropping it finishes the job.
-struct ServedLease {
-    /// The keys of the prefixes that may be read.
-    prefixes: Vec<Key>,
-    job: Option<SaveJob>,
-}
-
-impl Drop for ServedLease {
-    fn drop(&mut self) {
-        if let Some(job) = self.job.take() {
-            job.finish(Ok(()));
-        }
-    }
-}
-
-#[derive(Default)]
-struct Table {
-    valid: HashMap<Nonce, Arc<ServedLease>>,
-    ended: VecDeque<Nonce>,
-}
-
 /// Serves the leased blocks of one prefill rank.
 pub(crate) struct RankServer {
-    table: Mutex<Table>,
-    arrivals: Notify,
-    /// How long an `Open` waits for its lease to arrive.
+    table: Mutex<RankTable>,
+    changes: Notify,
+    /// How long a request waits for its lease to arrive.
     max_wait: Duration,
-}
-
-fn lease_ended_error() -> Error {
-    error!(Unavailable, "the lease has expired or was released")
 }
 
 impl RankServer {
@@ -63,21 +33,22 @@ impl RankServer {
         // Give up a little before the decoder does, so that the decoder learns the reason.
         Self {
             table: Mutex::default(),
-            arrivals: Notify::new(),
+            changes: Notify::new(),
             max_wait: peer_timeout.mul_f32(0.9),
         }
     }
 
-    /// Starts serving `job` as `lease`. The returned future ends the lease when the driver asks the
+    /// Starts serving `job` as a lease. The returned future ends the lease when the driver asks the
     /// job to stop.
     pub(crate) fn add(
         self: &Arc<Self>,
-        (lease, prefixes): (Nonce, Vec<Key>),
+        order: LeaseOrder,
         job: SaveJob,
     ) -> impl Future<Output = ()> + use<> {
-        let (stop, rank_server) = (job.until_stop_requested(), Arc::downgrade(self));
-        self.table.lock().valid.insert(lease, Arc::new(ServedLease { prefixes, job: Some(job) }));
-        self.arrivals.notify_waiters();
+        let (lease, stop, rank_server) =
+            (order.lease, job.until_stop_requested(), Arc::downgrade(self));
+        self.table.lock().add(order, job);
+        self.changes.notify_waiters();
         async move {
             stop.await;
             if let Some(rank_server) = rank_server.upgrade() {
@@ -86,54 +57,65 @@ impl RankServer {
         }
     }
 
-    fn end(&self, lease: Nonce) {
-        let mut table = self.table.lock();
-        if table.ended.len() == ENDED_REMEMBERED {
-            table.ended.pop_front();
+    /// Takes a message of the scheduler connector.
+    pub(crate) fn take_notice(&self, notice: &Payload) -> Result<()> {
+        match notice.decode()? {
+            StreamNotice::Began { lease, prefix } => self.table.lock().begin_stream(lease, prefix),
+            StreamNotice::Ended(lease) => self.end(lease),
         }
-        table.ended.push_back(lease);
-        let served = table.valid.remove(&lease);
-        // Finishing the job calls the engine's waker, which must not run under this lock.
-        drop(table);
-        drop(served);
+        self.changes.notify_waiters();
+        Ok(())
+    }
+
+    fn end(&self, lease: Nonce) {
+        let _dropped_without_the_lock = self.table.lock().end(lease);
     }
 
     fn with_job<T>(&self, lease: Nonce, work: impl FnOnce(&SaveJob) -> Result<T>) -> Result<T> {
-        let served = self.table.lock().valid.get(&lease).cloned();
-        served
-            .as_ref()
-            .and_then(|served| served.job.as_ref())
-            .ok_or_else(lease_ended_error)
-            .and_then(work)
+        let served = self.table.lock().get(lease)?;
+        work(served.job.as_ref().ok_or_else(|| error!(Misuse, "the lease has no job"))?)
     }
 
-    /// Returns the lease's blocks on this rank. It may have to wait, because the handle can reach a
-    /// decoder before the job reaches this rank.
-    async fn open(&self, lease: Nonce, prefix: Key) -> Result<Vec<RemoteBlocks>> {
-        let remote = |piece: &Piece| {
-            RemoteBlocks::new(
-                piece.group(),
-                piece.tokens(),
-                piece.blocks().iter().map(|block| RemoteBlockId::new(block.get())).collect(),
-            )
-        };
-        let arrival = async {
+    /// The first answer of `ask` within `limit`. A handle can reach a decoder before its job reaches this rank.
+    async fn wait_for<T>(
+        &self,
+        limit: Duration,
+        ask: impl Fn(&RankTable) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let answer = async {
             loop {
-                let arrived = self.arrivals.notified();
-                let fits =
-                    self.table.lock().valid.get(&lease).map(|it| it.prefixes.contains(&prefix));
-                ensure!(fits != Some(false), Protocol, "the lease is for another prompt");
-                if fits.is_some() || self.table.lock().ended.contains(&lease) {
-                    return self
-                        .with_job(lease, |job| Ok(job.pieces().iter().map(remote).collect()));
+                let changed = self.changes.notified();
+                if let Some(answer) = ask(&self.table.lock())? {
+                    return Ok(Some(answer));
                 }
-                arrived.await;
+                changed.await;
             }
         };
-        let answer = kvrelay_core::time::timeout(self.max_wait, arrival).await;
-        answer.unwrap_or_else(|_| {
-            Err(error!(TimedOut, "the lease did not reach this rank within {:?}", self.max_wait))
-        })
+        kvrelay_core::time::timeout(limit, answer).await.unwrap_or(Ok(None))
+    }
+
+    fn late_error(&self) -> Error {
+        error!(TimedOut, "the lease did not reach this rank within {:?}", self.max_wait)
+    }
+
+    async fn follow(&self, lease: Nonce, prefix: Key, from: u32) -> Result<StreamState> {
+        let ask = |table: &RankTable| table.follow(lease, prefix, from);
+        let is_known = ask(&self.table.lock())?.is_some();
+        // A chunk may take longer than the decoder waits for an answer, so answer well before that.
+        let limit = if is_known { self.max_wait / 2 } else { self.max_wait };
+        let readable = |table: &RankTable| {
+            Ok(ask(table)?.filter(|it| !is_known || !matches!(it, StreamState::Waiting)))
+        };
+        let was_preempted = self.table.lock().is_preempted(lease);
+        let state = self.wait_for(limit, readable).await?;
+        // The prefill may be waiting for blocks that are leased to the decoder's queue, which waits for this load's.
+        let is_stuck = state.is_none() && was_preempted && self.table.lock().is_preempted(lease);
+        ensure!(
+            !is_stuck,
+            Unavailable,
+            "the prefill request was preempted, and has not run for {limit:?}"
+        );
+        state.or(is_known.then_some(StreamState::Waiting)).ok_or_else(|| self.late_error())
     }
 
     /// Sends the bytes of `runs`, one buffer at a time. The lease can end between two buffers, so a
@@ -182,7 +164,17 @@ impl Service for RankServer {
         match request {
             RankRequest::Ping => connection.reply(Ok(())).await,
             RankRequest::Open { lease, prefix } => {
-                connection.reply(self.open(lease, prefix).await).await
+                let blocks = self.wait_for(self.max_wait, |table| table.open(lease, prefix)).await;
+                connection
+                    .reply(blocks.and_then(|blocks| blocks.ok_or_else(|| self.late_error())))
+                    .await
+            }
+            RankRequest::Follow { lease, prefix, from } => {
+                connection.reply(self.follow(lease, prefix, from).await).await
+            }
+            RankRequest::ConfirmPart { lease, part } => {
+                let is_computing = self.table.lock().confirm_part(lease, part);
+                connection.reply(is_computing).await
             }
             RankRequest::Confirm { lease } => {
                 connection.reply(self.with_job(lease, |_| Ok(()))).await

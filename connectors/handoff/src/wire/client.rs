@@ -17,6 +17,8 @@ use super::{Address, Connection, Refusal, is_loopback};
 use crate::config::HandoffSettings;
 
 const MAX_CONNECTIONS: usize = 8;
+/// One for each prefill that a peer computes at once.
+const MAX_WAITING_CONNECTIONS: usize = 1024;
 const LIVENESS_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Sends requests to one address, over a small pool of connections that each carry one request at a
@@ -51,6 +53,11 @@ impl Exchange<'_> {
 impl Client {
     pub(crate) fn new(address: Address, settings: Arc<HandoffSettings>) -> Self {
         Self { address, settings, idle: Mutex::default(), permits: Semaphore::new(MAX_CONNECTIONS) }
+    }
+
+    /// A client for requests that wait at the peer. Each takes a connection meanwhile.
+    pub(crate) fn for_waits(address: Address, settings: Arc<HandoffSettings>) -> Self {
+        Self { permits: Semaphore::new(MAX_WAITING_CONNECTIONS), ..Self::new(address, settings) }
     }
 
     pub(crate) fn address(&self) -> &Address {

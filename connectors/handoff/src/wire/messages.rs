@@ -3,13 +3,17 @@
 //! MessagePack encodes an enum variant by its name and a struct by the order of its fields. So
 //! renaming a variant or reordering fields here changes the protocol.
 
+use std::ops::Range;
+
 use kvrelay_core::geometry::{CacheLayout, RankLayout};
+use kvrelay_core::plan::RemoteBlocks;
 use kvrelay_core::{CacheIdentity, CacheSpec, Error, ErrorKind, Key, RegionId, Result, ensure};
 use serde::ser::SerializeStruct;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Address;
 use super::limits::by_rank;
+use crate::push::TransferId;
 use crate::secret::Nonce;
 
 /// A request to an engine's scheduler.
@@ -23,6 +27,21 @@ pub(crate) enum EngineRequest {
     Claim { lease: Nonce, claim: Nonce, prefix: Key },
     /// Ends a claim. If `claim` is `None`, ends the lease unless somebody has claimed it.
     Release { lease: Nonce, claim: Option<Nonce> },
+    /// Replies with the [`PrefillState`] of the request that has this id and this prompt. Without a
+    /// prompt, says that the decoder has turned its request away, so the id's unclaimed leases can end.
+    Find { transfer: TransferId, prompt: Option<Key> },
+}
+
+/// How far a prefill request has come. One that has ended without a lease gives an error.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum PrefillState {
+    /// No request with that id has arrived.
+    Absent,
+    /// Only requests with other prompts have that id.
+    OtherPrompt,
+    Queued,
+    /// Has the signed handle of the lease that the request will end with.
+    Started(String),
 }
 
 /// A request to one prefill rank.
@@ -39,6 +58,22 @@ pub(crate) enum RankRequest {
     /// Replies with `()` if the lease is still valid, which means that no block has changed since
     /// `Open`.
     Confirm { lease: Nonce },
+    /// Waits for the part of a streamed lease that has the token `from`, or for the lease itself.
+    /// Replies with a [`StreamState`].
+    Follow { lease: Nonce, prefix: Key, from: u32 },
+    /// Like `Confirm`, for a part of `lease`. Replies whether the rank is still computing the prompt.
+    ConfirmPart { lease: Nonce, part: Nonce },
+}
+
+/// What can be read next of a streamed lease.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum StreamState {
+    /// Nothing yet. Ask again.
+    Waiting,
+    /// The lease `part` has `tokens` of each full-attention group, and is open.
+    Part { part: Nonce, tokens: Range<u32>, blocks: Vec<RemoteBlocks> },
+    /// The prefill has finished, so the lease itself can be opened.
+    Finished,
 }
 
 /// The error in a reply. It is a type of its own so that [`Error`] can gain fields without changing

@@ -17,7 +17,8 @@ pub(crate) use address::{Address, is_loopback};
 pub(crate) use client::Client;
 pub(crate) use connection::Connection;
 pub(crate) use messages::{
-    EngineDescription, EngineRequest, RankDescription, RankRequest, Refusal,
+    EngineDescription, EngineRequest, PrefillState, RankDescription, RankRequest, Refusal,
+    StreamState,
 };
 pub(crate) use server::{Listener, Service};
 pub(crate) use unauthenticated::UnauthenticatedConnections;

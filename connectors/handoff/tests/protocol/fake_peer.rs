@@ -67,7 +67,7 @@ pub(crate) fn start_fake(
         EngineRequest::Ping => Answer::ok(INCARNATION),
         EngineRequest::Describe => Answer::ok(&description),
         EngineRequest::Claim { .. } => Answer::ok(Duration::MAX),
-        EngineRequest::Release { .. } => Answer::ok(()),
+        EngineRequest::Release { .. } | EngineRequest::Find { .. } => Answer::ok(()),
     });
     lab.serve(port + 1, move |request| rank.answer(request));
     let lease = LeaseRef { address: local(port), incarnation: INCARNATION, id: Nonce([2; 16]) };

@@ -9,6 +9,7 @@ mod lifecycle;
 mod one_sided;
 mod params;
 mod peers;
+mod push;
 mod refusals;
 mod slow_copies;
 

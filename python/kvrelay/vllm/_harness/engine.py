@@ -145,11 +145,12 @@ class Engine:
         *,
         max_tokens: int = 2,
         sampling: dict[str, Any] | None = None,
+        name: str = "",
         **fields: Any,
     ) -> Answer:
         extra = {"kv_transfer_params": params}
         sampling = SamplingParams(max_tokens=max_tokens, extra_args=extra, **sampling or {})
-        name = f"request-{next(self._names)}"
+        name = name or f"request-{next(self._names)}"
         request = Request(name, prompt, sampling, None, block_hasher=self._hasher, **fields)
         self.answers[name] = Answer(request)
         self.scheduler.add_request(request)

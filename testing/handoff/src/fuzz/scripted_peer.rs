@@ -17,6 +17,11 @@ enum Slot {
     Release,
     Ping,
     RankPing,
+    Find,
+    /// The reply to a decoder that has nothing yet, and to one that has read a part.
+    FirstFollow,
+    LaterFollow,
+    ConfirmPart,
 }
 
 /// Starts the peer. An empty reply means silence, and a missing one closes the connection.
@@ -27,11 +32,15 @@ pub(super) fn start(lab: &Lab, replies: Vec<Vec<u8>>) {
         EngineRequest::Describe => answer(&for_engine, Slot::Describe),
         EngineRequest::Claim { .. } => answer(&for_engine, Slot::Claim),
         EngineRequest::Release { .. } => answer(&for_engine, Slot::Release),
+        EngineRequest::Find { .. } => answer(&for_engine, Slot::Find),
     });
     lab.serve(RANK_PORT, move |request| match request {
         RankRequest::Ping => answer(&replies, Slot::RankPing),
         RankRequest::Open { .. } => answer(&replies, Slot::Open),
         RankRequest::Confirm { .. } => answer(&replies, Slot::Confirm),
+        RankRequest::Follow { from: 0, .. } => answer(&replies, Slot::FirstFollow),
+        RankRequest::Follow { .. } => answer(&replies, Slot::LaterFollow),
+        RankRequest::ConfirmPart { .. } => answer(&replies, Slot::ConfirmPart),
         RankRequest::Read { runs, .. } => {
             let answer = answer(&replies, Slot::Read);
             let bytes = if answer.closes { 0 } else { runs.iter().map(|run| run.2 as usize).sum() };

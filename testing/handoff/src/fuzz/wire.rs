@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use kvrelay::FinishReason;
+use kvrelay::{FinishReason, TransferParams};
 use kvrelay_core::connector::Status;
 use kvrelay_core::geometry::CacheLayout;
 use kvrelay_core::plan::RemoteBlocks;
@@ -21,8 +21,9 @@ use super::{INCARNATION, LEASE, assert_no_panic, join, replace, sample_layouts, 
 use crate::engine::{Engine, GROUP, prompt};
 use crate::lab::{self, Lab, local};
 use crate::wire::{
-    EngineRequest, GREETING_BYTES, Handle, LeaseRef, Nonce, RankDescription, RankRequest, Refusal,
-    TAG_BYTES, TCP_CONNECTOR, decode, encode, encode_ok, frame, greeting, params,
+    EngineRequest, GREETING_BYTES, Handle, LeaseRef, Nonce, PrefillState, RankDescription,
+    RankRequest, Refusal, StreamState, TAG_BYTES, TCP_CONNECTOR, TransferId, decode, encode,
+    encode_ok, frame, greeting, params,
 };
 
 const SECRET: &str = "the-fuzzer-s-shared-secret";
@@ -41,26 +42,42 @@ enum Mode {
     GreetDecoder,
     AnswerLoad,
     AnswerHealthCheck,
+    /// Like `AnswerLoad`, for a request in push mode.
+    AnswerStream,
 }
 
-const MODES: [Mode; 7] = {
+const MODES: [Mode; 8] = {
     use Mode::*;
-    [GreetPrefiller, AskEngine, AskRank, FramesToRank, GreetDecoder, AnswerLoad, AnswerHealthCheck]
+    [
+        GreetPrefiller,
+        AskEngine,
+        AskRank,
+        FramesToRank,
+        GreetDecoder,
+        AnswerLoad,
+        AnswerHealthCheck,
+        AnswerStream,
+    ]
 };
 
 /// A whole conversation of each kind.
 pub fn seeds() -> Vec<Vec<u8>> {
     let (lease, claim, prefix) = (LEASE, Nonce([3; 16]), lab::prefix(1));
+    let transfer = TransferId(blake3::hash(b"request").into());
     let to_engine = [
         EngineRequest::Ping,
         EngineRequest::Describe,
         EngineRequest::Claim { lease, claim, prefix },
+        EngineRequest::Find { transfer, prompt: Some(prefix) },
+        EngineRequest::Find { transfer, prompt: None },
         EngineRequest::Release { lease, claim: None },
         EngineRequest::Release { lease, claim: Some(claim) },
     ];
     let runs = LEASED_BLOCKS.map(|block| (0, block * PAGE_BYTES, PAGE_BYTES)).into();
     let to_rank = [
         RankRequest::Ping,
+        RankRequest::Follow { lease, prefix, from: 0 },
+        RankRequest::ConfirmPart { lease, part: lease },
         RankRequest::Open { lease, prefix },
         RankRequest::Read { lease, runs },
         RankRequest::Confirm { lease },
@@ -79,6 +96,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         let wide: Vec<_> = script.iter().map(|reply| widen(reply)).collect();
         seeds.push(join(&[Mode::AnswerLoad as u8], &script));
         seeds.push(join(&[Mode::AnswerLoad as u8], &wide));
+        seeds.push(join(&[Mode::AnswerStream as u8], &script));
         seeds.push(join(&[Mode::AnswerHealthCheck as u8], &script));
     }
     let mut script = valid_replies(sample_layouts::prefillers()[0].clone());
@@ -98,6 +116,8 @@ fn valid_replies(layout: CacheLayout) -> Vec<Vec<u8>> {
     let described = (json!(layout.spec().identity()), layout.spec().resume_step(), layout.ranks());
     let description =
         encode_ok((INCARNATION, TCP_CONNECTOR, described, vec![rank; layout.ranks().len()]));
+    let blocks = layout.ranks()[0].groups()[0].table_span(&(0..32)).map(RemoteBlockId::new);
+    let blocks = vec![RemoteBlocks::new(GROUP, 0..32, blocks.collect())];
     let claim = encode_ok(Duration::from_millis(150));
     vec![
         description,
@@ -108,7 +128,16 @@ fn valid_replies(layout: CacheLayout) -> Vec<Vec<u8>> {
         ok.clone(),
         encode_ok(INCARNATION),
         ok,
+        encode_ok(PrefillState::Started(signed_handle())),
+        encode_ok(StreamState::Part { part: Nonce([4; 16]), tokens: 0..32, blocks }),
+        encode_ok(StreamState::Finished),
+        encode_ok(true),
     ]
+}
+
+fn signed_handle() -> String {
+    lab::handle(LeaseRef { address: local(ENGINE_PORT), incarnation: INCARNATION, id: LEASE })
+        .sign(SECRET)
 }
 
 /// A prefiller must send no byte outside the lease. A decoder must write no byte outside its
@@ -123,7 +152,8 @@ pub fn run(input: &[u8]) -> bool {
     let (mut prefiller, mut decoder);
     let got_through = match mode {
         Mode::GreetPrefiller | Mode::AskEngine | Mode::AskRank | Mode::FramesToRank => {
-            let ports = json!({"port": ENGINE_PORT, "first_rank_port": RANK_PORT});
+            let ports =
+                json!({"port": ENGINE_PORT, "first_rank_port": RANK_PORT, "transfer_mode": "push"});
             (prefiller, decoder) = (engine(ports), engine(json!({})));
             let lease = Handle::of(&prefiller.prefill(prompt(1))).lease.id;
             let mut messages = split(rest);
@@ -142,13 +172,23 @@ pub fn run(input: &[u8]) -> bool {
         Mode::GreetDecoder => {
             (prefiller, decoder) = (engine(json!({})), engine(json!({})));
             greet_decoder(&lab, rest);
-            assert!(!load(&mut decoder), "a peer was believed without the secret");
+            assert!(
+                !load(&mut decoder, &params(signed_handle())),
+                "a peer was believed without the secret"
+            );
             rest.len() >= GREETING_BYTES + TAG_BYTES
         }
         Mode::AnswerLoad => {
             (prefiller, decoder) = (engine(json!({})), engine(json!({})));
             scripted_peer::start(&lab, split(rest));
-            load(&mut decoder)
+            load(&mut decoder, &params(signed_handle()))
+        }
+        Mode::AnswerStream => {
+            scripted_peer::start(&lab, split(rest));
+            let keys = json!({"peers": [local(ENGINE_PORT)], "transfer_mode": "push", "push_registration_timeout": 1});
+            (prefiller, decoder) = (engine(json!({})), engine(keys));
+            let asked = json!({"do_remote_prefill": true, "transfer_id": "a", "remote_host": "127.0.0.1", "remote_port": ENGINE_PORT});
+            load(&mut decoder, &TransferParams::from_json(&asked.to_string()))
         }
         Mode::AnswerHealthCheck => {
             scripted_peer::start(&lab, split(rest));
@@ -227,9 +267,8 @@ async fn ask(lab: &Lab, port: u16, requests: &[Vec<u8>], ours: Nonce) -> bool {
 }
 
 /// Loads from the peer at [`ENGINE_PORT`], after a wait in which the claim is renewed.
-fn load(decoder: &mut Engine) -> bool {
-    let lease = LeaseRef { address: local(ENGINE_PORT), incarnation: INCARNATION, id: LEASE };
-    let admitted = decoder.admit(prompt(1), &params(lab::handle(lease).sign(SECRET)));
+fn load(decoder: &mut Engine, params: &TransferParams) -> bool {
+    let admitted = decoder.admit(prompt(1), params);
     (decoder.idle)();
     let loaded = decoder.load(&admitted);
     let _no_pins =

@@ -3,6 +3,7 @@
 #![allow(missing_docs)]
 
 use kvrelay_core::geometry::CacheLayout;
+use kvrelay_core::plan::RemoteBlocks;
 use kvrelay_core::{ErrorKind, Key};
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,20 @@ pub enum EngineRequest {
     Describe,
     Claim { lease: Nonce, claim: Nonce, prefix: Key },
     Release { lease: Nonce, claim: Option<Nonce> },
+    Find { transfer: TransferId, prompt: Option<Key> },
+}
+
+/// The hash of the id that a router has given to both requests in push mode.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct TransferId(#[serde(with = "serde_bytes")] pub [u8; 32]);
+
+/// The reply to [`EngineRequest::Find`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum PrefillState {
+    Absent,
+    OtherPrompt,
+    Queued,
+    Started(String),
 }
 
 /// A request to a prefill rank. A run is a region, an offset and a length.
@@ -26,6 +41,16 @@ pub enum RankRequest {
     Open { lease: Nonce, prefix: Key },
     Read { lease: Nonce, runs: Vec<(u32, u64, u64)> },
     Confirm { lease: Nonce },
+    Follow { lease: Nonce, prefix: Key, from: u32 },
+    ConfirmPart { lease: Nonce, part: Nonce },
+}
+
+/// The reply to [`RankRequest::Follow`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum StreamState {
+    Waiting,
+    Part { part: Nonce, tokens: std::ops::Range<u32>, blocks: Vec<RemoteBlocks> },
+    Finished,
 }
 
 /// The error in a reply.

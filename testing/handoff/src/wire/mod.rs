@@ -10,7 +10,8 @@ mod messages;
 pub use connection::{Answer, Connection, GREETING_BYTES, frame, greeting, serve};
 pub use handle::{Handle, LeaseRef, params, sign_body};
 pub use messages::{
-    EngineDescription, EngineRequest, Nonce, RankDescription, RankRequest, Refusal,
+    EngineDescription, EngineRequest, Nonce, PrefillState, RankDescription, RankRequest, Refusal,
+    StreamState, TransferId,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;

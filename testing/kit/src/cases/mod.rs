@@ -13,6 +13,7 @@ mod hits;
 mod keys;
 mod peers;
 mod progress;
+mod push;
 mod refusals;
 mod stores;
 mod telemetry;
@@ -163,6 +164,12 @@ macro_rules! __with_cases {
                 k13_the_prefiller_freezes
                 k13_vllm_49238
                 k13_dynamo_9344
+            }
+            push {
+                k13_push_either_request_comes_first
+                k13_push_the_partner_never_comes
+                k13_push_a_request_is_interrupted_at_every_turn
+                k13_push_an_engine_dies
             }
             stores {
                 k14_a_store_reads_what_was_written

@@ -24,8 +24,21 @@ pub(crate) enum Route {
     HandleOf(RequestNumber, Tampering),
     /// Like `Both`. The prefiller gets what the decoder returned for another request, if anything.
     NextTurn(RequestNumber, Tampering),
+    /// To the prefiller in push mode, under this `transfer_id`.
+    PushPrefill(u64, Pairing),
+    /// To the decoder in push mode, under this `transfer_id`.
+    PushDecode(u64, Pairing),
     /// To one engine, with this JSON from a client.
     Params(Side, &'static str),
+}
+
+/// Whether a request in push mode gets a partner with the same id and prompt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pairing {
+    /// It does, so the decoder is owed its hit, and the lease must end without time passing.
+    Paired,
+    /// The partner may never come, or may be disturbed.
+    Uncertain,
 }
 
 impl Route {
@@ -180,6 +193,8 @@ impl fmt::Display for RequestSpec {
             Route::NextTurn(other, tampering) => {
                 write!(f, "to both engines with the decoder's handle of request {other}{tampering}")
             }
+            Route::PushPrefill(id, _) => write!(f, "to the prefiller as transfer {id}"),
+            Route::PushDecode(id, _) => write!(f, "to the decoder as transfer {id}"),
             Route::Params(side, json) => write!(f, "to {} with {json}", engine_name(side)),
         }?;
         let RequestOptions { queue, hits_refused, max_hit, rejected_drafts } = self.options;

@@ -16,6 +16,8 @@ const DRAIN: Duration = Duration::from_secs(5);
 pub(crate) struct BackendSwitches {
     pub(crate) store: Switch<StoreFault>,
     pub(crate) transport: Switch<TransportFault>,
+    /// Set for a run in push mode: the `peers` of the next engine to start.
+    pub(crate) push_peers: Option<Vec<String>>,
 }
 
 impl BackendSwitches {

@@ -38,7 +38,7 @@ pub(crate) use accelerator::Accelerator;
 use conversations::Conversations;
 use counts::ExpectedCounts;
 pub(crate) use event::{
-    Event, Fault, Milestone, RankFault, RequestNumber, RequestSpec, Route, Tampering,
+    Event, Fault, Milestone, Pairing, RankFault, RequestNumber, RequestSpec, Route, Tampering,
 };
 use expected_hits::ExpectedHits;
 use fastrand::Rng;
@@ -240,6 +240,11 @@ impl Simulator {
     }
 
     fn node(&mut self, side: Side) -> CheckResult<&mut Node> {
+        if self.setup.is_push && self.nodes[side as usize].is_none() {
+            let prefiller =
+                (side == Side::Decode).then(|| self.endpoint(Side::Prefill)).transpose()?;
+            self.backends.push_peers = Some(Vec::from_iter(prefiller));
+        }
         let (slot, shape) = (&mut self.nodes[side as usize], &self.shapes[side as usize]);
         if let Some(node) = slot {
             return Ok(node);
@@ -247,13 +252,15 @@ impl Simulator {
         let connector = (self.build)(&shape.spec()?, &self.backends)?;
         self.expected_counts[side as usize] =
             ExpectedCounts { interrupted: self.disturbed, ..ExpectedCounts::default() };
-        Ok(slot.insert(Node::start(
-            shape,
-            connector,
-            &self.setup,
-            &self.device,
-            &self.monitor,
-            &mut self.rng,
-        )?))
+        let mut node =
+            Node::start(shape, connector, &self.setup, &self.device, &self.monitor, &mut self.rng)?;
+        node.engine.is_push |= self.setup.is_push;
+        Ok(slot.insert(node))
+    }
+
+    /// Where peers reach the engine's first handoff connector.
+    fn endpoint(&mut self, side: Side) -> CheckResult<String> {
+        let connectors = self.node(side)?.engine.scheduler.health().connectors;
+        Ok(connectors.into_iter().find_map(|connector| connector.endpoint).unwrap_or_default())
     }
 }

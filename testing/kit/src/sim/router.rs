@@ -5,10 +5,11 @@ use std::time::Duration;
 use kvrelay::TransferParams;
 use kvrelay_testing_engine::{
     NewRequest, QueuePoint, RequestEvent, RequestOptions, RequestOutcome, RequestState, Side,
+    push_params,
 };
 
 use super::conversations::EndedTurn;
-use super::event::{Milestone, RequestNumber, RequestSpec, Route, Tampering, engine_name};
+use super::event::{Milestone, Pairing, RequestNumber, RequestSpec, Route, Tampering, engine_name};
 use super::text::Text;
 use super::violation::{CheckResult, require};
 use super::{Simulator, Symptom, Violation};
@@ -85,6 +86,21 @@ impl Simulator {
                 self.until(prefill, Milestone::Arrived)?;
                 self.pass_on(number, spec, prefill, tampering)
             }
+            Route::PushPrefill(id, _) => {
+                let params = TransferParams::for_prefill()
+                    .with_text(TransferParams::TRANSFER_ID, id.to_string());
+                self.add_to_engine(number, spec, Side::Prefill, params).map(drop)
+            }
+            Route::PushDecode(id, pairing) => {
+                let params = push_params(&self.endpoint(Side::Prefill)?, &id.to_string());
+                let owed = self.expected_hits.owed_by_handle(&self.shapes, spec.text, spec.text);
+                let owed = owed.filter(|_| pairing == Pairing::Paired);
+                self.needs_time |= owed.is_none();
+                self.add_to_engine(number, spec, Side::Decode, params)?.handle =
+                    owed.map(|tokens| (number, tokens));
+                self.expected_counts[Side::Decode as usize].may_miss += 1;
+                Ok(())
+            }
             Route::Params(side, json) => {
                 let params = TransferParams::from_json(json);
                 let wants_prefill = params.flag(TransferParams::DO_REMOTE_PREFILL) != Ok(false);
@@ -131,7 +147,8 @@ impl Simulator {
         params: TransferParams,
     ) -> CheckResult<&mut LiveRequest> {
         let prefilling = side == Side::Prefill
-            && (spec.route.is_through_both() || spec.route == Route::PrefillOnly);
+            && (spec.route.is_through_both()
+                || matches!(spec.route, Route::PrefillOnly | Route::PushPrefill(..)));
         let new_request = NewRequest {
             id: number,
             name: spec.name.map_or_else(|| format!("request-{number}"), str::to_owned),
@@ -357,7 +374,8 @@ impl Simulator {
                 undisturbed.then_some((turn, self.now)),
             );
         } else if prefilling || params.is_some() {
-            let (dangling, params) = (params.is_some(), params.unwrap_or_default());
+            let is_awaited = matches!(spec.route, Route::PushPrefill(_, Pairing::Paired));
+            let (dangling, params) = (params.is_some() && !is_awaited, params.unwrap_or_default());
             let result = PrefillResult {
                 text: spec.text,
                 params,

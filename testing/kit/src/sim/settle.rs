@@ -139,7 +139,11 @@ impl Simulator {
         else {
             return Ok(());
         };
-        if let Some(health_error) = node.health_error().filter(|_| !self.ever_disturbed) {
+        // A decoder checks its listed prefiller in the background, and is not ready until then.
+        let is_checking = |error: &kvrelay::Error| self.setup.is_push && error.is_retryable();
+        if let Some(health_error) =
+            node.health_error().filter(|error| !self.ever_disturbed && !is_checking(error))
+        {
             require!(
                 false,
                 Broken,

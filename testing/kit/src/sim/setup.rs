@@ -69,6 +69,8 @@ pub(crate) struct Setup {
     pub(crate) checks_costs: bool,
     /// Requires the decoder's prefix cache to serve its last prompt again. Requests must not overlap.
     pub(crate) checks_prefix_cache: bool,
+    /// The connector is in push mode, and the decoder lists the prefiller.
+    pub(crate) is_push: bool,
     /// With the feature `paused-time`, tokio's own timers follow simulated time too.
     pub(crate) pauses_tokio: bool,
 }
@@ -89,6 +91,7 @@ impl Setup {
             may_not_pair: false,
             checks_costs: false,
             checks_prefix_cache: false,
+            is_push: false,
             pauses_tokio: false,
         }
     }

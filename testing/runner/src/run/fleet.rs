@@ -20,6 +20,7 @@ use super::report::{HeldRead, ReplicaRun};
 /// The place of one replica, which stays the same when the replica is restarted.
 struct Slot {
     setup: ReplicaSetup,
+    push_connector: Option<usize>,
     metrics: MetricsForwarder,
     running: Option<ReplicaHandle>,
     /// An index into the fleet's `runs`. A restart begins a new one.
@@ -74,6 +75,7 @@ impl<'a> Fleet<'a> {
         for number in 0..setup.engine.replicas.get() as usize {
             self.slots.push(Slot {
                 setup: ReplicaSetup { number, ..setup.clone() },
+                push_connector: setup.engine.push_connector(),
                 metrics: MetricsForwarder::default(),
                 running: None,
                 run: 0,
@@ -131,6 +133,13 @@ impl<'a> Fleet<'a> {
         turn.checked_rem(living.len() as u64).map(|place| living[place as usize])
     }
 
+    /// Where decoders reach the prefiller in `slot`, if it and they are in push mode.
+    pub(super) fn push_endpoint(&self, slot: usize) -> Option<String> {
+        self.slots.iter().find(|slot| slot.setup.side == Side::Decode)?.push_connector?;
+        let Slot { push_connector, health, .. } = &self.slots[slot];
+        health.as_ref()?.connectors.get((*push_connector)?)?.endpoint.clone()
+    }
+
     pub(super) fn send(&self, slot: usize, command: Command) {
         if let Some(replica) = &self.slots[slot].running {
             replica.send(command);
@@ -155,8 +164,11 @@ impl<'a> Fleet<'a> {
         };
         let _reserved: Vec<_> = (0..connectors.len()).filter_map(port).map(reserve).collect();
         slot.setup.engine.set_extra("port", |place| port(place).map(Value::from))?;
-        // It has paired before, and its peers may be dead by now, so it must not wait for them.
-        slot.setup.engine.set_extra("peers", |place| port(place).map(|_| Value::Null))?;
+        slot.setup.is_restart = true;
+        // A dead peer would be a warning in the report. Only push mode needs the list.
+        if slot.setup.engine.push_connector().is_none() {
+            slot.setup.engine.set_extra("peers", |place| port(place).map(|_| Value::Null))?;
+        }
         self.launch(index)?;
         self.await_ready(index)
     }

@@ -1,5 +1,6 @@
 //! Runs a scenario. This file is the router: it sends each request to a prefiller, and passes
-//! what comes back to a decoder. What a decoder returns goes to the conversation's next turn.
+//! what comes back to a decoder. In push mode it sends both requests at once. What a decoder returns
+//! goes to the conversation's next turn.
 
 mod events;
 mod fleet;
@@ -16,7 +17,7 @@ use std::time::{Duration, Instant};
 use fleet::{Fleet, FleetEvent};
 use kvrelay::memory::Machine;
 use kvrelay::{Result, TransferParams, ensure};
-use kvrelay_testing_engine::{RequestOutcome, Side, mix};
+use kvrelay_testing_engine::{RequestOutcome, Side, mix, push_params};
 pub use launcher::Launcher;
 use protocol::{Command, ReplicaSetup, Submission};
 pub use replica::serve_replica;
@@ -68,6 +69,7 @@ pub fn run(
         fleet.start(ReplicaSetup {
             side,
             number: 0,
+            is_restart: false,
             metrics: launcher.metrics,
             model: scenario.model.clone(),
             engine: engine.shape.config.clone(),
@@ -106,7 +108,7 @@ enum Abort {
 struct LiveRequest {
     request: PlannedRequest,
     abort: Option<Abort>,
-    /// What its prefiller has returned.
+    /// What its prefiller has returned, or in push mode where its prefiller is.
     params: TransferParams,
     slot: usize,
     started: Instant,
@@ -206,7 +208,21 @@ impl Router<'_> {
         match prefiller {
             Some(slot) => {
                 let params = params.with_flag(TransferParams::DO_REMOTE_DECODE, true);
-                self.submit(id, live, slot, params);
+                let Some(endpoint) = self.fleet.push_endpoint(slot) else {
+                    return self.submit(id, live, slot, params);
+                };
+                // From here on the router follows only the decode request.
+                let transfer_id = format!("transfer-{id}");
+                self.send(
+                    id,
+                    &live,
+                    slot,
+                    params.with_text(TransferParams::TRANSFER_ID, &transfer_id),
+                );
+                self.decode(
+                    id,
+                    LiveRequest { params: push_params(&endpoint, &transfer_id), ..live },
+                );
             }
             None => self.decode(id, live),
         }
@@ -259,6 +275,11 @@ impl Router<'_> {
     }
 
     fn submit(&mut self, id: u64, live: LiveRequest, slot: usize, params: TransferParams) {
+        self.send(id, &live, slot, params);
+        self.live_requests.insert(id, LiveRequest { slot, ..live });
+    }
+
+    fn send(&self, id: u64, live: &LiveRequest, slot: usize, params: TransferParams) {
         let side = self.fleet.side(slot);
         let abort_after = match live.abort {
             Some(Abort::On(there, after)) if there == side => Some(after),
@@ -267,7 +288,6 @@ impl Router<'_> {
         let output_tokens = if side == Side::Prefill { 1 } else { live.request.output_tokens };
         let request = PlannedRequest { output_tokens, ..live.request.clone() };
         self.fleet.send(slot, Command::Submit(Submission { id, request, params, abort_after }));
-        self.live_requests.insert(id, LiveRequest { slot, ..live });
     }
 
     fn handle(&mut self, pending: FleetEvent) {
@@ -282,7 +302,9 @@ impl Router<'_> {
                 }
             }
             FleetEvent::Ended { slot, request, outcome } => {
-                match (self.live_requests.remove(&request), outcome) {
+                let is_there = |_: &u64, live: &mut LiveRequest| live.slot == slot;
+                let live = self.live_requests.extract_if(request..=request, is_there).next();
+                match (live.map(|(_, live)| live), outcome) {
                     (Some(live), RequestOutcome::Completed(params))
                         if self.fleet.side(slot) == Side::Prefill =>
                     {

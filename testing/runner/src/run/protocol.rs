@@ -23,6 +23,8 @@ pub(super) struct ReplicaSetup {
     pub(super) side: Side,
     /// The replica's number within its side.
     pub(super) number: usize,
+    /// It has paired before, and its peers may be dead by now, so it must not wait for them.
+    pub(super) is_restart: bool,
     pub(super) metrics: bool,
     pub(super) model: Model,
     pub(super) engine: EngineConfig,

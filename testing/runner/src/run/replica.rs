@@ -180,11 +180,11 @@ impl<'a> Replica<'a> {
             settles_owed: 0,
             trap,
         };
-        replica.become_healthy()?;
+        replica.become_healthy(setup.is_restart)?;
         Ok(replica)
     }
 
-    fn become_healthy(&mut self) -> Result<()> {
+    fn become_healthy(&mut self, is_restart: bool) -> Result<()> {
         let started = Instant::now();
         while !self.inbox.router_gone {
             let health = self.engine.scheduler.health();
@@ -198,7 +198,7 @@ impl<'a> Replica<'a> {
                     other => return Err(error!(Unavailable, "{} is {other:?}", connector.name)),
                 }
             }
-            if health.is_healthy() {
+            if health.is_healthy() || is_restart {
                 self.send_metrics();
                 send(self.router, &Event::Ready(health));
                 break;

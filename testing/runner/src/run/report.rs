@@ -164,6 +164,8 @@ pub struct RunReport {
     /// Bytes that were wrong: loaded ones, those that a load must zero, and those that it must not
     /// touch.
     pub bytes_wrong: u64,
+    /// Bytes that reached a decoder before the prefiller had computed the whole prompt.
+    pub bytes_streamed: u64,
     /// Blocks still in use when nothing was left to do.
     pub blocks_leaked: u64,
     /// Leases that no decoder released in time.
@@ -235,6 +237,7 @@ impl RunReport {
             format!("{engine} replica {replica}: no read came for its fault, so neither that nor any later one struck")
         }));
         report.leases_expired = report.counter("leases_expired");
+        report.bytes_streamed = report.counter("bytes_streamed");
         let microseconds = report.counter("load_microseconds");
         report.load_gb_per_second = (microseconds > 0)
             .then(|| report.counter("bytes_loaded") as f64 / microseconds as f64 / 1e3);
