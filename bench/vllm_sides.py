@@ -123,7 +123,9 @@ class Linked(Side):
 
     def start(self):
         self._port = free_port()
-        self.source = self._launch_on(self.prefiller, self._port, producer(self.kind, **self._extra()))
+        self.source = self._launch_on(
+            self.prefiller, self._port, producer(self.kind, **self._extra())
+        )
         config = consumer(self.kind, **self._extra(f"{self.prefiller.address}:{self._port}"))
         self.loader = self._launch_on(self.decoder, free_port(), config)
         self._wait_until_healthy()

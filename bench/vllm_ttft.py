@@ -20,7 +20,15 @@ from pathlib import Path
 from prompts import register
 from server import SMOL, SOURCES, new_salt
 from transformers import AutoTokenizer
-from vllm_sides import LMCacheOffload, OurHandoff, OurOffload, OurPush, VllmHandoff, VllmPull, VllmPush
+from vllm_sides import (
+    LMCacheOffload,
+    OurHandoff,
+    OurOffload,
+    OurPush,
+    VllmHandoff,
+    VllmPull,
+    VllmPush,
+)
 
 ROWS = {
     "vllm_handoff_ttft": {"ours": OurHandoff, "baseline": VllmHandoff},

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use kvrelay_handoff::{Channel, Read, StoppedRead};
 
-use crate::failed_reads::confirm_stopped;
+use crate::failed_reads::{Stop, confirm_stopped};
 use crate::remote_agent::{ReadFailure, RemoteAgent};
 
 /// Over shared memory, posting a read does the whole copy while holding the agent's lock. Shorter
@@ -26,18 +26,23 @@ impl Channel for NixlChannel {
                 // SAFETY: the backend has completed every post.
                 return Ok(unsafe { read.stopped(Ok(())) });
             };
-            if posted.is_none_or(|posted| confirm_stopped(&remote, posted)) {
+            let stop = posted.map_or(Stop::Now, |posted| confirm_stopped(&remote, posted));
+            if stop == Stop::Now {
                 // SAFETY: the earlier posts have completed, and the one that failed either never
                 // reached the backend or is confirmed to have stopped.
                 Ok(unsafe { read.stopped(Err(error)) })
             } else {
-                Err(Box::new((read, error)))
+                Err(Box::new((read, error, stop)))
             }
         });
         match transfer.await.map_err(tokio::task::JoinError::try_into_panic) {
             Ok(Ok(stopped)) => stopped,
             Ok(Err(unconfirmed)) => {
-                let (read, error) = *unconfirmed;
+                let (read, error, stop) = *unconfirmed;
+                if stop == Stop::Never {
+                    kvrelay_core::warn_limited!(%error, "a read on NIXL's posting threads has failed, so its blocks stay in quarantine until the engine restarts. With num_threads 0 they would be freed");
+                    return std::future::pending().await;
+                }
                 // SAFETY: `confirm_stopped` has waited for this process's own copies. All other
                 // writes are answers from the peer's process, or from memory that it registered.
                 unsafe { read.stopped_with_peer(error) }.await

@@ -22,6 +22,7 @@ const SHARED_MEMORY: [&str; 12] = [
     "sm", "shm", "mm", "posix", "sysv", "cma", "knem", "xpmem", "cuda", "cuda_ipc", "rocm",
     "rocm_ipc",
 ];
+const HOST_MEMORY: [&str; 6] = ["mm", "posix", "sysv", "cma", "knem", "xpmem"];
 
 /// What the system offers to UCX.
 #[derive(Clone, Debug, Default)]
@@ -38,11 +39,23 @@ impl Hardware {
         Self {
             boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id").ok(),
             // A container sees the host's devices in /sys even when it cannot open them.
-            has_rdma: entries("/dev/infiniband").iter().any(|name| name.starts_with("uverbs")),
+            has_rdma: entries("/dev/infiniband").iter().any(|name| name.starts_with("uverbs"))
+                && !are_all_rdma_ports_down(),
             has_multi_node_nvlink: !entries("/dev/nvidia-caps-imex-channels").is_empty(),
             interfaces: entries("/sys/class/net"),
         }
     }
+}
+
+/// UCX uses only active ports. It is false where /sys lists none.
+fn are_all_rdma_ports_down() -> bool {
+    let ports = entries("/sys/class/infiniband").into_iter().flat_map(|device| {
+        let folder = Path::new("/sys/class/infiniband").join(device).join("ports");
+        entries(&folder).into_iter().map(move |port| folder.join(port).join("state"))
+    });
+    let states = Vec::from_iter(ports.map(fs::read_to_string));
+    !states.is_empty()
+        && states.iter().all(|state| state.as_ref().is_ok_and(|it| it.contains("DOWN")))
 }
 
 fn entries(folder: impl AsRef<Path>) -> Vec<String> {
@@ -59,6 +72,11 @@ pub(crate) struct Connectivity {
     #[serde(skip)]
     only_ucx: bool,
     shared_memory: bool,
+    /// `UCX_TLS` excludes CUDA IPC, or every kind of the host's shared memory.
+    #[serde(default)]
+    denies_cuda_ipc: bool,
+    #[serde(default)]
+    denies_host_memory: bool,
     multi_node_nvlink: bool,
     /// Identifies the machine. It is equal in all containers of one machine, and UCX uses it in the
     /// same way to recognise a local peer.
@@ -94,6 +112,8 @@ impl Connectivity {
             rdma: !only_ucx || (hardware.has_rdma && !rdma_is_excluded),
             only_ucx,
             shared_memory: !is_limited_to(&[&WITHOUT_READS]),
+            denies_cuda_ipc: !ucx.allows(&["cuda", "cuda_ipc"]),
+            denies_host_memory: !HOST_MEMORY.iter().any(|name| ucx.allows(&["sm", "shm", name])),
             multi_node_nvlink: hardware.has_multi_node_nvlink,
             boot_id: hardware.boot_id.clone(),
         }
@@ -133,6 +153,12 @@ impl Connectivity {
             (self.is_local(peer), self.shared_memory && peer.shared_memory);
         match on_gpu {
             _ if !is_certain => Fabric::Descriptors,
+            [true, true] if has_rdma && (self.denies_cuda_ipc || peer.denies_cuda_ipc) => {
+                Fabric::Rdma
+            }
+            [false, false] if has_rdma && (self.denies_host_memory || peer.denies_host_memory) => {
+                Fabric::Rdma
+            }
             [true, true] if shares_memory && (is_local || self.shares_nvlink(peer)) => {
                 Fabric::CudaIpc
             }
@@ -240,5 +266,14 @@ mod tests {
         assert_eq!(fabric(true, "a", [true, false], true), Fabric::Rdma);
         assert_eq!(fabric(true, "b", [true; 2], true), Fabric::Rdma);
         assert_eq!(fabric(false, "a", [true; 2], true), Fabric::Descriptors);
+        for (transports, on_gpu) in
+            [("^cuda_ipc", true), ("rc,cuda_copy", true), ("rc", false), ("^sm", false)]
+        {
+            let limited = connectivity("a", true, &[("UCX_TLS", transports)]);
+            assert_eq!(
+                connectivity("a", true, &[]).fabric_to(Some(&limited), [on_gpu; 2], false),
+                Fabric::Rdma
+            );
+        }
     }
 }

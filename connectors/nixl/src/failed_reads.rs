@@ -19,9 +19,6 @@ use crate::remote_agent::{PostedRead, RemoteAgent};
 use crate::ucx_settings::UcxSettings;
 
 const CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED: i32 = 900;
-/// The peer may have ended already, while the posting threads still have its last answers to write out.
-/// They poll without a pause, and need milliseconds for that.
-const POSTING_THREADS_PAUSE: Duration = Duration::from_secs(2);
 const CAPTURE_PAUSE: Duration = Duration::from_millis(10);
 
 /// What writes the bytes of an agent's reads. Each mechanism needs a different proof that a read
@@ -57,12 +54,24 @@ impl WriteMechanism {
     }
 }
 
-/// Waits for any copies that this process is making for `failed`. Returns true if nothing else can
-/// write for that read either. Otherwise only the end of the peer's process stops the writes.
-pub(crate) fn confirm_stopped(remote: &RemoteAgent, failed: PostedRead) -> bool {
+/// From when on a failed read writes nothing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stop {
+    Now,
+    WhenThePeerEnds,
+    /// A posting thread stops polling once any part of its read has failed. It writes out the answers
+    /// that it has received only during some later read, however long ago their sender ended.
+    Never,
+}
+
+/// Waits for any copies that this process is making for `failed`, and says what else may write.
+pub(crate) fn confirm_stopped(remote: &RemoteAgent, failed: PostedRead) -> Stop {
+    if failed.is_split {
+        std::mem::forget(failed.request);
+        return Stop::Never;
+    }
     let local = &remote.local;
     let has_stopped = match local.write_mechanism {
-        _ if failed.is_split => false,
         WriteMechanism::ThisProcess => true,
         WriteMechanism::UcxEndpoint { cancels_on_disconnect } => {
             let is_disconnected =
@@ -80,16 +89,13 @@ pub(crate) fn confirm_stopped(remote: &RemoteAgent, failed: PostedRead) -> bool 
         // The backend's completions may still refer to the request.
         std::mem::forget(failed.request);
     }
-    if failed.is_split {
-        std::thread::sleep(POSTING_THREADS_PAUSE);
-    }
     if local.write_mechanism != WriteMechanism::Libfabric {
         run_queued_work(local);
     }
     if failed.destination != MemoryLocation::Host {
         wait_for_the_gpu(local);
     }
-    has_stopped
+    if has_stopped { Stop::Now } else { Stop::WhenThePeerEnds }
 }
 
 /// Makes UCX run its queued shared-memory copies and cancel the operations of failed endpoints,

@@ -5,8 +5,11 @@ use rustix::process::{Resource, getrlimit};
 
 /// UCX opens about 15 on loopback, and several more for each network device.
 const NEEDED: u64 = 64;
+/// Each posting thread has a UCX worker of its own.
+const NEEDED_PER_THREAD: u64 = 32;
 
-pub(crate) fn check_enough_are_free() -> Result<()> {
+pub(crate) fn check_enough_are_free(threads: u64) -> Result<()> {
+    let needed = threads.saturating_mul(NEEDED_PER_THREAD).saturating_add(NEEDED);
     let Some(limit) = getrlimit(Resource::Nofile).current else { return Ok(()) };
     let open = std::fs::read_dir("/proc/self/fd").map_err(|cause| {
         error!(Unavailable, "cannot count the open files, of which `ulimit -n` allows {limit}")
@@ -14,9 +17,9 @@ pub(crate) fn check_enough_are_free() -> Result<()> {
     })?;
     let free = limit.saturating_sub(open.count() as u64);
     ensure!(
-        free >= NEEDED,
+        free >= needed,
         Unavailable,
-        "NIXL needs {NEEDED} free file descriptors to start, and this process has {free} left of \
+        "NIXL needs {needed} free file descriptors to start, and this process has {free} left of \
          {limit}: raise `ulimit -n`"
     );
     Ok(())

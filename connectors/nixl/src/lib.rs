@@ -53,7 +53,8 @@ pub struct NixlConfig {
     /// The NIXL backends to start.
     #[cfg_attr(feature = "schemars", schemars(default = "default_backends", length(min = 1)))]
     backends: Vec<String>,
-    /// UCX's threads for posting long reads. By default 4 for a GPU with RDMA, and otherwise 0.
+    /// UCX's threads for posting long reads. By default 0, since such a read that fails keeps its blocks
+    /// until the engine restarts.
     num_threads: Option<Threads>,
     /// Parameters for the UCX backend.
     #[cfg_attr(feature = "schemars", schemars(default))]

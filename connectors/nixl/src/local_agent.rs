@@ -155,7 +155,7 @@ impl LocalAgent {
             ucx.forbid_emulation();
         }
         if location != MemoryLocation::Host {
-            ucx.tune_for_a_gpu(connectivity.rdma);
+            ucx.tune_for_a_gpu();
         }
         // UCX chooses its devices, and registers memory, for the thread's CUDA context.
         let _device = pools.enter_device()?;
@@ -251,7 +251,7 @@ fn start_agent(config: &NixlConfig, ucx: &UcxSettings) -> Result<Agent> {
     // the same free file descriptors.
     static STARTING: Mutex<()> = Mutex::new(());
     let _guard = STARTING.lock();
-    file_limit::check_enough_are_free()?;
+    file_limit::check_enough_are_free(ucx.threads())?;
     library::load(config.library_path.as_deref())?;
 
     // NIXL refuses a peer that comes back under its old name, so no name is used twice.

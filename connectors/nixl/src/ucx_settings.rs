@@ -11,8 +11,6 @@ const ENGINE_CONFIG: &str = "engine_config";
 const EMULATION: &str = "PROTO_EMULATION_ENABLE";
 /// The backend parameter that gives NIXL a pool of threads, each with endpoints of its own.
 const THREADS: &str = "num_threads";
-/// As in vLLM. Each thread takes doorbell pages of the NIC, which NVSHMEM needs too.
-const THREADS_FOR_RDMA: &str = "4";
 
 pub(crate) struct UcxSettings {
     params: BTreeMap<String, String>,
@@ -64,12 +62,21 @@ impl UcxSettings {
     }
 
     /// Sets the defaults for a cache in a GPU's memory.
-    pub(crate) fn tune_for_a_gpu(&mut self, has_rdma: bool) {
+    pub(crate) fn tune_for_a_gpu(&mut self) {
         // Without NVLink, UCX would refuse to read over CUDA IPC, and TCP is 100 times slower (vllm#52607).
         self.set_default("CUDA_IPC_ENABLE_GET_ZCOPY", "on");
-        if has_rdma {
-            self.params.entry(THREADS.to_owned()).or_insert(THREADS_FOR_RDMA.to_owned());
-        }
+    }
+
+    /// How many posting threads NIXL starts.
+    pub(crate) fn threads(&self) -> u64 {
+        self.params.get(THREADS).and_then(|text| text.trim().parse().ok()).unwrap_or(0)
+    }
+
+    /// Whether `UCX_TLS` allows a transport that goes by any of `names`.
+    pub(crate) fn allows(&self, names: &[&str]) -> bool {
+        let transports = self.get("TLS").unwrap_or("all");
+        let is_in = |list: &str| list.split(',').any(|name| name == "all" || names.contains(&name));
+        transports.strip_prefix('^').map_or_else(|| is_in(transports), |denied| !is_in(denied))
     }
 
     /// The number of descriptors from which a read goes to NIXL's posting threads, if it has any.
@@ -92,14 +99,7 @@ impl UcxSettings {
     /// Only emulation over TCP is dangerous. If `UCX_TLS` lacks `tcp`, UCX can emulate only over
     /// shared memory, which is harmless.
     pub(crate) fn may_emulate_over_tcp(&self) -> bool {
-        let transports = self.get("TLS").unwrap_or("all");
-        let names =
-            |list: &str, wanted: &[&str]| list.split(',').any(|name| wanted.contains(&name));
-        let has_tcp = match transports.strip_prefix('^') {
-            Some(denied) => !names(denied, &["tcp"]),
-            None => names(transports, &["tcp", "all"]),
-        };
-        has_tcp && self.may_emulate()
+        self.allows(&["tcp"]) && self.may_emulate()
     }
 
     /// Whether UCX cancels all of an endpoint's operations when one of them fails.
@@ -141,19 +141,19 @@ pub(crate) mod tests {
     }
 
     #[test]
-    fn a_gpu_reads_over_cuda_ipc_and_with_rdma_has_posting_threads_unless_told_otherwise() {
-        let for_a_gpu = |params, has_rdma| {
+    fn a_gpu_reads_over_cuda_ipc_and_has_no_posting_threads_unless_told_otherwise() {
+        let for_a_gpu = |params| {
             let mut ucx = settings(params, false, &[]);
-            ucx.tune_for_a_gpu(has_rdma);
+            ucx.tune_for_a_gpu();
             (ucx.get("CUDA_IPC_ENABLE_GET_ZCOPY") == Some("on"), ucx.split_size())
         };
+        assert_eq!(for_a_gpu("{}"), (true, None));
+        let told = r#"{"num_threads": "4", "engine_config": "CUDA_IPC_ENABLE_GET_ZCOPY=auto"}"#;
+        assert_eq!(for_a_gpu(told), (false, Some(1024)));
         assert_eq!(
-            [false, true].map(|rdma| for_a_gpu("{}", rdma)),
-            [(true, None), (true, Some(1024))]
+            for_a_gpu(r#"{"num_threads": "4", "split_batch_size": "64"}"#),
+            (true, Some(64))
         );
-        let off = r#"{"num_threads": "0", "engine_config": "CUDA_IPC_ENABLE_GET_ZCOPY=auto"}"#;
-        assert_eq!(for_a_gpu(off, true), (false, None));
-        assert_eq!(for_a_gpu(r#"{"split_batch_size": "64"}"#, true), (true, Some(64)));
     }
 
     #[test]

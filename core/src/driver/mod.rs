@@ -40,7 +40,9 @@ pub fn set_failed_loads_end_requests(context: &mut SchedulerContext, value: bool
 
 /// The [`Device::fast_paths_off`](crate::memory::Device::fast_paths_off) of the memory's device.
 pub fn fast_paths_off(memory: &RankMemory) -> u32 {
-    memory.device().fast_paths_off()
+    let ask = std::panic::AssertUnwindSafe(|| memory.device().fast_paths_off());
+    // A device may be a plugin's.
+    std::panic::catch_unwind(ask).unwrap_or(0)
 }
 
 /// The argument of a connector's `computed`.

@@ -47,7 +47,11 @@ def run_both(prefiller, decoder, is_done):
         (model.FULL, "NixlPushConnector", {"tp": 2, "decoder": {"tp": 1}}),
         (model.WINDOW, "TcpConnector", {"async_scheduling": True}),
         (model.GDN, "TcpConnector", {}),
-        ((*model.FULL, model.Attention(draft=True)), "TcpConnector", {"speculation": Speculation("mtp")}),
+        (
+            (*model.FULL, model.Attention(draft=True)),
+            "TcpConnector",
+            {"speculation": Speculation("mtp")},
+        ),
     ],
 )
 def test_chunks_reach_the_decoder_while_the_prefiller_computes(pair, layers, kind, shape):

@@ -139,7 +139,15 @@ class Service:
 
 class Server(Service):
     def __init__(
-        self, log, transfer, *options, model=SMOL, block_size=32, environment=(), plugin=True, host=LOOPBACK
+        self,
+        log,
+        transfer,
+        *options,
+        model=SMOL,
+        block_size=32,
+        environment=(),
+        plugin=True,
+        host=LOOPBACK,
     ):
         """Without `plugin`, `transfer` names a connector that vLLM itself knows."""
         if plugin:

@@ -5,11 +5,12 @@
 
 use std::ops::{Deref, Range};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use kvrelay_core::job::{LoadJob, PendingCopy};
 use kvrelay_core::memory::{DeviceBuffer, Pools};
 use kvrelay_core::plan::Route;
-use kvrelay_core::{ErrorKind, Result, warn_limited};
+use kvrelay_core::{ErrorKind, Result, time, warn_limited};
 use parking_lot::Mutex;
 
 use super::staging::STAGE_BYTES;
@@ -19,6 +20,8 @@ use crate::transport::{Registered, Transport};
 /// The engine has planned for all the rest of the device's memory. This is enough for four reads from
 /// each of eight prefill ranks.
 const MAX_BYTES: u64 = 128 << 20;
+/// After a failed allocation, the engine may free some memory again.
+const RETRY_PAUSE: Duration = Duration::from_secs(10);
 
 /// Lends out the buffers. They are allocated as they are needed and then kept, because freeing a GPU's
 /// memory waits for all its work.
@@ -32,6 +35,7 @@ struct State {
     idle: Vec<Arc<Registered<DeviceBuffer>>>,
     /// How many more bytes may be allocated.
     room: u64,
+    failed_at: Option<Instant>,
 }
 
 /// A buffer of a [`DeviceStagingPool`], which gets it back when this is dropped.
@@ -43,19 +47,26 @@ pub(crate) struct DeviceStagingBuffer {
 impl DeviceStagingPool {
     pub(super) fn new(pools: Pools, transport: Arc<dyn Transport>) -> Self {
         let room = if pools.can_stage_on_device() { MAX_BYTES } else { 0 };
-        Self { state: Arc::new(Mutex::new(State { idle: Vec::new(), room })), pools, transport }
+        Self {
+            state: Arc::new(Mutex::new(State { idle: Vec::new(), room, failed_at: None })),
+            pools,
+            transport,
+        }
     }
 
     /// `None` if the read must be staged on the host. It never waits for a buffer, since a frozen
     /// prefiller may keep its buffers for long.
     pub(super) async fn take(&self, bytes: u64) -> Option<DeviceStagingBuffer> {
-        let size = bytes.max(STAGE_BYTES);
+        let (size, now) = (bytes.max(STAGE_BYTES), time::now());
         {
             let mut state = self.state.lock();
             let fitting = state.idle.iter().enumerate().filter(|(_, it)| it.size() >= bytes);
             if let Some((place, _)) = fitting.min_by_key(|(_, it)| it.size()) {
                 let buffer = state.idle.swap_remove(place);
                 return Some(DeviceStagingBuffer { buffer, state: self.state.clone() });
+            }
+            if state.failed_at.is_some_and(|then| now < then + RETRY_PAUSE) {
+                return None;
             }
             state.room = state.room.checked_sub(size)?;
         }
@@ -64,11 +75,15 @@ impl DeviceStagingPool {
         run_blocking(move || {
             match pools.device_buffer(size).and_then(|it| Registered::on_device(it, &*transport)) {
                 Ok(buffer) => Some(DeviceStagingBuffer { buffer: Arc::new(buffer), state }),
-                Err(error) => {
+                // The transport cannot read into the device.
+                Err(error) if error.kind() == ErrorKind::Incompatible => {
                     state.lock().room = 0;
-                    if error.kind() != ErrorKind::Incompatible {
-                        warn_limited!(%error, "the device has no more staging buffers, so some reads will be slower");
-                    }
+                    None
+                }
+                Err(error) => {
+                    warn_limited!(%error, "the device has no more staging buffers, so some reads will be slower");
+                    let mut state = state.lock();
+                    (state.room, state.failed_at) = (state.room + size, Some(now));
                     None
                 }
             }

@@ -115,7 +115,7 @@ fn a_preemption_frees_the_parts_and_fails_the_load_if_the_prefill_does_not_run_a
     let mut decoder =
         Engine::tcp(json!({"transfer_mode": "push", "peers": [prefiller.endpoint()]}));
     let prefill = start_prefill(&mut prefiller, prompt(1), "a", 20);
-    start_load(&mut decoder, &prefiller, prompt(1), "a");
+    let _decode = start_load(&mut decoder, &prefiller, prompt(1), "a");
     assert_eq!(prefiller.scheduler.stats().pins, 1);
 
     prefiller.scheduler.preempt(&prefill.request).unwrap();

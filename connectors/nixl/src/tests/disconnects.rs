@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use kvrelay_core::Coverage;
-use kvrelay_testing_handoff::engine::prompt;
+use kvrelay_testing_handoff::engine::{Engine, prompt};
 use nixl_sys::NotificationMap;
 use serde_json::{Value, json};
 
@@ -29,20 +29,29 @@ fn it_reconnects_while_an_old_channel_lives() {
 /// Without UCX's error handling, nothing cancels the read, and its bytes land if the peer answers.
 #[test]
 fn a_read_that_nixl_has_lost_track_of_keeps_its_blocks_until_the_prefiller_has_ended() {
-    assert_a_lost_read_keeps_its_blocks(
-        json!({"engine_config": "TLS=tcp", "ucx_error_handling_mode": "none"}),
-    );
+    let mut decoder =
+        lose_a_read(json!({"engine_config": "TLS=tcp", "ucx_error_handling_mode": "none"}));
+    decoder.until_unpinned();
+    assert_eq!(decoder.scheduler.stats().jobs_in_quarantine, 0);
 }
 
-/// A disconnect of the agent's own endpoint says nothing of the posting threads' endpoints.
 #[test]
-fn a_lost_read_of_the_posting_threads_keeps_its_blocks_until_the_prefiller_has_ended() {
-    assert_a_lost_read_keeps_its_blocks(
+fn a_lost_read_of_the_posting_threads_keeps_its_blocks_after_the_prefiller_has_ended() {
+    let mut decoder = lose_a_read(
         json!({"engine_config": "TLS=tcp", "num_threads": "1", "split_batch_size": "2"}),
     );
+    // Several times as long as a decoder takes to notice that a prefiller has ended.
+    for _ in 0..30 {
+        std::thread::sleep(Duration::from_millis(100));
+        decoder.clock.advance(Duration::from_secs(60));
+        decoder.step();
+    }
+    let stats = decoder.scheduler.stats();
+    assert_eq!((stats.jobs_in_quarantine, stats.pins), (1, 3));
 }
 
-fn assert_a_lost_read_keeps_its_blocks(ucx_params: Value) {
+/// Returns a decoder with one read in quarantine, whose prefiller has just ended.
+fn lose_a_read(ucx_params: Value) -> Engine {
     let (mut decoder, local) =
         inspected(json!({"ucx_tcp_emulation": true, "ucx_backend_params": ucx_params}));
     let silent = silent_agent();
@@ -70,8 +79,7 @@ fn assert_a_lost_read_keeps_its_blocks(ucx_params: Value) {
     assert_eq!((stats.jobs_in_quarantine, stats.pins), (1, 3));
 
     drop(prefiller);
-    decoder.until_unpinned();
-    assert_eq!(decoder.scheduler.stats().jobs_in_quarantine, 0);
     // It stands for a process that has ended, so it must not answer as it closes.
     std::mem::forget(silent);
+    decoder
 }
