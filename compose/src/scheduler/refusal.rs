@@ -50,12 +50,14 @@ fn check_hit(hit: &Hit, hands_off: bool, request: &RequestState, shared: &Shared
         ));
     }
 
-    let Some(reason) = miss else { return Ok(()) };
+    // KV that is found without a handle, as in push mode, does not say where the media are either.
     ensure!(
         request.media != Media::Unknown,
         Unavailable,
-        "media_on_prefiller_only is set, and without a handle for this prompt a decoder cannot tell whether it has media: {reason}"
+        "media_on_prefiller_only is set, and without a handle for this prompt a decoder cannot tell whether it has media{}",
+        miss.map_or(String::new(), |reason| format!(": {reason}"))
     );
+    let Some(reason) = miss else { return Ok(()) };
     let needs_prefill = hands_off && !hit.local_only && !is_whole(hit, request);
     ensure!(
         shared.failure_policy() == FailurePolicy::Recompute || !needs_prefill,

@@ -162,6 +162,21 @@ impl HandoffSettings {
         }
     }
 
+    /// Without a secret a client can forge a handle, so in push mode its address must be a listed peer's.
+    pub(crate) fn check_handles_address(&self, address: &Address) -> Result<()> {
+        // All peers are then on loopback, for which a name such as `localhost` stands.
+        let is_same = |peer: &Address| {
+            peer == address || (peer.port == address.port && peer.host == "localhost")
+        };
+        ensure!(
+            !self.is_push || self.secrets.are_set() || self.peers.iter().any(is_same),
+            Config,
+            "the handle names the prefiller {:.300}, and in push mode a decoder dials only those in its peers",
+            address.to_string()
+        );
+        Ok(())
+    }
+
     /// How long to wait for the sibling of a request to arrive. Siblings are the requests that one
     /// API call makes when it has several prompts or `n > 1`.
     pub(crate) fn sibling_wait(&self) -> Duration {

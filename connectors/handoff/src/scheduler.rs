@@ -152,6 +152,9 @@ impl HandoffScheduler {
     fn claim(&mut self, request: &RequestView) -> Option<Vec<Placeholder>> {
         let Incarnation { claimer, .. } = self.current.as_ref()?;
         let (handle, mut others) = Handle::find(request.params(), &self.name, &self.settings);
+        let check = |handle: &Handle| self.settings.check_handles_address(&handle.lease.address);
+        let handle = handle.and_then(|handle| check(&handle).map(|()| handle));
+        others.retain(|handle| check(handle).is_ok());
         let prefilled =
             handle.iter().chain(&others).find_map(|handle| handle.placeholders_for(request));
         if prefilled.as_ref().is_some_and(|theirs| *theirs != request.placeholders()) {

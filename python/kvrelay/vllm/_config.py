@@ -89,6 +89,10 @@ def tiers_of(stack: dict[str, Any]) -> list[str]:
     return [name for name, kind in kinds_by_name(stack) if kind not in not_tiers]
 
 
+def is_push(config: Config) -> bool:
+    return any(extra.get("transfer_mode") == "push" for _, _, extra in _connectors(config.stack))
+
+
 def hands_off(config: Config) -> bool:
     """Whether the stack has a connector that can be a prefiller's."""
     return any(role != "kv_consumer" for role in _handoff_roles(config.stack, None))

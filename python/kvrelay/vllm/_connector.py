@@ -183,7 +183,7 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler_side is not None and self._scheduler.has_pending_work()
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.driver.frees_expected()
+        return self._scheduler.frees_expected()
 
     def reset_cache(self) -> bool:
         self._scheduler.reset()

@@ -12,6 +12,7 @@ from kvrelay.vllm._config import (
     Config,
     hands_off,
     hit_sources_by_name,
+    is_push,
     kinds_by_name,
     tiers_of,
 )
@@ -87,6 +88,9 @@ class ConnectorScheduler:
         self._windows = Windows(groups, self._blocks, drafts)
         self._stop_hits = StopHits(groups, self._blocks, drafts)
         self._reply_chunk = self.driver.reply_chunk()
+        self._is_push = is_push(config)
+        # In push mode, the prefills that were running after the last step.
+        self._streaming: dict[str, Any] = {}
         self._decoder_leases = None
         if self.driver.hands_back():
             self._decoder_leases = DecoderLeases(self.driver, scheduler, self._blocks, groups)
@@ -259,6 +263,8 @@ class ConnectorScheduler:
             tracked = self._requests.get(name)
             if tracked and tracked.request.num_computed_tokens < tracked.request.num_prompt_tokens:
                 tracked.padding = len(drafts)
+        if self._is_push:
+            self._note_streaming(scheduled)
         if self._checksums:
             self._cut_checksums(output)
         with self._stop_hits.step(output) as copied:
@@ -313,6 +319,12 @@ class ConnectorScheduler:
         length = {"remote_num_tokens": first_computed(self._groups, tokens)}
         return returned | tracked.for_decoder | length
 
+    def frees_expected(self) -> bool:
+        """A streamed prefill's blocks are leased, so its preemption frees them only once the next
+        step has told the driver. Until then vLLM would go on to preempt every other request."""
+        just_preempted = any(map(requests.is_preempted, self._streaming.values()))
+        return just_preempted or self.driver.frees_expected()
+
     def has_pending_work(self) -> bool:
         if self._decoder_leases:
             self._decoder_leases.give_up_if_paused()
@@ -358,6 +370,15 @@ class ConnectorScheduler:
     def _refuse(self, request: Any, reason: str) -> None:
         logger.warning("kvrelay refuses request %s: %s", request.request_id, reason)
         self._refusals.add(request, reason)
+
+    def _note_streaming(self, scheduled: dict[str, int]) -> None:
+        self._streaming = {
+            name: tracked.request
+            for name in (*self._streaming, *scheduled)
+            if (tracked := self._requests.get(name))
+            and tracked.decoder_resumes_at is not None
+            and not requests.is_preempted(tracked.request)
+        }
 
     def _progress(self, name: str, scheduled: int, offered: Sequence[State]) -> Progress | None:
         tracked = self._requests.get(name)

@@ -103,3 +103,35 @@ def test_an_aborted_prefill_is_recomputed(pair):
     prefiller.abort(prefill)
     run_both(prefiller, decoder, lambda: answer.finish)
     assert answer.finish == "length" and answer.ran[0].start <= 128
+
+
+def test_the_first_request_after_a_reset_is_handed_off(pair):
+    prefiller, decoder, params = pair(model.FULL, policy="fail")
+    for engine in (prefiller, decoder):
+        assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+    answer = decoder.add(PROMPT, params)
+    prefiller.add(PROMPT, PREFILL, max_tokens=1, name=f"chatcmpl-{ID}-0123abcd")
+    run_both(prefiller, decoder, lambda: answer.finish)
+    assert answer.sources == (1, 0, 699)
+
+
+def test_vllm_preempts_no_further_request_while_a_streamed_prefills_blocks_come_free(pair):
+    prefiller, _, _ = pair(model.FULL)
+    prefiller.add(PROMPT, PREFILL, max_tokens=1)
+    prefiller.step()
+    assert not prefiller.connector.has_pending_block_frees()
+    prefiller.scheduler._preempt_request(prefiller.scheduler.running.pop(), time.monotonic())
+    assert prefiller.used_blocks() and prefiller.connector.has_pending_block_frees()
+    prefiller.run_until(lambda: not prefiller.connector.has_pending_block_frees())
+
+
+def test_a_decoder_that_may_have_been_given_dummy_media_needs_a_handle(start):
+    prefiller = start(model.FULL, producer(transfer_mode="push"))
+    prefilled = prefiller.ask(PROMPT, PREFILL | {"transfer_id": ID}, max_tokens=1).params
+    peers = [f"{prefilled['remote_host']}:{prefilled['remote_port']}"]
+    config = consumer(transfer_mode="push", peers=peers, media_on_prefiller_only=True)
+    decoder = start(model.FULL, config)
+    by_id = {key: prefilled[key] for key in ("do_remote_prefill", "remote_host", "remote_port")}
+    answers = [decoder.add(PROMPT, it) for it in (by_id | {"transfer_id": ID}, prefilled)]
+    run_both(prefiller, decoder, lambda: all(answer.finish for answer in answers))
+    assert [answer.finish for answer in answers] == ["error", "length"]

@@ -52,17 +52,16 @@ impl PeerChecker {
         let settings = &self.peers.settings;
         let mut is_listed = settings.peers.contains(address);
         for name in settings.peers.iter().filter(|name| name.port == address.port) {
-            is_listed = is_listed
-                || settings
-                    .network
-                    .resolve(&name.host, name.port)
-                    .await
-                    .is_ok_and(|hosts| hosts.contains(&address.host));
+            if !is_listed {
+                let hosts = settings.network.resolve(&name.host, name.port);
+                let hosts = kvrelay_core::time::timeout(settings.peer_timeout, hosts).await;
+                is_listed = matches!(hosts, Ok(Ok(hosts)) if hosts.contains(&address.host));
+            }
         }
         ensure!(
             is_listed,
             Config,
-            "the request names the prefiller {:.300}, and in push mode a decoder dials only those in its peers",
+            "the request names the prefiller {:.300}, and in push mode a decoder dials only what its peers resolve to",
             address.to_string()
         );
         let mut listed = self.listed.lock();

@@ -41,39 +41,37 @@ impl Grantor {
         Ok(())
     }
 
-    /// Gives out the handle of a streamed request at its first step, and leases what each step computes.
+    /// Leases what a step of a streamed request computes. The handle is given out with the first part, so
+    /// that a decoder holds no blocks while there is nothing to read.
     pub(crate) fn stream(
         &mut self,
         request: &RequestView,
         progress: &Progress<'_>,
         identity: Key,
     ) -> Result<Option<Save>> {
-        let (Some(stream), Some(resume)) = (self.streams.get(&request.id()), progress.handoff())
+        let (Some(stream), Some(resume)) =
+            (self.streams.get_mut(&request.id()), progress.handoff())
         else {
             return Ok(None);
         };
         let (lease, description) = (stream.lease, self.lease_server.description()?);
         let cache = description.layout.spec();
+        let next = stream.next_part(request.attempt(), progress, cache);
+        let Some((part, coverage)) = next.filter(|_| self.lease_server.stands(lease)) else {
+            return Ok(None);
+        };
         let prefix = match stream.prefix {
-            _ if !self.lease_server.stands(lease) => return Ok(None),
             Some(prefix) => prefix,
             None => {
                 // The tokens before a window may be gone by the end, so this handle does not promise them.
                 let grant =
                     Grant::new(Direction::ToDecoder, request, resume, &cache.needs(resume), cache)?;
-                self.lease_server.start_stream(
-                    lease,
-                    grant.prefix,
-                    self.sign(request, &grant, lease, identity)?,
-                );
+                stream.prefix = Some(grant.prefix);
+                let handle = self.sign(request, &grant, lease, identity)?;
+                self.lease_server.start_stream(lease, grant.prefix, handle);
                 grant.prefix
             }
         };
-        let next = self.streams.get_mut(&request.id()).and_then(|stream| {
-            stream.prefix = Some(prefix);
-            stream.next_part(request.attempt(), progress, cache)
-        });
-        let Some((part, coverage)) = next else { return Ok(None) };
         let order =
             LeaseOrder { lease: Nonce::random()?, prefixes: vec![prefix], part: Some(part) };
         let task = Task::new(&order).with_memo(order.lease);
@@ -92,7 +90,7 @@ impl Grantor {
         let stream = self.streams.remove(&request.id());
         let grant = self.plan(request, finish);
         let continues = |stream: &Stream| {
-            matches!(&grant, Ok(Some(grant)) if stream.prefix == Some(grant.prefix))
+            matches!(&grant, Ok(Some(grant)) if stream.prefix.is_none_or(|prefix| prefix == grant.prefix))
                 && self.lease_server.stands(stream.lease)
         };
         let streamed =
@@ -159,7 +157,10 @@ impl Grantor {
             (save, pins, LeasePurpose::NextTurn { ttl })
         };
         match streamed {
-            Some(_) => self.lease_server.finish_stream(lease, pins, handle, purpose),
+            Some(_) => {
+                self.lease_server.start_stream(lease, grant.prefix, handle);
+                self.lease_server.finish_stream(lease, pins, purpose);
+            }
             None => self.lease_server.grant(lease, prefixes, purpose, pins),
         }
         Ok(FinishActions::default().with_save(save).with_params(params))

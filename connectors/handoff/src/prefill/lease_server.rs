@@ -112,16 +112,9 @@ impl LeaseServer {
     }
 
     /// The streamed request has finished, and `pins` has all its KV.
-    pub(crate) fn finish_stream(
-        &self,
-        id: Nonce,
-        pins: Lease,
-        handle: String,
-        purpose: LeasePurpose,
-    ) {
+    pub(crate) fn finish_stream(&self, id: Nonce, pins: Lease, purpose: LeasePurpose) {
         self.add_to_stream(id, pins);
         self.leases.lock().finish(id, purpose, self.clock.now());
-        self.transfers.lock().set_handle(id, handle);
         self.link.count("leases_granted", 1);
     }
 

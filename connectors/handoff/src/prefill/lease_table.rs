@@ -245,8 +245,9 @@ impl<Hold> LeaseTable<Hold> {
         self.leases.remove(&lease).map_or(none, |lease| lease.count_in(none, now))
     }
 
+    /// Ends all leases but those of requests that have yet to run, which have nothing to lose.
     pub(super) fn clear(&mut self) {
-        self.leases.clear();
+        self.leases.retain(|_, lease| lease.is_streaming && lease.prefixes.is_empty());
     }
 }
 

@@ -52,7 +52,7 @@ impl Drop for Announcement {
 /// How much of a request has been leased.
 pub(crate) struct Stream {
     pub(crate) lease: Nonce,
-    /// The key that a decoder must have. It is known once the prefill has started.
+    /// The key that a decoder must have. It is known from the first part on.
     pub(crate) prefix: Option<Key>,
     /// The attempt that `leased` is of. A preemption ends an attempt's parts.
     attempt: u32,

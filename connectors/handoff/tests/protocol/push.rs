@@ -151,10 +151,13 @@ fn a_handle_works_between_any_two_modes_and_an_id_only_in_push_mode() {
     let engine = |mode: &str| Engine::tcp(json!({"transfer_mode": mode}));
     for (from, to) in [("push", "push"), ("push", "pull"), ("pull", "push")] {
         let mut prefiller = engine(from);
-        assert_eq!(engine(to).decode(prompt(1), &prefiller.prefill(prompt(1))), 39);
+        let mut decoder =
+            Engine::tcp(json!({"transfer_mode": to, "peers": [prefiller.endpoint()]}));
+        assert_eq!(decoder.decode(prompt(1), &prefiller.prefill(prompt(1))), 39);
     }
     let mut prefiller = engine("pull");
-    prefiller.prefill(prompt(1));
+    let handle = prefiller.prefill(prompt(1));
+    assert_eq!(engine("push").decode(prompt(1), &handle), 0, "its prefiller is not listed");
     let mut decoder =
         Engine::tcp(json!({"transfer_mode": "push", "peers": [prefiller.endpoint()]}));
     assert_eq!(decoder.decode(prompt(1), &for_decode(&prefiller.endpoint(), "request")), 0);

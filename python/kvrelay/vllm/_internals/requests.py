@@ -33,6 +33,10 @@ def is_completed(request: Any) -> bool:
     return request.status in _COMPLETED
 
 
+def is_preempted(request: Any) -> bool:
+    return bool(request.status == RequestStatus.PREEMPTED)
+
+
 def awaits_load(request: Any) -> bool:
     """Whether vLLM has given the request blocks for a load. It may tell the connector later."""
     return bool(request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
