@@ -72,7 +72,7 @@ pub struct HandoffConfig {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema), schemars(inline))]
+#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema, serde::Serialize), schemars(inline))]
 #[serde(rename_all = "lowercase")]
 enum TransferMode {
     Pull,
@@ -163,13 +163,19 @@ impl HandoffSettings {
     }
 
     /// Without a secret a client can forge a handle, so in push mode its address must be a listed peer's.
+    /// A decoder that lists none cannot stream, and takes handles as in pull mode.
     pub(crate) fn check_handles_address(&self, address: &Address) -> Result<()> {
         // All peers are then on loopback, for which a name such as `localhost` stands.
         let is_same = |peer: &Address| {
-            peer == address || (peer.port == address.port && peer.host == "localhost")
+            peer == address
+                || (peer.port == address.port
+                    && [peer, address].iter().any(|it| it.host == "localhost"))
         };
         ensure!(
-            !self.is_push || self.secrets.are_set() || self.peers.iter().any(is_same),
+            !self.is_push
+                || self.peers.is_empty()
+                || self.secrets.are_set()
+                || self.peers.iter().any(is_same),
             Config,
             "the handle names the prefiller {:.300}, and in push mode a decoder dials only those in its peers",
             address.to_string()

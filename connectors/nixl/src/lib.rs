@@ -55,6 +55,7 @@ pub struct NixlConfig {
     backends: Vec<String>,
     /// UCX's threads for posting long reads. By default 0, since such a read that fails keeps its blocks
     /// until the engine restarts.
+    #[cfg_attr(feature = "schemars", schemars(extend("default" = 0)))]
     num_threads: Option<Threads>,
     /// Parameters for the UCX backend.
     #[cfg_attr(feature = "schemars", schemars(default))]

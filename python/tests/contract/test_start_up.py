@@ -18,7 +18,7 @@ from kvrelay.vllm._harness.engine import text
         (offload(blocks_per_chunk=2), "blocks_per_chunk"),
         (store("memory://vendor"), "memory"),
         (offload(model_name=5), "model_name: it is 5"),
-        (multi(offload(), consumer("NixlConnector", transfer_mode="both")), r"\[1\].*transfer_m"),
+        (multi(offload(), consumer(transfer_mode="both")), r"\[1\].*transfer_m"),
         (multi(connector("ExampleConnector")), r"connectors\[0\].*ExampleConnector"),
         (multi(connector("MultiConnector", connectors=[])), "the list is empty"),
         (consumer("NixlConnector") | {"kv_buffer_device": "cuda"}, "kv_buffer_device"),

@@ -16,7 +16,7 @@ use crate::wire::{Address, EngineRequest, PrefillState};
 
 /// The pause between two questions is a sixteenth of the wait so far, within these limits. Waiting at the
 /// prefiller would take a connection for each queued request.
-const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(250));
+const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(50));
 
 /// One request's search. It goes on if this is dropped, and then releases the lease that it finds, so
 /// that the prefiller does not keep the blocks for nobody.

@@ -157,7 +157,8 @@ fn a_handle_works_between_any_two_modes_and_an_id_only_in_push_mode() {
     }
     let mut prefiller = engine("pull");
     let handle = prefiller.prefill(prompt(1));
-    assert_eq!(engine("push").decode(prompt(1), &handle), 0, "its prefiller is not listed");
+    let (_listed, mut decoder) = pair(json!({}));
+    assert_eq!(decoder.decode(prompt(1), &handle), 0, "its prefiller is not listed");
     let mut decoder =
         Engine::tcp(json!({"transfer_mode": "push", "peers": [prefiller.endpoint()]}));
     assert_eq!(decoder.decode(prompt(1), &for_decode(&prefiller.endpoint(), "request")), 0);

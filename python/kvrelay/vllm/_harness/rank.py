@@ -70,6 +70,9 @@ class Rank:
         if hasattr(self.calls, "handle_preemptions"):
             self.calls.handle_preemptions(step)
         self._unprepared = (step, bool(runs))
+        # A sibling's synchronous load is queued behind that work, and so cannot overtake it.
+        if not self.has_loads:
+            self._prepare_blocks()
         if not runs:
             output = copy.copy(self.calls.no_forward(step))
             self._prepare_blocks()

@@ -94,9 +94,9 @@ _REQUESTS: Names = {
         all_token_ids output_token_ids cache_salt lora_request mm_features num_tokens
         num_prompt_tokens num_computed_tokens num_in_flight_tokens num_preemptions prefill_stats
         block_hashes _block_hasher update_block_hashes(...)""",
-    "v1.request:RequestStatus": (
-        "WAITING WAITING_FOR_REMOTE_KVS FINISHED_STOPPED FINISHED_LENGTH_CAPPED FINISHED_REPETITION"
-    ),
+    "v1.request:RequestStatus": """
+        WAITING WAITING_FOR_REMOTE_KVS PREEMPTED
+        FINISHED_STOPPED FINISHED_LENGTH_CAPPED FINISHED_REPETITION""",
     "v1.metrics.stats:PrefillStats": """
         num_local_cached_tokens
         set(num_prompt_tokens,num_local_cached_tokens,num_external_cached_tokens,...)""",
