@@ -247,6 +247,16 @@ impl Read {
         StoppedRead { result, buffer }
     }
 
+    /// Fails a read that may write at any later time. Its memory stays in quarantine for ever, and later
+    /// reads from the peer go on.
+    pub async fn may_never_stop(self, error: Error) -> StoppedRead {
+        if matches!(self.destination, Some(Destination::Part(_))) {
+            // The read that this is a part of releases the memory as soon as the part returns.
+            return std::future::pending().await;
+        }
+        StoppedRead { result: Err(error), buffer: None }
+    }
+
     /// Fails a read that may still be writing. Its memory stays in quarantine until the peer's
     /// process has ended. The process counts as ended when its port refuses connections, or when
     /// no connection to it has succeeded for `engine_ttl`.

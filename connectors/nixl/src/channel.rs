@@ -41,7 +41,7 @@ impl Channel for NixlChannel {
                 let (read, error, stop) = *unconfirmed;
                 if stop == Stop::Never {
                     kvrelay_core::warn_limited!(%error, "a read on NIXL's posting threads has failed, so its blocks stay in quarantine until the engine restarts. With num_threads 0 they would be freed");
-                    return std::future::pending().await;
+                    return read.may_never_stop(error).await;
                 }
                 // SAFETY: `confirm_stopped` has waited for this process's own copies. All other
                 // writes are answers from the peer's process, or from memory that it registered.
