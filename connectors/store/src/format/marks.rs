@@ -9,7 +9,7 @@
 //! For example, a snapshot after 600 tokens has marks for `512..768` and for `592..608`. A reader
 //! finds the mark for `512..768`. It asks for that stretch's 16 spans, and finds `592..608`. Then it
 //! asks for a snapshot at each of those 16 positions. Where each read is a request, the stretch's
-//! mark also [lists](StretchMark::Listed) the position 600, which spares the reader those 32 reads.
+//! mark also [lists](StretchMark::Listed) the position 600, which spares the reader most of those 32 reads.
 //!
 //! A tail has the same marks. It also has [one more](of_tail), which tells it apart from a snapshot,
 //! since only a tail may be deleted when its conversation has moved on.
@@ -23,7 +23,7 @@ use super::{Class, Digest, Header, MAX_LABEL_BYTES, Object, ParsedHeader};
 use crate::{ObjectName, Read};
 
 pub(crate) const STRETCH_TOKENS: u32 = 256;
-const SPAN_TOKENS: u32 = 16;
+pub(crate) const SPAN_TOKENS: u32 = 16;
 /// All prompts with one system prompt share a stretch, and its list would never stop changing.
 const MOST_LISTED: usize = 32;
 /// More than the header, the checksum and the longest list of a stretch's mark.

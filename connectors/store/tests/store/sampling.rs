@@ -175,3 +175,20 @@ fn prompts_that_share_their_start_do_not_pay_for_each_other_s_snapshots() {
     let exhaustive = in_directory(json!({}), &store);
     assert_eq!(flawless(serve(&model, &exhaustive, json!({"requests": [request(3, 250)]}))), 29);
 }
+
+#[test]
+fn a_snapshot_that_another_writer_has_left_out_of_its_list_still_hits() {
+    let (model, store) = (model(Some(mamba())), tempfile::tempdir().unwrap());
+    let engine = distant(json!({}), &store, "", json!({}));
+    serve(&model, &engine, prompts(&[40]));
+    let before = files(&store);
+    serve(&model, &engine, prompts(&[200]));
+
+    // As if the first request's save had read the list before the second's, and written it after.
+    let (after, mut lists) = (files(&store), 0);
+    for (path, bytes) in before.iter().filter(|(path, bytes)| after[*path] != **bytes) {
+        std::fs::write(store.path().join(path), bytes).unwrap();
+        lists += 1;
+    }
+    assert_eq!((lists, flawless(serve(&model, &engine, prompts(&[210])))), (1, 200));
+}

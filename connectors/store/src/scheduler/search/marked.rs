@@ -9,7 +9,7 @@ use std::ops::Range;
 use kvrelay_core::{Coverage, Result, hit};
 
 use super::Search;
-use crate::format::marks::{self, ListedEnd, STRETCH_TOKENS, Stretch, StretchMark};
+use crate::format::marks::{self, ListedEnd, SPAN_TOKENS, STRETCH_TOKENS, Stretch, StretchMark};
 use crate::{ObjectName, Read};
 
 /// Where each read is a request: how many more stretches each round asks for.
@@ -85,36 +85,43 @@ impl Search<'_> {
     /// The longest hit that the entries found so far give.
     fn hit(&self) -> u32 {
         let (cache, found) = (&self.searcher.cache, &self.progress.lock().coverage);
-        // A prefiller with recurrent state may stop a token early, and then needs an earlier snapshot.
-        hit::resume_point(
-            cache,
-            &Coverage::new(),
-            &[found],
-            cache.longest_hit(self.len.saturating_sub(1)),
-        )
+        hit::resume_point(cache, &Coverage::new(), &[found], self.longest_hit())
+    }
+
+    /// A prefiller with recurrent state may stop a token early, and then needs an earlier snapshot.
+    fn longest_hit(&self) -> u32 {
+        self.searcher.cache.longest_hit(self.len.saturating_sub(1))
+    }
+
+    /// The positions of the request's own entries in a mark's list.
+    fn listed_ends(&self, (stretch, mark): &MarkedStretch) -> Vec<u32> {
+        let StretchMark::Listed(list) = mark else { return Vec::new() };
+        let is_ours = |end: &&ListedEnd| {
+            stretch.tokens().contains(&end.position.wrapping_sub(1))
+                && self
+                    .key(end.position)
+                    .is_some_and(|key| ListedEnd::new(end.position, key) == **end)
+        };
+        list.iter().filter(is_ours).map(|end| end.position).collect()
     }
 
     /// The positions in `stretches` at which the request may have marked entries.
+    ///
+    /// Of two engines that write a list at once, one's entry may be left out. So a list spares only the
+    /// spans up to the last listed entry that can give a hit.
     async fn likely_ends(&self, stretches: &[MarkedStretch]) -> Result<Vec<u32>> {
         let Some((_, class)) = self.searcher.marked_class() else { return Ok(Vec::new()) };
-        let (namespace, mut ends, mut spans) =
-            (self.searcher.namespace, BTreeSet::new(), Vec::new());
+        let mut ends = BTreeSet::from_iter(stretches.iter().flat_map(|it| self.listed_ends(it)));
+        let usable = ..=self.longest_hit().min(self.last_useful_position());
+        let last_usable = ends.range(usable).next_back().copied();
+        let (namespace, mut spans) = (self.searcher.namespace, Vec::new());
         for (stretch, mark) in stretches {
-            if let StretchMark::Listed(list) = mark {
-                let is_ours = |end: &&ListedEnd| {
-                    stretch.tokens().contains(&end.position.wrapping_sub(1))
-                        && self
-                            .key(end.position)
-                            .is_some_and(|key| ListedEnd::new(end.position, key) == **end)
-                };
-                let listed = Vec::from_iter(list.iter().filter(is_ours).map(|end| end.position));
-                // Otherwise another engine's write may have left ours out.
-                if !listed.is_empty() {
-                    ends.extend(listed);
-                    continue;
-                }
-            }
-            spans.extend(stretch.spans().filter(|span| span.start < self.len).filter_map(|span| {
+            let has_listed =
+                |tokens: &Range<u32>| ends.range(tokens.start + 1..=tokens.end).count() > 0;
+            let start = last_usable.filter(|_| has_listed(&stretch.tokens())).unwrap_or(0);
+            let unlisted =
+                |span: &Range<u32>| (start..self.len).contains(&span.start) && !has_listed(span);
+            spans.extend(stretch.spans().filter(unlisted).filter_map(|span| {
                 let name = match mark {
                     StretchMark::SharedSpans => stretch.shared_span_mark(class, namespace, &span),
                     _ => marks::of_span(class, namespace, self.key(span.start)?, &span),
@@ -122,6 +129,8 @@ impl Search<'_> {
                 Some((name, (stretch, span)))
             }));
         }
+        // The mark of that entry's own span cannot show a second entry, and a block may end with the span.
+        ends.extend(last_usable.map(|end| end.next_multiple_of(SPAN_TOKENS)));
         for (name, (stretch, span)) in self.existing(spans).await? {
             self.note_used([name, stretch.shared_span_mark(class, namespace, &span)], span.start);
             ends.extend(span.map(|last_token| last_token + 1));
