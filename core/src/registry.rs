@@ -5,6 +5,8 @@
 //! [`Registry::register`] itself.
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, RefUnwindSafe};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -54,13 +56,13 @@ pub trait FromConfig<Built = Self>: Sized + 'static {
     fn from_config(config: Self::Config, role: Role) -> Result<Built>;
 }
 
-type Build = fn(&Json, Role, &CacheSpec) -> Result<Box<dyn Connector>>;
+type Build = dyn Fn(&Json, Role, &CacheSpec) -> Result<Box<dyn Connector>> + Sync + RefUnwindSafe;
 
 /// A connector's name, which of the two traits it implements, and how to build it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Registration {
     name: &'static str,
-    build: Build,
+    build: &'static Build,
     schema: fn() -> Option<Json>,
 }
 
@@ -76,7 +78,7 @@ impl Registration {
     pub const fn building<F: FromConfig<C>, C: Connector + 'static>(name: &'static str) -> Self {
         Self {
             name,
-            build: |config, role, _| Ok(Box::new(configure::<F, C>(config, role)?)),
+            build: &|config, role, _| Ok(Box::new(configure::<F, C>(config, role)?)),
             schema: F::schema,
         }
     }
@@ -85,7 +87,7 @@ impl Registration {
     pub const fn single_group<C: SingleGroupConnector + FromConfig>(name: &'static str) -> Self {
         Self {
             name,
-            build: |config, role, cache| {
+            build: &|config, role, cache| {
                 Ok(Box::new(SingleGroup::new(
                     configure::<C, C>(config, role)?,
                     cache.single_group()?,
@@ -93,6 +95,28 @@ impl Registration {
             },
             schema: C::schema,
         }
+    }
+
+    /// A connector that a closure builds from its extra config, for a host that finds its plugins at
+    /// run time. The name and the closure live until the process ends.
+    ///
+    /// ```
+    /// # use kvrelay_core::connector::Connector;
+    /// use kvrelay_core::registry::{Registration, Registry};
+    ///
+    /// fn offer(registry: &mut Registry, connector: Box<dyn Connector>) -> kvrelay_core::Result<()> {
+    ///     let name = connector.name().to_owned();
+    ///     registry.register(Registration::from_fn(name, move |_, _, _| Ok(connector.clone())))?;
+    ///     Ok(())
+    /// }
+    /// ```
+    pub fn from_fn(
+        name: impl Into<String>,
+        build: impl Fn(&Json, Role, &CacheSpec) -> Result<Box<dyn Connector>> + Sync + 'static,
+    ) -> Self {
+        let build = AssertUnwindSafe(build);
+        let build = move |config: &Json, role, cache: &CacheSpec| (*build)(config, role, cache);
+        Self { name: name.into().leak(), build: Box::leak(Box::new(build)), schema: || None }
     }
 
     /// The JSON Schema of its extra config, if it [gives one](FromConfig::schema).
@@ -108,6 +132,12 @@ impl Registration {
         cache: &CacheSpec,
     ) -> Result<Box<dyn Connector>> {
         (self.build)(config, role, cache).map_err(|error| error.in_connector(self.name))
+    }
+}
+
+impl fmt::Debug for Registration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Registration").field("name", &self.name).finish_non_exhaustive()
     }
 }
 

@@ -1,6 +1,7 @@
 //! Finds a backend by the scheme of a URL.
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, RefUnwindSafe};
 use std::sync::Arc;
 
 use kvrelay_core::config::unknown_name;
@@ -73,15 +74,17 @@ impl Location {
                 return error!(Config, "this build has no `{scheme}` backend: turn on the feature `{feature}` of kvrelay-store, or of kvrelay-cli for the command");
             }
             let unknown = unknown_name("scheme", scheme, known.iter().map(|each| each.scheme));
-            // The wheel's users read this too, so it gives no advice about crates.
-            error!(Config, "{unknown}. Any other scheme needs a build that has its plugin")
+            error!(Config, "{unknown}. Any other scheme needs its plugin: a Python package beside the wheel, or a crate in the build")
         })?;
         ensure!(claims.next().is_none(), Config, "two backends are registered as `{scheme}`");
         Ok(*backend)
     }
 
     pub(crate) fn open(&self) -> Result<Arc<dyn BlockStore>> {
-        (self.backend()?.open)(self)
+        match self.backend()?.open {
+            Open::Function(open) => open(self),
+            Open::Closure(open) => open(self),
+        }
     }
 }
 
@@ -93,11 +96,19 @@ impl fmt::Debug for Location {
 }
 
 /// A kind of store: a URL scheme, and the function that opens a [`BlockStore`] for such a URL.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Backend {
     scheme: &'static str,
-    open: fn(&Location) -> Result<Arc<dyn BlockStore>>,
+    open: Open,
 }
+
+#[derive(Clone, Copy)]
+enum Open {
+    Function(fn(&Location) -> Result<Arc<dyn BlockStore>>),
+    Closure(&'static OpenClosure),
+}
+
+type OpenClosure = dyn Fn(&Location) -> Result<Arc<dyn BlockStore>> + Sync + RefUnwindSafe;
 
 inventory::collect!(Backend);
 
@@ -111,7 +122,18 @@ impl Backend {
         scheme: &'static str,
         open: fn(&Location) -> Result<Arc<dyn BlockStore>>,
     ) -> Self {
-        Self { scheme, open }
+        Self { scheme, open: Open::Function(open) }
+    }
+
+    /// Like [`new`](Self::new), for a host that finds its plugins at run time and then calls
+    /// [`register`](Self::register). The scheme and the closure live until the process ends.
+    pub fn from_fn(
+        scheme: &str,
+        open: impl Fn(&Location) -> Result<Arc<dyn BlockStore>> + Sync + 'static,
+    ) -> Self {
+        let open = AssertUnwindSafe(open);
+        let open = Box::leak(Box::new(move |location: &Location| (*open)(location)));
+        Self { scheme: scheme.to_ascii_lowercase().leak(), open: Open::Closure(open) }
     }
 
     /// Registers the backend for the whole process at run time, as
@@ -141,6 +163,12 @@ impl Backend {
         let linked = inventory::iter::<Self>.into_iter().copied();
         let built_in = [DIRECTORY, SHARED_MEMORY].into_iter().chain(server::BUILT.iter().copied());
         built_in.chain(linked).chain(registered.iter().copied()).collect()
+    }
+}
+
+impl fmt::Debug for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Backend").field("scheme", &self.scheme).finish_non_exhaustive()
     }
 }
 

@@ -14,7 +14,7 @@ use crate::capped::{CappedStore, UseTime};
 use crate::delivery::Answer;
 use crate::format::{Header, MAX_HEADER_BYTES, ParsedHeader};
 use crate::pinned::PinnedBuffers;
-use crate::{BlockStore, Delivery, ObjectName, Read, Write};
+use crate::{Abilities, BlockStore, Delivery, ObjectName, Read, Write};
 
 /// Longer lists of reads are split, so that a slow but healthy store can meet each call's deadline.
 pub(crate) const READS_PER_CALL: usize = 256;
@@ -88,6 +88,10 @@ impl Client {
 
     pub(crate) fn reads_are_requests(&self) -> bool {
         self.store.reads_are_requests()
+    }
+
+    pub(crate) fn abilities(&self) -> Abilities {
+        self.store.abilities()
     }
 
     /// Returns exactly one answer for each read.
@@ -194,6 +198,15 @@ impl Client {
             return Ok(());
         }
         self.call(caller, "the store's delete", async { self.store.delete(names).await }).await
+    }
+
+    /// Deletes objects that are about to be replaced, if the store's `put` would keep them.
+    pub(crate) async fn delete_unless_put_overwrites(
+        &self,
+        caller: &impl Caller,
+        names: &[ObjectName],
+    ) -> Result<()> {
+        if self.abilities().overwrites { Ok(()) } else { self.delete(caller, names).await }
     }
 
     /// Tells a store that evicts when objects were last used.

@@ -11,6 +11,7 @@
 //!
 //! To list, check or prune a store from a tool, open an [`Inventory`].
 
+mod abilities;
 mod backend;
 mod blocking;
 mod capped;
@@ -29,6 +30,7 @@ mod shm;
 mod store;
 mod worker;
 
+pub use abilities::Abilities;
 pub use async_trait::async_trait;
 pub use backend::{Backend, Location, open};
 pub use connector::{StoreConfig, StoreConnector};

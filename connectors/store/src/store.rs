@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use kvrelay_core::Result;
 
 use crate::capped::UseTime;
-use crate::{Delivery, ObjectName};
+use crate::{Abilities, Delivery, ObjectName};
 
 /// A map from names to bytes that several processes share. It knows nothing of KV.
 ///
@@ -59,6 +59,11 @@ pub trait BlockStore: Debug + Send + Sync {
     /// rank also runs several saves at once.
     fn reads_are_requests(&self) -> bool {
         false
+    }
+
+    /// What the backend lacks of this contract. By default it lacks nothing.
+    fn abilities(&self) -> Abilities {
+        Abilities::default()
     }
 }
 

@@ -103,8 +103,9 @@ async fn save(
     label: &Label,
 ) -> Result<()> {
     let stored = inspect(rank, job, batch.iter().map(|next| next.object.clone()).collect()).await?;
-    let (mut new_objects, mut present) = (Vec::new(), Vec::new());
+    let (mut new_objects, mut present, mut replaced) = (Vec::new(), Vec::new(), Vec::new());
     for (next, stored) in batch.into_iter().zip(stored) {
+        let exists = !matches!(stored, Stored::Nothing);
         let needed = match (stored, next.entry) {
             (Stored::Sound | Stored::Newer, _) => false,
             (Stored::Other(header), Some((order, 0))) => {
@@ -120,12 +121,14 @@ async fn save(
             _ => true,
         };
         if needed {
+            replaced.extend(exists.then_some(next.object.name));
             new_objects.push(NewObject::new(rank, next)?);
         } else {
             present.push((next.object.name, next.used_at));
         }
     }
     rank.client.touch(job, present).await?;
+    rank.client.delete_unless_put_overwrites(job, &replaced).await?;
     rank.client.put(job, build(job, new_objects, label.clone()).await?).await
 }
 

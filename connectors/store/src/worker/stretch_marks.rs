@@ -53,10 +53,12 @@ async fn save_one(
         Err(_) => lock.lock().await,
     };
     let stored = read().await?;
-    let mark = StretchMark::with(stored.as_ref(), &ends, client.reads_are_requests());
+    let may_list = client.reads_are_requests() && client.abilities().overwrites;
+    let mark = StretchMark::with(stored.as_ref(), &ends, may_list);
     if stored.as_ref() == Some(&mark) {
         return client.touch(job, vec![(name, used_at)]).await;
     }
     let bytes = [mark.encode(name)?, request.label.encode(name)].concat();
+    client.delete_unless_put_overwrites(job, &[name]).await?;
     client.put(job, vec![Write { name, bytes, used_at: Some(used_at) }]).await
 }

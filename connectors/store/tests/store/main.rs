@@ -25,6 +25,7 @@ mod scale;
 mod sharing;
 mod shm;
 mod topologies;
+mod whole_objects;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -3,6 +3,9 @@
 //! Where a batch of reads is one request, the search asks for every chunk. Where each read is a
 //! request, it asks for a sample. For example, of 47 chunks it asks for 8, evenly spread. If chunk 19 is
 //! there and chunk 26 is not, it presumes all up to 19, and asks for the 6 between those two.
+//!
+//! Where each read fetches a whole object, the sample is the first and the last chunk, and then the
+//! middle one of those that are in doubt.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -28,24 +31,29 @@ pub(super) fn ends(searcher: &Searcher, len: u32) -> Vec<u32> {
     Vec::from_iter(BTreeSet::from_iter(chunks.chain(sinks)))
 }
 
-/// Up to `SAMPLE` of `places`, evenly spread, with the first and the last.
-fn spread(places: Range<usize>) -> Vec<usize> {
-    match places.len() {
-        len if len <= SAMPLE => places.collect(),
-        len => (0..SAMPLE).map(|nth| places.start + nth * (len - 1) / (SAMPLE - 1)).collect(),
-    }
-}
-
 impl Search<'_> {
+    /// The next round's sample of `places`, evenly spread. The first round has the first and the last.
+    fn spread(&self, places: Range<usize>, is_first_round: bool) -> Vec<usize> {
+        let count = match self.searcher.client.abilities().reads_ranges {
+            true => SAMPLE,
+            false if is_first_round || places.len() < 2 => 2,
+            false => return vec![places.start + places.len() / 2],
+        };
+        match places.len() {
+            len if len <= count => places.collect(),
+            len => (0..count).map(|nth| places.start + nth * (len - 1) / (count - 1)).collect(),
+        }
+    }
+
     pub(super) async fn chunks(&self) -> Result<()> {
         let mut ends = ends(self.searcher, self.len);
         // With a drafter, the last tokens have no key yet.
         while ends.pop_if(|end| self.key(*end).is_none()).is_some() {}
+        let client = &self.searcher.client;
         // If a presumed chunk is missing, the load fails.
-        if self.searcher.client.reads_are_requests()
-            && self.searcher.recomputes
-            && ends.len() > SAMPLE
-        {
+        let saves_requests =
+            client.reads_are_requests() && self.searcher.recomputes && ends.len() > SAMPLE;
+        if saves_requests || !client.abilities().reads_ranges {
             self.sample(&ends).await
         } else {
             self.every_chunk(&ends).await
@@ -87,14 +95,21 @@ impl Search<'_> {
             (0..ends.len()).filter(|place| !ends[*place].is_multiple_of(self.searcher.rule.chunk));
         // The first chunk is the first to expire, so it is always in the sample.
         let first_chunk = ends.binary_search(&self.searcher.rule.chunk).unwrap_or(0);
-        let mut round = BTreeSet::from_iter(sinks.chain(spread(first_chunk..ends.len())));
+        let mut round =
+            BTreeSet::from_iter(sinks.chain(self.spread(first_chunk..ends.len(), true)));
         let (mut asked, mut found, mut reach) = (BTreeSet::new(), FoundEntries::new(), 0);
         while !round.is_empty() {
             let addresses = self.attention_at(round.iter().map(|place| ends[*place]));
             let mut new = self.last_checked(self.heads(addresses).await?).await?;
             asked.append(&mut round);
             found.extend(new.clone());
-            new.extend(self.presumed(ends, &asked, &found));
+            let presumed = self.presumed(ends, &asked, &found);
+            // Where a failed load would end its request, a presumed chunk must at least exist.
+            new.extend(if self.searcher.recomputes {
+                presumed
+            } else {
+                self.complete(presumed, 0).await?
+            });
             found.extend(new.clone());
             self.report(new, BTreeSet::new());
 
@@ -111,7 +126,11 @@ impl Search<'_> {
             let Some(&last) = last else { return Ok(()) };
             reach = ends[last];
             round.extend(
-                asked.range(last + 1..).next().into_iter().flat_map(|next| spread(last + 1..*next)),
+                asked
+                    .range(last + 1..)
+                    .next()
+                    .into_iter()
+                    .flat_map(|next| self.spread(last + 1..*next, false)),
             );
         }
         // A decoder has saved a window only for the prompt's end, which the sample may have skipped.

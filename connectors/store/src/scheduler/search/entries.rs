@@ -3,7 +3,7 @@
 use kvrelay_core::Result;
 
 use super::{EntryAddress, FoundEntries, FoundEntry, Search};
-use crate::format::{Entry, ParsedHeader};
+use crate::format::{Entry, Object, ParsedHeader};
 use crate::{ObjectName, Read};
 
 impl Search<'_> {
@@ -65,18 +65,38 @@ impl Search<'_> {
     }
 
     /// Reads the end of each object, and leaves out the entries with one that is missing or truncated.
-    pub(super) async fn checked(&self, mut found: FoundEntries) -> Result<FoundEntries> {
-        let mut objects = Vec::new();
-        for (address, content) in &mut found {
-            let FoundEntry::Presumed(entry) = content else { continue };
-            objects
-                .extend(entry.objects(&self.searcher.classes[address.1]).map(|it| (*address, it)));
-            *content = FoundEntry::Whole(entry.clone());
+    /// Without ranged reads, it only asks whether the objects after each head exist.
+    pub(super) async fn checked(&self, found: FoundEntries) -> Result<FoundEntries> {
+        let heads_to_skip = usize::from(!self.searcher.client.abilities().reads_ranges);
+        let mut found = self.complete(found, heads_to_skip).await?;
+        for content in found.values_mut() {
+            if let FoundEntry::Presumed(entry) = content {
+                *content = FoundEntry::Whole(entry.clone());
+            }
         }
-        let reads = Vec::from_iter(objects.iter().map(|(_, object)| object.read_end()));
+        Ok(found)
+    }
+
+    /// Leaves out each presumed entry that lacks an object after its first `skipped` ones.
+    pub(super) async fn complete(
+        &self,
+        mut found: FoundEntries,
+        skipped: usize,
+    ) -> Result<FoundEntries> {
+        let mut objects = Vec::new();
+        for (address, content) in &found {
+            let FoundEntry::Presumed(entry) = content else { continue };
+            let all = entry.objects(&self.searcher.classes[address.1]);
+            objects.extend(all.skip(skipped).map(|it| (*address, it)));
+        }
+        let reads_ends = self.searcher.client.abilities().reads_ranges;
+        let read = |object: &Object| {
+            if reads_ends { object.read_end() } else { Read::new(object.name, 0..0) }
+        };
+        let reads = Vec::from_iter(objects.iter().map(|(_, object)| read(object)));
         let ends = self.searcher.client.get(self.searcher, &reads).await?;
         for ((address, object), end) in objects.into_iter().zip(ends) {
-            if end.is_none_or(|end| !object.is_whole(&end)) {
+            if end.is_none_or(|end| reads_ends && !object.is_whole(&end)) {
                 self.note_absent(object.name);
                 if found.remove(&address).is_some() {
                     self.searcher.link().count("entries_incomplete", 1);

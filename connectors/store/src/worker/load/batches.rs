@@ -73,22 +73,23 @@ impl<'a> Batches<'a> {
         }
     }
 
-    /// The next batch, which has at most `batch_bytes` of bodies, or else one extent. It is empty
-    /// when the load has no more.
+    /// The next batch, which has at most `batch_bytes` of bodies, or else one extent. For a store
+    /// without ranged reads, a batch also has the rest of its last object. It is empty when the load has
+    /// no more.
     pub(super) fn take(&mut self) -> Result<Vec<Fetch>> {
         let (mut batch, mut bytes) = (Vec::new(), 0u64);
         let most = self.batch_bytes.min(FIRST_BATCH_BYTES.max(self.taken_bytes / 4));
-        while batch.len() + 2 <= READS_PER_CALL
-            && let Some(extent) = self.next_extent()?
-        {
+        let may_split_objects = self.rank.client.abilities().reads_ranges;
+        while let Some(extent) = self.next_extent()? {
             bytes = bytes.saturating_add(extent.len());
-            match batch.last() {
-                Some(_) if bytes > most => {
-                    self.extents.push_front(extent);
-                    break;
-                }
-                Some(Fetch::Extent(last)) if Arc::ptr_eq(&last.source, &extent.source) => {}
-                _ => batch.push(Fetch::Front(extent.source.clone())),
+            let is_full = !batch.is_empty() && (bytes > most || batch.len() + 2 > READS_PER_CALL);
+            let continues_object = matches!(batch.last(), Some(Fetch::Extent(last)) if Arc::ptr_eq(&last.source, &extent.source));
+            if is_full && (may_split_objects || !continues_object) {
+                self.extents.push_front(extent);
+                break;
+            }
+            if !continues_object {
+                batch.push(Fetch::Front(extent.source.clone()));
             }
             self.taken_bytes = self.taken_bytes.saturating_add(extent.len());
             batch.push(Fetch::Extent(extent));
