@@ -45,10 +45,13 @@ pub use kvrelay_testing_runner::{
 };
 
 pub mod checking {
-    //! A connector that checks the engine around it. See [`CheckingConnector`].
+    //! Checks an engine: its duties with [`CheckingConnector`], and its description of its cache with
+    //! [`check_layout`].
 
     #[doc(inline)]
-    pub use kvrelay_testing_checker::{Breach, CheckingConfig, CheckingConnector, Finding};
+    pub use kvrelay_testing_checker::{
+        Breach, CheckingConfig, CheckingConnector, Finding, Slot, check_layout,
+    };
 }
 
 pub mod faults {

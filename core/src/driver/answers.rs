@@ -14,6 +14,11 @@ pub fn wants_handoff(intent: &Intent) -> bool {
     intent.hand_off
 }
 
+/// All that a lookup's offers cover.
+pub fn offered(lookup: &Lookup) -> Coverage {
+    lookup.offers.iter().flat_map(|offer| offer.coverage.iter()).collect()
+}
+
 /// The contents of a [`Lookup`].
 #[derive(Debug, Default)]
 pub struct LookupAnswer {

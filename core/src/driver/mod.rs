@@ -8,17 +8,20 @@ mod answers;
 mod connector_data;
 mod hits;
 mod link_receiver;
+mod part_index;
 mod request;
 
 use std::ops::Range;
 
 pub use answers::{
-    FinishAnswer, LeaseTerms, LookupAnswer, SourcedOffer, SourcedSave, split_task, wants_handoff,
+    FinishAnswer, LeaseTerms, LookupAnswer, SourcedOffer, SourcedSave, offered, split_task,
+    wants_handoff,
 };
 pub use connector_data::ConnectorData;
 pub use hits::{HandoffPoint, assign, handoff_point, usable_local};
 pub(crate) use link_receiver::{Exported, State};
 pub use link_receiver::{LinkMessages, LinkReceiver};
+pub use part_index::PartIndex;
 pub use request::OwnedRequest;
 
 pub use crate::config::syntax::syntax_error;
@@ -28,8 +31,8 @@ pub use crate::events::queue::EventQueue;
 pub use crate::job::state::{JobEnd, JobOrder, StopSwitch};
 use crate::job::{LoadJob, Piece, SaveJob};
 pub use crate::log_limit::LogMeter;
-use crate::memory::RankMemory;
 pub use crate::memory::executor::host_copy_threads;
+use crate::memory::{Device, RankMemory};
 pub use crate::whole_blocks::{for_any_decoder, for_prefix_cache};
 use crate::{BlockId, Coverage, Group, GroupId, Payload, RequestId, Result, SourceId};
 
@@ -43,6 +46,11 @@ pub fn fast_paths_off(memory: &RankMemory) -> u32 {
     let ask = std::panic::AssertUnwindSafe(|| memory.device().fast_paths_off());
     // A device may be a plugin's.
     std::panic::catch_unwind(ask).unwrap_or(0)
+}
+
+/// The device that holds the memory.
+pub fn device(memory: &RankMemory) -> &dyn Device {
+    memory.device()
 }
 
 /// The argument of a connector's `computed`.

@@ -1,25 +1,13 @@
 //! What the tier serves to the reference engine.
 
-use kvrelay_core::Result;
-use kvrelay_core::registry::{FromConfig, Registration, Registry, Role};
+use kvrelay_core::registry::{Registration, Registry};
 use kvrelay_example_host_tier::HostTier;
 use kvrelay_testing::{Launcher, Scenario};
 use serde_json::{Value, json};
 
-/// Lets a scenario name the tier.
-struct ByName;
-
-impl FromConfig<HostTier> for ByName {
-    type Config = Value;
-
-    fn from_config(config: Value, _: Role) -> Result<HostTier> {
-        Ok(HostTier { budget: config["budget"].as_u64().unwrap() })
-    }
-}
-
 /// Runs prompts, each a text and a length, on two ranks. Returns the tokens that were loaded.
 fn loaded(layers: &Value, budget: u64, prompts: &[(u32, u32)]) -> u64 {
-    let tier = json!({"kv_connector": "HostTier", "kv_connector_extra_config": {"budget": budget}});
+    let tier = json!({"kv_connector": "HostTier"});
     let request = |(text, tokens): &(u32, u32)| json!({"text": text, "prompt_tokens": tokens});
     let scenario = json!({
         "model": {"name": "example", "layers": layers},
@@ -28,7 +16,11 @@ fn loaded(layers: &Value, budget: u64, prompts: &[(u32, u32)]) -> u64 {
     });
     let scenario = Scenario::from_json(&scenario.to_string()).unwrap();
     let mut registry = Registry::linked().unwrap();
-    registry.register(Registration::building::<ByName, HostTier>("HostTier")).unwrap();
+    registry
+        .register(Registration::from_fn("HostTier", move |_, _, _| {
+            Ok(Box::new(HostTier { budget }))
+        }))
+        .unwrap();
     let report = kvrelay_testing::run(&scenario, &Launcher::threads(registry), |_| {}).unwrap();
     assert!(report.is_ok() && report.bytes_wrong == 0, "{report:#?}");
     report.engines.decode.external_kv_transfer

@@ -5,6 +5,7 @@
 mod block_uses;
 mod finding;
 mod finding_log;
+mod layout;
 mod messages;
 mod outbox;
 mod outstanding;
@@ -26,6 +27,7 @@ use kvrelay::connector::{
 };
 use kvrelay::registry::{FromConfig, Registration, Role};
 use kvrelay::{Result, Scheduler, ensure};
+pub use layout::{Slot, check_layout};
 use outstanding::Outstanding;
 use parking_lot::Mutex;
 use serde::Deserialize;

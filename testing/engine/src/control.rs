@@ -169,6 +169,12 @@ impl Engine {
         Ok(())
     }
 
+    /// Loads other weights under the same version, as an engine does that cannot name them.
+    pub fn update_weights_in_place(&mut self) -> Result<()> {
+        self.shape.unnamed_updates += 1;
+        self.change_weights(self.shape.weights)
+    }
+
     /// Whether there is a reason to schedule a batch. A caller that steps only then shows that the
     /// driver's `has_pending_work` is enough to make progress.
     pub fn must_step(&self) -> bool {

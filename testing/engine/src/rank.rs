@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use kvrelay::memory::{Device, Host};
-use kvrelay::{Fence, RankId, Result, Stack, Step, Worker};
+use kvrelay::{Fence, Hello, RankId, Result, Stack, Step, Worker};
 use serde::{Deserialize, Serialize};
 
 use super::draft_states::DraftStates;
@@ -96,6 +96,14 @@ pub struct DeadMemory {
     _memory: PoolMemory,
 }
 
+impl DeadMemory {
+    fn poisoned(mut memory: PoolMemory, bytes: u64) -> Self {
+        memory.bytes_mut(0, bytes as usize).fill(POISON);
+        let _ = memory.flush();
+        Self { _memory: memory }
+    }
+}
+
 impl Rank {
     /// Starts rank `id` with its pool in host memory.
     pub fn new(shape: &CacheShape, stack: &Stack, id: u32) -> Result<Self> {
@@ -173,11 +181,24 @@ impl Rank {
 
     /// Drops the rank's connectors, and poisons its memory.
     pub fn die(self) -> DeadMemory {
-        let Self { worker, mut memory, pool_layout, .. } = self;
-        drop(worker);
-        memory.bytes_mut(0, pool_layout.bytes as usize).fill(POISON);
-        let _ = memory.flush();
-        DeadMemory { _memory: memory }
+        drop(self.worker);
+        DeadMemory::poisoned(self.memory, self.pool_layout.bytes)
+    }
+
+    /// Moves the pool with its contents to new memory, and poisons the old. No job may be running.
+    pub fn move_pool(
+        &mut self,
+        device: Arc<dyn Device>,
+        for_connectors: impl Device + 'static,
+    ) -> Result<(Hello, DeadMemory)> {
+        let (layout, bytes) =
+            (self.pool_layout.describe(&self.shape, &self.shape.spec()?)?, self.pool_layout.bytes);
+        let (mut memory, registered) = PoolMemory::allocate(layout, device, for_connectors)?;
+        self.memory.fetch(std::iter::once(0..bytes))?;
+        memory.bytes_mut(0, bytes as usize).copy_from_slice(self.memory.bytes(0, bytes as usize));
+        memory.flush()?;
+        let old = DeadMemory::poisoned(std::mem::replace(&mut self.memory, memory), bytes);
+        Ok((self.worker.attach(registered)?, old))
     }
 
     fn check_and_poison(&mut self, checks: &[Work], blocks: &[u32]) -> Verification {
@@ -242,17 +263,22 @@ impl Rank {
     }
 
     fn verify(&self, span: &Span, what: &str) -> Verification {
-        let mut verification = Verification::default();
+        let (mut verification, mut first, mut start, mut end) =
+            (Verification::default(), None, u32::MAX, 0);
         for_each_value(&self.shape, &self.pool_layout, span, |(layer, token), row, value| {
             let wrong = row.count_wrong(&self.memory, value);
             verification.bytes_verified += row.len;
             verification.bytes_wrong += wrong;
-            if wrong > 0 && verification.first_wrong.is_none() {
-                verification.first_wrong = Some(format!(
-                    "rank {}: {what} byte is wrong in layer {layer}, head {}, token {token}",
-                    self.id, row.head
-                ));
+            if wrong > 0 {
+                first.get_or_insert((layer, row.head, token));
+                (start, end) = (start.min(token), end.max(token + 1));
             }
+        });
+        verification.first_wrong = first.map(|(layer, head, token)| {
+            format!(
+                "rank {}: {what} byte is wrong in layer {layer}, head {head}, token {token} (group {}, tokens {start}..{end})",
+                self.id, span.group
+            )
         });
         verification
     }

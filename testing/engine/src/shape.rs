@@ -44,6 +44,8 @@ pub struct CacheShape {
     pub dtype: Dtype,
     /// The version of the weights.
     pub weights: u32,
+    /// How often the weights have changed without a new version, so that the cache's identity stayed.
+    pub unnamed_updates: u32,
     /// Takes a snapshot of recurrent state only where a step ends on a block boundary, instead of
     /// at every boundary.
     pub sparse_snapshots: bool,
@@ -84,6 +86,7 @@ impl CacheShape {
             model,
             dtype,
             weights: 0,
+            unnamed_updates: 0,
             sparse_snapshots: false,
             failure_policy: FailurePolicy::default(),
             groups,

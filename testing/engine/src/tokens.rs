@@ -23,7 +23,8 @@ impl TokenHashes {
         if shape.weights > 0 || looks_ahead || prompt.adapter.is_some() {
             identity += &format!("{:?}", (shape.weights, looks_ahead, &prompt.adapter));
         }
-        let root = identity.bytes().fold(0, |hash, byte| mix(hash ^ u64::from(byte)));
+        let updates = u64::from(shape.unnamed_updates);
+        let root = identity.bytes().fold(updates, |hash, byte| mix(hash ^ u64::from(byte)));
         let mut text = Self { prompt, looks_ahead, hashes: vec![root] };
         text.hashes.reserve(tokens.len());
         for token in &tokens {

@@ -8,12 +8,13 @@ use serde_json::Value;
 use super::script::{KvPath, LARGEST_BUDGET, LONGEST_REQUEST, Script, serves_conversations};
 use super::subject::Origin;
 use super::{CaseOutcome, Failure, Kit, Rule, caches};
-use crate::sim::{CheckResult, Event, Setup, StackPlacement, Symptom, Totals, require};
+use crate::sim::{CheckResult, Event, Setup, StackPlacement, Symptom, Totals, Trial, require};
 
 /// What a case needs of the plugin, beyond one of its [`KvPath`]s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Need {
     Store,
+    Listing,
     Transport,
     Config,
     SmallBudget,
@@ -130,8 +131,11 @@ impl Case {
     fn unmet_need(&self, kit: &Kit, capabilities: &Capabilities) -> Option<String> {
         let origin = &kit.subject.origin;
         let reason = match self.need {
-            Some(Need::Store) if !matches!(origin, Origin::Store(_)) => {
+            Some(Need::Store | Need::Listing) if !matches!(origin, Origin::Store(_)) => {
                 "it needs a BlockStore to wrap: see Kit::store"
+            }
+            Some(Need::Listing) if origin.is_store_without_listing() => {
+                "the store's abilities lack listing"
             }
             Some(Need::Transport) if !matches!(origin, Origin::Transport) => {
                 "it needs a Transport to wrap: see Kit::transport"
@@ -204,6 +208,7 @@ impl Case {
                 }
                 Err(found) => {
                     let shrunk = trial.shrink(&script.events, found);
+                    let rule = self.more_basic_rule(kit, &trial, shrunk.1.symptom).or(rule);
                     return Ok(CaseOutcome::Failed(Failure::of_run(&trial, shrunk, rule)));
                 }
             }
@@ -233,6 +238,38 @@ impl Case {
         // Otherwise a small budget or a huge chunk would let a connector that always misses pass.
         require!(!is_first, MissedHit, "{reason}");
         Ok(CaseOutcome::Skipped { reason })
+    }
+
+    /// The rule to blame if a plain save and load has the same `symptom`. A connector that flips a bit in
+    /// every load fails a case about aborts too, and aborts are not its fault.
+    fn more_basic_rule(&self, kit: &Kit, failed: &Trial, symptom: Symptom) -> Option<Rule> {
+        if !matches!(symptom, Symptom::WrongByte | Symptom::MissedHit) {
+            return None;
+        }
+        let fails_plainly = |setup: &Setup| {
+            let plain = Self::new("", Script::serves_again);
+            let Ok(Ok(script)) =
+                plain.script(setup, kit, &failed.capabilities, Script::serves_again)
+            else {
+                return false;
+            };
+            let trial = kit.trial(failed.capabilities, setup.clone(), script.longest());
+            trial.run(&script.events).is_err_and(|found| found.violation.symptom == symptom)
+        };
+        let bare = failed.setup.clone().changed(|setup| setup.placement = StackPlacement::Bare);
+        if fails_plainly(&caches::dense()) {
+            Some(Rule::FAITHFUL_SAVES)
+        } else if fails_plainly(&bare) {
+            // A case with a cache of its own is about that cache.
+            let is_hybrid = bare.shape(Side::Decode, "any", 1).ok()?.rules().len() > 1;
+            self.on_matrix.then_some(if is_hybrid {
+                Rule::HYBRID_BOUNDARY
+            } else {
+                Rule::EXACT_GEOMETRY
+            })
+        } else {
+            fails_plainly(&failed.setup).then_some(Rule::COMPOSITION)
+        }
     }
 
     /// Each setup in each placement. A quick run gives each setup one placement instead. Half of

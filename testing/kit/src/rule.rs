@@ -32,6 +32,11 @@ const TITLES: [&str; 18] = [
 pub struct Rule(u8);
 
 impl Rule {
+    pub(super) const FAITHFUL_SAVES: Self = Self(7);
+    pub(super) const HYBRID_BOUNDARY: Self = Self(8);
+    pub(super) const EXACT_GEOMETRY: Self = Self(9);
+    pub(super) const COMPOSITION: Self = Self(11);
+
     /// Every rule, in order.
     pub fn all() -> impl Iterator<Item = Self> {
         (1..=TITLES.len() as u8).map(Self)
@@ -56,6 +61,7 @@ impl Rule {
     /// The rule that `symptom` breaks. Where a symptom has many causes, it is the case's own rule.
     pub(super) fn broken_by(symptom: Symptom, of_case: Option<Self>) -> Self {
         match symptom {
+            Symptom::FailedLoad => Self(6),
             Symptom::Leak => Self(2),
             Symptom::Hang => Self(12),
             Symptom::OverBudget => Self(15),

@@ -41,6 +41,10 @@ impl Origin {
         engine.push_connector().is_some() && handoffs.count() == 1
     }
 
+    pub(super) fn is_store_without_listing(&self) -> bool {
+        matches!(self, Self::Store(open) if open(Switch::default()).is_ok_and(|store| !store.abilities().lists))
+    }
+
     /// The faults that the kit can inject into this kind of plugin, and that leave no damage once
     /// healed.
     pub(super) fn transient_faults(&self) -> Vec<Fault> {

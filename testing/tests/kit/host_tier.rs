@@ -30,6 +30,11 @@ pub(crate) enum Flaw {
     NeverEndsASave,
     NeverEndsAStoppedLoad,
     OffersBeforeTheSaveHasEnded,
+    OffersEarlyAndFailsTheLoad,
+    KeepsTheRoomOfAFailedSave,
+    FencesSavesOnlyByTheirKeys,
+    DropsItsBuffersWhenAttached,
+    SleepsInLoad,
     WritesOutsideItsJob,
     IgnoresAFailedCopy,
     ForgetsWhatItHasOffered,
@@ -209,7 +214,8 @@ impl Index {
             Some(Flaw::NamesSlotsAfterRequests) => hash((request.name(), group, point)),
             _ => self.free_slots.pop().unwrap_or(self.slots),
         };
-        let ready = self.has(Flaw::OffersBeforeTheSaveHasEnded);
+        let ready = self.has(Flaw::OffersBeforeTheSaveHasEnded)
+            || self.has(Flaw::OffersEarlyAndFailsTheLoad);
         let entry = Entry { place: Arc::new((slot, group, tokens.clone())), bytes, ready };
         let task = Task::new(&*entry.place).with_memo((key, entry.clone(), self.resets));
         self.entries.insert(key, entry);
@@ -309,12 +315,18 @@ impl SchedulerConnector for Index {
         let Some((key, entry, resets)) = outcome.take_memo::<(EntryKey, Entry, u32)>() else {
             return;
         };
-        let fenced = resets != self.resets && !self.has(Flaw::PublishesSavesAfterAReset);
+        let never_fences =
+            self.has(Flaw::PublishesSavesAfterAReset) || self.has(Flaw::FencesSavesOnlyByTheirKeys);
+        let fenced = resets != self.resets && !never_fences;
         match outcome.result() {
             _ if fenced => {}
             JobResult::Done => drop(self.entries.insert(key, Entry { ready: true, ..entry })),
             _ if self.has(Flaw::NeverRepeatsAFailedSave) => {}
-            _ => self.remove(key),
+            _ => {
+                self.remove(key);
+                self.used +=
+                    if self.has(Flaw::KeepsTheRoomOfAFailedSave) { entry.bytes } else { 0 };
+            }
         }
     }
 
@@ -343,6 +355,9 @@ impl Buffers {
     fn write(&self, job: &mut LoadJob) -> Result<()> {
         for (slot, group, stored) in job.payload().decode::<Vec<Place>>()? {
             let packing = &self.packings[group.index()];
+            let fails = self.flaw == Some(Flaw::OffersEarlyAndFailsTheLoad)
+                && !self.slots.contains_key(&slot);
+            kvrelay::ensure!(!fails, Unavailable, "no such slot");
             let blank = || vec![0; packing.buffer_bytes(&stored) as usize];
             let buffer = self.slots.get(&slot).cloned().unwrap_or_else(blank);
             let pieces = job.pieces().iter().filter(|piece| piece.group() == group);
@@ -382,6 +397,7 @@ impl Buffers {
 impl WorkerConnector for Buffers {
     fn attach(&mut self, pools: &Pools) -> Result<Payload> {
         self.packings = packings(pools.layout())?;
+        self.slots.retain(|_, _| self.flaw != Some(Flaw::DropsItsBuffersWhenAttached));
         self.last_byte = pools.regions().map(|(address, bytes)| address + bytes as usize - 1).sum();
         self.context_rank = pools.layout().token_share(GroupId::new(0)).rank();
         let blocks = pools.layout().groups()[0].num_blocks();
@@ -391,6 +407,7 @@ impl WorkerConnector for Buffers {
 
     fn load(&mut self, mut job: LoadJob) {
         match self.flaw {
+            Some(Flaw::SleepsInLoad) => std::thread::sleep(Duration::from_millis(2)),
             Some(Flaw::LoadsNothing) => return job.finish(Ok(())),
             Some(Flaw::TakesContextRanksForCopies) if self.context_rank > 0 => {
                 return job.finish(Ok(()));

@@ -11,7 +11,9 @@ mod wrapper;
 use std::sync::Arc;
 
 use kvrelay::registry::{Registration, Registry};
+use kvrelay_store::Abilities;
 use kvrelay_testing::{Kit, conformance};
+use map_store::MapStore;
 use single_group::DenseTier;
 
 fn tier(flaw: impl Into<Option<host_tier::Flaw>>) -> Kit {
@@ -32,7 +34,17 @@ fn transport(flaw: impl Into<Option<shared_memory::Flaw>>) -> Kit {
 }
 
 fn store(flaw: impl Into<Option<map_store::Flaw>>) -> Kit {
-    let store = Arc::new(map_store::MapStore::new(flaw.into()));
+    of_store(MapStore { flaw: flaw.into(), ..MapStore::default() })
+}
+
+fn store_without_abilities() -> Kit {
+    let abilities =
+        Abilities::default().without_ranged_reads().without_listing().without_overwriting();
+    of_store(MapStore { abilities, ..MapStore::default() })
+}
+
+fn of_store(store: MapStore) -> Kit {
+    let store = Arc::new(store);
     Kit::store(move || Ok(store.clone()))
 }
 
@@ -47,3 +59,4 @@ conformance!(sound_single_group: Kit::single_group(DenseTier {}).quick());
 conformance!(sound_handoff: handoff(None).quick());
 conformance!(sound_transport: transport(None).quick());
 conformance!(sound_store: store(None).quick());
+conformance!(sound_store_without_abilities: store_without_abilities().quick());

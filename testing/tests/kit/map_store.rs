@@ -1,37 +1,53 @@
 //! A store in memory, which is sound unless it is given a flaw.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use async_trait::async_trait;
-use kvrelay::Result;
-use kvrelay_store::{BlockStore, Delivery, Listing, ObjectInfo, ObjectName, Read, Write};
+use kvrelay::{Result, error};
+use kvrelay_store::{
+    Abilities, BlockStore, Delivery, Listing, ObjectInfo, ObjectName, Read, Write,
+};
 use parking_lot::Mutex;
+
+const PAGE: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Flaw {
     IgnoresRanges,
     LeavesOutMissingObjects,
     NeverReplacesAnObject,
+    SkipsAPutOfTheSameSize,
     WritesInPlace,
-    ListsOnlyTen,
+    SharesATemporaryName,
+    ListsOnlyOnePage,
+    LosesAnObjectBetweenPages,
+    NamesPagesByOffset,
+    ListsTheFirstPageForEver,
     DeliversNothing,
+    SleepsInGet,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct MapStore {
-    flaw: Option<Flaw>,
-    objects: Mutex<HashMap<ObjectName, Vec<u8>>>,
-}
-
-impl MapStore {
-    pub(crate) fn new(flaw: Option<Flaw>) -> Self {
-        Self { flaw, ..Self::default() }
-    }
+    pub(crate) flaw: Option<Flaw>,
+    pub(crate) abilities: Abilities,
+    /// Makes the listing's pages a twentieth as long, and has each take this time.
+    pub(crate) page_time: Option<Duration>,
+    pub(crate) objects: Mutex<BTreeMap<ObjectName, Vec<u8>>>,
+    pub(crate) temporary: Mutex<BTreeMap<ObjectName, Vec<u8>>>,
 }
 
 #[async_trait]
 impl BlockStore for MapStore {
+    fn abilities(&self) -> Abilities {
+        self.abilities
+    }
+
     async fn get(&self, reads: &[Read]) -> Result<Vec<Option<Vec<u8>>>> {
+        if self.flaw == Some(Flaw::SleepsInGet) {
+            std::thread::sleep(Duration::from_millis(2));
+        }
         let objects = self.objects.lock();
         let answers = reads.iter().map(|read| match (objects.get(&read.name)?, self.flaw) {
             (object, Some(Flaw::IgnoresRanges)) => Some(object.clone()),
@@ -50,16 +66,23 @@ impl BlockStore for MapStore {
     }
 
     async fn put(&self, writes: Vec<Write>) -> Result<()> {
-        for Write { name, bytes, .. } in writes {
+        for Write { name, mut bytes, .. } in writes {
+            let stored_size = self.objects.lock().get(&name).map(Vec::len);
             match self.flaw {
-                Some(Flaw::NeverReplacesAnObject) if self.objects.lock().contains_key(&name) => {
-                    continue;
-                }
+                _ if stored_size.is_some() && !self.abilities.overwrites => continue,
+                Some(Flaw::NeverReplacesAnObject) if stored_size.is_some() => continue,
+                Some(Flaw::SkipsAPutOfTheSameSize) if stored_size == Some(bytes.len()) => continue,
                 Some(Flaw::WritesInPlace) => {
                     self.objects.lock().insert(name, bytes[..bytes.len() / 2].to_vec());
                     for _ in 0..3 {
                         tokio::task::yield_now().await;
                     }
+                }
+                Some(Flaw::SharesATemporaryName) => {
+                    self.temporary.lock().insert(name, bytes);
+                    tokio::task::yield_now().await;
+                    let renamed = self.temporary.lock().remove(&name);
+                    bytes = renamed.ok_or_else(|| error!(Unavailable, "no such file"))?;
                 }
                 _ => {}
             }
@@ -73,16 +96,30 @@ impl BlockStore for MapStore {
         Ok(())
     }
 
-    async fn list(&self, _: Option<&str>) -> Result<Listing> {
-        let most = if self.flaw == Some(Flaw::ListsOnlyTen) { 10 } else { usize::MAX };
-        let objects = self.objects.lock();
+    async fn list(&self, page: Option<&str>) -> Result<Listing> {
+        kvrelay::ensure!(self.abilities.lists, Misuse, "it cannot list");
+        if let Some(time) = self.page_time {
+            tokio::time::sleep(time).await;
+        }
+        let (objects, len) = (self.objects.lock(), self.page_time.map_or(PAGE, |_| PAGE / 20));
+        let first = page.map_or(0, |page| match self.flaw {
+            Some(Flaw::NamesPagesByOffset) => page.parse().unwrap(),
+            _ => objects.range(..page.parse::<ObjectName>().unwrap()).count(),
+        });
+        let first = first
+            + usize::from(page.is_some() && self.flaw == Some(Flaw::LosesAnObjectBetweenPages));
+        let next = match self.flaw {
+            Some(Flaw::ListsOnlyOnePage) => None,
+            Some(Flaw::ListsTheFirstPageForEver) => Some("0".repeat(64)),
+            Some(Flaw::NamesPagesByOffset) => {
+                (first + len < objects.len()).then(|| (first + len).to_string())
+            }
+            _ => objects.keys().nth(first + len).map(ToString::to_string),
+        };
+        let listed = objects.iter().skip(first).take(len);
         Ok(Listing::new(
-            objects
-                .iter()
-                .take(most)
-                .map(|(name, bytes)| ObjectInfo::new(*name, bytes.len() as u64))
-                .collect(),
-            None,
+            listed.map(|(name, bytes)| ObjectInfo::new(*name, bytes.len() as u64)).collect(),
+            next,
         ))
     }
 }

@@ -1,5 +1,7 @@
 //! What the kit tells its user.
 
+use std::time::Duration;
+
 use kvrelay_offload::OffloadingConnector;
 use kvrelay_testing::Kit;
 use kvrelay_testing::kit::{CaseOutcome, Rule};
@@ -7,7 +9,8 @@ use pretty_assertions::assert_eq;
 
 use crate::broken::failure;
 use crate::host_tier::Flaw;
-use crate::{dense_tier_by_name, tier, tier_for_all_caches};
+use crate::map_store::MapStore;
+use crate::{dense_tier_by_name, of_store, store_without_abilities, tier, tier_for_all_caches};
 
 const CONTRACT: &str = include_str!("../../../docs/contract.md");
 const KIT_PAGE: &str = include_str!("../../../docs/conformance.md");
@@ -59,6 +62,22 @@ fn a_skip_gives_its_reason() {
     );
     assert_eq!(reason(&large, "k14_vllm_54363"), "it needs a BlockStore to wrap: see Kit::store");
     assert!(reason(&dense_tier_by_name(), "k08_lmcache_4984").contains("one full-attention group"));
+}
+
+#[test]
+fn a_listing_may_take_longer_than_the_patience_and_may_be_lacking() {
+    let slow =
+        of_store(MapStore { page_time: Some(Duration::from_millis(250)), ..MapStore::default() });
+    let outcome = slow
+        .patience(Duration::from_secs(5))
+        .run_case("k14_a_store_lists_its_objects")
+        .unwrap()
+        .outcome;
+    assert!(matches!(outcome, CaseOutcome::Passed { .. }), "{outcome:#?}");
+    assert_eq!(
+        reason(&store_without_abilities(), "k14_a_store_lists_its_objects"),
+        "the store's abilities lack listing"
+    );
 }
 
 #[test]

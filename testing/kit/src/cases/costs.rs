@@ -2,7 +2,8 @@
 
 use super::prelude::*;
 use crate::faults::StoreFault;
-use crate::sim::HUGE_POOL;
+use crate::sim::{BLOCKINGS_TO_FAIL, HUGE_POOL};
+use crate::store_contract::{never_blocks, with_handles};
 
 fn checks_costs(about: &'static str, events: fn(&mut Script), setup: Setup) -> Case {
     Case::new(about, events).on([setup]).changed(|setup| setup.checks_costs = true)
@@ -31,6 +32,27 @@ pub(super) fn k18_a_hung_store() -> Case {
     checks_costs("Requests are looked up while the store hangs.", events, caches::dense())
         .for_tiers()
         .needing(Need::Store)
+}
+
+pub(super) fn k18_a_store_never_blocks() -> Case {
+    Case::direct("No kind of call to the store keeps the runtime's thread waiting.", |kit, _| {
+        with_handles(kit, never_blocks)
+    })
+    .needing(Need::Store)
+}
+
+pub(super) fn k18_no_job_blocks_a_thread() -> Case {
+    let events = |s: &mut Script| {
+        for _ in 0..BLOCKINGS_TO_FAIL {
+            s.serves_again();
+        }
+    };
+    checks_costs(
+        "Loads and saves must not keep a rank's thread or its runtime waiting.",
+        events,
+        caches::dense(),
+    )
+    .placed(&[StackPlacement::Bare])
 }
 
 pub(super) fn k18_dynamo_12750() -> Case {

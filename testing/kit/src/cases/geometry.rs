@@ -78,6 +78,21 @@ pub(super) fn k09_context_parallel() -> Case {
     .with(json!({"prefix_caching": true}))
 }
 
+pub(super) fn k09_the_pools_move() -> Case {
+    Case::new(
+        "Each engine's pools move to new memory, and its connectors are attached again.",
+        |s| {
+            let before = s.typical();
+            s.serve(before);
+            for side in [Decode, Prefill] {
+                s.then(MovePools(side));
+                s.serve(before);
+                s.serves_again();
+            }
+        },
+    )
+}
+
 pub(super) fn k09_vllm_50558() -> Case {
     Case::new(
         "A prompt fills its last block, and the router appends the first sampled token.",

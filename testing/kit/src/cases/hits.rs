@@ -27,6 +27,21 @@ pub(super) fn k06_only_what_is_there_is_offered() -> Case {
     })
 }
 
+pub(super) fn k06_nothing_is_offered_before_its_save() -> Case {
+    Case::new("A prompt comes again while its save is stalled on one rank, and on all.", |s| {
+        for rank in [Some(s.ranks - 1), None] {
+            let text = s.text(2 * s.unit + 1);
+            s.inject(Fault::Rank(s.source(), rank, StallSaves));
+            s.bring(s.saving(text), Ended);
+            s.then(UntilStruck(s.source()));
+            s.submit(s.loading(text));
+            s.then(UntilQuiet);
+            s.settle();
+        }
+    })
+    .for_tiers_and_shared_stores()
+}
+
 pub(super) fn k06_lmcache_4133() -> Case {
     Case::new(
         "A hit of 768 tokens waits in the queue while other traffic overflows the tier.",

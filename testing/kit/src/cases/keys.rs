@@ -59,6 +59,23 @@ pub(super) fn k10_another_process_hits() -> Case {
     .for_shared_stores()
 }
 
+pub(super) fn k10_a_reset_to_the_same_identity() -> Case {
+    Case::new("The weights change and the keys do not, after one save and during another.", |s| {
+        for fault in [LateReports, StallSaves] {
+            let (saved, saving) = (s.typical(), s.text(2 * s.unit + 1));
+            s.on_last_rank(Decode, fault);
+            s.bring(s.saving(saving), Ended);
+            s.then(if fault == StallSaves { UntilStruck(Decode) } else { UntilQuiet });
+            s.then(ResetInPlace(Decode));
+            s.settle();
+            for spec in [saved, s.loading(saving), saved] {
+                s.serve(spec);
+            }
+        }
+    })
+    .for_tiers()
+}
+
 pub(super) fn k10_vllm_53495() -> Case {
     Case::new("The same tokens come with another salt, another adapter, or as embeddings.", |s| {
         let embeddings = |digest| Variant::Media { at: 0, digest };

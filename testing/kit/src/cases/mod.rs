@@ -94,6 +94,7 @@ macro_rules! __with_cases {
             hits {
                 k06_asking_again_changes_nothing
                 k06_only_what_is_there_is_offered
+                k06_nothing_is_offered_before_its_save
                 k06_lmcache_4133
                 k06_lmcache_1467
                 k07_something_is_promised
@@ -128,6 +129,7 @@ macro_rules! __with_cases {
                 k09_opaque_pages
                 k09_one_opaque_layer
                 k09_context_parallel
+                k09_the_pools_move
                 k09_vllm_50558
             }
             keys {
@@ -135,6 +137,7 @@ macro_rules! __with_cases {
                 k10_a_drafter_looks_ahead
                 k10_other_weights_or_another_dtype
                 k10_another_process_hits
+                k10_a_reset_to_the_same_identity
                 k10_vllm_53495
                 k10_lmcache_3301
                 k10_vllm_44701
@@ -175,12 +178,14 @@ macro_rules! __with_cases {
                 k14_a_store_reads_what_was_written
                 k14_a_store_lists_its_objects
                 k14_a_store_publishes_atomically
+                k14_a_store_has_several_writers
                 k14_a_store_loses_data
                 k14_vllm_49176
                 k14_vllm_54363
                 k14_mooncake_849
                 k14_lmcache_1491
                 k15_twice_the_budget
+                k15_failed_saves_give_their_room_back
                 k15_lmcache_4546
             }
             telemetry {
@@ -197,6 +202,8 @@ macro_rules! __with_cases {
             costs {
                 k18_a_frozen_backend
                 k18_a_hung_store
+                k18_a_store_never_blocks
+                k18_no_job_blocks_a_thread
                 k18_dynamo_12750
                 k18_vllm_48209
                 k18_vllm_45659

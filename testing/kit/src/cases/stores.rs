@@ -2,7 +2,9 @@
 
 use super::prelude::*;
 use crate::faults::StoreFault;
-use crate::store_contract::{atomic_writes, listing, reads_and_writes, with_handles};
+use crate::store_contract::{
+    atomic_writes, listing, reads_and_writes, several_writers, with_handles,
+};
 
 /// Saves and loads under `fault`. Once it has healed, both texts must hit again.
 fn serve_under(s: &mut Script, fault: StoreFault) {
@@ -42,13 +44,21 @@ pub(super) fn k14_a_store_lists_its_objects() -> Case {
     Case::direct("The pages of a listing have every object, with its size.", |kit, _| {
         with_handles(kit, listing)
     })
-    .needing(Need::Store)
+    .needing(Need::Listing)
 }
 
 pub(super) fn k14_a_store_publishes_atomically() -> Case {
     Case::direct("An object is read while it is written, and writes are abandoned.", |kit, _| {
         with_handles(kit, atomic_writes)
     })
+    .needing(Need::Store)
+}
+
+pub(super) fn k14_a_store_has_several_writers() -> Case {
+    Case::direct(
+        "Two handles on two threads write at once, to the same names and to others.",
+        |kit, _| with_handles(kit, several_writers),
+    )
     .needing(Need::Store)
 }
 
@@ -122,6 +132,20 @@ pub(super) fn k15_twice_the_budget() -> Case {
     .for_tiers()
     .needing(Need::SmallBudget)
     .on([caches::dense().with(json!({"tp": 2}))])
+}
+
+pub(super) fn k15_failed_saves_give_their_room_back() -> Case {
+    Case::new("Saves of twice the budget fail on one rank, and the next prompt must hit.", |s| {
+        s.on_last_rank(Decode, FailEverySave);
+        s.flood();
+        s.settle();
+        let spec = s.loadable(8 * s.unit + 1);
+        s.serve(spec);
+    })
+    .for_tiers()
+    .needing(Need::SmallBudget)
+    .on([caches::dense().with(json!({"tp": 2}))])
+    .placed(&[StackPlacement::Bare])
 }
 
 pub(super) fn k15_lmcache_4546() -> Case {

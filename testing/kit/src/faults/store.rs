@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use kvrelay::{Result, ensure};
-use kvrelay_store::{BlockStore, Delivery, Listing, ObjectName, Read, Write};
+use kvrelay_store::{Abilities, BlockStore, Delivery, Listing, ObjectName, Read, Write};
 
 use super::Switch;
 
@@ -51,6 +51,10 @@ impl FaultyStore {
 impl BlockStore for FaultyStore {
     fn reads_are_requests(&self) -> bool {
         self.store.reads_are_requests()
+    }
+
+    fn abilities(&self) -> Abilities {
+        self.store.abilities()
     }
 
     async fn deliver(&self, delivery: Delivery) -> Result<()> {

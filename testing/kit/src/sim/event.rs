@@ -74,6 +74,10 @@ impl RequestSpec {
     pub(crate) fn new(text: Text, route: Route) -> Self {
         Self { text, route, output_tokens: 1, name: None, options: RequestOptions::default() }
     }
+
+    pub(super) fn request_id(&self, number: RequestNumber) -> String {
+        self.name.map_or_else(|| format!("request-{number}"), str::to_owned)
+    }
 }
 
 /// How far a request has come on its last engine. One that has ended has reached them all.
@@ -94,6 +98,7 @@ pub(crate) enum RankFault {
     FailLoad,
     /// Fails the next save only.
     FailSave,
+    FailEverySave,
     /// The device fails one copy, after this many that succeed.
     FailCopy(u32),
     /// The rank takes only some of its turns.
@@ -154,6 +159,10 @@ pub(crate) enum Event {
     GiveUpDecoderLeases,
     /// The engine's weights change to this version.
     Reset(Side, u32),
+    /// The engine's weights change, and its cache keeps its identity.
+    ResetInPlace(Side),
+    /// Once the engines have settled, each rank's pool moves to new memory.
+    MovePools(Side),
     /// The engine dies, and a new one starts when it is next needed.
     Kill(Side),
     /// The engine drains, and then dies.
@@ -268,6 +277,12 @@ impl fmt::Display for Event {
             Self::GiveUpDecoderLeases => write!(f, "the decoder gives up its leases"),
             Self::Reset(side, version) => {
                 write!(f, "reset {} to weights {version}", engine_name(side))
+            }
+            Self::ResetInPlace(side) => {
+                write!(f, "reset {} to new weights with the same identity", engine_name(side))
+            }
+            Self::MovePools(side) => {
+                write!(f, "move the pools of {}, and attach them", engine_name(side))
             }
             Self::Kill(side) => write!(f, "kill {}", engine_name(side)),
             Self::ShutDown(side) => write!(f, "drain and stop {}", engine_name(side)),

@@ -47,12 +47,15 @@ impl Fault {
     /// Whether the fault has an effect only once it meets a job, a copy or a call, which may never
     /// come.
     pub(crate) fn needs_a_trigger(self) -> bool {
-        use RankFault::{FailCopy, FailLoad, FailSave, StallLoads, StallSaves};
+        use RankFault::{FailCopy, FailEverySave, FailLoad, FailSave, StallLoads, StallSaves};
         matches!(
             self,
             Self::Store(_)
                 | Self::Transport(_)
-                | Self::Rank(.., StallLoads | StallSaves | FailLoad | FailSave | FailCopy(_))
+                | Self::Rank(
+                    ..,
+                    StallLoads | StallSaves | FailLoad | FailSave | FailEverySave | FailCopy(_)
+                )
         )
     }
 
@@ -172,6 +175,19 @@ impl Simulator {
             node.engine.change_weights(weights)?;
         }
         Ok(())
+    }
+
+    pub(super) fn reset_in_place(&mut self, side: Side) -> CheckResult {
+        self.forget_engine(side);
+        self.expected_hits.forget_all();
+        Ok(self.node(side)?.engine.update_weights_in_place()?)
+    }
+
+    pub(super) fn move_pools(&mut self, side: Side) -> CheckResult {
+        self.settle()?;
+        self.expected_hits.forget_engine(side);
+        self.conversations.forget();
+        Ok(self.node(side)?.move_pools()?)
     }
 
     pub(super) fn kill(&mut self, side: Side) {

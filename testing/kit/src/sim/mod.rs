@@ -25,6 +25,7 @@ mod setup;
 mod shrink;
 mod supervisor;
 mod text;
+mod thread_waits;
 mod traffic;
 mod violation;
 mod waiting;
@@ -47,6 +48,7 @@ use kvrelay::connector::{Capabilities, Connector};
 use kvrelay::memory::Device;
 use kvrelay::{CacheSpec, Result};
 use kvrelay_testing_engine::{CacheShape, DeadMemory, QueuePoint, Side};
+pub(crate) use monitor::BLOCKINGS_TO_FAIL;
 use monitor::Monitor;
 use node::Node;
 use router::{LiveRequest, PrefillResult};
@@ -54,6 +56,7 @@ pub(crate) use settle::HUGE_POOL;
 pub(crate) use setup::{Setup, StackPlacement};
 pub(crate) use supervisor::{FailedRun, supervise};
 pub(crate) use text::{Text, Variant};
+pub(crate) use thread_waits::blocks_in;
 pub(crate) use traffic::RandomTraffic;
 pub(crate) use violation::{CheckResult, Symptom, Violation, require};
 pub(crate) use waiting::load_timeout;
@@ -121,7 +124,7 @@ pub(crate) struct Simulator {
     totals: Totals,
 
     /// No request has come since the engines last settled. Settling resets the flags below too,
-    /// apart from the last.
+    /// apart from the last two.
     settled: bool,
     /// A fault has been injected that excuses any miss.
     disturbed: bool,
@@ -133,6 +136,8 @@ pub(crate) struct Simulator {
     /// Reads have panicked in flight, so their blocks are in quarantine.
     reads_lost: bool,
     ever_disturbed: bool,
+    /// A request has had params whose load may rightly fail, such as a forged handle.
+    ever_had_bad_params: bool,
 }
 
 impl Simulator {
@@ -176,6 +181,7 @@ impl Simulator {
             backend_failed: false,
             reads_lost: false,
             ever_disturbed: false,
+            ever_had_bad_params: false,
         })
     }
 
@@ -231,6 +237,8 @@ impl Simulator {
                 self.node(Side::Decode)?.engine.scheduler.give_up_decoder_leases(usize::MAX);
             }
             Event::Reset(side, weights) => self.reset(side, weights)?,
+            Event::ResetInPlace(side) => self.reset_in_place(side)?,
+            Event::MovePools(side) => self.move_pools(side)?,
             Event::Kill(side) => self.kill(side),
             Event::ShutDown(side) => self.shut_down(side)?,
             Event::CheckBudget(side) => self.check_budget(side)?,

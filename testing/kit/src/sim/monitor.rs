@@ -3,11 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
+use kvrelay::{Error, Operation};
 use parking_lot::Mutex;
+
+use super::thread_waits::{blocks_in, sleeps_in};
 
 /// A call is judged only once it was made this often, and fails only if it nearly always slept. A
 /// contended lock can make any call sleep now and then.
 const CALLS_TO_JUDGE: u32 = 8;
+/// Most turns of a runtime do nothing, so those are judged by how often they blocked. The case that
+/// looks for this has as many loads, and as many saves.
+pub(crate) const BLOCKINGS_TO_FAIL: u32 = 24;
 
 #[derive(Debug, Default)]
 pub(crate) struct Monitor {
@@ -20,6 +26,11 @@ pub(crate) struct Monitor {
     counts_sleeps: AtomicBool,
     /// For each call: how often it was made, and how often its thread slept in it.
     sleeps: Mutex<BTreeMap<&'static str, (u32, u32)>>,
+    /// For a rank's calls and the runtimes' tasks: how often each has blocked its thread.
+    blockings: Mutex<BTreeMap<&'static str, u32>>,
+    /// The error of the first job that has failed, and of the first load.
+    failed_job: Mutex<Option<Error>>,
+    failed_load: Mutex<Option<Error>>,
 }
 
 impl Monitor {
@@ -62,15 +73,48 @@ impl Monitor {
 
     /// Like [`call`](Self::call), for a call that must never wait.
     pub(super) fn quick_call<T>(&self, name: &'static str, call: impl FnOnce() -> T) -> T {
-        let before = self.counts_sleeps.load(Ordering::Relaxed).then(sleeps_of_this_thread);
-        let result = self.call(name, call);
-        if let Some(before) = before {
-            let slept = sleeps_of_this_thread() > before;
-            let sleeps = &mut *self.sleeps.lock();
-            let (calls, slept_in) = sleeps.entry(name).or_default();
-            (*calls, *slept_in) = (*calls + 1, *slept_in + u32::from(slept));
+        if !self.counts_sleeps.load(Ordering::Relaxed) {
+            return self.call(name, call);
         }
+        let (result, slept) = sleeps_in(|| self.call(name, call));
+        let sleeps = &mut *self.sleeps.lock();
+        let (calls, slept_in) = sleeps.entry(name).or_default();
+        (*calls, *slept_in) = (*calls + 1, *slept_in + u32::from(slept));
         result
+    }
+
+    /// Runs `work`, which may compute and take a lock, and must not wait for I/O.
+    pub(super) fn without_blocking<T>(&self, name: &'static str, work: impl FnOnce() -> T) -> T {
+        if !self.counts_sleeps.load(Ordering::Relaxed) {
+            return work();
+        }
+        let (result, blocked) = blocks_in(work);
+        *self.blockings.lock().entry(name).or_default() += u32::from(blocked);
+        result
+    }
+
+    /// Work that has often blocked its thread, and how often.
+    pub(super) fn blocking_work(&self) -> Option<(&'static str, u32)> {
+        self.blockings
+            .lock()
+            .iter()
+            .map(|(name, times)| (*name, *times))
+            .find(|(_, times)| *times >= BLOCKINGS_TO_FAIL)
+    }
+
+    pub(super) fn job_failed(&self, error: &Error) {
+        self.failed_job.lock().get_or_insert_with(|| error.clone());
+        if error.operation() == Some(Operation::Load) {
+            self.failed_load.lock().get_or_insert_with(|| error.clone());
+        }
+    }
+
+    pub(super) fn failed_job(&self) -> Option<Error> {
+        self.failed_job.lock().clone()
+    }
+
+    pub(super) fn failed_load(&self) -> Option<Error> {
+        self.failed_load.lock().clone()
     }
 
     pub(super) fn count_sleeps(&self) {
@@ -83,12 +127,4 @@ impl Monitor {
         let mut counts = sleeps.iter().map(|(name, (calls, slept_in))| (*name, *calls, *slept_in));
         counts.find(|(_, calls, slept_in)| *calls >= CALLS_TO_JUDGE && slept_in * 10 >= calls * 9)
     }
-}
-
-/// How often this thread has given up its core to wait, where the system says.
-fn sleeps_of_this_thread() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/thread-self/status").ok()?;
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix("voluntary_ctxt_switches:")?.trim().parse().ok())
 }

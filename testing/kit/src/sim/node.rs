@@ -53,8 +53,13 @@ impl Node {
             .placement
             .stack(first, twin)
             .with_load_timeout(load_timeout(&connector.capabilities()));
-        let mut start_process =
-            || Process::start(Duration::from_secs(3600 * rng.u64(..1000)), setup.pauses_tokio);
+        let mut start_process = || {
+            Process::start(
+                Duration::from_secs(3600 * rng.u64(..1000)),
+                setup.pauses_tokio,
+                monitor.clone(),
+            )
+        };
 
         let ranks = (0..shape.ranks()).map(|id| {
             monitor.heartbeat();
@@ -129,6 +134,12 @@ impl Node {
         }
     }
 
+    pub(super) fn move_pools(&mut self) -> Result<()> {
+        let hellos =
+            self.workers.iter_mut().filter_map(RankProcess::move_pool).collect::<Result<_>>()?;
+        self.engine.scheduler.attach(hellos)
+    }
+
     pub(super) fn is_settled(&self) -> bool {
         !self.engine.must_step()
             && self.engine.blocks_in_use() == 0
@@ -160,6 +171,9 @@ impl Node {
                 }
                 RankFault::FailSave => {
                     self.controls.lock().rank(id).saves = while_on(JobAction::FailOne)
+                }
+                RankFault::FailEverySave => {
+                    self.controls.lock().rank(id).saves = while_on(JobAction::Fail)
                 }
                 RankFault::FailCopy(after) => worker.device.fail_after(on.then_some(after)),
                 RankFault::Slow => worker.behaviour.slow = on,

@@ -1,22 +1,24 @@
 //! A transparent wrapper around the connector under test. It monitors each call, and can stall a
 //! job, fail it or panic instead of passing the call on.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::panic::resume_unwind;
 use std::sync::Arc;
 
 use kvrelay::connector::{
-    Capabilities, Connector, FinishActions, FinishInfo, Intent, Link, Load, Lookup, Outcome,
-    Progress, RequestView, Save, SchedulerConnector, SchedulerContext, Task, WorkerConnector,
-    WorkerContext,
+    Capabilities, Connector, FinishActions, FinishInfo, Intent, JobResult, Link, Load, Lookup,
+    Outcome, Progress, RequestView, Save, SchedulerConnector, SchedulerContext, Task,
+    WorkerConnector, WorkerContext,
 };
 use kvrelay::geometry::CacheLayout;
 use kvrelay::job::{LoadJob, SaveJob};
 use kvrelay::memory::Pools;
-use kvrelay::{CacheIdentity, Payload, Result, SourceId, error};
+use kvrelay::{CacheIdentity, Coverage, Payload, Result, SourceId, error};
 use parking_lot::Mutex;
 
 use super::monitor::Monitor;
+
+const OFFERS_REMEMBERED: usize = 16;
 
 /// What is to happen to the jobs of one kind on one rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,11 +44,17 @@ pub(super) struct Controls {
     pub(super) scheduler_panics: bool,
     pub(super) ranks: BTreeMap<u32, RankControls>,
     link: Option<Link>,
+    /// What the latest lookups have offered, by request id, to explain a missed hit.
+    offers: VecDeque<(String, Coverage)>,
 }
 
 impl Controls {
     pub(super) fn rank(&mut self, rank: u32) -> &mut RankControls {
         self.ranks.entry(rank).or_default()
+    }
+
+    pub(super) fn last_offer(&self, request: &str) -> Option<&Coverage> {
+        self.offers.iter().find(|(name, _)| name == request).map(|(_, offer)| offer)
     }
 
     pub(super) fn has_stalled_jobs(&self) -> bool {
@@ -133,7 +141,11 @@ impl SchedulerConnector for ProbedScheduler {
     }
 
     fn lookup(&mut self, request: &RequestView) -> Lookup {
-        self.call("lookup", |inner| inner.lookup(request))
+        let lookup = self.call("lookup", |inner| inner.lookup(request));
+        let offers = &mut self.probe.controls.lock().offers;
+        offers.truncate(OFFERS_REMEMBERED);
+        offers.push_front((request.name().to_owned(), kvrelay_core::driver::offered(&lookup)));
+        lookup
     }
 
     fn start_load(&mut self, request: &RequestView, load: &Load<'_>) -> Result<Task> {
@@ -153,6 +165,9 @@ impl SchedulerConnector for ProbedScheduler {
     }
 
     fn job_ended(&mut self, outcome: Outcome) {
+        if let JobResult::Failed(error) = outcome.result() {
+            self.probe.monitor.job_failed(error);
+        }
         self.call("job_ended", |inner| inner.job_ended(outcome));
     }
 
@@ -192,8 +207,11 @@ impl WorkerConnector for ProbedWorker {
     }
 
     fn load(&mut self, job: LoadJob) {
+        let monitor = &self.probe.monitor;
         match self.job_action(|rank| &mut rank.loads) {
-            JobAction::Run => self.probe.monitor.call("load", || self.inner.load(job)),
+            JobAction::Run => {
+                monitor.without_blocking("`load`", || monitor.call("load", || self.inner.load(job)))
+            }
             JobAction::Stall => self.loads.push(job),
             JobAction::Fail | JobAction::FailOne => {
                 job.finish(Err(error!(Unavailable, "the simulator failed a load")))
@@ -202,8 +220,11 @@ impl WorkerConnector for ProbedWorker {
     }
 
     fn save(&mut self, job: SaveJob) {
+        let monitor = &self.probe.monitor;
         match self.job_action(|rank| &mut rank.saves) {
-            JobAction::Run => self.probe.monitor.call("save", || self.inner.save(job)),
+            JobAction::Run => {
+                monitor.without_blocking("`save`", || monitor.call("save", || self.inner.save(job)))
+            }
             JobAction::Stall => self.saves.push(job),
             JobAction::Fail | JobAction::FailOne => {
                 job.finish(Err(error!(Unavailable, "the simulator failed a save")))

@@ -9,6 +9,8 @@ use kvrelay::time::SimulatedTime;
 use kvrelay::{ManualClock, Result, Stack, error};
 use tokio::task::yield_now;
 
+use super::monitor::Monitor;
+
 /// How long a dying process waits for a `spawn_blocking` call before it abandons the thread.
 const LONGEST_EXIT: Duration = Duration::from_secs(1);
 /// An idle blocking thread exits after this. Once all have exited, no blocking call is running.
@@ -26,13 +28,18 @@ pub(super) struct Process {
     #[cfg(feature = "paused-time")]
     pauses_tokio: bool,
     blocking_threads: Arc<AtomicUsize>,
+    monitor: Arc<Monitor>,
 }
 
 impl Process {
     /// The clock starts `origin` ahead, so that a reading means nothing in another process.
     /// `pauses_tokio` has an effect only with the feature `paused-time`.
     #[cfg_attr(not(feature = "paused-time"), expect(unused_variables))]
-    pub(super) fn start(origin: Duration, pauses_tokio: bool) -> Result<Self> {
+    pub(super) fn start(
+        origin: Duration,
+        pauses_tokio: bool,
+        monitor: Arc<Monitor>,
+    ) -> Result<Self> {
         let (timers, blocking_threads) = (SimulatedTime::default(), Arc::new(AtomicUsize::new(0)));
         let (thread_timers, spawned, stopped) =
             (timers.clone(), blocking_threads.clone(), blocking_threads.clone());
@@ -64,6 +71,7 @@ impl Process {
             #[cfg(feature = "paused-time")]
             pauses_tokio,
             blocking_threads,
+            monitor,
         })
     }
 
@@ -88,11 +96,12 @@ impl Process {
         }
         self.timers.advance(passed);
         SimulatedTime::set_for_thread(Some(self.timers.clone()));
-        runtime.block_on(async {
+        let tasks = async {
             self.poll_io(passed).await;
             self.timers.fire_timers();
             yield_now().await;
-        });
+        };
+        self.monitor.without_blocking("a task on the runtime", || runtime.block_on(tasks));
         SimulatedTime::set_for_thread(None);
     }
 
@@ -140,7 +149,7 @@ mod tests {
     const HOUR: Duration = Duration::from_secs(3600);
 
     fn wakes_after_an_hour(pauses_tokio: bool, sleep: impl Future<Output = ()> + Send + 'static) {
-        let mut process = Process::start(Duration::ZERO, pauses_tokio).unwrap();
+        let mut process = Process::start(Duration::ZERO, pauses_tokio, Arc::default()).unwrap();
         let task = process.runtime.as_ref().unwrap().spawn(sleep);
         for time in [Duration::ZERO, HOUR / 2, HOUR] {
             assert!(!task.is_finished());
@@ -163,7 +172,7 @@ mod tests {
 
     #[test]
     fn a_blocking_call_is_counted_at_once_and_sees_simulated_time() {
-        let mut process = Process::start(Duration::ZERO, false).unwrap();
+        let mut process = Process::start(Duration::ZERO, false, Arc::default()).unwrap();
         process.pass(HOUR);
         process.turn();
         let ((release, released), (tell, told)) = (mpsc::channel::<()>(), mpsc::channel());

@@ -30,6 +30,8 @@ pub(super) struct RankProcess {
     // Declared before the process, so that the connectors are dropped before their runtime.
     rank: Option<Rank>,
     process: Process,
+    /// The pools that the rank has moved out of. A faulty connector may still use them.
+    old_pools: Vec<DeadMemory>,
     pub(super) device: SimulatedDevice,
     pub(super) behaviour: RankBehaviour,
     batches: VecDeque<Batch>,
@@ -52,6 +54,7 @@ impl RankProcess {
         let worker = Self {
             rank: Some(rank),
             process,
+            old_pools: Vec::new(),
             device,
             behaviour: RankBehaviour::default(),
             batches: VecDeque::new(),
@@ -74,6 +77,15 @@ impl RankProcess {
 
     pub(super) fn finish_blocking_calls(&mut self) {
         self.process.finish_blocking_calls();
+    }
+
+    /// Returns the rank's new hello, unless it is dead.
+    pub(super) fn move_pool(&mut self) -> Option<Result<Hello>> {
+        let moved = self.rank.as_mut()?.move_pool(self.device.real.clone(), self.device.clone());
+        Some(moved.map(|(hello, old)| {
+            self.old_pools.push(old);
+            hello
+        }))
     }
 
     pub(super) fn is_idle(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvrelay::TransferParams;
+use kvrelay::{Coverage, TransferParams};
 use kvrelay_testing_engine::{
     NewRequest, QueuePoint, RequestEvent, RequestOptions, RequestOutcome, RequestState, Side,
     push_params,
@@ -62,6 +62,7 @@ pub(super) struct PrefillResult {
 
 impl Simulator {
     pub(super) fn submit(&mut self, number: RequestNumber, spec: RequestSpec) -> CheckResult {
+        self.ever_had_bad_params |= matches!(spec.route, Route::Params(..) | Route::NextTurn(..));
         match spec.route {
             Route::Direct(side) => {
                 self.add_to_engine(number, spec, side, TransferParams::default()).map(drop)
@@ -151,7 +152,7 @@ impl Simulator {
                 || matches!(spec.route, Route::PrefillOnly | Route::PushPrefill(..)));
         let new_request = NewRequest {
             id: number,
-            name: spec.name.map_or_else(|| format!("request-{number}"), str::to_owned),
+            name: spec.request_id(number),
             prompt: spec.text.generate(self.seed),
             output_tokens: if prefilling { 1 } else { spec.output_tokens },
             params,
@@ -283,8 +284,9 @@ impl Simulator {
             require!(
                 tokens >= owed,
                 MissedHit,
-                "request {number} resumed after {tokens} tokens on {}, and {why} {owed}",
-                engine_name(side)
+                "request {number} resumed after {tokens} tokens on {}, and {why} {owed}{}",
+                engine_name(side),
+                self.why_missed(number, owed)
             );
             expected.may_miss -= u64::from(handle.is_some());
             self.totals.hits_checked += u64::from(owed > 0);
@@ -308,6 +310,26 @@ impl Simulator {
             self.spend_handle(prefill);
         }
         Ok(())
+    }
+
+    /// Says which tokens of which group the connector did not offer, or else why it did not deliver them.
+    fn why_missed(&self, number: RequestNumber, owed: u32) -> String {
+        let not_offered = || {
+            let LiveRequest { side, spec, .. } = self.live_requests.get(&number)?;
+            let controls = self.nodes[*side as usize].as_ref()?.controls.lock();
+            let cache = self.shapes[*side as usize].spec().ok()?;
+            let mut lacking =
+                Coverage::from_iter(cache.groups().map(|(id, group)| (id, group.needs(owed))));
+            lacking.subtract(controls.last_offer(&spec.request_id(number))?);
+            let (id, tokens) = lacking.iter().next()?;
+            Some(format!(
+                ". The offer lacks tokens {tokens:?} of group {id}, {:?}",
+                cache.group(id)?.retention()
+            ))
+        };
+        let failed =
+            self.monitor.failed_job().map(|error| format!(". The first job to fail gave: {error}"));
+        not_offered().into_iter().chain(failed).collect()
     }
 
     fn ended(&mut self, number: RequestNumber, outcome: RequestOutcome) -> CheckResult {

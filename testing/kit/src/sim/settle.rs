@@ -46,6 +46,8 @@ impl Simulator {
             self.check_engine(side)?;
         }
 
+        self.check_for_failed_loads()?;
+
         (self.settled, self.needs_time, self.backend_failed) = (true, false, false);
         self.expected_hits.on_settled(&self.shapes);
         self.conversations.on_settled();
@@ -155,6 +157,20 @@ impl Simulator {
             .check(&self.shapes[side as usize], &node.engine.counts())
     }
 
+    /// The engine would recompute what a load fails to deliver, or a twin would take over. So a connector
+    /// that offers what it does not have may leave no other trace.
+    fn check_for_failed_loads(&mut self) -> CheckResult {
+        self.ever_had_bad_params |= self.needs_time;
+        // A shared store's offer is advisory, since another engine's save may evict it.
+        let may_evict =
+            self.capabilities.shared_chunk().is_some() && !self.expected_hits.is_recent(0);
+        let is_excused = self.ever_disturbed || self.ever_had_bad_params || may_evict;
+        if let Some(error) = self.monitor.failed_load().filter(|_| !is_excused) {
+            require!(false, FailedLoad, "a load failed with no fault injected: {error}");
+        }
+        Ok(())
+    }
+
     /// A panic is the cause of whatever else is seen after it.
     pub(super) fn check_for_panics(&self) -> CheckResult {
         let mut health_errors = self
@@ -186,6 +202,9 @@ impl Simulator {
                 Costly,
                 "the scheduler's thread slept in {slept_in} of {calls} calls of `{call}`"
             );
+        }
+        if let Some((work, times)) = self.monitor.blocking_work() {
+            require!(false, Costly, "{work} has blocked its thread {times} times");
         }
         for ((node, expected), shape) in
             self.nodes.iter().zip(&self.expected_counts).zip(&self.shapes)

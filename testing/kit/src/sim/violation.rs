@@ -8,6 +8,8 @@ pub(crate) enum Symptom {
     WrongByte,
     /// A hit that the connector's promises call for did not come.
     MissedHit,
+    /// A load failed with no fault injected.
+    FailedLoad,
     Leak,
     Hang,
     /// A call did not return, or slept, or did work out of proportion.
