@@ -217,7 +217,7 @@ def test_the_manual_has_each_rule_and_each_case():
         (b"{", "is not JSON: Expecting property name"),
         (b"\xff\xfe\xfd", "is not JSON"),
         ([], "must hold the JSON of --kv-transfer-config"),
-        (offload(), 'none of its connectors is kvrelay\'s. Add "kv_connector_module_path"'),
+        (connector("NoSuchConnector"), "Unsupported connector type: NoSuchConnector"),
         (ours(offload(cpu_bytes_to_us=1)), "cpu_bytes_to_us"),
         (ours(offload(lookup_timeout_s="soon")), "lookup_timeout_s"),
         (ours(connector("TcpConector")), "The nearest is TcpConnector"),

@@ -49,6 +49,12 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="write to the config's Valkey, S3 and other servers, and not to a temporary directory",
     )
+    conform.add_argument(
+        "--black-box",
+        action="store_true",
+        help="run the cases for any connector on the config as it is, with its own servers and "
+        "folders. This is the default for a config that has none of kvrelay's connectors",
+    )
     return parser
 
 
@@ -60,18 +66,20 @@ def _conform(options: argparse.Namespace) -> list[report.CaseReport]:
     _releases.check()
     try:
         platform.use_cpu()
-        from kvrelay.vllm._conform import kit
+        from kvrelay.vllm._conform import isolation, kit
+        from kvrelay.vllm._conform.black_box import kit as black_box
     except ImportError as cause:
         raise Error(
             f"this command cannot drive the scheduler of vLLM {probes.version()}: {cause}. "
             "Upgrade kvrelay"
         ) from cause
-    cases = kit.cases_with(options.only)
     try:
+        if options.black_box or not any(node.is_ours for node in isolation.nodes(config)):
+            return black_box.run(config, options.only, options.seed)
         runner = kit.Kit(config, seed=options.seed, live_stores=options.live_stores)
     except Error as error:
         raise Error(f"{options.config}: {error}") from error
-    return [*runner.left_out(), *map(runner.run, cases)]
+    return [*runner.left_out(), *map(runner.run, kit.cases_with(options.only))]
 
 
 def _read(path: Path) -> dict[str, Any]:

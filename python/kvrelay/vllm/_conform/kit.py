@@ -6,16 +6,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic import ValidationError
-
 from kvrelay import Error
 from kvrelay.vllm._config import translate
-from kvrelay.vllm._conform import setups
+from kvrelay.vllm._conform import report, setups
 from kvrelay.vllm._conform.cases import CASES, Case, Needs
+from kvrelay.vllm._conform.errors import describe
 from kvrelay.vllm._conform.isolation import (
     HANDOFFS,
-    MODULE,
-    MODULE_KEY,
     TIERS,
     Isolated,
     Json,
@@ -27,7 +24,6 @@ from kvrelay.vllm._conform.report import CaseReport, Failed, Passed, Skipped, ru
 from kvrelay.vllm._conform.setups import Setup
 from kvrelay.vllm._conform.trial import NothingToCheck, RuleBroken, Tier, Trial
 from kvrelay.vllm._harness import layers
-from kvrelay.vllm._harness.checks import CheckFailed
 from kvrelay.vllm._harness.deployment import Deployment
 from kvrelay.vllm._keys import EXTRA
 
@@ -36,9 +32,7 @@ _LONGEST_CHUNK = 16384
 
 
 def cases_with(text: str) -> list[Case]:
-    if cases := [case for case in CASES if text in case.name]:
-        return cases
-    raise Error(f"--only: no case has `{text}` in its name")
+    return report.select(CASES, text)
 
 
 @dataclass(frozen=True)
@@ -53,8 +47,6 @@ class Kit:
     def __init__(self, config: Json, seed: int = 0, live_stores: bool = False) -> None:
         """Raises `Error` if the config is refused or cannot start."""
         self._config, self._seed, self._live_stores = config, seed, live_stores
-        if not any(node.is_ours for node in nodes(config)):
-            raise Error(f'none of its connectors is kvrelay\'s. Add "{MODULE_KEY}": "{MODULE}"')
         with ExitStack() as cleanup:
             subject = Isolated(config, live_stores, cleanup)
             self._left_out = subject.left_out
@@ -64,7 +56,7 @@ class Kit:
             try:
                 Trial(subject, [], setups.DENSE, seed, cleanup).start("engine", {})
             except Exception as cause:
-                raise Error(_describe(cause)) from cause
+                raise Error(describe(cause)) from cause
         # Engines share a store only if their chunks are equal.
         self._fixes_block_size = any(node.extra.get("blocks_per_chunk") for node in nodes(config))
 
@@ -124,7 +116,7 @@ class Kit:
             except Exception as cause:
                 rule, link = rule_and_link((cause if isinstance(cause, RuleBroken) else case).rule)
                 where = f"{setup.cache} cache{variant.label}"
-                return Failed(rule, link, _describe(cause), where, self._seed, trial.events)
+                return Failed(rule, link, describe(cause), where, self._seed, trial.events)
             return Passed(1, trial.bytes_verified)
 
 
@@ -157,13 +149,3 @@ def _reason_to_skip(needs: Needs, subject: Isolated, tiers: list[Tier]) -> str |
     if any(tier.chunk > _LONGEST_CHUNK for tier in tiers):
         return f"a tier's chunk has more than {_LONGEST_CHUNK} tokens"
     return None
-
-
-def _describe(cause: Exception) -> str:
-    if isinstance(cause, ValidationError):
-        # Its own text quotes the input, which may hold a password.
-        found = ((".".join(map(str, it["loc"])), it["msg"]) for it in cause.errors())
-        return "vLLM refuses it: " + "; ".join(f"{at}: {why}" if at else why for at, why in found)
-    if isinstance(cause, Error | CheckFailed):
-        return str(cause)
-    return f"{type(cause).__name__}: {cause}"

@@ -2,19 +2,26 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import ClassVar
+from typing import ClassVar, Protocol, TypeVar
+
+from kvrelay import Error
 
 RULES = {
+    1: "Exactly-once completion",
     2: "No leaks",
     3: "Exclusive blocks",
     4: "Stale handles fail closed",
+    6: "Honest lookup",
     7: "Faithful saves",
+    8: "One hybrid boundary",
     9: "Exact geometry or refusal",
     10: "Complete and stable keys",
     11: "Transparent composition",
+    12: "Bounded progress",
     13: "Peer churn",
     14: "Store faults are misses",
     16: "Truthful telemetry",
+    17: "Early rejection",
 }
 """The rules of `docs/contract.md` that a case may find broken."""
 
@@ -48,6 +55,20 @@ class CaseReport:
     name: str
     about: str
     result: Passed | Skipped | Failed
+
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+_Case = TypeVar("_Case", bound=_Named)
+
+
+def select(cases: list[_Case], text: str) -> list[_Case]:
+    if selected := [case for case in cases if text in case.name]:
+        return selected
+    raise Error(f"--only: no case has `{text}` in its name")
 
 
 def rule_and_link(number: int) -> tuple[str, str]:

@@ -14,21 +14,25 @@ class _Nothing(KVConnectorMetadata):
     pass
 
 
-class _StandIn(KVConnectorBase_V1, SupportsHMA):
-    def get_num_new_matched_tokens(self, *_: Any) -> tuple[int, bool]:
+class WithoutHma(KVConnectorBase_V1):
+    def get_num_new_matched_tokens(self, request: Any, *_: Any) -> tuple[int, bool]:
         return 0, False
 
-    def build_connector_meta(self, *_: Any) -> _Nothing:
+    def build_connector_meta(self, *_: Any) -> Any:
         return _Nothing()
-
-    def request_finished_all_groups(self, *_: Any) -> tuple[bool, None]:
-        return False, None
 
     def _ignore(self, *_: Any, **__: Any) -> None:
         pass
 
-    set_xfer_handshake_metadata_pp_aware = update_state_after_alloc = _ignore
-    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _ignore
+    set_xfer_handshake_metadata_pp_aware = wait_for_layer_load = save_kv_layer = _ignore
+    update_state_after_alloc: Any = _ignore
+    start_load_kv: Any = _ignore
+    wait_for_save: Any = _ignore
+
+
+class _StandIn(WithoutHma, SupportsHMA):
+    def request_finished_all_groups(self, *_: Any) -> tuple[bool, None]:
+        return False, None
 
 
 @functools.cache

@@ -19,8 +19,11 @@ class RuleBroken(CheckFailed):
     """A failure that belongs to another rule than its case's own."""
 
     def __init__(self, rule: int, seen: str) -> None:
-        super().__init__(seen)
-        self.rule = rule
+        super().__init__(rule, seen)
+        self.rule, self.seen = rule, seen
+
+    def __str__(self) -> str:
+        return self.seen
 
 
 class NothingToCheck(Exception):

@@ -93,7 +93,7 @@ class Deployment:
                 enable_chunked_prefill=True,
                 async_scheduling=self.async_scheduling,
             ),
-            kv_transfer_config=self._transfer_config(),
+            kv_transfer_config=self.transfer_config(),
             **(drafter or {}) | self.other,
         )
         # vLLM would check these against the model's config, which is the same for all layers here.
@@ -171,7 +171,7 @@ class Deployment:
             worker_config.compilation_config.static_forward_context[name].kv_cache = tensor
         return tensors
 
-    def _transfer_config(self) -> Any:
+    def transfer_config(self) -> Any:
         given = copy.deepcopy(self.transfer)
         if isinstance(extra := given.setdefault("kv_connector_extra_config", {}), dict):
             # A busy machine must not turn a hit into a lookup that has timed out.

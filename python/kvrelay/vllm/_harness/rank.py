@@ -79,8 +79,7 @@ class Rank:
             return output
         self.calls.pre_forward(step)
         self._prepare_blocks()
-        for run in runs:
-            self._run_model(run)
+        self.run_layers(runs)
         self.calls.finish_forward()
         output = copy.copy(EMPTY_MODEL_RUNNER_OUTPUT)
         # From 0.35 on, vLLM takes a step's transfer results before the drafter runs.
@@ -97,6 +96,10 @@ class Rank:
             self.while_kernels_run()
             take_results(output)
         return output
+
+    def run_layers(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            self._run_model(run)
 
     def while_kernels_run(self) -> None:
         """Here vLLM's worker would poll for transfers. The harness's layers take no time."""
