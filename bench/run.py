@@ -31,6 +31,7 @@ TARGETS = {
     "directory_load_cold": 0.85,
     "valkey_load": 0.8,
     "s3_load": 0.8,
+    "python_store_load": 0.8,
     "vllm_handoff_ttft": 1.2,
     "vllm_offload_ttft": 2,
     "vllm_streamed_ttft": 1.5,
@@ -54,6 +55,8 @@ def measure(program: str, row: str) -> dict[str, float]:
             os.environ["KVRELAY_PYTHON"],
             str(Path(__file__).with_name("vllm_scheduler.py")),
         ]
+    if row == "python_store_load":
+        command = [os.environ["KVRELAY_PYTHON"], ROOT / "bench/python_store.py"]
     if "streamed" in row:
         command[:0] = [ROOT / "bench/linked"]
     rounds = child.figures(command, f"the row {row}")

@@ -1,13 +1,14 @@
 //! The subcommands, and their help.
 
+use std::ffi::OsString;
 use std::io::stdout;
-use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use kvrelay::Result;
 use kvrelay::registry::Registry;
 
+use crate::Exit;
 use crate::output::write_out;
 use crate::{check, conform, connectors, demo, run, schema, store, sweep};
 
@@ -56,11 +57,12 @@ Examples:
   kvrelay check scenario.json
   kvrelay check --model config.json --prefill tp=4,block_size=32 --decode tp=1")]
     Check(check::Args),
-    /// Runs the conformance kit on a kv_transfer_config.
+    /// Runs the conformance kit on a kv_transfer_config, or on a store.
     #[command(after_help = "\
 Examples:
   kvrelay conform stack.json --quick
-  kvrelay conform stack.json --soak 1e4 --seed 7")]
+  kvrelay conform stack.json --soak 1e4 --seed 7
+  kvrelay conform --store valkey://127.0.0.1:6379")]
     Conform(conform::Args),
     /// Runs the conformance kit and a bandwidth benchmark on an NVIDIA GPU.
     #[cfg(feature = "cuda")]
@@ -106,11 +108,11 @@ Examples:
 }
 
 impl Command {
-    pub(crate) fn run(self, registry: Registry) -> Result<ExitCode> {
-        let succeeded = |()| ExitCode::SUCCESS;
+    pub(crate) fn run(self, registry: Registry, start_again: &[OsString]) -> Result<Exit> {
+        let succeeded = |()| Exit::Success;
         match self {
-            Self::Demo(args) => demo::demo(args, registry),
-            Self::Run(args) => run::run(args, registry),
+            Self::Demo(args) => demo::demo(args, &run::launcher(registry, start_again)?),
+            Self::Run(args) => run::run(args, run::launcher(registry, start_again)?),
             Self::Check(args) => check::check(args, &registry).map(succeeded),
             Self::Conform(args) => conform::conform(args, registry),
             #[cfg(feature = "cuda")]

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use indicatif::ProgressIterator;
 use kvrelay::registry::Registry;
@@ -12,12 +11,16 @@ use kvrelay_testing::Kit;
 use kvrelay_testing::kit::Conformance;
 
 use crate::number::whole;
-use crate::{EXIT_FAULT_FOUND, print, progress_bar, show};
+use crate::{Exit, print, progress_bar, show};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// A file with the JSON of vLLM's --kv-transfer-config.
-    config: PathBuf,
+    #[arg(required_unless_present = "store")]
+    config: Option<PathBuf>,
+    /// Tests the backend of this store instead: alone, and under a StoreConnector with faults injected.
+    #[arg(long, value_name = "URL", conflicts_with = "config")]
+    store: Option<String>,
     /// Runs only the cases whose names contain this.
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
@@ -60,14 +63,20 @@ impl Memory {
     }
 }
 
-pub(crate) fn conform(args: Args, registry: Registry) -> Result<ExitCode> {
-    let mut kit = Kit::config_file(&args.config, registry)?;
+pub(crate) fn conform(args: Args, registry: Registry) -> Result<Exit> {
+    let (mut kit, subject) = match (&args.config, args.store) {
+        (Some(path), _) => (Kit::config_file(path, registry)?, path.display().to_string()),
+        (None, url) => {
+            let url = url.unwrap_or_default();
+            (Kit::store(move || kvrelay_store::open(&url)), "--store".to_owned())
+        }
+    };
     if let Some(seed) = args.seed {
         kit = kit.seed(seed);
     }
     let kit = args.device.give_to(if args.quick { kit.quick() } else { kit })?;
     let (cases, output) = (cases_with(args.only.as_deref())?, take_stdout()?);
-    kit.try_to_start().map_err(|error| error.context(args.config.display()))?;
+    kit.try_to_start().map_err(|error| error.context(subject))?;
 
     let passed = if let Some(requests) = args.soak {
         let bar = progress_bar(requests, "requests", args.json);
@@ -81,7 +90,7 @@ pub(crate) fn conform(args: Args, registry: Registry) -> Result<ExitCode> {
         show(output, &report, args.json, print::conformance)?;
         report.failed == 0
     };
-    Ok(if passed { ExitCode::SUCCESS } else { ExitCode::from(EXIT_FAULT_FOUND) })
+    Ok(if passed { Exit::Success } else { Exit::FaultFound })
 }
 
 pub(crate) fn cases_with(text: Option<&str>) -> Result<Vec<&'static str>> {

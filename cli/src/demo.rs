@@ -1,14 +1,13 @@
 //! `kvrelay demo`.
 
 use std::io::stdout;
-use std::process::ExitCode;
 
 use kvrelay::Result;
-use kvrelay::registry::Registry;
-use kvrelay_testing::Scenario;
+use kvrelay_testing::{Launcher, Scenario};
 
+use crate::Exit;
 use crate::output::write_out;
-use crate::run::{conclude, launcher, serve};
+use crate::run::{conclude, serve};
 
 const SCENARIO: &str = include_str!("demo.json");
 const INTRODUCTION: &str = "\
@@ -27,13 +26,13 @@ pub(crate) struct Args {
     json: bool,
 }
 
-pub(crate) fn demo(args: Args, registry: Registry) -> Result<ExitCode> {
+pub(crate) fn demo(args: Args, launcher: &Launcher) -> Result<Exit> {
     if args.scenario {
-        return write_out(stdout(), SCENARIO.trim_end()).map(|()| ExitCode::SUCCESS);
+        return write_out(stdout(), SCENARIO.trim_end()).map(|()| Exit::Success);
     }
     if !args.json {
         write_out(stdout(), INTRODUCTION)?;
     }
-    let report = serve(&Scenario::from_json(SCENARIO)?, &launcher(registry)?, args.json)?;
+    let report = serve(&Scenario::from_json(SCENARIO)?, launcher, args.json)?;
     conclude(&report, args.json)
 }

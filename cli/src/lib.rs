@@ -29,6 +29,7 @@ mod schema;
 mod store;
 mod sweep;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -41,20 +42,34 @@ use kvrelay_nixl as _;
 use output::{progress_bar, show};
 use tracing_subscriber::EnvFilter;
 
-const EXIT_FAULT_FOUND: u8 = 1;
-const EXIT_REFUSED: u8 = 2;
+/// The command's exit status.
+#[derive(Clone, Copy)]
+enum Exit {
+    Success = 0,
+    FaultFound = 1,
+    Refused = 2,
+}
 
 /// Does what the process's arguments say, with every plugin that is linked into the program.
 ///
 /// Call it first in `main`, since a run starts this program again for each of its engines. It exits
 /// the process after `--help`, `--version` or a bad argument.
 pub fn main() -> ExitCode {
-    let command = Cli::parse().command;
+    ExitCode::from(main_with(&[], std::env::args_os()))
+}
+
+/// Like [`main`], for a command that is not a program of its own, as in the wheel. Returns the exit status.
+///
+/// `start_again` is what starts the command in a new process, such as `python -m kvrelay`. If it is
+/// empty, that is this program. `arguments` begin with the command's name.
+pub fn main_with(start_again: &[OsString], arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let command = Cli::parse_from(arguments).command;
     start_logging(&command);
-    registry().and_then(|registry| command.run(registry)).unwrap_or_else(|error| {
+    let exit = registry().and_then(|registry| command.run(registry, start_again));
+    exit.unwrap_or_else(|error| {
         eprintln!("error: {error}");
-        ExitCode::from(EXIT_REFUSED)
-    })
+        Exit::Refused
+    }) as u8
 }
 
 fn start_logging(command: &Command) {

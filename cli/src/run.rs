@@ -1,8 +1,8 @@
 //! `kvrelay run`.
 
+use std::ffi::OsString;
 use std::io::stdout;
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use kvrelay::registry::Registry;
@@ -10,7 +10,7 @@ use kvrelay::{Result, error};
 use kvrelay_testing::{Launcher, RunReport, Scenario};
 
 use crate::number::{seconds, whole};
-use crate::{EXIT_FAULT_FOUND, metrics, print, progress_bar, show};
+use crate::{Exit, metrics, print, progress_bar, show};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -33,7 +33,7 @@ pub(crate) struct Args {
     json: bool,
 }
 
-pub(crate) fn run(args: Args, registry: Registry) -> Result<ExitCode> {
+pub(crate) fn run(args: Args, launcher: Launcher) -> Result<Exit> {
     let mut scenario = Scenario::from_file(&args.scenario)?;
     if let Some(limit) = args.limit {
         scenario = scenario.limit(limit);
@@ -42,7 +42,6 @@ pub(crate) fn run(args: Args, registry: Registry) -> Result<ExitCode> {
         scenario = scenario.trace(trace)?;
     }
 
-    let launcher = launcher(registry)?;
     let metrics = args.metrics.as_deref().map(metrics::Server::start).transpose()?;
     let launcher = if metrics.is_some() { launcher.with_metrics() } else { launcher };
 
@@ -59,8 +58,15 @@ pub(crate) fn run(args: Args, registry: Registry) -> Result<ExitCode> {
     Ok(status)
 }
 
-/// Starts each replica as a process of this program.
-pub(crate) fn launcher(registry: Registry) -> Result<Launcher> {
+/// Starts each replica as a process of this command.
+pub(crate) fn launcher(registry: Registry, start_again: &[OsString]) -> Result<Launcher> {
+    if let [program, arguments @ ..] = start_again {
+        return Ok(Launcher::processes(
+            registry,
+            program,
+            arguments.iter().cloned().chain(["replica".into()]),
+        ));
+    }
     let program = std::env::current_exe().map_err(|cause| {
         error!(Unavailable, "cannot find this program to start its replicas").with_source(cause)
     })?;
@@ -75,7 +81,7 @@ pub(crate) fn serve(scenario: &Scenario, launcher: &Launcher, quietly: bool) -> 
 }
 
 /// Prints the report, and gives the exit status that it calls for.
-pub(crate) fn conclude(report: &RunReport, json: bool) -> Result<ExitCode> {
+pub(crate) fn conclude(report: &RunReport, json: bool) -> Result<Exit> {
     show(stdout(), report, json, print::report)?;
     for warning in &report.warnings {
         eprintln!("warning: {warning}");
@@ -83,5 +89,5 @@ pub(crate) fn conclude(report: &RunReport, json: bool) -> Result<ExitCode> {
     for error in &report.errors {
         eprintln!("error: {error}");
     }
-    Ok(if report.is_ok() { ExitCode::SUCCESS } else { ExitCode::from(EXIT_FAULT_FOUND) })
+    Ok(if report.is_ok() { Exit::Success } else { Exit::FaultFound })
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::io::stdout;
-use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use clap::builder::NonEmptyStringValueParser;
@@ -12,7 +11,7 @@ use kvrelay::{Result, error};
 use kvrelay_store::{Condition, Inventory, Label, ObjectInfo, Obstacle, Tenant};
 use serde::Serialize;
 
-use crate::{EXIT_FAULT_FOUND, progress_bar, show};
+use crate::{Exit, progress_bar, show};
 
 /// A store that does not answer one call within this has hung.
 const STORE_TIMEOUT: Duration = Duration::from_secs(600);
@@ -143,7 +142,7 @@ struct Pruned {
     unattributed: Option<Sum>,
 }
 
-pub(crate) fn store(Args { action, json }: Args) -> Result<ExitCode> {
+pub(crate) fn store(Args { action, json }: Args) -> Result<Exit> {
     let (Action::Ls { url } | Action::Verify { url } | Action::Prune(Prune { url, .. })) = &action;
     let store = Store::open(url, json)?;
     let objects = store.wait(store.inventory.objects())?;
@@ -158,11 +157,11 @@ pub(crate) fn store(Args { action, json }: Args) -> Result<ExitCode> {
             let verified = store.verify(&objects)?;
             show(stdout(), &verified, json, print_verified)?;
             if !verified.damaged.is_empty() || !verified.obstacles.is_empty() {
-                return Ok(ExitCode::from(EXIT_FAULT_FOUND));
+                return Ok(Exit::FaultFound);
             }
         }
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(Exit::Success)
 }
 
 struct Store {

@@ -1,5 +1,8 @@
 """Moves and keeps the KV cache of an LLM inference engine. `kvrelay.vllm` is the vLLM plugin."""
 
+from kvrelay import _store_plugins
 from kvrelay._native import Error, __version__, connectors
 
 __all__ = ["Error", "__version__", "connectors"]
+
+_store_plugins.register_installed()

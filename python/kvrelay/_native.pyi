@@ -1,13 +1,49 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, Protocol, TypedDict, final
 
-__all__ = ["Error", "Scheduler", "Worker", "__version__", "connectors"]
+__all__ = [
+    "Buffer",
+    "Call",
+    "Calls",
+    "Error",
+    "Scheduler",
+    "Worker",
+    "__version__",
+    "command",
+    "connectors",
+    "register_store",
+]
 
 __version__: str
 
 class Error(RuntimeError): ...
 
 def connectors() -> list[str]: ...
+def command(start_again: list[str], arguments: list[str]) -> int: ...
+def register_store(scheme: str, open: Callable[[str, Calls], object]) -> None: ...
+
+@final
+class Buffer:
+    def __new__(cls, size: int) -> Buffer: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+
+@final
+class Call:
+    @property
+    def kind(self) -> Literal["read", "put", "delete", "list"]: ...
+    def reads(self) -> list[tuple[str, int, int]]: ...
+    def take_objects(self) -> list[tuple[str, Buffer]]: ...
+    def take_names(self) -> list[str]: ...
+    def answer(self, answers: list[tuple[bytes | Buffer, int, int] | None]) -> None: ...
+    def succeed(self, listed: list[tuple[str, int]]) -> None: ...
+    def fail(self, cause: str) -> None: ...
+
+@final
+class Calls:
+    def take(self) -> Call | None: ...
 
 class _Prompt(Protocol):
     tokens: bytes

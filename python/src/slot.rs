@@ -9,6 +9,7 @@ pub(crate) struct Slot<T>(Mutex<Option<T>>);
 
 impl<T: Send> Slot<T> {
     pub(crate) fn fill(py: Python<'_>, start: impl FnOnce() -> Result<T> + Send) -> PyResult<Self> {
+        crate::start_logging();
         Ok(Self(Mutex::new(Some(py.detach(start).map_err(raise)?))))
     }
 

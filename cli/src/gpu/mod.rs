@@ -2,8 +2,6 @@
 
 mod bandwidth;
 
-use std::process::ExitCode;
-
 use bandwidth::Bandwidth;
 use clap::value_parser;
 use kvrelay::registry::Registry;
@@ -15,7 +13,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::conform::{cases_with, run_cases, take_stdout};
-use crate::{EXIT_FAULT_FOUND, show};
+use crate::{Exit, show};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -70,7 +68,7 @@ enum Outcome {
     Refused(String),
 }
 
-pub(crate) fn gpu(args: Args, registry: &Registry) -> Result<ExitCode> {
+pub(crate) fn gpu(args: Args, registry: &Registry) -> Result<Exit> {
     let (cases, cuda) = (cases_with(args.only.as_deref())?, Cuda::new(args.ordinal)?);
     let output = take_stdout()?;
     let fast_paths = Vec::from_iter(cuda.fast_paths().into_iter().map(|path| CheckedPath {
@@ -111,7 +109,7 @@ pub(crate) fn gpu(args: Args, registry: &Registry) -> Result<ExitCode> {
     let report =
         Report { device: cuda.to_string(), fence_failure, fast_paths, bandwidth, connectors };
     show(output, &report, args.json, Report::as_text)?;
-    Ok(if report.passed() { ExitCode::SUCCESS } else { ExitCode::from(EXIT_FAULT_FOUND) })
+    Ok(if report.passed() { Exit::Success } else { Exit::FaultFound })
 }
 
 impl Report {

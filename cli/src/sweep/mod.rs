@@ -6,13 +6,13 @@ mod table;
 use std::collections::{BTreeMap, HashSet};
 use std::io::stdout;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use kvrelay::{Result, ensure, error};
 use kvrelay_offload::eviction::{Policy, Replay};
 use kvrelay_testing::TracePrompt;
 use serde::Serialize;
 
+use crate::Exit;
 use crate::number::whole;
 
 const CHUNK_TOKENS: u64 = TracePrompt::CHUNK_TOKENS as u64;
@@ -67,7 +67,7 @@ struct Served {
     hit_rate: f64,
 }
 
-pub(crate) fn sweep(args: Args) -> Result<ExitCode> {
+pub(crate) fn sweep(args: Args) -> Result<Exit> {
     let named: Result<Vec<_>> = args.policy.iter().map(|name| Policy::named(name)).collect();
     let named = named.map_err(|error| error.context("--policy"))?;
     let policies = if named.is_empty() { Policy::linked()? } else { named };
@@ -85,7 +85,7 @@ pub(crate) fn sweep(args: Args) -> Result<ExitCode> {
             error!(Config, "cannot write {}", path.display()).with_source(cause)
         })?;
     }
-    crate::show(stdout(), &sweep, args.json, table::text).map(|()| ExitCode::SUCCESS)
+    crate::show(stdout(), &sweep, args.json, table::text).map(|()| Exit::Success)
 }
 
 fn measure(prompts: &[TracePrompt], policies: &[Policy], args: &Args) -> Result<Sweep> {
