@@ -8,7 +8,9 @@ use serde_json::Value;
 use super::script::{KvPath, LARGEST_BUDGET, LONGEST_REQUEST, Script, serves_conversations};
 use super::subject::Origin;
 use super::{CaseOutcome, Failure, Kit, Rule, caches};
-use crate::sim::{CheckResult, Event, Setup, StackPlacement, Symptom, Totals, Trial, require};
+use crate::sim::{
+    CheckResult, Event, Setup, StackPlacement, Symptom, Totals, Trial, Violation, require,
+};
 
 /// What a case needs of the plugin, beyond one of its [`KvPath`]s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -208,7 +210,7 @@ impl Case {
                 }
                 Err(found) => {
                     let shrunk = trial.shrink(&script.events, found);
-                    let rule = self.more_basic_rule(kit, &trial, shrunk.1.symptom).or(rule);
+                    let rule = self.more_basic_rule(kit, &trial, &shrunk.1, rule).or(rule);
                     return Ok(CaseOutcome::Failed(Failure::of_run(&trial, shrunk, rule)));
                 }
             }
@@ -240,10 +242,24 @@ impl Case {
         Ok(CaseOutcome::Skipped { reason })
     }
 
-    /// The rule to blame if a plain save and load has the same `symptom`. A connector that flips a bit in
-    /// every load fails a case about aborts too, and aborts are not its fault.
-    fn more_basic_rule(&self, kit: &Kit, failed: &Trial, symptom: Symptom) -> Option<Rule> {
-        if !matches!(symptom, Symptom::WrongByte | Symptom::MissedHit) {
+    /// The rule to blame in place of the case's `own`, if a plain save and load has the same symptom. A
+    /// connector that flips a bit in every load fails a case about aborts too, and aborts are not its fault.
+    fn more_basic_rule(
+        &self,
+        kit: &Kit,
+        failed: &Trial,
+        found: &Violation,
+        own: Option<Rule>,
+    ) -> Option<Rule> {
+        let (symptom, own) = (found.symptom, own.map(Rule::number));
+        let may_be_a_bad_save = match symptom {
+            // A write to a free block is the fault of no save.
+            Symptom::WrongByte => !found.seen.contains("free block"),
+            // K6 is about offers, and an offer of too much spoils a plain load too.
+            Symptom::MissedHit => own != Some(6),
+            _ => false,
+        };
+        if !may_be_a_bad_save {
             return None;
         }
         let fails_plainly = |setup: &Setup| {
@@ -260,13 +276,15 @@ impl Case {
         if fails_plainly(&caches::dense()) {
             Some(Rule::FAITHFUL_SAVES)
         } else if fails_plainly(&bare) {
-            // A case with a cache of its own is about that cache.
-            let is_hybrid = bare.shape(Side::Decode, "any", 1).ok()?.rules().len() > 1;
-            self.on_matrix.then_some(if is_hybrid {
-                Rule::HYBRID_BOUNDARY
-            } else {
-                Rule::EXACT_GEOMETRY
-            })
+            // A case with a cache of its own is about that cache, and K11 is about hybrid models too.
+            if !self.on_matrix || own == Some(Rule::COMPOSITION.number()) {
+                return None;
+            }
+            let shape = bare.shape(Side::Decode, "any", 1).ok()?;
+            match shape.rules().len() {
+                1 => (shape.ranks() > 1).then_some(Rule::EXACT_GEOMETRY),
+                _ => Some(Rule::HYBRID_BOUNDARY),
+            }
         } else {
             fails_plainly(&failed.setup).then_some(Rule::COMPOSITION)
         }

@@ -118,7 +118,9 @@ fn one_flipped_byte_is_found_and_located() {
     assert_eq!(report.bytes_wrong, 1);
     assert_eq!(
         report.errors,
-        ["decode replica 0: rank 0: a loaded byte is wrong in layer 0, head 0, token 3"]
+        [
+            "decode replica 0: rank 0: a loaded byte is wrong in layer 0, head 0, token 3 (group 0, tokens 3..4)"
+        ]
     );
 }
 

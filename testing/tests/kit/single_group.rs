@@ -46,6 +46,7 @@ impl SingleGroupConnector for DenseTier {
 struct Chunks {
     saved: HashMap<Key, Place>,
     slots: u64,
+    slots_at_reset: u64,
 }
 
 fn keys(request: &RequestView) -> impl Iterator<Item = (Key, Range<u32>)> {
@@ -83,12 +84,13 @@ impl SingleGroupScheduler for Chunks {
     fn request_finished(&mut self, _: &RequestView) {}
 
     fn job_ended(&mut self, mut outcome: Outcome) {
-        self.saved.extend(
-            outcome.take_memo::<(Key, Place)>().filter(|_| *outcome.result() == JobResult::Done),
-        );
+        let saved =
+            outcome.take_memo::<(Key, Place)>().filter(|_| *outcome.result() == JobResult::Done);
+        self.saved.extend(saved.filter(|(_, (slot, ..))| *slot > self.slots_at_reset));
     }
 
     fn reset(&mut self, _: &CacheIdentity) {
         self.saved.clear();
+        self.slots_at_reset = self.slots;
     }
 }

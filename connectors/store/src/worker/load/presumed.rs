@@ -24,7 +24,9 @@ pub(super) async fn read_again(
     mut failures: LoadFailures,
 ) -> Result<LoadFailures> {
     let mut orders: Vec<LoadOrder> = job.orders()?;
-    for (nth, pause) in PAUSES.into_iter().enumerate() {
+    // Without ranged reads most chunks are presumed, so a missing one is seldom still being saved.
+    let pauses = if rank.client.abilities().reads_ranges { &PAUSES[..] } else { &PAUSES[..1] };
+    for (nth, &pause) in pauses.iter().enumerate() {
         orders.retain(|order| failures.mistaken.contains(&order.entry.head()));
         if orders.is_empty() || !failures.is_empty() {
             break;
@@ -38,7 +40,7 @@ pub(super) async fn read_again(
             match stored_entry(rank, order, header)? {
                 Some(entry) => found.push(LoadOrder {
                     entry,
-                    presumed: nth + 1 < PAUSES.len(),
+                    presumed: nth + 1 < pauses.len(),
                     ..order.clone()
                 }),
                 None => missing.push(order.entry.head()),
