@@ -1,7 +1,8 @@
 //! Moves and keeps the KV cache of an LLM inference engine through a stack of connectors.
 //!
 //! An engine builds a [`Stack`] from its config. If it has one rank and waits for each forward
-//! pass, [`Relay`] is all that it needs besides.
+//! pass, [`Relay`] is all that it needs besides. An engine that repeats its scheduler on each rank
+//! has a [`Replica`] on each.
 //!
 //! Any other engine builds a [`Worker`] on each rank and one [`Scheduler`].
 //! The two drivers talk only by serialisable messages, which the engine carries:
@@ -63,6 +64,7 @@ mod contained;
 mod messages;
 mod multi;
 mod relay;
+mod replica;
 mod scheduler;
 #[cfg(feature = "schemars")]
 mod schema;
@@ -80,6 +82,7 @@ pub use kvrelay_core::{
 pub use messages::{FailedLoad, Hello, LoadId, Pin, Report, Step};
 pub use multi::MultiConnector;
 pub use relay::{Admission, BlockManager, Relay};
+pub use replica::{Outcome, Replica, RoundMessage, TransferId};
 pub use scheduler::{
     BlockTables, FinishReason, FinishedRequest, FinishedTransfers, Health, Hit, LoadResult, Phase,
     Pins, Request, Scheduler, SchedulerBuilder, Snapshot, Started, Stats, Usage, Verdict,

@@ -44,6 +44,8 @@ pub struct CacheSpec {
     groups: Vec<Group>,
     resume_step: u32,
     prefix_cache: bool,
+    /// See [`keeping_partial_windows`](crate::driver::keeping_partial_windows).
+    pub(crate) keeps_partial_windows: bool,
 }
 
 impl CacheSpec {
@@ -53,7 +55,13 @@ impl CacheSpec {
     pub fn new(identity: CacheIdentity, groups: impl Into<Vec<Group>>) -> Result<Self> {
         let groups: Vec<_> = groups.into().iter().map(Group::as_declared).collect();
         check_groups(&groups)?;
-        Ok(Self { identity, groups, resume_step: 1, prefix_cache: false })
+        Ok(Self {
+            identity,
+            groups,
+            resume_step: 1,
+            prefix_cache: false,
+            keeps_partial_windows: false,
+        })
     }
 
     /// Declares that the engine can resume a request only at a multiple of `tokens`, so hits are
@@ -153,6 +161,12 @@ impl CacheSpec {
             }
         }
         Ok(())
+    }
+
+    /// With what `engine` has declared of its prefix cache and its windows.
+    pub(crate) fn with_options_of(self, engine: &Self) -> Self {
+        let Self { prefix_cache, keeps_partial_windows, .. } = *engine;
+        Self { prefix_cache, keeps_partial_windows, ..self }
     }
 
     pub(crate) fn group_list(&self) -> &[Group] {

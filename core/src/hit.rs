@@ -126,7 +126,9 @@ impl CacheSpec {
         };
         let kept = available.group(id).within(start..point).next_back()?;
         let latest_start = if least.is_empty() { start } else { least.start };
-        (kept.start <= latest_start && kept.end == point)
+        let may_start_late =
+            self.keeps_partial_windows && matches!(group.retention(), Retention::Window(_));
+        ((kept.start <= latest_start || may_start_late) && kept.end == point)
             .then(|| page_start(group, kept.start)..point)
     }
 

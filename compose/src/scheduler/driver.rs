@@ -1,6 +1,6 @@
 //! The scheduler's public calls.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::{Duration, Instant};
 
@@ -566,6 +566,50 @@ impl Scheduler {
 
     pub(crate) fn now(&self) -> Instant {
         self.shared.clock.now()
+    }
+}
+
+// For `Replica`, to which a request's load and its saves are separate requests.
+impl Scheduler {
+    pub(crate) fn cache(&self) -> &CacheSpec {
+        &self.shared.cache
+    }
+
+    /// Where the request's blocks hold attention KV.
+    pub(crate) fn filled(&mut self, request: &Request) -> Result<Coverage> {
+        let filled = |request: &mut RequestState, _: &mut _| Ok(request.attempt.filled.clone());
+        self.requests.call(request, &mut self.shared, filled)
+    }
+
+    /// Counts the prompt by source, and ends a request that saves nothing.
+    pub(crate) fn finish_lookup(&mut self, request: Request, local_tokens: u32) {
+        let Ok(mut request) = self.requests.remove(request) else { return };
+        let shared = &mut self.shared;
+        if request.attempt.running
+            || request.resume_after_engine_load(local_tokens, local_tokens, shared).is_ok()
+        {
+            request.count_first_run(shared);
+        }
+        let _kept_by_the_engine = self.finish(&mut request, FinishReason::Aborted, None);
+    }
+
+    /// Like `computed`, for a new request whose blocks already hold `filled`. No prompt is counted.
+    pub(crate) fn save_cached(
+        &mut self,
+        request: &Request,
+        tokens: u32,
+        filled: Coverage,
+        tables: &dyn BlockTables,
+        snapshots: &[Snapshot],
+    ) -> Result<()> {
+        self.requests.call(request, &mut self.shared, |request, shared| {
+            (request.attempt.running, request.usage) = (true, Some(Default::default()));
+            self.saves.declare(tokens, filled.iter(), tables, snapshots, request, shared)
+        })
+    }
+
+    pub(crate) fn requests_with_jobs(&self) -> BTreeSet<RequestId> {
+        self.shared.jobs.requests().collect()
     }
 }
 

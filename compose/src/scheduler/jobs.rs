@@ -361,6 +361,11 @@ impl Jobs {
         self.running.contains_key(&job)
     }
 
+    /// The request of each running job.
+    pub(super) fn requests(&self) -> impl Iterator<Item = RequestId> {
+        self.running.values().map(|job| job.request)
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.running.is_empty()
     }

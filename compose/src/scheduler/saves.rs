@@ -1,12 +1,13 @@
 //! Saves and leases: the jobs that read a request's KV once it is final.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Instant;
 
 use kvrelay_core::connector::{JobResult, SchedulerConnector};
 use kvrelay_core::driver::{self, FinishAnswer, SourcedSave};
 use kvrelay_core::job::Piece;
-use kvrelay_core::{Coverage, Result, Retention, TransferParams, ensure, error};
+use kvrelay_core::{Coverage, GroupId, Result, Retention, TransferParams, ensure, error};
 
 use super::blocks::{BlockFinder, BlockTables, Snapshot, coverage_of};
 use super::holds::{Hold, PoolShare};
@@ -97,6 +98,22 @@ impl Saves {
         request: &mut RequestState,
         shared: &mut Shared,
     ) -> Result<()> {
+        let attention = shared.cache.groups().filter(|(_, group)| !group.is_recurrent());
+        let filled =
+            Vec::from_iter(attention.map(|(id, _)| (id, request.attempt.position..tokens)));
+        self.declare(tokens, filled, tables, snapshots, request, shared)
+    }
+
+    /// As [`computed`](Self::computed), if only `filled` has been added to the request's blocks.
+    pub(super) fn declare(
+        &mut self,
+        tokens: u32,
+        filled: impl IntoIterator<Item = (GroupId, Range<u32>)>,
+        tables: &dyn BlockTables,
+        snapshots: &[Snapshot],
+        request: &mut RequestState,
+        shared: &mut Shared,
+    ) -> Result<()> {
         let (id, before, len) = (request.view.id(), request.attempt.position, request.len());
         ensure!(
             request.attempt.running,
@@ -113,8 +130,7 @@ impl Saves {
 
         request.count_first_run(shared);
         let attempt = &mut request.attempt;
-        let attention = shared.cache.groups().filter(|(_, group)| !group.is_recurrent());
-        attempt.filled.extend(attention.map(|(id, _)| (id, before..tokens)));
+        attempt.filled.extend(filled);
         (attempt.position, attempt.final_after) = (tokens, shared.jobs.step_id());
         if attempt.stale {
             return Ok(());

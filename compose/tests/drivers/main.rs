@@ -18,6 +18,7 @@ mod observability;
 mod phases;
 mod quarantine;
 mod relay;
+mod replica;
 mod retention;
 mod rig;
 mod saves;

@@ -101,3 +101,11 @@ pub fn save_job(order: JobOrder, sealed: bool) -> Option<SaveJob> {
 pub fn zero(order: JobOrder) {
     LoadJob::zero(order);
 }
+
+/// `cache`, for an engine that saves a request only once it has freed all but the last window. Tiers
+/// then also keep the chunk in which that window starts, although the chunk's first tokens are gone.
+pub fn keeping_partial_windows(cache: &crate::CacheSpec) -> crate::CacheSpec {
+    let mut cache = cache.clone();
+    cache.keeps_partial_windows = true;
+    cache
+}

@@ -36,10 +36,7 @@ impl CacheLayout {
         let Self { spec, ranks } =
             Self::check(Unchecked { identity, resume_step: cache.resume_step(), ranks })?;
         // Peers need not know of the prefix cache, so it is not among the serialised fields.
-        Ok(Self {
-            spec: if cache.has_prefix_cache() { spec.with_prefix_cache() } else { spec },
-            ranks,
-        })
+        Ok(Self { spec: spec.with_options_of(cache), ranks })
     }
 
     fn check(Unchecked { identity, resume_step, ranks }: Unchecked) -> Result<Self> {
