@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import torch
 
 from kvrelay import _native
+from kvrelay.engine import Cache, Group, Identity, Layer, Part
+from kvrelay.engine._cache import to_json
 
 BLOCK = 16
 CHUNK = 256
@@ -148,50 +150,12 @@ class Engine:
             self._scheduler.handle_reports([report])
 
     def _describe(self) -> str:
-        layers, blocks, heads = self.cache.shape[:3]
-        layer_stride, block_stride, head_stride, token_stride, _ = (
-            2 * n for n in self.cache.stride()
-        )
-        parts = [
-            {
-                "name": name,
-                "dtype": "bf16",
-                "inset": half * 2 * HEAD_DIM,
-                "shards": (0, heads, heads),
-                "packing": None,
-                "tokens_per_state": 1,
-                "token": [(BLOCK, token_stride)],
-                "shard": [(heads, head_stride)],
-                "channel": [(HEAD_DIM, 2)],
-            }
-            for half, name in enumerate("kv")
-        ]
-        group = {
-            "retention": "Full",
-            "block_size": BLOCK,
-            "kernel_block_size": BLOCK,
-            "dcp": 1,
-            "interleave": 1,
-            "opaque": False,
-        }
-        cache = {
-            "model": "made-up",
-            "weights_version": "",
-            "dtype": "bf16",
-            "digests": {},
-            "num_blocks": blocks,
-            "resume_step": 1,
-            "groups": [group],
-        }
-        placed = {"group": 0, "region": 0, "block_stride": block_stride, "parts": parts}
-        return json.dumps(
-            {
-                "cache": cache,
-                "dcp_rank": 0,
-                "regions": [(self.cache.data_ptr(), layers * layer_stride)],
-                "layers": [
-                    {"name": f"layers.{nth}", "offset": nth * layer_stride, **placed}
-                    for nth in range(layers)
-                ],
-            }
-        )
+        halves = self.cache.unflatten(-1, (2, HEAD_DIM))
+
+        def part(name: str, layer: int) -> Part:
+            axes = (layer, "block", "shard", "token", "kv".index(name), "channel")
+            return Part.of(name, halves, axes, dtype="bf16")
+
+        layers = [Layer(f"layers.{n}", 0, [part("k", n), part("v", n)]) for n in range(len(halves))]
+        groups = [Group(BLOCK, self.cache.shape[1])]
+        return to_json(Cache(Identity("made-up", "bf16"), groups, layers, [self.cache]))

@@ -1,4 +1,4 @@
-//! A cache as `kvrelay/vllm/_geometry.py` describes it, in JSON.
+//! A cache as `kvrelay/engine/_cache.py` describes it, in JSON.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +16,6 @@ pub(crate) struct Cache {
     /// The drafter's name, lookahead and holdback.
     #[serde(default)]
     drafter: Option<(String, u16, u16)>,
-    num_blocks: u32,
     resume_step: u32,
     groups: Vec<Group>,
 }
@@ -25,6 +24,8 @@ pub(crate) struct Cache {
 #[serde(deny_unknown_fields)]
 struct Group {
     retention: Retention,
+    num_blocks: u32,
+    pool: u32,
     /// The tokens that one rank keeps of a block.
     block_size: u32,
     kernel_block_size: u32,
@@ -55,7 +56,7 @@ impl Cache {
     }
 
     pub(crate) fn spec(&self) -> Result<CacheSpec> {
-        let groups = self.groups.iter().map(|group| group.build(self.num_blocks));
+        let groups = self.groups.iter().map(Group::build);
         CacheSpec::new(self.identity(|_| true), Vec::from_iter(groups))?
             .resuming_at_multiples_of(self.resume_step)
             .map(CacheSpec::with_prefix_cache)
@@ -63,8 +64,9 @@ impl Cache {
 }
 
 impl Group {
-    fn build(&self, num_blocks: u32) -> kvrelay::Group {
-        let group = kvrelay::Group::new(self.retention, self.block_size, num_blocks)
+    fn build(&self) -> kvrelay::Group {
+        let group = kvrelay::Group::new(self.retention, self.block_size, self.num_blocks)
+            .in_pool(self.pool)
             .with_kernel_blocks(self.kernel_block_size)
             .with_context_parallel(self.dcp, self.interleave);
         if self.opaque { group.with_opaque_pages() } else { group }
@@ -86,9 +88,6 @@ pub(crate) struct Rank {
 struct Layer {
     name: String,
     group: u32,
-    region: u32,
-    offset: u64,
-    block_stride: u64,
     parts: Vec<Part>,
 }
 
@@ -100,8 +99,9 @@ type Splits = Vec<(u64, u64)>;
 struct Part {
     name: String,
     dtype: Dtype,
-    /// From the layer's offset.
-    inset: u64,
+    region: u32,
+    offset: u64,
+    block_stride: u64,
     /// The shards that this rank holds, and those of the whole model.
     shards: (u32, u32, u32),
     packing: Option<String>,
@@ -119,7 +119,7 @@ impl Rank {
             layout.region(*size);
         }
         for layer in &self.layers {
-            let parts = Vec::from_iter(layer.parts.iter().map(|part| part.build(layer)));
+            let parts = Vec::from_iter(layer.parts.iter().map(Part::build));
             layout.layer(geometry::Layer::new(&layer.name, GroupId::new(layer.group), parts));
         }
         layout.build()
@@ -127,11 +127,10 @@ impl Rank {
 }
 
 impl Part {
-    fn build(&self, layer: &Layer) -> geometry::Part {
-        let (region, offset) = (RegionId::new(layer.region), layer.offset + self.inset);
-        let (first, end, total) = self.shards;
+    fn build(&self) -> geometry::Part {
+        let (region, (first, end, total)) = (RegionId::new(self.region), self.shards);
         let mut part =
-            geometry::Part::new(&self.name, self.dtype, region, offset, layer.block_stride)
+            geometry::Part::new(&self.name, self.dtype, region, self.offset, self.block_stride)
                 .shards(first..end, total)
                 .tokens_per_state(self.tokens_per_state);
         let axes = [

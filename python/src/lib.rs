@@ -1,4 +1,4 @@
-//! `kvrelay._native`: the drivers, in the terms of vLLM's connector hooks.
+//! `kvrelay._native`: the drivers for `kvrelay.engine`, and in the terms of vLLM's connector hooks.
 //!
 //! It is private to the wheel, and `kvrelay/_native.pyi` has its signatures. Every call that does
 //! work releases the GIL.
@@ -7,7 +7,10 @@ mod bridge;
 mod description;
 mod events;
 mod plugins;
+mod prompt;
+mod rank;
 mod recorder;
+mod replica;
 mod scheduler;
 mod slot;
 mod store;
@@ -62,6 +65,8 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<store::Buffer>()?;
     module.add_class::<store::Call>()?;
     module.add_class::<store::Calls>()?;
+    module.add_class::<replica::Replica>()?;
+    module.add_class::<replica::Transfer>()?;
     module.add_class::<scheduler::Scheduler>()?;
     module.add_class::<worker::Worker>()
 }

@@ -2,49 +2,18 @@ use std::collections::BTreeMap;
 use std::mem::take;
 
 use kvrelay::connector::Placeholder;
-use kvrelay::{FinishReason, Prompt, Result, TransferParams};
+use kvrelay::{FinishReason, TransferParams};
 use kvrelay_metrics::BufferedRecorder;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
 use crate::bridge::{Bridge, Progress, Tables};
 use crate::events::Event;
+use crate::prompt::PromptFields;
 use crate::recorder::{self, Sample};
 use crate::slot::Slot;
 use crate::weights::Weights;
-use crate::wire;
-
-/// All that decides a request's KV.
-#[derive(FromPyObject)]
-struct PromptFields {
-    /// 32-bit numbers in the machine's order, which cross far faster than a list.
-    tokens: PyBackedBytes,
-    salt: Option<String>,
-    adapter: Option<String>,
-    adapter_digest: Option<String>,
-    /// The first token, the end and the digest of each.
-    placeholders: Vec<(u32, u32, String)>,
-    /// Other inputs that change the KV from a token on, such as embeddings.
-    media: Vec<(u32, String)>,
-}
-
-impl PromptFields {
-    fn prompt(&self) -> Prompt {
-        let tokens = self.tokens.as_chunks().0.iter().map(|token| u32::from_ne_bytes(*token));
-        let prompt = Prompt::new(Vec::from_iter(tokens));
-        let prompt = self.salt.iter().fold(prompt, Prompt::salt);
-        let prompt = self.adapter.iter().fold(prompt, Prompt::adapter);
-        let prompt = self.adapter_digest.iter().fold(prompt, Prompt::adapter_digest);
-        let prompt = self.placeholders.iter().fold(prompt, |prompt, (start, end, digest)| {
-            prompt.placeholder(Placeholder::new(*start..*end, digest.as_bytes()))
-        });
-        self.media.iter().fold(prompt, |prompt, (at, digest)| prompt.media(*at, digest.as_bytes()))
-    }
-}
-
-fn decode_all<T: serde::de::DeserializeOwned>(messages: &[PyBackedBytes]) -> Result<Vec<T>> {
-    messages.iter().map(|message| wire::decode(message)).collect()
-}
+use crate::wire::{self, decode_all};
 
 /// The driver beside vLLM's scheduler. [`Bridge`] documents the calls.
 #[pyclass(frozen, module = "kvrelay._native")]

@@ -1,4 +1,4 @@
-//! The drivers' messages as bytes, which vLLM carries between its processes.
+//! The drivers' messages as bytes, which the engine carries between its processes.
 
 use kvrelay::{Hello, Result, error};
 use serde::de::DeserializeOwned;
@@ -22,4 +22,8 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     rmp_serde::from_slice(bytes).map_err(|cause| {
         error!(Protocol, "a message is malformed; do all ranks run one kvrelay version? {cause}")
     })
+}
+
+pub(crate) fn decode_all<T: DeserializeOwned>(messages: &[impl AsRef<[u8]>]) -> Result<Vec<T>> {
+    messages.iter().map(|message| decode(message.as_ref())).collect()
 }

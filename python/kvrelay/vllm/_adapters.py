@@ -9,11 +9,8 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
-from kvrelay.vllm._checkpoint import fingerprint_of_file
+from kvrelay._digests import ADAPTER_SETTINGS, adapter_files, digest_of_files
 from kvrelay.vllm._log import logger
-
-_SETTINGS = "adapter_config.json"
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 
 _Stamp = list[tuple[int, int, int]]
 """The inode, size and change time of each file, which show cheaply whether it has changed."""
@@ -70,11 +67,11 @@ class Adapters:
         """Hashes the adapter's files if they are new or have changed. None if never readable."""
         known = self._files.get((lora.lora_int_id, lora.lora_path))
         try:
-            paths = _files_in(_folder_of(lora.lora_path))
+            paths = adapter_files(_folder_of(lora.lora_path))
             stamp = _stamp_of(paths)
             if known and known.stamp == stamp:
                 return known
-            weights = _digest_of(paths)
+            weights = digest_of_files(paths)
         except (OSError, ValueError):
             # The files may have been deleted since vLLM loaded them, or may exist only on a remote
             # worker's machine.
@@ -97,20 +94,9 @@ def _folder_of(lora_path: str) -> Path:
     folder = Path(os.path.expanduser(lora_path))
     if folder.is_absolute() or folder.exists():
         return folder
-    cached = try_to_load_from_cache(lora_path, _SETTINGS)
+    cached = try_to_load_from_cache(lora_path, ADAPTER_SETTINGS)
     return Path(cached).parent if isinstance(cached, str) else folder
-
-
-def _files_in(folder: Path) -> list[Path]:
-    """The adapter's config, which has its scale, and the weights file that vLLM would pick."""
-    weights = next((name for name in _WEIGHTS if (folder / name).is_file()), _WEIGHTS[0])
-    return [folder / _SETTINGS, folder / weights]
 
 
 def _stamp_of(paths: list[Path]) -> _Stamp:
     return [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in map(Path.stat, paths)]
-
-
-def _digest_of(paths: list[Path]) -> str:
-    """Samples large files, because the scheduler blocks on this once for each adapter loaded."""
-    return hashlib.sha256("".join(map(fingerprint_of_file, paths)).encode()).hexdigest()

@@ -1,14 +1,12 @@
 """Describes one worker's cache from vLLM's specs and its tensors' strides."""
 
-import json
 import math
-import mmap
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from kvrelay import Error
+from kvrelay import Error, engine
 from kvrelay.vllm import _legacy
 from kvrelay.vllm._context_parallel import check_layer, dcp_rank, interleave
 from kvrelay.vllm._internals.groups import Group
@@ -20,13 +18,12 @@ from kvrelay.vllm._recurrent import recurrent_parts
 
 def describe(
     vllm_config: Any,
-    identity: dict[str, Any],
+    identity: engine.Identity,
     num_blocks: int,
     groups: list[Group],
     tensors: dict[str, torch.Tensor],
     legacy_packings: bool,
-) -> str:
-    """The JSON that `src/description.rs` reads."""
+) -> engine.Cache:
     legacy = legacy_packings and _legacy.was_supported(vllm_config, groups)
     layers = [_layers_of(group, vllm_config, num_blocks, tensors, legacy) for group in groups]
     kernel_sizes = [
@@ -38,7 +35,6 @@ def describe(
         for index, members in enumerate(layers)
         for layer in members
     ]
-    regions = _regions([view for _, it, _ in placed for view in (it.tensor, it.kernel_view)])
     opaque = [(index, part) for index, _, parts in placed for part in parts if part.packing]
     if opaque and legacy:
         logger.info(
@@ -48,21 +44,16 @@ def describe(
         )
     # In a legacy description, one opaque attention layer marks every group.
     all_opaque = legacy and any(not groups[index].recurrent for index, _ in opaque)
-    cache = identity | {
-        "num_blocks": num_blocks,
-        "resume_step": _resume_step(vllm_config, groups),
-        "groups": [
-            _group(group, size, vllm_config) | {"opaque": all_opaque or group.recurrent}
+    return engine.Cache(
+        identity,
+        [
+            _group(group, num_blocks, size, all_opaque, vllm_config)
             for group, size in zip(groups, kernel_sizes, strict=True)
         ],
-    }
-    return json.dumps(
-        {
-            "cache": cache,
-            "dcp_rank": dcp_rank(vllm_config.parallel_config),
-            "regions": [(region.start, len(region)) for region in regions],
-            "layers": [_layer(layer, index, parts, regions) for index, layer, parts in placed],
-        }
+        [_layer(layer, index, parts) for index, layer, parts in placed],
+        [view for _, it, _ in placed for view in (it.tensor, it.kernel_view)],
+        resume_step=_resume_step(vllm_config, groups),
+        dcp_rank=dcp_rank(vllm_config.parallel_config),
     )
 
 
@@ -106,24 +97,22 @@ def _kernel_block_size(group: Group, layers: list[Layer], vllm_config: Any) -> i
     return group.rank_block_size // splits.pop()
 
 
-def _group(group: Group, kernel_block_size: int, vllm_config: Any) -> dict[str, Any]:
-    retention: str | dict[str, int] = "Full"
-    if group.recurrent:
-        retention = "Recurrent"
-    elif group.rebuilt:
-        # A window of one token needs no earlier KV.
-        retention = {"Window": 1}
-    elif group.window:
-        retention = {"Window": group.window}
-    elif group.chunk:
-        retention = {"ChunkedLocal": group.chunk}
-    return {
-        "retention": retention,
-        "block_size": group.rank_block_size,
-        "kernel_block_size": kernel_block_size,
-        "dcp": 1 if group.rebuilt else group.dcp,
-        "interleave": interleave(vllm_config.parallel_config),
-    }
+def _group(
+    group: Group, num_blocks: int, kernel_block_size: int, opaque: bool, vllm_config: Any
+) -> engine.Group:
+    # A window of one token needs no earlier KV.
+    window = None if group.recurrent else 1 if group.rebuilt else group.window or None
+    return engine.Group(
+        group.rank_block_size,
+        num_blocks,
+        window=window,
+        local_chunk=None if group.recurrent or window else group.chunk or None,
+        recurrent=group.recurrent,
+        kernel_block_size=kernel_block_size,
+        dcp=1 if group.rebuilt else group.dcp,
+        interleave=interleave(vllm_config.parallel_config),
+        opaque=opaque or group.recurrent,
+    )
 
 
 def _resume_step(vllm_config: Any, groups: list[Group]) -> int:
@@ -144,37 +133,10 @@ def _resume_step(vllm_config: Any, groups: list[Group]) -> int:
     return math.lcm(*(group.block_size for group in groups if not group.recurrent))
 
 
-def _regions(tensors: list[torch.Tensor]) -> list[range]:
-    """The address ranges of the tensors. Those that overlap or follow in one allocation are merged.
+def _layer(layer: Layer, group: int, parts: list[Part]) -> engine.Layer:
+    def placed(part: Part) -> engine.Part:
+        fields = asdict(part)
+        address = layer.tensor.data_ptr() + fields.pop("inset")
+        return engine.Part(address=address, block_stride=layer.block_stride, **fields)
 
-    One copy can then move a block's pages of all layers. Other tensors stay separate regions, since
-    the memory between them may not be mapped, and NIXL registers each allocation by itself.
-    """
-    regions: list[range] = []
-    last_storage = None
-    for tensor in sorted(tensors, key=torch.Tensor.data_ptr):
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        elements = 1 + sum((extent - 1) * stride for extent, stride in steps)
-        span = range(tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size())
-        storage = tensor.untyped_storage().data_ptr()
-        # A gap that is shorter than a page of memory cannot hold an unmapped one.
-        longest_gap = mmap.PAGESIZE if storage == last_storage else 0
-        last_storage = storage
-        if regions and span.start < regions[-1].stop + longest_gap:
-            regions[-1] = range(regions[-1].start, max(regions[-1].stop, span.stop))
-        else:
-            regions.append(span)
-    return regions
-
-
-def _layer(layer: Layer, group: int, parts: list[Part], regions: list[range]) -> dict[str, Any]:
-    address = layer.tensor.data_ptr()
-    region = next(index for index, region in enumerate(regions) if address in region)
-    return {
-        "name": layer.name,
-        "group": group,
-        "region": region,
-        "offset": address - regions[region].start,
-        "block_stride": layer.block_stride,
-        "parts": [asdict(part) for part in parts],
-    }
+    return engine.Layer(layer.name, group, [placed(part) for part in parts])

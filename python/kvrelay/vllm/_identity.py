@@ -1,25 +1,22 @@
 """Builds the cache identity from everything in vLLM's config that changes a token's KV."""
 
-import hashlib
-import json
-import re
-from pathlib import Path
 from typing import Any
 
 from kvrelay import Error
-from kvrelay.vllm._checkpoint import fingerprint, local_path
+from kvrelay._checkpoint import fingerprint, local_path
+from kvrelay._digests import (
+    CACHE_DTYPES,
+    PROCESSOR_FILES,
+    digest_of,
+    digest_of_json,
+    tagged,
+    uses_long_rope,
+    without_provenance,
+)
+from kvrelay.engine import Identity
 from kvrelay.vllm._config import Config
 from kvrelay.vllm._drafter import Drafter
 from kvrelay.vllm._log import logger
-
-_CACHE_DTYPES = {
-    "fp8": "fp8",
-    "fp8_e4m3": "fp8",
-    "fp8_e5m2": "fp8_e5m2",
-    "bfloat16": "bf16",
-    "float16": "f16",
-    "float32": "f32",
-}
 
 # The fields that go into each digest, grouped by the section of vLLM's config that has them.
 MODEL_CODE = ("code_revision", "model_class_overrides")
@@ -37,19 +34,12 @@ LORA_SETTINGS = (
     "enable_moe_shared_loras",
 )
 
-_PROCESSOR_FILES = (
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-)
-# These fields record where and by what a config was saved, and say nothing about the model.
-_PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
 # These load formats do not read the model's folder, or read files that are cut for one TP.
 _FORMATS_WITHOUT_CHECKPOINT = ("dummy", "sharded_state", "runai_streamer_sharded", "tensorizer")
 
 
-def identity(vllm_config: Any, config: Config) -> dict[str, Any]:
-    """The model's name, the weights' version, the dtype and any drafter.
+def identity(vllm_config: Any, config: Config, found: dict[str, str]) -> Identity:
+    """The model's name, the weights' version, the dtype and any drafter, with the `found` digests.
 
     Changing how these are built would change the keys of stored data, so add any new setting to
     `digests` instead.
@@ -62,21 +52,20 @@ def identity(vllm_config: Any, config: Config) -> dict[str, Any]:
         "version": config.weights_version,
         "revision": model.revision,
         "quantization": model.quantization,
-        "hf_overrides": model.hf_overrides and _digest(model.hf_overrides),
-        "rope": _uses_long_rope(model) and "long",
-        "kv_cache_dtype": cache_dtype not in _CACHE_DTYPES and cache_dtype,
+        "hf_overrides": model.hf_overrides and digest_of(model.hf_overrides),
+        "rope": uses_long_rope(model.hf_text_config.to_dict(), model.max_model_len) and "long",
+        "kv_cache_dtype": cache_dtype not in CACHE_DTYPES and cache_dtype,
         "load_format": vllm_config.load_config.load_format == "dummy" and "dummy",
     }
-    found: dict[str, Any] = {
-        "model": config.model_name,
-        "weights_version": _tagged(tags),
-        "dtype": _CACHE_DTYPES.get(cache_dtype, "u8"),
-    }
+    drafts = None
     if drafter := Drafter.of(vllm_config):
         # A hit always leaves the lookahead to compute, and none of vLLM's drafters needs more.
         holdback = 0
-        found["drafter"] = (_name_of(drafter, vllm_config, config), drafter.lookahead, holdback)
-    return found
+        drafts = (_name_of(drafter, vllm_config, config), drafter.lookahead, holdback)
+    dtype, version = CACHE_DTYPES.get(cache_dtype, "u8"), tagged(tags)
+    return Identity(
+        config.model_name, dtype, weights_version=version, digests=found, drafter=drafts
+    )
 
 
 def _name_of(drafter: Drafter, vllm_config: Any, config: Config) -> str:
@@ -90,17 +79,13 @@ def _name_of(drafter: Drafter, vllm_config: Any, config: Config) -> str:
         "quantization": drafter.model.quantization,
         "kv_cache_dtype": vars(settings).get("kv_cache_dtype"),
     }
-    return _tagged(tags)
+    return tagged(tags)
 
 
 def _own_checkpoint(drafter: Drafter, vllm_config: Any) -> str | None:
     """The drafter's path or repository, unless its weights are among the model's."""
     name = str(drafter.model.model)
     return None if name == vllm_config.model_config.model else name
-
-
-def _tagged(tags: dict[str, Any]) -> str:
-    return " ".join(f"{tag}={value}" for tag, value in tags.items() if value)
 
 
 def digests(vllm_config: Any, config: Config) -> dict[str, str]:
@@ -133,9 +118,11 @@ def _of_files(vllm_config: Any) -> dict[str, str]:
     if checkpoint and load.load_format not in _FORMATS_WITHOUT_CHECKPOINT:
         found["weights"] = fingerprint(checkpoint, load.load_format)
     if folder := local_path(model.hf_config_path or model.model, model.revision):
-        found["config.json"] = _of_json(folder, "config.json") or _of_json(folder, "params.json")
+        found["config.json"] = digest_of_json(folder, "config.json") or digest_of_json(
+            folder, "params.json"
+        )
     if model.multimodal_config and (folder := local_path(model.model, model.revision)):
-        found |= {name: _of_json(folder, name) for name in _PROCESSOR_FILES}
+        found |= {name: digest_of_json(folder, name) for name in PROCESSOR_FILES}
     if drafter := Drafter.of(vllm_config):
         found |= _of_drafter(drafter, vllm_config)
     return {name: digest for name, digest in found.items() if digest}
@@ -151,20 +138,9 @@ def _of_drafter(drafter: Drafter, vllm_config: Any) -> dict[str, str | None]:
     weights = fingerprint(folder, load.load_format) if folder and is_read else None
     return {
         "drafter's weights": weights,
-        "drafter's name": None if weights else _digest(name),
-        "drafter's config.json": _of_json(folder, "config.json") if folder else None,
+        "drafter's name": None if weights else digest_of(name),
+        "drafter's config.json": digest_of_json(folder, "config.json") if folder else None,
     }
-
-
-def _of_json(folder: Path, name: str) -> str | None:
-    if not (folder / name).is_file():
-        return None
-    settings = json.loads((folder / name).read_bytes(), object_hook=_without_provenance)
-    return _digest(settings)
-
-
-def _without_provenance(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key not in _PROVENANCE}
 
 
 def _of_settings(vllm_config: Any) -> dict[str, str]:
@@ -188,7 +164,7 @@ def _of_settings(vllm_config: Any) -> dict[str, str]:
         found["sliding_window_cache_dtype"] = str(window_dtype)
     # A function's repr does not show what it has changed, so hash the config that it produced.
     if callable(model.hf_overrides):
-        found["--hf-overrides"] = _digest(_without_provenance(model.hf_config.to_dict()))
+        found["--hf-overrides"] = digest_of(without_provenance(model.hf_config.to_dict()))
     if model.multimodal_config:
         found["media settings"] = _of_fields(model.multimodal_config, MEDIA_SETTINGS)
     if vllm_config.lora_config:
@@ -199,22 +175,4 @@ def _of_settings(vllm_config: Any) -> dict[str, str]:
 def _of_fields(section: Any, names: tuple[str, ...]) -> str:
     """A digest of those of the fields `names` that are set. A release of vLLM may lack some."""
     given = {name: value for name, value in vars(section).items() if name in names and value}
-    return _digest(given) if given else ""
-
-
-def _digest(settings: object) -> str:
-    """Hashes `settings` without the addresses in objects' reprs, which vary between processes."""
-    text = re.sub(r" at 0x[0-9a-f]+", "", json.dumps(settings, sort_keys=True, default=repr))
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _uses_long_rope(model: Any) -> bool:
-    """Whether LongRoPE uses its long factors, which changes every K.
-
-    It does so when `--max-model-len` exceeds the model's original length.
-    """
-    settings = model.hf_text_config.to_dict()
-    rope = settings.get("rope_parameters") or {}
-    key = "original_max_position_embeddings"
-    original = rope.get(key) or settings.get(key, 0)
-    return rope.get("rope_type") == "longrope" and bool(model.max_model_len > original)
+    return digest_of(given) if given else ""

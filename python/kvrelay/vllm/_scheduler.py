@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvrelay import _native
+from kvrelay._metrics import Sample
 from kvrelay.vllm._config import (
     HANDOFFS,
     Config,
@@ -24,7 +25,6 @@ from kvrelay.vllm._internals.groups import Group, first_computed
 from kvrelay.vllm._internals.scheduler import Blocks, look_up_after_failed_loads
 from kvrelay.vllm._log import logger
 from kvrelay.vllm._messages import Step
-from kvrelay.vllm._metrics import Sample
 from kvrelay.vllm._refusals import Refusals
 from kvrelay.vllm._requests import (
     Progress,

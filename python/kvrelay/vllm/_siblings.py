@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvrelay import Error
+from kvrelay._metrics import Sample
 from kvrelay.vllm._config import Config, hands_off, kinds_by_name, takes_handoffs
-from kvrelay.vllm._metrics import Sample
 
 # vLLM's connectors that return the same keys in `kv_transfer_params` as a kvrelay prefiller does,
 # and that take any request with `do_remote_prefill` for their own.

@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
-from kvrelay import Error, _native
+from kvrelay import _native
+from kvrelay.engine._cache import to_json
+from kvrelay.engine._memory import Array, gpu_of
 from kvrelay.vllm._config import Config, ranks_per_engine
 from kvrelay.vllm._geometry import describe
 from kvrelay.vllm._identity import digests, identity
@@ -18,18 +20,6 @@ from kvrelay.vllm._messages import Handshake, Reports, Step
 _NO_REQUEST = "kvrelay has a report"
 
 
-def _gpu_of(tensors: dict[str, torch.Tensor]) -> int | None:
-    devices = {tensor.device for tensor in tensors.values()}
-    if devices <= {torch.device("cpu")}:
-        return None
-    device, *others = devices
-    # PyTorch calls AMD's GPUs `cuda` too.
-    if device.type == "cuda" and not others and not torch.version.hip:
-        return int(device.index)
-    where = "ROCm" if torch.version.hip else " and ".join(sorted(map(str, devices)))
-    raise Error(f"kvrelay does not support a KV cache on {where}: only on a CPU or one CUDA GPU")
-
-
 class ConnectorWorker:
     def __init__(
         self,
@@ -41,15 +31,11 @@ class ConnectorWorker:
     ) -> None:
         rank = vllm_config.parallel_config.rank % ranks_per_engine(vllm_config.parallel_config)
         # The scheduler takes the identity from rank 0, so only that rank reads the model's files.
-        model = identity(vllm_config, config)
-        model["digests"] = digests(vllm_config, config) if rank == 0 else {}
-        description = describe(
-            vllm_config, model, num_blocks, groups, tensors, config.legacy_packings
-        )
-        self._gpu = _gpu_of(tensors)
-        self.driver = _native.Worker(
-            config.to_json(), description, rank, self._gpu, list(tensors.values())
-        )
+        model = identity(vllm_config, config, digests(vllm_config, config) if rank == 0 else {})
+        cache = describe(vllm_config, model, num_blocks, groups, tensors, config.legacy_packings)
+        arrays = [Array.of(tensor) for tensor in cache.memory]
+        self._gpu = gpu_of(arrays)
+        self.driver = _native.Worker(config.to_json(), to_json(cache), rank, self._gpu, arrays)
         self._results = KVConnectorTransferResults()
         self._bad_blocks: set[int] = set()
         self._weights = LoadedWeights()

@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import multi_connector
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 
 import kvrelay
-from kvrelay.vllm import _metrics
+from kvrelay import _metrics
 from kvrelay.vllm._harness import layers as model
 from kvrelay.vllm._harness.deployment import Deployment
 from kvrelay.vllm._harness.engine import text

@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from kvrelay.vllm import _checkpoint
-from kvrelay.vllm._checkpoint import fingerprint, local_path
+from kvrelay import _checkpoint
+from kvrelay._checkpoint import fingerprint, local_path
 from kvrelay.vllm._loaded_weights import _checksum
 
 

@@ -17,8 +17,9 @@ def test_steps_that_need_a_gpu_hide_none_of_the_others(tmp_path):
     bundle, report = shutil.copytree(SOURCES, tmp_path / "bundle"), tmp_path / "report.json"
     (bundle / "kvrelay").symlink_to(os.environ["KVRELAY_COMMAND"])
     with zipfile.ZipFile(bundle / "kvrelay-0-py3-none-any.whl", "w") as wheel:
-        for file in Path(kvrelay.__file__).parent.glob("*.*"):
-            wheel.write(file, f"kvrelay/{file.name}")
+        package = Path(kvrelay.__file__).parent
+        for file in (*package.glob("*.*"), *package.glob("engine/*.py")):
+            wheel.write(file, file.relative_to(package.parent))
 
     command = [sys.executable, bundle / "run.py", report]
     ended = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": "-1"})

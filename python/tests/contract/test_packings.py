@@ -34,13 +34,13 @@ def in_vllm(monkeypatch):
 @pytest.fixture
 def descriptions(monkeypatch):
     """What each rank that starts has said of its cache."""
-    found, describe = [], _worker.describe
+    found, describe = [], _worker.to_json
 
     def record(*args):
         found.append(json.loads(description := describe(*args)))
         return description
 
-    monkeypatch.setattr(_worker, "describe", record)
+    monkeypatch.setattr(_worker, "to_json", record)
     return found
 
 

@@ -102,11 +102,16 @@ def defined_in(tree):
 def unprobed(trees):
     """The imports from vLLM that the tables lack, and the attributes that may be vLLM's."""
     paths = set(probed())
-    native = ast.parse((PLUGIN.parent / "_native.pyi").read_text())
+    shared = (
+        *PLUGIN.parent.glob("_*.py"),
+        PLUGIN.parent / "_native.pyi",
+        *PLUGIN.parent.glob("engine/*.py"),
+    )
+    ours = [ast.parse(path.read_text()) for path in shared]
     kinds = (type, str, bytes, list, set, Counter, OrderedDict, array, range, Path, torch.Tensor)
     known = {
         *(path.rpartition(".")[2] for path in paths),
-        *(name for tree in (*SOURCES.values(), native) for name in defined_in(tree)),
+        *(name for tree in (*SOURCES.values(), *ours) for name in defined_in(tree)),
         *(name for kind in kinds for name in dir(kind)),
         *" ".join(NOT_PROBED.values()).split(),
     }

@@ -4,11 +4,11 @@ import mmap
 
 import torch
 
-from kvrelay.vllm._geometry import _regions
+from kvrelay.engine._memory import Array, regions_of
 
 
 def sizes(*tensors):
-    return [len(region) for region in _regions(list(tensors))]
+    return [len(region) for region in regions_of([Array.of(it) for it in tensors])]
 
 
 def test_layers_that_follow_each_other_in_one_allocation_are_one_region():

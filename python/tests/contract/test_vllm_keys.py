@@ -135,7 +135,7 @@ def test_a_posted_decoder_that_never_forgets_a_peer_works(start):
         (connector(SIMPLE, kv_offload_backend="disk"), "disk_path: it is null"),
         (producer(NIXL, mamba_checkpoint_backoff=True), "backoff: .*Remove the key"),
         (producer("NixlConector"), "kv_connector: .*The nearest is NixlConnector"),
-        (producer("nixl"), "kv_connector: .*Write one of MultiConnector, NixlConnector"),
+        (producer("nixl"), "kv_connector: .*Write one of .*MultiConnector, Nixl"),
         (connector("LMCacheConnectorV1"), 'StoreConnector.*leave out "kvrelay.vllm"'),
     ],
 )

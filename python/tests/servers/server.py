@@ -88,6 +88,7 @@ class Service:
     """A command of this environment that answers HTTP on `port`, with all that it starts."""
 
     health_path = "/health"
+    programs = Path(sys.executable).parent
 
     def __init__(self, log, port, program, *arguments, environment=(), host=LOOPBACK):
         inherited = {key: value for key, value in os.environ.items() if key not in _UNSET}
@@ -96,7 +97,7 @@ class Service:
         self.log, self.port, self.address = log, port, host.address
         with log.open("w") as output:
             self._process = subprocess.Popen(
-                [*host.launcher, Path(sys.executable).with_name(program), *map(str, arguments)],
+                [*host.launcher, self.programs / program, *map(str, arguments)],
                 env=inherited | _ENVIRONMENT | dict(environment),
                 stdout=output,
                 stderr=subprocess.STDOUT,

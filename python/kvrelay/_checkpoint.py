@@ -46,7 +46,7 @@ class _Tensor(msgspec.Struct, gc=False):
 
 
 def local_path(model: str, revision: str | None, cache_dir: str | None = None) -> Path | None:
-    """The folder or file of `model`, which is a path or a repository that vLLM has downloaded."""
+    """The folder or file of `model`, which is a path or a repository that has been downloaded."""
     if os.path.exists(model):
         return Path(model)
     try:

@@ -1,0 +1,9 @@
+"""kvrelay's tiers for SGLang, as its dynamic external linker. `docs/sglang.md` has the flags."""
+
+from kvrelay.sglang import _probes
+
+_probes.check()
+
+from kvrelay.sglang._linker import Linker  # noqa: E402
+
+__all__ = ["Linker"]

@@ -1,0 +1,277 @@
+"""SGLang's external linker, on a `Replica`."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import takewhile
+from typing import Any, ClassVar
+
+import torch
+from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
+from sglang.srt.runtime_context import get_parallel, get_serving, process_model_config
+
+from kvrelay import Error, _metrics
+from kvrelay.engine import Hit, Replica
+from kvrelay.sglang import _config, _hooks
+from kvrelay.sglang._geometry import Pools, Rank
+from kvrelay.sglang._identity import identity
+from kvrelay.sglang._prompts import Prompts
+
+_POOL_NAMES = {
+    ComponentType.FULL: PoolName.KV,
+    ComponentType.SWA: PoolName.SWA,
+    ComponentType.MAMBA: PoolName.MAMBA,
+}
+# SGLang keeps a node locked until all earlier saves have ended too, so a slow store could lock the
+# whole pool. Beyond this share no more saves start, and a later request offers those nodes again.
+_MOST_LOCKED = 0.5
+
+
+class Linker(UnifiedCacheLinker):
+    """Loads are prefetches: they end before a request is admitted, and a failed one recomputes."""
+
+    load_mode = "prefetch"
+    supported_load_modes = ("prefetch",)
+    prefetch_async_lookup = True
+    layer_done_counter = None
+
+    _open: ClassVar[weakref.WeakSet["Linker"]] = weakref.WeakSet()
+    _weights_have_changed: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        server_args: Any,
+        params: Any,
+        *,
+        components: set[Any],
+        extra_config: Any,
+        forward_stream: Any = None,
+    ) -> None:
+        config, pools, model = _config.read(extra_config), Pools(params), process_model_config()
+        if {_POOL_NAMES.get(it) for it in components} != pools.by_name.keys():
+            names = ", ".join(sorted(it.name for it in components))
+            raise Error(f"kvrelay does not support this cache, whose radix tree has: {names}")
+        if get_parallel().attn_dcp_size > 1:
+            raise Error("kvrelay does not support context parallelism in SGLang")
+        self.pools, self.forward_stream = pools.by_name, forward_stream
+        self._page, self._window = params.page_size, params.swa_retain_window
+        self._group = params.attn_tp_cache_group or params.tp_cache_group
+        rank = _rank(self._group, model)
+        # Only rank 0's identity counts, so only that rank reads the model's files.
+        cache = pools.describe(identity(model, pools.dtype, config, rank.index == 0), rank)
+        gather: Any = self._all_gather if rank.count > 1 else lambda message: [message]
+        self._replica = Replica(config.stack, cache, rank=rank.index, all_gather=gather)
+        self._device = cache.memory[0].device
+        self._prompts = Prompts()
+        self._exports_metrics = params.enable_metrics and rank.index == 0
+
+        # What the hooks have seen of the call in which SGLang now is.
+        self._request: Any = None
+        self._inserted_tokens: Sequence[int] = ()
+        self._node: tuple[Any, Any] = (None, None)
+
+        self._unclaimed_hits: list[Hit] = []
+        self._transfers: set[Future[Any]] = set()
+        # Each with the slots of its node, in every pool.
+        self._saves: deque[tuple[Future[None], dict[Any, int]]] = deque()
+        self._open.add(self)
+        self.reset()
+        self._export_metrics()
+
+    # The hooks.
+
+    @contextmanager
+    def around_prefetch(self, _: Any, request: Any) -> Iterator[None]:
+        self._prompts.add(request)
+        with self.around_insert(None, request, ()):
+            yield
+
+    @contextmanager
+    def around_insert(self, _: Any, request: Any, tokens: Sequence[int]) -> Iterator[None]:
+        self._request, self._inserted_tokens = request, tokens
+        try:
+            yield
+        finally:
+            self._request, self._inserted_tokens = None, ()
+
+    @contextmanager
+    def around_offload(self, tree: Any, node: Any, _: Any) -> Iterator[None]:
+        self._node = (tree, node)
+        yield
+
+    @contextmanager
+    def around_events(self, _: Any) -> Iterator[None]:
+        """SGLang acts on each hit that the poll brings, so one that it leaves is unwanted."""
+        self._replica.poll(*self._streams())
+        yield
+        self._release_unclaimed_hits()
+        self._export_metrics()
+
+    @classmethod
+    def weights_change(cls) -> None:
+        cls._weights_have_changed = True
+        for linker in cls._open:
+            linker._replica.reset()
+
+    # SGLang's interface.
+
+    def submit_lookup(self, rid: str, transfers: list[Any]) -> Future[tuple[int, Hit]] | None:
+        request = self._request
+        if (prompt := self._prompts.of(request, request.full_untruncated_fill_ids)) is None:
+            return None
+        start, answer = request.prefix_len, Future[tuple[int, Hit]]()
+
+        def on_hit(found: Future[Hit]) -> None:
+            hit = found.result()
+            self._unclaimed_hits.append(hit)
+            if answer.set_running_or_notify_cancel():
+                answer.set_result(((hit.tokens - start) // self._page, hit))
+
+        end = start + len(transfers[0].keys) * self._page
+        found = self._replica.lookup(prompt, local_tokens=start, at_most=end, name=rid)
+        self._track(found).add_done_callback(on_hit)
+        return answer
+
+    def select_prefetch_path(
+        self, result: Any, num_pages: int, *_: Any
+    ) -> tuple[int, Callable[[list[Any]], Future[bool]] | None]:
+        """The ranks already agree, so this needs no reduction."""
+        if not result:
+            return 0, None
+        pages, hit = result
+        return pages, partial(self._load, hit)
+
+    def offload(self, transfers: list[Any], session_id: str | None = None) -> bool:
+        request, (tree, node) = self._request, self._node
+        prompt = self._prompts.of(request, request and request.origin_input_ids)
+        if prompt is None or self._locks_too_much():
+            return False
+        # A chunk may start in an earlier node, and SGLang's lock covers those too.
+        slots = {it.name: it.device_indices for it in transfers}
+        locked = {name: len(indices) for name, indices in slots.items()}
+        slots[PoolName.KV] = tree.path_device_indices(node)
+        if PoolName.SWA in slots:
+            slots[PoolName.SWA] = self._window_slots(tree.tree_core, node)
+        tokens = len(slots[PoolName.KV])
+        generated = list(self._inserted_tokens[len(prompt.tokens) : tokens])
+        blocks = self._blocks(slots)
+        saved = self._replica.save(prompt, tokens, blocks, generated=generated, name=request.rid)
+        self._saves.append((self._track(saved), locked))
+        return True
+
+    def num_completed_offloads(self) -> int:
+        return sum(1 for _ in takewhile(lambda save: save[0].done(), self._saves))
+
+    def pop_completed_offload(self) -> bool:
+        self._saves.popleft()
+        return True
+
+    def reset(self) -> None:
+        """SGLang is flushing its own cache. The tiers keep theirs, unless the weights are new."""
+        for future in list(self._transfers):
+            with suppress(Error):
+                self._replica.wait(future, *self._streams())
+        self._release_unclaimed_hits()
+        self._saves.clear()
+        if self._weights_have_changed:
+            self._replica.reset()
+
+    def close(self) -> None:
+        if self in self._open:
+            self.reset()
+            self._open.remove(self)
+            self._replica.close()
+
+    def start_layer_wise_loading(self) -> int:
+        return -1
+
+    def lookup(self, *_: Any, **__: Any) -> Any:
+        raise Error("kvrelay needs the load_mode `prefetch`, with prefetch_async_lookup left on")
+
+    load = finish_layer_wise_loading = cancel_queued_load = lookup
+
+    def _load(self, hit: Hit, transfers: list[Any]) -> Future[bool]:
+        blocks = self._blocks({it.name: it.device_indices for it in transfers})
+        loaded = Future[bool]()
+        # SGLang frees the slots once this has ended, so its `cancel` must fail.
+        loaded.set_running_or_notify_cancel()
+        load = self._track(self._replica.load(hit, blocks))
+        load.add_done_callback(lambda _: loaded.set_result(load.exception() is None))
+        self._unclaimed_hits.remove(hit)
+        return loaded
+
+    def _blocks(self, slots: dict[Any, torch.Tensor]) -> list[list[int]]:
+        def of(name: Any) -> list[int]:
+            page = 1 if name == PoolName.MAMBA else self._page
+            return (slots[name][::page] // page).tolist() if name in slots else []
+
+        return [of(name) for name in self.pools]
+
+    def _window_slots(self, tree_core: Any, node: Any) -> torch.Tensor:
+        """Those of the node, and of as many ancestors as a lock on the node protects."""
+        values: list[torch.Tensor] = []
+        for each in reversed(tree_core.collect_path_info([node])[0]):
+            value = tree_core.get_component_device_value(each.node_id, ComponentType.SWA)
+            if value is None or sum(map(len, values)) >= self._window:
+                break
+            values.insert(0, value)
+        return torch.cat(values)
+
+    def _locks_too_much(self) -> bool:
+        return any(
+            sum(locked.get(name, 0) for _, locked in self._saves) > _MOST_LOCKED * pool.size
+            for name, pool in self.pools.items()
+        )
+
+    def _track(self, future: Future[Any]) -> Future[Any]:
+        self._transfers.add(future)
+        future.add_done_callback(self._transfers.discard)
+        return future
+
+    def _release_unclaimed_hits(self) -> None:
+        while self._unclaimed_hits:
+            self._replica.release(self._unclaimed_hits.pop())
+
+    def _streams(self) -> list[Any]:
+        if self._device.type != "cuda":
+            return []
+        return [torch.cuda.current_stream(self._device), *filter(None, [self.forward_stream])]
+
+    def _all_gather(self, message: bytes) -> list[bytes]:
+        messages = [b""] * torch.distributed.get_world_size(self._group)
+        torch.distributed.all_gather_object(messages, message, self._group)
+        return messages
+
+    def _export_metrics(self) -> None:
+        samples = self._replica._take_samples()
+        if samples and self._exports_metrics:
+            # It must be imported after SGLang has chosen its folder for several processes.
+            import prometheus_client as client
+
+            classes = {
+                "counter": client.Counter,
+                "gauge": client.Gauge,
+                "histogram": client.Histogram,
+            }
+            # SGLang's data-parallel engines share one endpoint.
+            labels = {"model_name": get_serving().served_model_name, "engine": _engine_index()}
+            _metrics.export(samples, classes, labels)
+
+
+def _engine_index() -> int:
+    return int(get_parallel().dp_rank or 0)
+
+
+def _rank(group: Any, model: Any) -> Rank:
+    heads = {PoolName.KV: model.get_num_kv_heads(1), PoolName.SWA: model.get_swa_num_kv_heads(1)}
+    if group is None:
+        return Rank(0, 1, heads)
+    return Rank(torch.distributed.get_rank(group), torch.distributed.get_world_size(group), heads)
+
+
+_hooks.install(Linker)
