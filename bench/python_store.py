@@ -1,16 +1,15 @@
 """The row `python_store_load`: a load from the example Python store, against that store's `get`."""
 
 import json
-import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import packages
 import torch
 
-EXAMPLE = Path(__file__).parents[1] / "examples/python-store"
 ROUNDS = 9
 # The whole chunks of 8,000 tokens, in Llama-3.1-8B's geometry.
 SHAPE = {"layers": 32, "heads": 8, "chunks": 31}
@@ -24,15 +23,15 @@ def bare_reads(store, names: list[str], threads: int) -> float:
 
 
 def measure(folder: Path) -> dict[str, list[float]]:
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", folder / "site", EXAMPLE]
-    subprocess.run(pip, check=True, stdout=sys.stderr)
-    sys.path.append(str(folder / "site"))
+    packages.install(folder / "site", "example", {"folder": "kvrelay_example_store:FolderStore"})
+    sys.path += [str(folder / "site"), str(packages.EXAMPLE)]
     # kvrelay reads the entry points when it is imported.
     from gpu_bundle.torch_engine import Engine
     from kvrelay_example_store import FolderStore
 
     url = f"folder://{folder}/kv"
     config = {"kv_connector": "StoreConnector", "kv_connector_extra_config": {"url": url}}
+    config["kv_load_failure_policy"] = "recompute"
     engine = Engine(config, torch.device("cpu"), **SHAPE)
     engine.compute(1, lambda: None)
     store, names = FolderStore(url), [file.name for file in (folder / "kv").iterdir()]

@@ -96,5 +96,7 @@ class Backend:
             return call()
         # A backend's `sys.exit` must not end the thread either.
         except BaseException as cause:
-            text = str(cause).replace(self._url, "its URL")
+            # The URL may hold a password.
+            _, _, address = self._url.partition("://")
+            text = str(cause).replace(self._url, "its URL") if address else str(cause)
             raise Error(f"{self.name}: `{method}` raised {type(cause).__name__}: {text}") from cause

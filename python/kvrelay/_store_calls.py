@@ -90,6 +90,9 @@ def _read(backend: Backend, reads: list[Read], areas: ExitStack) -> list[Answer]
     elif backend.has("get_ranges"):
         parts = backend.answers("get_ranges", merged, "bytes", _as_bytes)
         found = [None if it is None else (it, 0, len(it)) for it in parts]
+    elif not any(lengths):
+        # One at a time, or a lookup would hold a whole prompt's objects at once.
+        found = [(b"", 0, 0) if _get(backend, [read])[0] else None for read in merged]
     else:
         found = _get(backend, merged)
     return [_part_of(found[index], start, end) for index, start, end in places]
