@@ -99,6 +99,7 @@ broken! {
     a_store_with_an_endless_listing: store(ListsTheFirstPageForEver) => k14_a_store_lists_its_objects, 14, "never ends";
     room_lost_to_failed_saves: tier(KeepsTheRoomOfAFailedSave) => k15_failed_saves_give_their_room_back, 15, "resumed after 0";
     no_eviction: tier(IgnoresItsBudget).patience(SHORT_PATIENCE) => k15_twice_the_budget, 15, "its budget is";
+    evicted_entries_that_keep_their_memory: tier(NeverDropsACopyBuffer) => k15_twice_the_budget, 15, "bytes of copy buffers";
     an_account_that_never_falls: tier(KeepsItsAccountAfterAReset).patience(SHORT_PATIENCE) => k15_lmcache_4546, 15, "resumed after 0";
     bytes_counted_twice: tier(CountsItsBytesAgain) => k16_vllm_28585, 16, "bytes_loaded";
     a_hidden_miss: tier(PosesAsTheRemotePrefill) => k16_a_missed_prefill_is_counted, 16, "remote_prefills_missed is 0";

@@ -32,6 +32,7 @@ pub(crate) enum Flaw {
     OffersBeforeTheSaveHasEnded,
     OffersEarlyAndFailsTheLoad,
     KeepsTheRoomOfAFailedSave,
+    NeverDropsACopyBuffer,
     FencesSavesOnlyByTheirKeys,
     DropsItsBuffersWhenAttached,
     SleepsInLoad,
@@ -388,6 +389,9 @@ impl Buffers {
         let result = job.read(packing, tokens, &mut buffer);
         if let Some(byte) = buffer.last_mut().filter(|_| self.flaw == Some(Flaw::FlipsABit)) {
             *byte ^= 1;
+        }
+        if self.flaw == Some(Flaw::NeverDropsACopyBuffer) {
+            self.neglected.push(Box::new(job.pools().copy_buffer(buffer.len() as u64)?));
         }
         self.slots.insert(slot, buffer);
         if self.flaw == Some(Flaw::IgnoresAFailedCopy) { Ok(()) } else { result }

@@ -124,6 +124,8 @@ pub(super) fn k15_twice_the_budget() -> Case {
     Case::new(
         "Twice the budget is saved. What is still offered fits it, and new prompts hit.",
         |s| {
+            s.then(Start(Decode));
+            s.then(TrackBuffers(Decode));
             s.flood();
             s.then(CheckBudget(Decode));
             s.serves_again();

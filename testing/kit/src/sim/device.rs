@@ -4,7 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
@@ -26,6 +26,8 @@ struct State {
     /// How many copies succeed before one fails.
     failing_after: Option<u32>,
     copies: u64,
+    /// The host buffers that connectors have taken, if those are tracked.
+    buffers: Option<Vec<Weak<HostBuffer>>>,
 }
 
 #[derive(Clone, Debug)]
@@ -56,6 +58,16 @@ impl SimulatedDevice {
     /// How many copies the connectors have asked for.
     pub(super) fn copies(&self) -> u64 {
         self.state.lock().copies
+    }
+
+    pub(super) fn track_buffers(&self) {
+        self.state.lock().buffers.get_or_insert_default();
+    }
+
+    /// The bytes of the tracked buffers that connectors still have.
+    pub(super) fn buffer_bytes(&self) -> u64 {
+        let state = self.state.lock();
+        state.buffers.iter().flatten().filter_map(Weak::upgrade).map(|buffer| buffer.size()).sum()
     }
 
     fn count_or_fail(&self, copy: impl FnOnce() -> Result<()>) -> Result<()> {
@@ -121,7 +133,12 @@ unsafe impl Device for SimulatedDevice {
     }
 
     fn pinned_buffer(&self, bytes: u64) -> Option<HostBuffer> {
-        self.real.pinned_buffer(bytes)
+        let pinned = self.real.pinned_buffer(bytes);
+        let Some(tracked) = &mut self.state.lock().buffers else { return pinned };
+        let buffer = Arc::new(pinned.or_else(|| HostBuffer::new(bytes).ok())?);
+        tracked.push(Arc::downgrade(&buffer));
+        // SAFETY: the result owns the buffer, of which the list only reads the size.
+        Some(unsafe { HostBuffer::from_raw(buffer.as_ptr() as usize, buffer.size(), buffer) })
     }
 
     fn check_region(&self, address: usize, bytes: u64) -> Result<()> {

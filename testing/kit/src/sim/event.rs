@@ -170,6 +170,8 @@ pub(crate) enum Event {
     /// Looks up every text that the engine has seen, and checks that the offers fit the connector's
     /// budget.
     CheckBudget(Side),
+    /// From now on, `CheckBudget` also adds up the host buffers that a private tier takes and keeps.
+    TrackBuffers(Side),
     /// Heals the faults that block requests, and waits until no request, job or pin is left. Only
     /// then are the other faults healed.
     Settle,
@@ -286,6 +288,9 @@ impl fmt::Display for Event {
             }
             Self::Kill(side) => write!(f, "kill {}", engine_name(side)),
             Self::ShutDown(side) => write!(f, "drain and stop {}", engine_name(side)),
+            Self::TrackBuffers(side) => {
+                write!(f, "track the host buffers of {}", engine_name(side))
+            }
             Self::CheckBudget(side) => write!(f, "weigh what {} still has", engine_name(side)),
             Self::Settle => {
                 write!(f, "wait until no request, job or pin is left, and heal every fault")

@@ -241,6 +241,7 @@ impl Simulator {
             Event::MovePools(side) => self.move_pools(side)?,
             Event::Kill(side) => self.kill(side),
             Event::ShutDown(side) => self.shut_down(side)?,
+            Event::TrackBuffers(side) => self.track_buffers(side),
             Event::CheckBudget(side) => self.check_budget(side)?,
             Event::Settle => self.settle()?,
         }

@@ -198,6 +198,10 @@ impl Node {
         self.workers.iter().map(|worker| worker.device.copies()).max().unwrap_or(0)
     }
 
+    pub(super) fn devices(&self) -> impl Iterator<Item = &SimulatedDevice> {
+        self.workers.iter().map(|worker| &worker.device)
+    }
+
     /// Why a connector cannot serve, if one cannot. A panic is preferred to other errors.
     pub(super) fn health_error(&self) -> Option<Error> {
         let connectors = self.engine.scheduler.health().connectors;

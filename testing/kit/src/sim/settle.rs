@@ -5,6 +5,7 @@ use std::time::Duration;
 use kvrelay::ErrorKind;
 use kvrelay_testing_engine::{QueuePoint, RequestOptions, RequestState, Side};
 
+use super::device::SimulatedDevice;
 use super::event::{Fault, Milestone, RankFault, RequestNumber, RequestSpec, Route, engine_name};
 use super::node::Node;
 use super::text::{Text, Variant};
@@ -260,6 +261,24 @@ impl Simulator {
             OverBudget,
             "it still offers {bytes} bytes, and its budget is {budget}"
         );
+        // The margin is for a tier that rounds its buffers up, or keeps some for reuse.
+        let kept: u64 = self.devices(side).map(SimulatedDevice::buffer_bytes).sum();
+        require!(
+            kept <= budget.saturating_add(budget / 2),
+            OverBudget,
+            "it keeps {kept} bytes of copy buffers, and its budget is {budget}"
+        );
         Ok(())
+    }
+
+    /// A store or a handoff has buffers for bytes in transit, which no budget covers.
+    pub(super) fn track_buffers(&self, side: Side) {
+        if self.capabilities.shared_chunk().is_none() && self.capabilities.lease().is_none() {
+            self.devices(side).for_each(SimulatedDevice::track_buffers);
+        }
+    }
+
+    fn devices(&self, side: Side) -> impl Iterator<Item = &SimulatedDevice> {
+        self.nodes[side as usize].iter().flat_map(Node::devices)
     }
 }
