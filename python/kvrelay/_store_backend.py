@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from kvrelay._native import Error
 
 _T = TypeVar("_T")
-# The longest that a store which hangs delays the engine's start.
+# The longest that an `__init__` which hangs delays the engine's start.
 _START_TIMEOUT_S = 5
 # From `__init__`, these mean that a person must fix the URL or the installation.
 _REFUSALS = (ValueError, TypeError, ImportError)

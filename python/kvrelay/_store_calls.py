@@ -25,6 +25,9 @@ _AREA_BYTES = 32 << 20
 _LAST_OFFSET = 1 << 50
 # The memory of `get_into`. None is ever freed, so a backend may register each area with a NIC.
 _idle_areas: list[tuple[Buffer, memoryview]] = []
+# After a failed `get_into`, a transfer may still write to its area. So no later call gets that one.
+_abandoned_areas: list[tuple[Buffer, memoryview]] = []
+_MOST_ABANDONED = 8
 
 
 def serve(backend: Backend, calls: Calls) -> None:
@@ -73,8 +76,10 @@ def _area() -> Iterator[tuple[Buffer, memoryview]]:
         area = (buffer := Buffer(_AREA_BYTES), _view_of(buffer))
     try:
         yield area
-    finally:
-        _idle_areas.append(area)
+    except Error:
+        _abandoned_areas.append(area)
+        raise
+    _idle_areas.append(area)
 
 
 def _read(backend: Backend, reads: list[Read], areas: ExitStack) -> list[Answer]:
@@ -82,10 +87,13 @@ def _read(backend: Backend, reads: list[Read], areas: ExitStack) -> list[Answer]
         return []
     merged, places = _merge_neighbours(reads)
     lengths = [end - start for _, start, end in merged]
+    has_areas = len(_abandoned_areas) < _MOST_ABANDONED
     if not any(lengths) and backend.has("exists"):
-        exist = backend.answers("exists", [name for name, _, _ in merged], "a bool", operator.index)
+        exist = backend.answers(
+            "exists", [name for name, _, _ in merged], "a Python bool", operator.index
+        )
         found: list[Answer] = [(b"", 0, 0) if it else None for it in exist]
-    elif backend.has("get_into") and sum(lengths) <= _AREA_BYTES:
+    elif backend.has("get_into") and sum(lengths) <= _AREA_BYTES and has_areas:
         found = _get_into(backend, merged, *areas.enter_context(_area()))
     elif backend.has("get_ranges"):
         parts = backend.answers("get_ranges", merged, "bytes", _as_bytes)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import EntryPoint, entry_points
+from inspect import iscoroutinefunction
 
 from kvrelay import _native
 from kvrelay._native import Error
@@ -12,6 +13,7 @@ from kvrelay._store_backend import Backend
 from kvrelay._store_calls import serve
 
 _REQUIRED = ("get", "put", "delete")
+_METHODS = (*_REQUIRED, "exists", "get_ranges", "get_into", "list")
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,13 @@ def _open(points: list[EntryPoint], url: str, calls: _native.Calls) -> _Declared
         raise Error(f"{name} and {_describe(rivals[0])} both claim `{point.name}`. Uninstall one")
     try:
         store_class = point.load()
-    except Exception as cause:
+    except (Exception, SystemExit) as cause:
         raise Error(f"{name} cannot be imported: {type(cause).__name__}: {cause}") from cause
     backend = Backend(name, store_class, url)
     if lacking := [method for method in _REQUIRED if not backend.has(method)]:
         raise Error(f"{name} lacks the method `{lacking[0]}`")
+    if waiting := [it for it in _METHODS if iscoroutinefunction(getattr(store_class, it, None))]:
+        raise Error(f"{name}: `{waiting[0]}` is async, and kvrelay calls it from a plain thread")
     backend.start()
     serve(backend, calls)
     return _Declared(

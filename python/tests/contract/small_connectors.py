@@ -1,6 +1,7 @@
 """A tier and a handoff for vLLM, each of which is sound unless its config names a `flaw`."""
 
 import os
+import traceback
 from dataclasses import dataclass, field
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, SupportsHMA
@@ -28,6 +29,10 @@ class Small(WithoutHma):
         self.flaw = self._kv_transfer_config.get_from_extra_config("flaw", None)
         self.block_size = vllm_config.cache_config.block_size
         self.work, self.hits, self.loading, self.sending = Work(), {}, [], {}
+        if self.flaw == "runs_only_alone" and any(
+            it.filename.endswith("multi_connector.py") for it in traceback.extract_stack()
+        ):
+            raise RuntimeError("it is a child")
         if self.flaw == "needs_a_gpu":
             raise RuntimeError("Found no NVIDIA driver on your system")
         if len(kv_cache_config.kv_cache_groups) > 1:

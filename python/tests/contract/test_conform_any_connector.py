@@ -42,6 +42,7 @@ def test_a_sound_connector_passes(name, other):
         ),
         ("SmallHandoff", "trusts_params", "k17", 17, "the engine dies of KeyError"),
         ("SmallTier", "crashes_on_an_abort", "k02_an_abort", 2, "has ended with status 3"),
+        ("SmallTier", "runs_only_alone", "k07_a_prompt", 11, "start-up refuses this"),
         ("SmallTier", "never_ends_a_save", "k07_a_prompt", 2, "blocks in use"),
         ("SmallTier", "never_ends_a_load", "k07_a_prompt", 12, "WAITING_FOR_REMOTE_KVS"),
         ("SmallTier", "frees_before_its_save", "k03_blocks", 3, "has wrong KV"),

@@ -100,6 +100,8 @@ def test_the_optional_methods_keep_the_contract_and_serve_another_shape(site, na
     ("body", "preamble", "cause"),
     [
         ("pass", "import no_such_module", "cannot be imported: ModuleNotFoundError"),
+        ("pass", "raise SystemExit(3)", "cannot be imported: SystemExit: 3"),
+        ("async def put(self, objects): pass", "", "`put` is async"),
         ("delete = None", "", "lacks the method `delete`"),
         ("def __init__(self): pass", "", "`__init__` raised TypeError"),
         (
@@ -139,6 +141,17 @@ def test_calls_that_hang_stall_neither_requests_nor_the_exit(site):
     plug(site, "def get(self, names): threading.Event().wait()", "import threading")
     report = report_of(run(site, count=40, io_timeout_s=0.01, retry_after_s=0.001))
     assert report["requests"]["completed"] == 40
+
+
+def test_the_area_of_a_failed_call_is_never_given_out_again(site):
+    body = """def get_into(self, reads):
+        if any(reads[0][2].obj is it for it in FAILED):
+            os._exit(9)
+        FAILED.append(reads[0][2].obj)
+        raise TimeoutError"""
+    plug(site, body, "import os; FAILED = []")
+    # After eight failures `get` takes over.
+    assert loaded(run(site, count=30, retry_after_s=0.001)) > 0
 
 
 def test_a_store_that_was_down_at_start_up_is_opened_again(site):

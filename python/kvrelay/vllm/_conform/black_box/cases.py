@@ -10,7 +10,7 @@ from kvrelay.vllm._conform.black_box.trial import BLOCK, PROMPT_TOKENS, Path, Tr
 from kvrelay.vllm._conform.trial import NothingToCheck
 from kvrelay.vllm._harness import layers
 from kvrelay.vllm._harness.checks import require
-from kvrelay.vllm._harness.engine import SAMPLED_TOKEN, text
+from kvrelay.vllm._harness.engine import SAMPLED_TOKEN, Answer, text
 
 Body = Callable[[Trial], None]
 
@@ -97,8 +97,12 @@ def k03_preemptions(trial: Trial) -> None:
     if not any(answer.request.num_preemptions for answer in answers):
         raise NothingToCheck("vLLM preempted no request")
     trial.lose_own_cache(trial.source)
-    for prompt in prompts:
-        trial.serve(trial.source, prompt)
+    _skip_unless_loaded([trial.serve(trial.source, prompt) for prompt in prompts])
+
+
+def _skip_unless_loaded(answers: list[Answer]) -> None:
+    if not any(map(loaded, answers)):
+        raise NothingToCheck("nothing was loaded")
 
 
 @_case(_HANDOFF, "A prefiller's params are sent again, after the prefiller has reused their blocks")
@@ -160,7 +164,7 @@ def k07_a_reply_ends_on_a_boundary(trial: Trial) -> None:
     trial.start()
     prompt = trial.new_prompt(512 - 7)
     trial.make_loadable(prompt, max_tokens=7)
-    trial.serve(trial.loader, prompt + [SAMPLED_TOKEN] * 7 + text(9))
+    _skip_unless_loaded([trial.serve(trial.loader, prompt + [SAMPLED_TOKEN] * 7 + text(9))])
 
 
 @_case(_BOTH, "Some layers have a sliding window")
@@ -255,7 +259,9 @@ def k12_a_tight_pool(trial: Trial) -> None:
         trial.start(loader={"num_blocks": _SMALL_POOL})
     prompts = [trial.new_prompt(PROMPT_TOKENS + 7) for _ in range(5)]
     loadable = [(prompt, trial.make_loadable(prompt)) for prompt in prompts]
-    trial.finish(*[trial.add(trial.loader, *it, max_tokens=BLOCK) for it in loadable])
+    answers = [trial.add(trial.loader, *it, max_tokens=BLOCK) for it in loadable]
+    trial.finish(*answers)
+    _skip_unless_loaded(answers)
 
 
 @_case(_HANDOFF, "The prefiller stops before its KV is read. The request may fail, but must end")

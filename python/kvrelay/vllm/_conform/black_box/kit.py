@@ -23,7 +23,11 @@ from kvrelay.vllm._keys import EXTRA
 
 # vLLM's connectors give blocks up anyway after 30 s, which must not hide a leak.
 PATIENCE_S = 15
-_NEEDS_A_GPU = re.compile(r"\b(cuda|gpus?|nvidia|rocm)\b", re.IGNORECASE)
+# Once an engine has started, the word "GPU" in an error says nothing, so only PyTorch's own count.
+_NEEDS_A_GPU = {
+    StartRefused: r"(?i)\b(cuda|gpus?|nvidia|rocm)\b",
+    CheckFailed: r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|base class (Event|Stream)",
+}
 _Result = Passed | Skipped | Failed
 
 
@@ -37,9 +41,8 @@ def run(
         KVConnectorFactory.get_connector_class(KVTransferConfig(**config))
     subject = Subject(config, Path.HANDOFF, seed, patience_s)
     probe = child.run(partial(_probe, subject))
-    if isinstance(probe.result, StartRefused | CheckFailed) and _NEEDS_A_GPU.search(
-        str(probe.result)
-    ):
+    signs = _NEEDS_A_GPU.get(type(probe.result))
+    if signs and re.search(signs, str(probe.result)):
         skipped = Skipped(f"the connector needs a GPU: {probe.result}")
         return [CaseReport(case.name, case.about, skipped) for case in cases]
     if isinstance(probe.result, StartRefused):
@@ -67,12 +70,17 @@ def _probe(subject: Subject, note: Callable[[str], None]) -> list[Path] | Except
 
 
 def _run(case: Case, subject: Subject, paths: list[Path]) -> _Result:
-    passed, skipped = [], Skipped(f"the connector is no {case.paths[0].value}")
+    passed, skipped = list[int](), Skipped(f"the connector is no {case.paths[0].value}")
     for path in (path for path in case.paths if path in paths):
+        passed_before = len(passed)
         for name in case.siblings:
             placed = replace(subject, path=path, config=_beside(name, subject.config))
             ended = child.run(partial(_try, case, placed))
             result = ended.result or RuleBroken(int(case.name[1:3]), ended.lost)
+            if isinstance(result, StartRefused):
+                has_run_alone = len(passed) > passed_before
+                reason = f"start-up refuses this: {result}"
+                result = RuleBroken(11, reason) if has_run_alone else Skipped(reason)
             if isinstance(result, Passed):
                 passed.append(result.bytes_verified)
             elif isinstance(result, Skipped):
@@ -93,17 +101,15 @@ def _run(case: Case, subject: Subject, paths: list[Path]) -> _Result:
 
 def _try(
     case: Case, subject: Subject, note: Callable[[str], None]
-) -> Passed | Skipped | RuleBroken:
+) -> Passed | Skipped | StartRefused | RuleBroken:
     trial, rule = Trial(subject, note), int(case.name[1:3])
     try:
         case.run(trial)
         trial.check_at_rest()
     except NothingToCheck as reason:
         return Skipped(str(reason))
-    except StartRefused as refusal:
-        return Skipped(f"start-up refuses this: {refusal}")
-    except RuleBroken as broken:
-        return broken
+    except (StartRefused, RuleBroken) as cause:
+        return cause
     except CheckFailed as cause:
         return RuleBroken(rule, str(cause))
     except Exception as cause:
