@@ -11,7 +11,10 @@ CONFIG = {
 # One layer of [block][K, V][token][head][dim]. A PyTorch tensor would do as well.
 shape = (BLOCKS, 2, BLOCK, HEADS, DIM)
 kv = memoryview(bytearray(4 * BLOCKS * 2 * BLOCK * HEADS * DIM)).cast("f", shape)
-parts = [Part.of(it, kv, ("block", n, "token", "shard", "channel")) for n, it in enumerate("kv")]
+parts = [
+    Part.of(it, kv, ("block", n, "token", "shard", "channel"), total_shards=HEADS)
+    for n, it in enumerate("kv")
+]
 cache = Cache(Identity("tiny", "f32"), [Group(BLOCK, BLOCKS)], [Layer("layer.0", 0, parts)], [kv])
 replica = Replica(CONFIG, cache)
 

@@ -154,7 +154,7 @@ class Engine:
 
         def part(name: str, layer: int) -> Part:
             axes = (layer, "block", "shard", "token", "kv".index(name), "channel")
-            return Part.of(name, halves, axes, dtype="bf16")
+            return Part.of(name, halves, axes, total_shards=halves.shape[2], dtype="bf16")
 
         layers = [Layer(f"layers.{n}", 0, [part("k", n), part("v", n)]) for n in range(len(halves))]
         groups = [Group(BLOCK, self.cache.shape[1])]

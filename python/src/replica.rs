@@ -1,6 +1,6 @@
 //! A [`kvrelay::Replica`] for `kvrelay/engine/_replica.py`, which documents the calls.
 
-use kvrelay::{BlockId, Outcome, Result, TransferId, Worker, error};
+use kvrelay::{BlockId, Outcome, Result, TransferId, TransferParams, Worker, error};
 use kvrelay_metrics::BufferedRecorder;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -16,7 +16,7 @@ use crate::wire::{self, Handshake};
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Transfer(TransferId);
 
-/// A call's id, then a lookup's tokens or a load's error.
+/// A call's id, then a lookup's tokens or an error.
 type Ended = (Transfer, Option<u32>, Option<String>);
 
 struct State {
@@ -79,10 +79,14 @@ impl Replica {
         py: Python<'_>,
         name: &str,
         prompt: PromptFields,
+        params: &str,
         local_tokens: u32,
         at_most: u32,
     ) -> PyResult<Transfer> {
-        self.call(py, |it| Transfer(it.lookup(name, prompt.prompt(), local_tokens, at_most)))
+        let params = TransferParams::from_json(params);
+        self.call(py, |it| {
+            Transfer(it.lookup(name, prompt.prompt(), params, local_tokens, at_most))
+        })
     }
 
     fn load(&self, py: Python<'_>, id: Transfer, blocks: Vec<Vec<u32>>) -> PyResult<()> {
@@ -104,6 +108,22 @@ impl Replica {
     ) -> PyResult<Transfer> {
         self.call(py, |replica| {
             Transfer(replica.save(name, prompt.prompt(), &generated, tokens, &block_ids(blocks)))
+        })
+    }
+
+    fn hand_off(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        prompt: PromptFields,
+        params: &str,
+        tokens: u32,
+        blocks: Vec<Vec<u32>>,
+    ) -> PyResult<(Transfer, Option<String>)> {
+        self.call(py, |replica| {
+            let (params, blocks) = (TransferParams::from_json(params), block_ids(blocks));
+            let (id, params) = replica.hand_off(name, prompt.prompt(), params, tokens, &blocks);
+            (Transfer(id), params.map(|params| params.to_json()))
         })
     }
 
@@ -133,7 +153,9 @@ impl Replica {
             let outcomes = state.replica()?.end_round(wire::decode_all(&messages)?, wait)?;
             let ended = outcomes.into_iter().map(|(id, outcome)| match outcome {
                 Outcome::Hit(tokens) => (Transfer(id), Some(tokens), None),
-                Outcome::LoadFailed(error) => (Transfer(id), None, Some(error.to_string())),
+                Outcome::LoadFailed(error) | Outcome::SaveRefused(error) => {
+                    (Transfer(id), None, Some(error.to_string()))
+                }
                 _ => (Transfer(id), None, None),
             });
             Ok(ended.collect())

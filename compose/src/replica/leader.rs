@@ -6,12 +6,13 @@ use std::collections::BTreeMap;
 use std::mem::take;
 
 use kvrelay_core::{
-    BlockId, CacheSpec, Coverage, Error, GroupId, Prompt, RequestId, Result, ensure, error,
+    BlockId, CacheSpec, Coverage, Error, Prompt, RequestId, Result, TransferParams, ensure, error,
 };
 use serde::{Deserialize, Serialize};
 
+use super::blocks::LastBlocks;
 use super::{Outcome, TransferId};
-use crate::{BlockTables, FinishReason, Hit, LoadResult, Request, Scheduler, Snapshot, Step};
+use crate::{FinishReason, Hit, LoadResult, Request, Scheduler, Step};
 
 /// What rank 0 tells all ranks in one round.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -19,6 +20,12 @@ pub(super) struct Decisions {
     pub(super) steps: [Step; 2],
     pub(super) outcomes: Vec<(TransferId, Outcome)>,
     pub(super) has_pending_work: bool,
+}
+
+pub(super) struct NewRequest<'a> {
+    pub(super) name: &'a str,
+    pub(super) prompt: Prompt,
+    pub(super) params: TransferParams,
 }
 
 #[derive(Debug)]
@@ -34,7 +41,7 @@ enum Stage {
         at_most: u32,
     },
     Answered(Hit),
-    ToLoad(Hit, LastBlocks),
+    ToLoad(Hit, Vec<Vec<BlockId>>),
     /// With the tokens that the load must fill.
     Loading(Coverage),
 }
@@ -55,12 +62,11 @@ impl Leader {
     pub(super) fn lookup(
         &mut self,
         id: TransferId,
-        name: &str,
-        prompt: Prompt,
+        NewRequest { name, prompt, params }: NewRequest<'_>,
         local_tokens: u32,
         at_most: u32,
     ) {
-        match self.scheduler.add_request(name, prompt, Default::default()) {
+        match self.scheduler.add_request(name, prompt, params) {
             Ok(request) => {
                 let stage = Stage::Asking { at_most };
                 self.lookups.insert(id, Lookup { request, local_tokens, stage });
@@ -72,8 +78,7 @@ impl Leader {
     pub(super) fn load(&mut self, id: TransferId, blocks: &[Vec<BlockId>]) {
         match self.lookups.remove(&id) {
             Some(Lookup { request, local_tokens, stage: Stage::Answered(hit) }) => {
-                let blocks = LastBlocks::new(self.scheduler.cache(), hit.tokens(), blocks);
-                let stage = Stage::ToLoad(hit, blocks);
+                let stage = Stage::ToLoad(hit, blocks.to_vec());
                 self.lookups.insert(id, Lookup { request, local_tokens, stage });
             }
             other => {
@@ -97,27 +102,32 @@ impl Leader {
     pub(super) fn save(
         &mut self,
         id: TransferId,
-        name: &str,
-        prompt: Prompt,
+        NewRequest { name, prompt, params }: NewRequest<'_>,
         generated: &[u32],
         tokens: u32,
         blocks: &[Vec<BlockId>],
-    ) {
-        let blocks = LastBlocks::new(self.scheduler.cache(), tokens, blocks);
-        let (filled, states) = blocks.contents(self.scheduler.cache(), tokens);
-        let start = || -> Result<RequestId> {
-            let request = self.scheduler.add_request(name, prompt, Default::default())?;
+    ) -> Option<TransferParams> {
+        let start = || -> Result<_> {
+            let blocks = LastBlocks::new(self.scheduler.cache(), tokens, blocks)?;
+            let (filled, states) = blocks.contents(self.scheduler.cache(), tokens);
+            let request = self.scheduler.add_request(name, prompt, params)?;
             self.scheduler.append_tokens(&request, generated)?;
             self.scheduler.save_cached(&request, tokens, filled, &blocks, &states)?;
-            let id = request.id();
-            let _kept_by_the_engine =
-                self.scheduler.request_finished(request, FinishReason::Completed, &blocks, &states);
-            Ok(id)
+            // The engine keeps the blocks, so the pins are of no use.
+            let (id, reason) = (request.id(), FinishReason::Completed);
+            Ok((id, self.scheduler.request_finished(request, reason, &blocks, &states)))
         };
-        let request = start().inspect_err(|error: &Error| {
-            kvrelay_core::error_limited!(request = name, %error, "a save is refused");
-        });
-        self.outcomes.push((id, Outcome::SaveEnded, request.ok()));
+        match start() {
+            Ok((request, finished)) => {
+                self.outcomes.push((id, Outcome::SaveEnded, Some(request)));
+                finished.kv_transfer_params
+            }
+            Err(error) => {
+                kvrelay_core::error_limited!(request = name, %error, "a save is refused");
+                self.outcomes.push((id, Outcome::SaveRefused(error), None));
+                None
+            }
+        }
     }
 
     pub(super) fn decide(&mut self) -> Decisions {
@@ -155,7 +165,8 @@ impl Leader {
             },
             (Stage::ToLoad(hit, blocks), _) => {
                 let wanted = whole_blocks(self.scheduler.cache(), &hit.missing());
-                match self.scheduler.start_load(&request, hit, &blocks) {
+                let blocks = LastBlocks::new(self.scheduler.cache(), hit.tokens(), &blocks);
+                match blocks.and_then(|it| self.scheduler.start_load(&request, hit, &it)) {
                     Ok(started) if started.load.is_some() => Ok(Stage::Loading(wanted)),
                     Ok(_) => Err(Outcome::Loaded),
                     Err(error) => Err(Outcome::LoadFailed(error)),
@@ -232,36 +243,4 @@ fn whole_blocks(cache: &CacheSpec, tokens: &Coverage) -> Coverage {
         Some((id, tokens.start / size * size..tokens.end))
     });
     widened.collect()
-}
-
-/// For each group, the end of its block table, and the place after the table's last block.
-#[derive(Debug)]
-struct LastBlocks(Vec<(Vec<BlockId>, u32)>);
-
-impl LastBlocks {
-    fn new(cache: &CacheSpec, tokens: u32, blocks: &[Vec<BlockId>]) -> Self {
-        let ends = cache.groups().map(|(_, group)| group.table_span(&(0..tokens)).end);
-        Self(blocks.iter().cloned().zip(ends).collect())
-    }
-
-    /// The attention KV and the states that the blocks hold after `tokens`.
-    fn contents(&self, cache: &CacheSpec, tokens: u32) -> (Coverage, Vec<Snapshot>) {
-        let (mut filled, mut states) = (Coverage::new(), Vec::new());
-        for ((id, group), (blocks, end)) in cache.groups().zip(&self.0) {
-            if group.is_recurrent() {
-                states.extend(blocks.last().map(|block| Snapshot::new(id, *block, tokens)));
-            } else if !blocks.is_empty() {
-                let first = end.saturating_sub(blocks.len() as u32);
-                filled.insert(id, first * group.block_size()..tokens);
-            }
-        }
-        (filled, states)
-    }
-}
-
-impl BlockTables for LastBlocks {
-    fn block(&self, group: GroupId, place: u32) -> Option<BlockId> {
-        let (blocks, end) = self.0.get(group.index())?;
-        blocks.iter().nth_back(end.checked_sub(place + 1)? as usize).copied()
-    }
 }

@@ -1,16 +1,19 @@
 //! The drivers for an engine that has one scheduler on each rank.
 
+mod blocks;
 mod leader;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use kvrelay_core::{BlockId, CacheIdentity, CacheSpec, Error, Prompt, RankId, Result, ensure};
-use leader::{Decisions, Leader};
+use kvrelay_core::{
+    BlockId, CacheIdentity, CacheSpec, Error, Prompt, RankId, Result, TransferParams, ensure, error,
+};
+use leader::{Decisions, Leader, NewRequest};
 use serde::{Deserialize, Serialize};
 
 use crate::{Hello, Report, Scheduler, Stack, Step, Worker};
 
-/// Names a lookup and its load, or a save. It is the same on every rank.
+/// Names a lookup and its load, or a save or a handoff. It is the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TransferId(u64);
 
@@ -27,6 +30,8 @@ pub enum Outcome {
     LoadFailed(Error),
     /// No rank reads the save's blocks any more. A tier may have declined or failed to keep them.
     SaveEnded,
+    /// The save's tokens or blocks were wrong, and nothing has read them.
+    SaveRefused(Error),
 }
 
 /// What one [`Replica`] sends to all ranks in one round, in any serde format.
@@ -52,7 +57,7 @@ pub struct RoundMessage {
 /// anywhere. For example, a window group lists only its last blocks, and a recurrent group lists the
 /// one block with the state after that token.
 ///
-/// A replica serves tiers. It refuses a stack with a handoff.
+/// A replica serves tiers, and handoffs in pull mode.
 #[derive(Debug)]
 pub struct Replica {
     // Declared first, so that the scheduler connectors are dropped before the worker's.
@@ -74,10 +79,9 @@ impl Replica {
         hellos: Vec<Hello>,
     ) -> Result<Self> {
         ensure!(
-            stack.connector().capabilities().lease().is_none(),
+            stack.connector().capabilities().decoder_lease().is_none(),
             Config,
-            "an engine with a scheduler on each rank cannot hand off. Take the handoff connector \
-             out of the stack, and let the prefiller and the decoder share a store"
+            "an engine with a scheduler on each rank does not support bidirectional_kv_xfer"
         );
         let (ranks, leads) = (hellos.len(), worker.hello().rank == RankId::new(0));
         let cache = &kvrelay_core::driver::keeping_partial_windows(cache);
@@ -95,7 +99,8 @@ impl Replica {
     }
 
     /// Looks for a hit of at most `at_most` tokens. The engine's own cache has the first
-    /// `local_tokens`, and must keep them until the load has ended. `name` is for logs.
+    /// `local_tokens`, and must keep them until the load has ended. `name` is for logs. On a decoder,
+    /// `params` are the prefiller's: look up even a prompt that is cached whole, so that its lease ends.
     ///
     /// With [a prefix cache](CacheSpec::with_prefix_cache), a load fills the first block of each window
     /// from that block's start.
@@ -103,12 +108,13 @@ impl Replica {
         &mut self,
         name: &str,
         prompt: Prompt,
+        params: TransferParams,
         local_tokens: u32,
         at_most: u32,
     ) -> TransferId {
         let id = self.next_id();
         self.call(("lookup", prompt.tokens().len(), local_tokens, at_most), |leader| {
-            leader.lookup(id, name, prompt, local_tokens, at_most);
+            leader.lookup(id, NewRequest { name, prompt, params }, local_tokens, at_most);
         });
         id
     }
@@ -136,9 +142,27 @@ impl Replica {
     ) -> TransferId {
         let id = self.next_id();
         self.call(("save", tokens, blocks), |leader| {
-            leader.save(id, name, prompt, generated, tokens, blocks);
+            let request = NewRequest { name, prompt, params: TransferParams::default() };
+            leader.save(id, request, generated, tokens, blocks);
         });
         id
+    }
+
+    /// Like [`save`](Self::save), for a finished prefill whose `params` ask for a handoff. `tokens` must
+    /// reach to where a decoder resumes, which is before the prompt's last token. To hand off less, cut the prompt.
+    ///
+    /// Rank 0 gets the params for the decoder. The [`Outcome::SaveEnded`] comes when the lease has ended.
+    pub fn hand_off(
+        &mut self,
+        name: &str,
+        prompt: Prompt,
+        params: TransferParams,
+        tokens: u32,
+        blocks: &[Vec<BlockId>],
+    ) -> (TransferId, Option<TransferParams>) {
+        let (id, request) = (self.next_id(), NewRequest { name, prompt, params });
+        let on_rank_0 = |leader: &mut Leader| leader.save(id, request, &[], tokens, blocks);
+        (id, self.call(("hand_off", tokens, blocks), on_rank_0).flatten())
     }
 
     /// As [`Scheduler::reset`]. Rank 0's identity counts.
@@ -174,13 +198,13 @@ impl Replica {
         let (count, ranks) = (messages.len(), self.ranks);
         let decisions = messages.first_mut().and_then(|first| first.decisions.take());
         let Some(decisions) = decisions.filter(|_| count == ranks) else {
-            return Err(kvrelay_core::error!(
+            return Err(error!(
                 Misuse,
                 "a round takes the messages of all {ranks} ranks, with rank 0's first, and has {count}"
             ));
         };
         if let Some(rank) = messages.iter().position(|it| it.calls != messages[0].calls) {
-            return Err(kvrelay_core::error!(
+            return Err(error!(
                 Misuse,
                 "rank {rank} has made other calls than rank 0, or has given other blocks"
             ));
@@ -211,9 +235,13 @@ impl Replica {
         TransferId(self.last_id)
     }
 
-    fn call(&mut self, summary: impl Hash, on_rank_0: impl FnOnce(&mut Leader)) {
+    fn call<T>(
+        &mut self,
+        summary: impl Hash,
+        on_rank_0: impl FnOnce(&mut Leader) -> T,
+    ) -> Option<T> {
         summary.hash(&mut self.calls);
         self.has_pending_work = true;
-        self.leader.as_mut().map(on_rank_0);
+        self.leader.as_mut().map(on_rank_0)
     }
 }

@@ -69,7 +69,9 @@ impl Engine {
     }
 
     fn lookup(&mut self, local_tokens: u32, expected: u32) -> TransferId {
-        let id = self.on_all(|replica| replica.lookup("b", prompt(), local_tokens, u32::MAX));
+        let id = self.on_all(|replica| {
+            replica.lookup("b", prompt(), Default::default(), local_tokens, u32::MAX)
+        });
         assert_eq!(self.settle(), [Outcome::Hit(expected)]);
         id
     }
@@ -155,9 +157,15 @@ fn a_load_waits_for_the_device_and_a_released_one_ends_only_with_its_jobs() {
 #[test]
 fn misuse_on_all_ranks_is_an_outcome_and_on_one_rank_an_error_on_all() {
     let mut engine = Engine::start(OFFLOAD, WINDOW).unwrap();
-    engine.on_all(|replica| replica.lookup("empty", Prompt::new([]), 0, 0));
+    engine.on_all(|replica| replica.lookup("empty", Prompt::new([]), Default::default(), 0, 0));
     engine.on_all(|replica| replica.save("long", prompt(), &[], 99, &blocks(&[0..1, 0..1])));
-    assert_eq!(engine.settle(), [Outcome::Hit(0), Outcome::SaveEnded]);
+    engine.on_all(|replica| replica.save("shifted", prompt(), &[], 8, &blocks(&[0..4, 0..1])));
+    engine.on_all(|replica| replica.save("outside", prompt(), &[], 8, &blocks(&[63..65, 0..1])));
+    use Outcome::{Hit, SaveRefused};
+    assert!(matches!(
+        engine.settle()[..],
+        [Hit(0), SaveRefused(_), SaveRefused(_), SaveRefused(_)]
+    ));
     engine.save([0..4, 10..13]);
     let id = engine.lookup(0, 16);
     engine.on_all(|replica| replica.load(id, &blocks(&[20..21, 30..32])));
@@ -171,13 +179,38 @@ fn misuse_on_all_ranks_is_an_outcome_and_on_one_rank_an_error_on_all() {
 }
 
 #[test]
-fn a_reset_forgets_and_a_handoff_is_refused() {
+fn a_reset_forgets() {
     let mut engine = Engine::start(OFFLOAD, WINDOW).unwrap();
     engine.save([0..4, 10..13]);
     engine.on_all(|replica| replica.reset(rig::identity().private()));
     engine.lookup(0, 0);
+}
 
-    let handoff = r#"{"kv_connector": "TcpConnector", "kv_role": "kv_consumer"}"#;
-    let error = Engine::start(handoff, WINDOW).err().unwrap();
-    assert!(error.to_string().contains("cannot hand off"), "{error}");
+#[test]
+fn a_prefiller_keeps_its_blocks_until_a_decoder_has_loaded_them() {
+    let start = || {
+        Engine::start(r#"{"kv_connector": "TcpConnector", "kv_role": "kv_both"}"#, RECURRENT)
+            .unwrap()
+    };
+    let (mut prefiller, mut decoder) = (start(), start());
+    prefiller.save([0..4, 7..8]);
+    let hand_off = |replica: &mut Replica| {
+        replica.hand_off("a", prompt(), TransferParams::for_prefill(), 16, &blocks(&[0..4, 7..8])).1
+    };
+    let params = Vec::from_iter(prefiller.replicas.iter_mut().map(hand_off));
+    let [Some(params), None] = &params[..] else { panic!("only rank 0 has params: {params:?}") };
+    for _ in 0..100 {
+        assert_eq!(prefiller.round(), Ok(vec![]));
+    }
+    std::thread::scope(|scope| {
+        let prefilling = scope.spawn(|| prefiller.settle());
+        let id =
+            decoder.on_all(|replica| replica.lookup("b", prompt(), params.clone(), 0, u32::MAX));
+        assert_eq!(decoder.settle(), [Outcome::Hit(16)]);
+        decoder.on_all(|replica| replica.load(id, &blocks(&[20..24, 9..10])));
+        assert_eq!(decoder.settle(), [Outcome::Loaded]);
+        assert_eq!(prefilling.join().unwrap(), [Outcome::SaveEnded]);
+    });
+    let memory = &decoder.memories[1];
+    assert_eq!((memory.read(0, 20..24), memory.read(1, 9..10)), (filled(0..4), vec![7; 4]));
 }

@@ -35,8 +35,10 @@ class Identity:
     weights_version: str = ""
     digests: Mapping[str, str] = field(default_factory=dict)
     """Hashes by name, such as of the weights and of the config."""
-    drafter: tuple[str, int, int] | None = None
-    """The name, the lookahead and the holdback of a drafter that keeps KV."""
+    drafter: str | None = None
+    """Names a drafter that keeps KV."""
+    lookahead: int = 0
+    """How many later tokens the drafter's KV for a token depends on."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,8 @@ class Group:
     dcp: int = 1
     """The ranks that divide the tokens. `block_size` then counts one rank's."""
     interleave: int = 1
-    opaque: bool = False
-    """Loads are divided between connectors only at kernel blocks. No new engine needs this."""
+    _opaque: bool = False
+    """For the vLLM plugin's descriptions that must stay as its first release made them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,14 +89,17 @@ class Part:
         data: Any,
         axes: Sequence[Axis | int],
         *,
+        total_shards: int,
         first_shard: int = 0,
-        total_shards: int | None = None,
         dtype: str | None = None,
         packing: str | None = None,
     ) -> "Part":
         """Describes a tensor or a buffer, with one of `axes` for each dimension.
 
-        A shard is what TP divides, usually a head. An axis may be repeated, outermost first, and a
+        A shard is what TP divides, usually a head, and `total_shards` counts the whole model's.
+        Ranks that give the same shards must hold copies, as with MLA.
+
+        An axis may be repeated, outermost first, and a
         number picks one index. For example, V of `[block][K, V][token][head][dim]` has the axes
         `("block", 1, "token", "shard", "channel")`. Give `dtype` if `data` has a stand-in for it.
         """
@@ -122,7 +127,7 @@ class Part:
             dtype=dtype,
             address=address,
             block_stride=splits["block"][0][1],
-            shards=(first_shard, end, total_shards or end),
+            shards=(first_shard, end, total_shards),
             token=splits["token"],
             shard=splits["shard"],
             channel=splits["channel"],
@@ -159,6 +164,9 @@ def to_json(cache: Cache) -> str:
     """What `src/description.rs` reads."""
     regions = regions_of([Array.of(data) for data in cache.memory])
     identity = vars(cache.identity) | {"digests": dict(cache.identity.digests)}
+    # A hit always leaves the lookahead to compute, so no further tokens are held back.
+    drafts = (cache.identity.drafter, identity.pop("lookahead"), 0)
+    identity["drafter"] = drafts if cache.identity.drafter is not None else None
     groups = [_group(group) for group in cache.groups]
     layers = [
         vars(layer) | {"parts": [_part(part, layer, regions) for part in layer.parts]}
@@ -175,7 +183,7 @@ def to_json(cache: Cache) -> str:
 
 
 def _group(group: Group) -> dict[str, Any]:
-    fields = asdict(group)
+    fields = {name.lstrip("_"): value for name, value in asdict(group).items()}
     rules: list[object] = ["Recurrent"] if fields.pop("recurrent") else []
     for key, rule in (("window", "Window"), ("local_chunk", "ChunkedLocal")):
         if (tokens := fields.pop(key)) is not None:

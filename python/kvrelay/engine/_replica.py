@@ -1,4 +1,4 @@
-"""Drives a stack of tiers on one rank of an engine."""
+"""Drives a stack of connectors on one rank of an engine."""
 
 import json
 import time
@@ -9,8 +9,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from kvrelay import _native
-from kvrelay._metrics import Sample
+from kvrelay import _metrics, _native
 from kvrelay._native import Error
 from kvrelay.engine._cache import Cache, to_json
 from kvrelay.engine._memory import Array, gpu_of
@@ -49,7 +48,7 @@ class Hit:
 
 
 class Replica:
-    """One rank's handle on a stack of tiers.
+    """One rank's handle on a stack of connectors.
 
     With several ranks, each makes the same calls in the same order, with the same block ids.
     `all_gather` then takes this rank's bytes, and returns those of all ranks in order. Each future
@@ -85,11 +84,21 @@ class Replica:
         self._on_all_ranks(join)
 
     def lookup(
-        self, prompt: Prompt, *, local_tokens: int = 0, at_most: int | None = None, name: str = ""
+        self,
+        prompt: Prompt,
+        *,
+        local_tokens: int = 0,
+        at_most: int | None = None,
+        params: Mapping[str, Any] | None = None,
+        name: str = "",
     ) -> Future[Hit]:
-        """The engine's own cache has the first `local_tokens`. `name` is for logs."""
-        limit = _NO_LIMIT if at_most is None else at_most
-        return self._future(self._native.lookup(name, _fields(prompt), local_tokens, limit))
+        """The engine's own cache has the first `local_tokens`. `name` is for logs.
+
+        On a decoder, `params` are the prefiller's `kv_transfer_params`. Look up even a prompt that
+        is cached whole, so that the prefiller can free its blocks.
+        """
+        limit, text = _NO_LIMIT if at_most is None else at_most, json.dumps(dict(params or {}))
+        return self._future(self._native.lookup(name, _fields(prompt), text, local_tokens, limit))
 
     def load(self, hit: Hit, blocks: Blocks) -> Future[None]:
         """Loads the tokens after `local_tokens` into fresh blocks. A failure gives an `Error`."""
@@ -114,6 +123,24 @@ class Replica:
         """Offers the first `tokens` of `prompt` and `generated`. Tiers skip what they have."""
         return self._future(self._native.save(name, _fields(prompt), generated, tokens, blocks))
 
+    def hand_off(
+        self,
+        prompt: Prompt,
+        tokens: int,
+        blocks: Blocks,
+        params: Mapping[str, Any],
+        *,
+        name: str = "",
+    ) -> tuple[dict[str, Any] | None, Future[None]]:
+        """Like `save`, for a finished prefill whose `params` ask for a handoff.
+
+        `tokens` must reach the prompt's last token but one, so cut the prompt to hand off less.
+        Rank 0 gets the params for the decoder. The future ends when the lease has.
+        """
+        text = json.dumps(dict(params))
+        transfer, answer = self._native.hand_off(name, _fields(prompt), text, tokens, blocks)
+        return json.loads(answer) if answer else None, self._future(transfer)
+
     def poll(self, *streams: Any) -> None:
         """Starts copies and ends futures. Call it in each turn of the engine's loop, on all ranks.
 
@@ -133,10 +160,9 @@ class Replica:
 
     def wait(self, future: Future[_T], *streams: Any) -> _T:
         """Polls until `future` has ended, and returns its result."""
-        self.poll(*streams)
         while not future.done():
-            time.sleep(_PAUSE_S)
             self.poll(*streams)
+            time.sleep(_PAUSE_S)
         return future.result()
 
     def reset(self) -> None:
@@ -149,8 +175,14 @@ class Replica:
         while self._futures:
             self._futures.popitem()[1].set_exception(Error("the replica has been closed"))
 
-    def _take_samples(self) -> list[Sample]:
-        return self._native.take_samples()
+    def export_metrics(self, labels: Mapping[str, object]) -> None:
+        """Updates kvrelay's metrics in `prometheus_client`'s registry. Only rank 0 has any."""
+        if samples := self._native.take_samples():
+            # An engine must choose the folder for several processes before this is imported.
+            from prometheus_client import Counter, Gauge, Histogram
+
+            classes = {"counter": Counter, "gauge": Gauge, "histogram": Histogram}
+            _metrics.export(samples, classes, labels)
 
     def _future(self, transfer: _native.Transfer) -> Future[Any]:
         future = self._futures[transfer] = Future()

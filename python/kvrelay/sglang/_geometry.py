@@ -8,7 +8,7 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import attention_backends, get_disagg, get_exec
 
 from kvrelay import Error
 from kvrelay._digests import CACHE_DTYPES
@@ -92,7 +92,9 @@ class Pools:
         buffers = (
             {"latent": pool.kv_buffer} if is_latent else {"k": pool.k_buffer, "v": pool.v_buffer}
         )
-        shards = {} if is_latent else rank.shards(name, pool.head_num)
+        shards: dict[str, Any] = (
+            {"total_shards": 1} if is_latent else rank.shards(name, pool.head_num)
+        )
 
         def part(part_name: str, tensor: torch.Tensor) -> Part:
             if not is_latent and pool.use_hnd:
@@ -149,13 +151,14 @@ def _check_attention(pool: Any) -> None:
 def _refuse_unsupported(params: Any) -> None:
     allocator = params.token_to_kv_pool_allocator
     drafts = params.is_eagle or params.mtp_draft_device_pools or params.sidecar_draft_device_pools
-    backend = get_exec().kernel.attention_backend
+    backends = [it for it in attention_backends() if it in MISREADS_WINDOWS]
     unsupported = {
-        f"sliding windows on the attention backend {backend}": backend in MISREADS_WINDOWS
+        f"sliding windows on the backends {backends}": backends
         and type(allocator.get_kvcache()) is SWAKVPool,
         "--enable-int8-mamba-checkpoint": get_exec().mamba.enable_int8_mamba_checkpoint,
         "a drafter that keeps KV": drafts,
         "context parallelism": params.attn_cp_size > 1 or allocator.page_size != params.page_size,
+        "--disaggregation-mode decode": get_disagg().disaggregation_mode == "decode",
         "pipeline parallelism": params.pp_size > 1,
         "a unified memory pool": allocator.storage is not None,
         "a window that is kept outside the radix tree": not params.swa_gates_prefix_match

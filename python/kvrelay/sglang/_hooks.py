@@ -1,4 +1,4 @@
-"""Tells a linker what SGLang's interface leaves out: tokens, each step, and new weights.
+"""Tells a linker what SGLang's interface leaves out: tokens, steps, finishes and new weights.
 
 The hooks do nothing for a cache that has another linker, or none.
 """
@@ -8,18 +8,28 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from sglang.srt.managers.scheduler_components.batch_result_processor import (
+    SchedulerBatchResultProcessor,
+)
+from sglang.srt.managers.scheduler_components.request_retirer import run_release_ops
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinkerWrapper
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 
+from kvrelay.sglang import _params
+
 
 def install(linker_class: Any) -> None:
+    def is_ours(wrapper: Any) -> bool:
+        return wrapper is not None and isinstance(wrapper.cache_linker, linker_class)
+
     def around(hook: Callable[..., AbstractContextManager[None]]) -> Callable[..., Any]:
         def enter(wrapper: Any, *arguments: Any) -> AbstractContextManager[None]:
-            is_ours = wrapper is not None and isinstance(wrapper.cache_linker, linker_class)
             return (
-                hook(wrapper.cache_linker, wrapper.cache, *arguments) if is_ours else nullcontext()
+                hook(wrapper.cache_linker, wrapper.cache, *arguments)
+                if is_ours(wrapper)
+                else nullcontext()
             )
 
         return enter
@@ -28,9 +38,22 @@ def install(linker_class: Any) -> None:
         ("prefetch", linker_class.around_prefetch),
         ("check_prefetch_events", linker_class.around_events),
         ("_offload_node", linker_class.around_offload),
+        ("publish_inserted_kv", linker_class.after_insert),
     ):
         _run_inside(UnifiedCacheLinkerWrapper, name, around(hook))
     _run_inside_inserts(around(linker_class.around_insert))
+
+    def before_responses(
+        processor: Any, batch: Any, _: Any, releases: Any, *__: Any
+    ) -> AbstractContextManager[None]:
+        """SGLang responds before it caches a request, and a handoff's params come from that."""
+        wrapper = getattr(processor.tree_cache, "linker", None)
+        finished = (request for request in batch.reqs if request.finished())
+        if is_ours(wrapper) and any(_params.asked(it, "do_remote_decode") for it in finished):
+            run_release_ops(releases)
+        return nullcontext()
+
+    _run_inside(SchedulerBatchResultProcessor, "_flush_prefill", before_responses)
 
     def on_update(*_: Any) -> AbstractContextManager[None]:
         linker_class.weights_change()

@@ -4,7 +4,7 @@ import json
 import logging
 from typing import Any
 
-from sglang.srt.runtime_context import get_mm, get_model
+from sglang.srt.runtime_context import get_exec, get_mm, get_model
 
 from kvrelay import Error
 from kvrelay._checkpoint import fingerprint, local_path
@@ -21,14 +21,27 @@ from kvrelay.sglang._config import Config
 
 # `python/tests/sglang` shows that both engines compute the same KV for these.
 SHARED_WITH_VLLM = ("LlamaForCausalLM",)
+# The model's flags that change KV and that vLLM lacks. A test makes sure that none is forgotten.
+OWN_FLAGS = (
+    "decrypted_config_file",
+    "inkling2_loop_num_passes",
+    "inkling2_loop_share_cache",
+    "model_config_parser",
+    "model_impl",
+    "modelopt_checkpoint_restore_path",
+    "modelopt_quant",
+    "quantization_param_path",
+    "quantize_and_serve",
+    "rl_quant_profile",
+    "training_free_loop",
+)
 _FORMATS_WITHOUT_CHECKPOINT = ("dummy", "sharded_state", "remote", "remote_instance")
 
 
-def identity(model: Any, cache_dtype: str, config: Config, reads_files: bool) -> Identity:
+def identity(model: Any, cache_dtype: str, config: Config) -> Identity:
     """`model` is SGLang's `ModelConfig`, and `cache_dtype` has vLLM's spelling."""
     flags = get_model()
     overrides = json.loads(flags.json_model_override_args or "{}")
-    implementation = str(flags.model_impl).lower()
     is_long = uses_long_rope(model.hf_text_config.to_dict(), model.context_len)
     dtype = str(model.dtype).removeprefix("torch.")
     # Up to "engine", the tags and their order are vLLM's.
@@ -44,21 +57,28 @@ def identity(model: Any, cache_dtype: str, config: Config, reads_files: bool) ->
     is_plain = not (model.quantization or overrides or cache_dtype != dtype)
     is_proven = is_plain and all(it in SHARED_WITH_VLLM for it in model.hf_config.architectures)
     shares = is_proven if config.share_with_vllm is None else config.share_with_vllm
-    tags |= {
-        "engine": not shares and "sglang",
-        "model_impl": implementation != "auto" and implementation,
-        "kv_scales": flags.quantization_param_path,
-        "media": get_mm().mm_process_config and digest_of(get_mm().mm_process_config),
-    }
-    digests = {}
-    if config.fingerprint_model and reads_files:
-        digests = _of_files(model, config) | {"--dtype": dtype}
+    tags |= {"engine": not shares and "sglang", "settings": _own_settings()}
+    digests = _of_files(model, config) | {"--dtype": dtype} if config.fingerprint_model else {}
     return Identity(
         config.model_name or flags.model_path,
         CACHE_DTYPES.get(cache_dtype, "u8"),
         weights_version=tagged(tags),
         digests=digests,
     )
+
+
+def _own_settings() -> str | None:
+    """A digest of SGLang's own settings that change KV, unless all are at their defaults."""
+    execution = get_exec()
+    settings = {name: getattr(get_model(), name) for name in OWN_FLAGS} | {
+        "dllm": execution.dllm.dllm_algorithm,
+        "interpolation": execution.kernel.enable_precise_embedding_interpolation,
+        "kt": execution.moe.kt_weight_path
+        and (execution.moe.kt_weight_path, execution.moe.kt_method),
+        "media": get_mm().mm_process_config,
+    }
+    given = {name: value for name, value in settings.items() if value and value != "auto"}
+    return digest_of(given) if given else None
 
 
 def _of_files(model: Any, config: Config) -> dict[str, str]:

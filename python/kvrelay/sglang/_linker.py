@@ -1,10 +1,11 @@
 """SGLang's external linker, on a `Replica`."""
 
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
 from typing import Any, ClassVar
@@ -12,12 +13,15 @@ from typing import Any, ClassVar
 import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
-from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
+from sglang.srt.mem_cache.unified_cache.unified_cache_linker import (
+    UnifiedCacheLinker,
+    _PendingOffload,
+)
 from sglang.srt.runtime_context import get_parallel, get_serving, process_model_config
 
-from kvrelay import Error, _metrics
-from kvrelay.engine import Hit, Replica
-from kvrelay.sglang import _config, _hooks
+from kvrelay import Error
+from kvrelay.engine import Hit, Prompt, Replica
+from kvrelay.sglang import _config, _hooks, _params
 from kvrelay.sglang._geometry import Pools, Rank
 from kvrelay.sglang._identity import identity
 from kvrelay.sglang._prompts import Prompts
@@ -52,7 +56,7 @@ class Linker(UnifiedCacheLinker):
         extra_config: Any,
         forward_stream: Any = None,
     ) -> None:
-        config, pools, model = _config.read(extra_config), Pools(params), process_model_config()
+        pools, model = Pools(params), process_model_config()
         if {_POOL_NAMES.get(it) for it in components} != pools.by_name.keys():
             names = ", ".join(sorted(it.name for it in components))
             raise Error(f"kvrelay does not support this cache, whose radix tree has: {names}")
@@ -62,13 +66,14 @@ class Linker(UnifiedCacheLinker):
         self._page, self._window = params.page_size, params.swa_retain_window
         self._group = params.attn_tp_cache_group or params.tp_cache_group
         rank = _rank(self._group, model)
-        # Only rank 0's identity counts, so only that rank reads the model's files.
-        cache = pools.describe(identity(model, pools.dtype, config, rank.index == 0), rank)
+        self._engine_index = int(get_parallel().dp_rank or 0)
+        config = _config.read(extra_config, self._engine_index, rank.count)
+        cache = pools.describe(identity(model, pools.dtype, config), rank)
         gather: Any = self._all_gather if rank.count > 1 else lambda message: [message]
         self._replica = Replica(config.stack, cache, rank=rank.index, all_gather=gather)
         self._device = cache.memory[0].device
         self._prompts = Prompts()
-        self._exports_metrics = params.enable_metrics and rank.index == 0
+        self._exports_metrics = params.enable_metrics
 
         # What the hooks have seen of the call in which SGLang now is.
         self._request: Any = None
@@ -76,7 +81,9 @@ class Linker(UnifiedCacheLinker):
         self._node: tuple[Any, Any] = (None, None)
 
         self._unclaimed_hits: list[Hit] = []
-        self._transfers: set[Future[Any]] = set()
+        self._open_transfers = 0
+        self._has_old_kv = self._weights_have_changed
+        self._remote_prefill: dict[str, Any] | None = None
         # Each with the slots of its node, in every pool.
         self._saves: deque[tuple[Future[None], dict[Any, int]]] = deque()
         self._open.add(self)
@@ -88,8 +95,14 @@ class Linker(UnifiedCacheLinker):
     @contextmanager
     def around_prefetch(self, _: Any, request: Any) -> Iterator[None]:
         self._prompts.add(request)
+        # A retracted request is queued again, when its prefiller's lease has long ended.
+        is_new = not (request.output_ids or request.retraction_count)
+        self._remote_prefill = _params.asked(request, "do_remote_prefill") if is_new else None
         with self.around_insert(None, request, ()):
             yield
+        # SGLang has not looked the prompt up, as when it has all of it. The lease must still end.
+        if self._remote_prefill and (prompt := self._prompts.of(request, request.origin_input_ids)):
+            self._look_up(request, prompt, request.prefix_len)
 
     @contextmanager
     def around_insert(self, _: Any, request: Any, tokens: Sequence[int]) -> Iterator[None]:
@@ -105,6 +118,14 @@ class Linker(UnifiedCacheLinker):
         yield
 
     @contextmanager
+    def after_insert(self, tree: Any, node: Any) -> Iterator[None]:
+        yield
+        request = self._request
+        is_done = request is not None and node is not None and request.finished()
+        if is_done and (params := _params.asked(request, "do_remote_decode")):
+            self._hand_off(request, params, tree, node)
+
+    @contextmanager
     def around_events(self, _: Any) -> Iterator[None]:
         """SGLang acts on each hit that the poll brings, so one that it leaves is unwanted."""
         self._replica.poll(*self._streams())
@@ -117,6 +138,7 @@ class Linker(UnifiedCacheLinker):
         cls._weights_have_changed = True
         for linker in cls._open:
             linker._replica.reset()
+            linker._has_old_kv = True
 
     # SGLang's interface.
 
@@ -128,13 +150,11 @@ class Linker(UnifiedCacheLinker):
 
         def on_hit(found: Future[Hit]) -> None:
             hit = found.result()
-            self._unclaimed_hits.append(hit)
             if answer.set_running_or_notify_cancel():
                 answer.set_result(((hit.tokens - start) // self._page, hit))
 
         end = start + len(transfers[0].keys) * self._page
-        found = self._replica.lookup(prompt, local_tokens=start, at_most=end, name=rid)
-        self._track(found).add_done_callback(on_hit)
+        self._look_up(request, prompt, end).add_done_callback(on_hit)
         return answer
 
     def select_prefetch_path(
@@ -151,15 +171,9 @@ class Linker(UnifiedCacheLinker):
         prompt = self._prompts.of(request, request and request.origin_input_ids)
         if prompt is None or self._locks_too_much():
             return False
-        # A chunk may start in an earlier node, and SGLang's lock covers those too.
-        slots = {it.name: it.device_indices for it in transfers}
-        locked = {name: len(indices) for name, indices in slots.items()}
-        slots[PoolName.KV] = tree.path_device_indices(node)
-        if PoolName.SWA in slots:
-            slots[PoolName.SWA] = self._window_slots(tree.tree_core, node)
-        tokens = len(slots[PoolName.KV])
+        locked = {it.name: len(it.device_indices) for it in transfers}
+        tokens, blocks = self._locked_blocks(tree, node)
         generated = list(self._inserted_tokens[len(prompt.tokens) : tokens])
-        blocks = self._blocks(slots)
         saved = self._replica.save(prompt, tokens, blocks, generated=generated, name=request.rid)
         self._saves.append((self._track(saved), locked))
         return True
@@ -173,13 +187,15 @@ class Linker(UnifiedCacheLinker):
 
     def reset(self) -> None:
         """SGLang is flushing its own cache. The tiers keep theirs, unless the weights are new."""
-        for future in list(self._transfers):
-            with suppress(Error):
-                self._replica.wait(future, *self._streams())
+        while self._open_transfers:
+            self._replica.poll(*self._streams())
+            time.sleep(0.001)
         self._release_unclaimed_hits()
         self._saves.clear()
-        if self._weights_have_changed:
+        # Since the update, requests may have saved what SGLang's cache had of the old weights.
+        if self._has_old_kv:
             self._replica.reset()
+            self._has_old_kv = False
 
     def close(self) -> None:
         if self in self._open:
@@ -195,6 +211,32 @@ class Linker(UnifiedCacheLinker):
 
     load = finish_layer_wise_loading = cancel_queued_load = lookup
 
+    def _look_up(self, request: Any, prompt: Prompt, end: int) -> Future[Hit]:
+        params, self._remote_prefill = self._remote_prefill, None
+        found = self._replica.lookup(
+            prompt, local_tokens=request.prefix_len, at_most=end, params=params, name=request.rid
+        )
+        found.add_done_callback(lambda _: self._unclaimed_hits.append(found.result()))
+        return self._track(found)
+
+    def _hand_off(self, request: Any, params: dict[str, Any], tree: Any, node: Any) -> None:
+        """The tree has only whole pages, so the decoder computes the rest of the prompt."""
+        tokens, blocks = self._locked_blocks(tree, node)
+        prompt = self._prompts.of(request, request.origin_input_ids[: tokens + 1])
+        # If the pages reach into the reply, the list of blocks no longer ends with the prompt's.
+        if prompt is None or not 0 < tokens <= len(prompt.tokens):
+            return
+        answer, ended = self._replica.hand_off(prompt, tokens, blocks, params, name=request.rid)
+        lock = tree.inc_lock_ref(node).to_dec_params()
+        self._track(ended).add_done_callback(lambda _: tree.dec_lock_ref(node, lock))
+        # Without a pending offload SGLang would be idle, and take the locked slots for a leak.
+        root = tree.root_node_handle()
+        no_lock = tree.inc_lock_ref(root).to_dec_params()
+        tree.linker.pending_offloads.append(_PendingOffload(root, no_lock, [], time.perf_counter()))
+        self._saves.append((ended, {}))
+        if answer:
+            _params.answer(request, answer)
+
     def _load(self, hit: Hit, transfers: list[Any]) -> Future[bool]:
         blocks = self._blocks({it.name: it.device_indices for it in transfers})
         loaded = Future[bool]()
@@ -208,19 +250,27 @@ class Linker(UnifiedCacheLinker):
     def _blocks(self, slots: dict[Any, torch.Tensor]) -> list[list[int]]:
         def of(name: Any) -> list[int]:
             page = 1 if name == PoolName.MAMBA else self._page
-            return (slots[name][::page] // page).tolist() if name in slots else []
+            return (slots[name][::page] // page).tolist() if slots[name] is not None else []
 
         return [of(name) for name in self.pools]
 
-    def _window_slots(self, tree_core: Any, node: Any) -> torch.Tensor:
-        """Those of the node, and of as many ancestors as a lock on the node protects."""
-        values: list[torch.Tensor] = []
-        for each in reversed(tree_core.collect_path_info([node])[0]):
-            value = tree_core.get_component_device_value(each.node_id, ComponentType.SWA)
-            if value is None or sum(map(len, values)) >= self._window:
-                break
-            values.insert(0, value)
-        return torch.cat(values)
+    def _locked_blocks(self, tree: Any, node: Any) -> tuple[int, list[list[int]]]:
+        """The tokens up to the node's end, and the blocks that a lock on the node protects.
+
+        Those are more than the node's own, since a chunk may start in an earlier node.
+        """
+        slots, core = {PoolName.KV: tree.path_device_indices(node)}, tree.tree_core
+        if PoolName.MAMBA in self.pools:
+            slots[PoolName.MAMBA] = core.get_component_device_value(node, ComponentType.MAMBA)
+        if PoolName.SWA in self.pools:
+            window: list[torch.Tensor] = []
+            for each in reversed(core.collect_path_info([node])[0]):
+                value = core.get_component_device_value(each.node_id, ComponentType.SWA)
+                if value is None or sum(map(len, window)) >= self._window:
+                    break
+                window.insert(0, value)
+            slots[PoolName.SWA] = torch.cat(window) if window else None
+        return len(slots[PoolName.KV]), self._blocks(slots)
 
     def _locks_too_much(self) -> bool:
         return any(
@@ -229,8 +279,11 @@ class Linker(UnifiedCacheLinker):
         )
 
     def _track(self, future: Future[Any]) -> Future[Any]:
-        self._transfers.add(future)
-        future.add_done_callback(self._transfers.discard)
+        def on_end(_: object) -> None:
+            self._open_transfers -= 1
+
+        self._open_transfers += 1
+        future.add_done_callback(on_end)
         return future
 
     def _release_unclaimed_hits(self) -> None:
@@ -248,23 +301,10 @@ class Linker(UnifiedCacheLinker):
         return messages
 
     def _export_metrics(self) -> None:
-        samples = self._replica._take_samples()
-        if samples and self._exports_metrics:
-            # It must be imported after SGLang has chosen its folder for several processes.
-            import prometheus_client as client
-
-            classes = {
-                "counter": client.Counter,
-                "gauge": client.Gauge,
-                "histogram": client.Histogram,
-            }
+        if self._exports_metrics:
             # SGLang's data-parallel engines share one endpoint.
-            labels = {"model_name": get_serving().served_model_name, "engine": _engine_index()}
-            _metrics.export(samples, classes, labels)
-
-
-def _engine_index() -> int:
-    return int(get_parallel().dp_rank or 0)
+            labels = {"model_name": get_serving().served_model_name, "engine": self._engine_index}
+            self._replica.export_metrics(labels)
 
 
 def _rank(group: Any, model: Any) -> Rank:

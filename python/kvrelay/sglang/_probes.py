@@ -16,9 +16,12 @@ RELIED_ON = {
         offload(self,transfers,session_id) num_completed_offloads pop_completed_offload
         prefetch_async_lookup supported_load_modes""",
     f"{_LINKER}:UnifiedCacheLinkerWrapper": """
-        prefetch(self,req) check_prefetch_events(self) _offload_node(self,node_id,transfers)""",
+        prefetch(self,req) check_prefetch_events(self) _offload_node(self,node_id,transfers)
+        publish_inserted_kv(self,node_id)""",
+    f"{_LINKER}:_PendingOffload": "lock_node_id lock_params publish_node_ids queued_at",
     "mem_cache.unified_radix_cache:UnifiedRadixCache": """
-        _linker_offload_skip_prefix(self,req,token_ids) path_device_indices(self,node)""",
+        _linker_offload_skip_prefix(self,req,token_ids) path_device_indices(self,node)
+        inc_lock_ref dec_lock_ref root_node_handle""",
     "mem_cache.unified_cache.unified_tree_core_interface:UnifiedTreeCoreInterface": """
         collect_path_info get_component_device_value""",
     "mem_cache.unified_cache.component_type:ComponentType": "FULL SWA MAMBA",
@@ -30,11 +33,15 @@ RELIED_ON = {
     "mem_cache.memory_pool": "MHATokenToKVPool MLATokenToKVPool HybridLinearKVPool",
     "mem_cache.memory_pool:MambaPool": "_slot_siblings",
     "mem_cache.swa_memory_pool": "SWAKVPool",
+    "managers.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor": """
+        _flush_prefill(self,batch,stream_reqs,kv_ops)""",
+    "managers.scheduler_components.request_retirer": "run_release_ops",
     "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager": """
         _observe_weight_load(self,source)""",
     "model_executor.model_runner_components.weight_updater:WeightUpdater": """
         begin_weight_update(self)""",
     "runtime_context": """
+        attention_backends get_disagg
         get_exec get_lora get_mm get_model get_parallel get_serving process_model_config""",
 }
 

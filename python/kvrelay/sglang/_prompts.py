@@ -31,6 +31,8 @@ class Prompts:
             return
         # SGLang's extra key is the client's, followed by the adapter's id.
         adapter = {"extra_key": request.extra_key, "lora_id": request.lora_id}
+        if request.lora_id:
+            adapter["modules"] = sorted(get_lora().lora_target_modules or ())
         self._known[request] = Prompt(
             (),
             salt=request.cache_salt or None,

@@ -1,18 +1,15 @@
 """Translates vLLM's `--kv-transfer-config` into the config of a kvrelay stack."""
 
 import difflib
-import importlib.util
 import json
 import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import torch
-
 from kvrelay import Error, connectors
+from kvrelay._nixl import find_nixl
 from kvrelay.vllm import _keys, _policy, _tiers
 from kvrelay.vllm._keys import EXTRA as _EXTRA
 
@@ -212,16 +209,3 @@ def _connector(given: Any, path: str, vllm_config: Any, policies: dict[str, Any]
             "ranks_per_engine": ranks_per_engine(parallel),
         } | extra
     return config | {"kv_connector": kind, _EXTRA: extra}
-
-
-def find_nixl() -> str | None:
-    """The path of the library in an installed NIXL wheel, preferring torch's CUDA version."""
-    ours = (torch.version.cuda or "").partition(".")[0]
-    for cuda in sorted(("13", "12"), key=lambda version: version != ours):
-        package = importlib.util.find_spec(f"nixl_cu{cuda}")
-        if package is not None and package.origin is not None:
-            site = Path(package.origin).parent.parent
-            library = site / f".nixl_cu{cuda}.mesonpy.libs" / "libnixl_capi.so"
-            if library.is_file():
-                return str(library)
-    return None

@@ -111,7 +111,7 @@ def _group(
         kernel_block_size=kernel_block_size,
         dcp=1 if group.rebuilt else group.dcp,
         interleave=interleave(vllm_config.parallel_config),
-        opaque=opaque or group.recurrent,
+        _opaque=opaque or group.recurrent,
     )
 
 

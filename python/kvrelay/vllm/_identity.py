@@ -57,14 +57,14 @@ def identity(vllm_config: Any, config: Config, found: dict[str, str]) -> Identit
         "kv_cache_dtype": cache_dtype not in CACHE_DTYPES and cache_dtype,
         "load_format": vllm_config.load_config.load_format == "dummy" and "dummy",
     }
-    drafts = None
-    if drafter := Drafter.of(vllm_config):
-        # A hit always leaves the lookahead to compute, and none of vLLM's drafters needs more.
-        holdback = 0
-        drafts = (_name_of(drafter, vllm_config, config), drafter.lookahead, holdback)
-    dtype, version = CACHE_DTYPES.get(cache_dtype, "u8"), tagged(tags)
+    drafter = Drafter.of(vllm_config)
     return Identity(
-        config.model_name, dtype, weights_version=version, digests=found, drafter=drafts
+        config.model_name,
+        CACHE_DTYPES.get(cache_dtype, "u8"),
+        weights_version=tagged(tags),
+        digests=found,
+        drafter=_name_of(drafter, vllm_config, config) if drafter else None,
+        lookahead=drafter.lookahead if drafter else 0,
     )
 
 

@@ -87,12 +87,14 @@ def test_if_one_rank_cannot_start_both_raise(heads, configs, cause):
             future.result()
 
 
-def test_a_load_with_too_few_blocks_fails_and_a_reset_forgets():
+def test_wrong_blocks_are_refused_and_a_reset_forgets():
     replica = Replica(offload(), cache_of(torch.rand(32, 16, HEADS, 8)))
     replica.wait(replica.save(PROMPT, 200, [range(13)]))
     hit = replica.wait(replica.lookup(PROMPT))
     with pytest.raises(Error, match="no block at place 0"):
         replica.wait(replica.load(hit, [[20]]))
+    with pytest.raises(Error, match="must end with the block of the last token"):
+        replica.wait(replica.save(PROMPT, 128, [range(13)]))
     assert replica.wait(replica.lookup(PROMPT, at_most=100)).tokens == 100
     replica.reset()
     assert replica.wait(replica.lookup(PROMPT)).tokens == 0
@@ -110,7 +112,7 @@ def test_a_load_with_too_few_blocks_fails_and_a_reset_forgets():
 )
 def test_a_bad_part_is_refused(data, axes, cause):
     with pytest.raises(Error, match=cause):
-        Part.of("k", data, axes)
+        Part.of("k", data, axes, total_shards=1)
 
 
 def test_a_description_may_not_pass_the_end_of_its_memory():

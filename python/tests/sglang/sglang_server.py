@@ -19,6 +19,7 @@ class Answer:
     logprobs: list
     cached: int
     retractions: int
+    params: dict | None
 
 
 class SGLang(Service):
@@ -62,8 +63,10 @@ class SGLang(Service):
         wait_until(self.is_healthy, "SGLang is healthy")
         return self
 
-    def submit(self, prompt, max_tokens=8, **fields):
+    def submit(self, prompt, max_tokens=8, params=None, **fields):
         sampling = {"temperature": 0, "max_new_tokens": max_tokens, "ignore_eos": True}
+        if params:
+            sampling["custom_params"] = {"kv_transfer_params": json.dumps(params)}
         body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
         return self._send("POST", "/generate", json.dumps(body | fields))
 
@@ -73,7 +76,14 @@ class SGLang(Service):
         assert response.status == 200, f"{body}; see {self.log}"
         info = body["meta_info"]
         logprobs = [it[0] for it in info["output_token_logprobs"]]
-        return Answer(body["output_ids"], logprobs, info["cached_tokens"], info["num_retractions"])
+        params = json.loads(info.get("kv_transfer_params", ["null"])[-1])
+        counts = (info["cached_tokens"], info["num_retractions"])
+        return Answer(body["output_ids"], logprobs, *counts, params)
+
+    def prefill(self, prompt, salt):
+        return self.ask(
+            prompt, max_tokens=1, params={"do_remote_decode": True}, cache_salt=salt
+        ).params
 
     def ask(self, prompt, **fields):
         return self.answer(self.submit(prompt, **fields))

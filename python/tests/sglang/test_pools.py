@@ -10,6 +10,7 @@ import torch
 from configs import consumer, offload, patient, store
 from servers.server import PATIENCE_S, SMOL
 from sglang.srt import runtime_context
+from sglang.srt.arg_groups.fields.model import Model
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape
 from sglang.srt.managers.req import Req
 from sglang.srt.mem_cache import memory_pool, registry
@@ -23,7 +24,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import ServerArgs
 
 from kvrelay import Error
-from kvrelay.sglang import Linker, _probes
+from kvrelay.sglang import Linker, _config, _identity, _probes, _prompts
 
 SLOTS, PROMPT = 1024, list(range(100, 400))
 POOL = {"size": SLOTS, "device": "cpu", "enable_memory_saver": False}
@@ -38,7 +39,7 @@ def published_settings():
         attention_backend="torch_native",
         unified_cache_external_linker_config={},
     )
-    runtime_context.publish(settings, role="scheduler")
+    runtime_context.publish(settings, role="scheduler", ranks=runtime_context.SpawnRanks(0))
 
 
 @pytest.fixture
@@ -203,7 +204,8 @@ def test_salts_adapters_and_media_keep_caches_apart():
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (consumer(), "cannot hand off"),
+        (consumer(transfer_mode="push"), "does not support `push`"),
+        (consumer(bidirectional_kv_xfer=True), "does not support bidirectional"),
         (offload(cpu_bytes=1), "cpu_bytes"),
         (offload() | {"share_with_vllm": "yes"}, "share_with_vllm: .* true or false"),
     ],
@@ -211,6 +213,60 @@ def test_salts_adapters_and_media_keep_caches_apart():
 def test_a_bad_config_is_refused(config, cause):
     with pytest.raises(Error, match=cause):
         Engine(config, attention, 16)
+
+
+def test_a_pool_that_may_keep_more_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            memory_pool, "MHATokenToKVPool", type("Other", (memory_pool.MHATokenToKVPool,), {})
+        )
+        with pytest.raises(Error, match="does not support SGLang's Other"):
+            Engine(offload(), attention, 16)
+
+
+def test_only_a_plain_llama_has_vllms_identity(monkeypatch):
+    model = runtime_context.process_model_config()
+
+    def version(cache_dtype="bfloat16", **keys):
+        config = _config.read(offload() | keys, 0, 1)
+        return _identity.identity(model, cache_dtype, config).weights_version
+
+    assert version() == ""
+    assert version("fp8_e4m3") == version(share_with_vllm=False) == "engine=sglang"
+    for flag in _identity.OWN_FLAGS:
+        with runtime_context.get_model().override(**{flag: "other"}):
+            assert version(share_with_vllm=True).startswith("settings=")
+    monkeypatch.setattr(model.hf_config, "architectures", ["Qwen3ForCausalLM"])
+    assert (version(), version(share_with_vllm=True)) == ("engine=sglang", "")
+
+
+def test_each_of_the_models_flags_is_in_the_identity_or_changes_no_kv():
+    in_identity = """model_path load_format context_length revision json_model_override_args dtype
+        quantization kv_cache_dtype"""
+    of_refused_pools = "indexer_kv_cache_dtype qsa_indexer_dtype decrypted_draft_config_file"
+    no_kv = """model_loader_extra_config trust_remote_code is_embedding disable_normalize_embedding
+        inkling2_tool_call_author_name_mode modelopt_checkpoint_save_path modelopt_export_path
+        startup_weight_load_mode custom_weight_loader engine_info_bootstrap_port modelexpress_config
+        download_dir model_checksum delete_ckpt_after_loading
+        checkpoint_engine_wait_weights_before_ready"""
+    known = {*f"{in_identity} {of_refused_pools} {no_kv}".split(), *_identity.OWN_FLAGS}
+    loaders = ("weight_loader_", "remote_instance_weight_loader_", "weight_cache_")
+    assert [
+        it for it in Model.__struct_fields__ if it not in known and not it.startswith(loaders)
+    ] == []
+
+
+def test_an_adapters_files_are_in_its_keys(tmp_path):
+    def digest(weights):
+        (tmp_path / "adapter_config.json").write_text("{}")
+        (tmp_path / "adapter_model.bin").write_bytes(weights)
+        adapters = [SimpleNamespace(lora_id="a", lora_path=tmp_path)]
+        with runtime_context.get_lora().override(lora_paths=adapters):
+            prompts = _prompts.Prompts()
+        prompts.add(request := Req("", "", array("q", PROMPT), SamplingParams(), lora_id="a"))
+        return prompts.of(request, PROMPT).adapter_digest
+
+    assert digest(b"first") == digest(b"first") != digest(b"second")
 
 
 def test_a_missing_internal_is_named(monkeypatch):

@@ -6,7 +6,7 @@ import packages
 import pytest
 import torch
 import transformers
-from configs import multi, offload, store
+from configs import connector, multi, offload, store
 from servers.server import QUICK_START, SMOL, wait_until
 from sglang_server import SGLang, Vllm
 
@@ -87,6 +87,30 @@ def test_vllm_and_sglang_load_each_others_kv(running, tmp_path):
     assert max(after_a_load) <= max(between_engines)
 
 
+def test_a_handoff_goes_into_and_out_of_sglang(running, tmp_path):
+    handoff = connector("TcpConnector", kv_lease_duration=600)
+    vllm = running(Vllm(tmp_path / "vllm.log", handoff, block_size=64, environment=QUICK_START))
+    sglang = running(SGLang(tmp_path / "sglang.log", handoff)).started()
+    wait_until(vllm.is_healthy, "vLLM is healthy")
+
+    prompt = story(0)
+    loaded = sglang.ask(prompt, params=vllm.prefill(prompt, None))
+    assert (loaded.cached, loaded.tokens) == (672, sglang.ask(prompt, cache_salt="cold").tokens)
+    vllm.wait_for_free_blocks()
+    # SGLang now has the prompt, and must release the prefiller all the same.
+    sglang.ask(prompt, params=vllm.prefill(prompt, None))
+    vllm.wait_for_free_blocks()
+    assert sglang.loaded() == 672
+
+    for prompt, tokens in ((story(1), 672), (story(2, 640), 639)):
+        answer = vllm.ask(prompt, None, sglang.prefill(prompt, None))
+        assert (answer.sources[2], answer.texts) == (tokens, vllm.ask(prompt, "cold").texts)
+        sglang.flush()
+    assert sglang.metric("kvrelay_leases_granted_total") == 2
+    assert sglang.metric("kvrelay_leases_expired_total") == 0
+    assert sglang.ask(story(3), params=["malformed"]).cached == 0
+
+
 @pytest.fixture
 def windowed_model(tmp_path):
     torch.manual_seed(0)
@@ -115,8 +139,9 @@ def test_a_model_with_windows_moves_from_one_rank_to_two(running, tmp_path, wind
 
     def start(name, *options, **shape):
         options = ("--dtype", "float32", *options)
+        tiers = multi(kept, connector("TcpConnector"))
         shape |= {"model": windowed_model, "module": "mended_windows"}
-        server = SGLang(tmp_path / f"{name}.log", kept, *options, **shape)
+        server = SGLang(tmp_path / f"{name}.log", tiers, *options, **shape)
         return running(server).started()
 
     def assert_hits(server, prompt, cold, tokens):
@@ -132,13 +157,19 @@ def test_a_model_with_windows_moves_from_one_rank_to_two(running, tmp_path, wind
     assert changed.logprobs != pytest.approx(cold.logprobs, abs=1e-2)
     # Two full layers load every token, and two windows four pages. A token has 512 bytes in each.
     assert one.metric("kvrelay_loaded_bytes_total") == 2 * 512 * (672 + 128)
-    one.kill()
 
     # With the CUDA build of PyTorch, SGLang would find NCCL and use it for the CPU.
     on_cpus = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1", "SGLANG_NCCL_SO_PATH": "absent"}
     two = start("two", "--tp-size", 2, page_size=16, environment=on_cpus)
     assert_hits(two, prompt, cold, 672)
     assert_hits(two, story(1), two.ask(story(1)), 688)
+
+    # Only a handoff can serve this, since the decoder asks no tier for a token.
+    params = one.prefill(story(2), None) | {"max_load_tokens": 0}
+    loaded, cold = two.ask(story(2), params=params), two.ask(story(2), cache_salt="cold")
+    assert (loaded.cached, loaded.tokens) == (672, cold.tokens)
+    assert loaded.logprobs == pytest.approx(cold.logprobs, abs=1e-3)
+    one.flush()
 
 
 GATED_STORE = """
