@@ -41,7 +41,7 @@ pub fn set_failed_loads_end_requests(context: &mut SchedulerContext, value: bool
     context.fails_requests = value;
 }
 
-/// The [`Device::fast_paths_off`](crate::memory::Device::fast_paths_off) of the memory's device.
+/// The [`Device::fast_paths_off`] of the memory's device.
 pub fn fast_paths_off(memory: &RankMemory) -> u32 {
     let ask = std::panic::AssertUnwindSafe(|| memory.device().fast_paths_off());
     // A device may be a plugin's.
