@@ -1,5 +1,6 @@
 """SGLang's external linker, on a `Replica`."""
 
+import logging
 import time
 import weakref
 from collections import deque
@@ -82,6 +83,7 @@ class Linker(UnifiedCacheLinker):
 
         self._unclaimed_hits: list[Hit] = []
         self._open_transfers = 0
+        self._leases: list[Future[None]] = []
         self._has_old_kv = self._weights_have_changed
         self._remote_prefill: dict[str, Any] | None = None
         # Each with the slots of its node, in every pool.
@@ -122,15 +124,23 @@ class Linker(UnifiedCacheLinker):
         yield
         request = self._request
         is_done = request is not None and node is not None and request.finished()
-        if is_done and (params := _params.asked(request, "do_remote_decode")):
+        if not (is_done and (params := _params.asked(request, "do_remote_decode"))):
+            return
+        if len(request.output_ids) == 1:
             self._hand_off(request, params, tree, node)
+        else:
+            # Only the response to a prefill's one token can still be given the params.
+            logging.getLogger(__name__).warning(
+                "kvrelay does not hand %s off: it needs max_new_tokens 1", request.rid
+            )
 
     @contextmanager
-    def around_events(self, _: Any) -> Iterator[None]:
+    def around_events(self, tree: Any) -> Iterator[None]:
         """SGLang acts on each hit that the poll brings, so one that it leaves is unwanted."""
         self._replica.poll(*self._streams())
         yield
         self._release_unclaimed_hits()
+        self._stay_busy_during_leases(tree)
         self._export_metrics()
 
     @classmethod
@@ -223,19 +233,29 @@ class Linker(UnifiedCacheLinker):
         """The tree has only whole pages, so the decoder computes the rest of the prompt."""
         tokens, blocks = self._locked_blocks(tree, node)
         prompt = self._prompts.of(request, request.origin_input_ids[: tokens + 1])
-        # If the pages reach into the reply, the list of blocks no longer ends with the prompt's.
-        if prompt is None or not 0 < tokens <= len(prompt.tokens):
+        if prompt is None or not tokens:
             return
         answer, ended = self._replica.hand_off(prompt, tokens, blocks, params, name=request.rid)
         lock = tree.inc_lock_ref(node).to_dec_params()
         self._track(ended).add_done_callback(lambda _: tree.dec_lock_ref(node, lock))
-        # Without a pending offload SGLang would be idle, and take the locked slots for a leak.
-        root = tree.root_node_handle()
-        no_lock = tree.inc_lock_ref(root).to_dec_params()
-        tree.linker.pending_offloads.append(_PendingOffload(root, no_lock, [], time.perf_counter()))
-        self._saves.append((ended, {}))
+        self._leases.append(ended)
+        self._stay_busy_during_leases(tree)
         if answer:
             _params.answer(request, answer)
+
+    def _stay_busy_during_leases(self, tree: Any) -> None:
+        """Without a pending offload SGLang would be idle, and take a lease's slots for a leak.
+
+        The offload that this adds ends in the next step, so that later saves never wait behind it.
+        """
+        self._leases = [lease for lease in self._leases if not lease.done()]
+        if self._leases and not self._saves:
+            root, ended = tree.root_node_handle(), Future[None]()
+            no_lock = tree.inc_lock_ref(root).to_dec_params()
+            offload = _PendingOffload(root, no_lock, [], time.perf_counter())
+            tree.linker.pending_offloads.append(offload)
+            ended.set_result(None)
+            self._saves.append((ended, {}))
 
     def _load(self, hit: Hit, transfers: list[Any]) -> Future[bool]:
         blocks = self._blocks({it.name: it.device_indices for it in transfers})

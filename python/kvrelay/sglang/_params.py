@@ -5,6 +5,8 @@ import logging
 from typing import Any
 
 _KEY = "kv_transfer_params"
+# Deeper JSON may parse here, and then overflow the stack where it is written out again.
+_MOST_BRACKETS = 100
 
 
 def asked(request: Any, flag: str) -> dict[str, Any] | None:
@@ -13,11 +15,13 @@ def asked(request: Any, flag: str) -> dict[str, Any] | None:
     if text is None:
         return None
     try:
+        if text.count("[") + text.count("{") > _MOST_BRACKETS:
+            raise ValueError
         params = json.loads(text)
         return params if params.get(flag) else None
-    except (TypeError, ValueError, AttributeError, RecursionError):
+    except (TypeError, ValueError, AttributeError):
         logging.getLogger(__name__).warning(
-            "kvrelay ignores the %s of %s: it must be a string with a JSON object",
+            "kvrelay ignores the %s of %s: it must be a string with a small JSON object",
             _KEY,
             request.rid,
         )
@@ -26,5 +30,4 @@ def asked(request: Any, flag: str) -> dict[str, Any] | None:
 
 def answer(request: Any, params: dict[str, Any]) -> None:
     """Puts `params` into the response's `meta_info`, which has one value for each output token."""
-    values = [*[None] * (len(request.output_ids) - 1), json.dumps(params)]
-    request.customized_info = (request.customized_info or {}) | {_KEY: values}
+    request.customized_info = (request.customized_info or {}) | {_KEY: [json.dumps(params)]}

@@ -1,5 +1,6 @@
 """Whole SGLang servers."""
 
+import functools
 import random
 
 import packages
@@ -106,9 +107,15 @@ def test_a_handoff_goes_into_and_out_of_sglang(running, tmp_path):
         answer = vllm.ask(prompt, None, sglang.prefill(prompt, None))
         assert (answer.sources[2], answer.texts) == (tokens, vllm.ask(prompt, "cold").texts)
         sglang.flush()
+    assert sglang.ask(story(4), max_tokens=4, params={"do_remote_decode": True}).params is None
+    sglang.flush()
     assert sglang.metric("kvrelay_leases_granted_total") == 2
     assert sglang.metric("kvrelay_leases_expired_total") == 0
-    assert sglang.ask(story(3), params=["malformed"]).cached == 0
+    nested = functools.reduce(lambda inner, _: [inner], range(200), [])
+    for params in (["malformed"], {"do_remote_prefill": True, "x": nested}):
+        assert sglang.ask(story(3, 4), params=params).cached == 0
+    assert sglang.log.read_text().count("kvrelay ignores the kv_transfer_params") >= 2
+    assert sglang.metric("kvrelay_remote_prefills_missed_total") == 0
 
 
 @pytest.fixture
