@@ -141,8 +141,14 @@ impl ActiveLoad {
                     Err(error) => {
                         let error = not_cancelled(error);
                         connectors.count(source, "jobs_failed", 1);
-                        kvrelay_core::warn_limited!(request = self.request_name, %error, "a connector could not start a load");
-                        request.source_failed(source, &error);
+                        kvrelay_core::warn_limited!(
+                            request = self.request_name,
+                            connector = connectors.name(source),
+                            operation = "load",
+                            %error,
+                            "a connector could not start a load"
+                        );
+                        request.source_failed(source, &error, &shared.metrics);
                         last_failure = Failure::Fault(error);
                     }
                 }
@@ -238,7 +244,7 @@ impl ActiveLoad {
             (Some(Assignment { source, coverage }), Some(failure)) => {
                 shared.connectors.job_ended(source, job.request, failure.job_result(), job.memo);
                 if let (Some(request), Some(error)) = (&mut request, failure.as_fault()) {
-                    request.source_failed(source, error);
+                    request.source_failed(source, error, &shared.metrics);
                 }
                 if self.failure.is_some() {
                     return;
@@ -283,7 +289,7 @@ impl ActiveLoad {
         for job in jobs {
             let source = shared.jobs.quarantine(*job, pinned, &shared.metrics);
             if let (Some(source), Some(request)) = (source, &mut request) {
-                request.source_failed(source, failure.error());
+                request.source_failed(source, failure.error(), &shared.metrics);
             }
         }
         self.stop_jobs(shared);
@@ -311,7 +317,13 @@ impl ActiveLoad {
         };
         if let Some(Failure::Fault(error)) = &self.failure {
             shared.metrics.failed_loads.increment();
-            kvrelay_core::warn_limited!(request = self.request_name, %error, "a load failed");
+            kvrelay_core::warn_limited!(
+                request = self.request_name,
+                connector = error.connector(),
+                operation = "load",
+                %error,
+                "a load failed"
+            );
         }
 
         let mut failed = None;

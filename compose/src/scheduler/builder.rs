@@ -104,8 +104,19 @@ impl SchedulerBuilder<'_> {
             draining: false,
         };
         let hands_off = stack.root.connector.capabilities().lease().is_some();
+        let (ranks, stack) = (hellos.len(), shared.connectors.describe());
         let mut scheduler = Scheduler::new(shared, Loads::new(short_loads), hands_off, context);
         scheduler.attach(hellos)?;
+        let identity = scheduler.cache().identity();
+        tracing::info!(
+            version = env!("CARGO_PKG_VERSION"),
+            stack,
+            ranks,
+            failure_policy = ?policy,
+            model = identity.model_name(),
+            identity = &identity.fingerprint().to_string()[..16],
+            "kvrelay has started"
+        );
         Ok(scheduler)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use kvrelay_core::connector::{JobResult, SchedulerConnector, Status};
+use kvrelay_core::connector::{JobResult, RequestView, SchedulerConnector, Status};
 use kvrelay_core::driver::{self, LinkReceiver, Memo, SourcedSave};
 use kvrelay_core::{Error, RequestId, SourceId};
 
@@ -28,6 +28,17 @@ impl Connectors {
         self.names.get(source.index()).map_or("an unknown connector", String::as_str)
     }
 
+    /// The connector that an error names, or else the outermost.
+    pub(super) fn source_of(&self, error: &Error) -> SourceId {
+        let place = self.names.iter().position(|name| Some(name.as_str()) == error.connector());
+        place.map_or(self.root.source, |place| SourceId::new(place as u32))
+    }
+
+    /// The whole stack with its main settings, in one line.
+    pub(super) fn describe(&self) -> String {
+        self.links.describe(self.root.source)
+    }
+
     pub(super) fn count(&self, source: SourceId, counter: &str, amount: u64) {
         self.links.link(source).count(counter, amount);
     }
@@ -49,9 +60,8 @@ impl Connectors {
         result: JobResult,
         memo: Memo,
     ) {
-        if let JobResult::Failed(error) = &result {
+        if let JobResult::Failed(_) = &result {
             self.count(source, "jobs_failed", 1);
-            kvrelay_core::warn_limited!(%request, connector = self.name(source), %error, "a job failed");
         }
         self.root.job_ended(driver::outcome(source, request, result, memo));
     }
@@ -59,15 +69,20 @@ impl Connectors {
     /// Tells connectors that `saves` will never run.
     pub(super) fn drop_saves(
         &mut self,
-        request: RequestId,
+        request: &RequestView,
         saves: impl IntoIterator<Item = SourcedSave>,
         why: &str,
     ) {
         for SourcedSave { source, task, .. } in saves {
             self.saves_dropped += 1;
             self.count(source, "saves_dropped", 1);
-            tracing::debug!(%request, connector = self.name(source), why, "a save is dropped");
-            self.job_ended(source, request, JobResult::Discarded, driver::split_task(task).1);
+            tracing::debug!(
+                request = request.name(),
+                connector = self.name(source),
+                why,
+                "a save is dropped"
+            );
+            self.job_ended(source, request.id(), JobResult::Discarded, driver::split_task(task).1);
         }
     }
 

@@ -1,6 +1,6 @@
 //! The scheduler's public calls.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::{Duration, Instant};
 
@@ -46,10 +46,10 @@ use crate::messages::{Hello, JobId, LoadId, Report, Step};
 /// [`get_finished`](Self::get_finished), the calls above, then [`build_step`](Self::build_step).
 /// Keep stepping while [`has_pending_work`](Self::has_pending_work).
 pub struct Scheduler {
-    shared: Shared,
-    requests: Requests,
+    pub(super) shared: Shared,
+    pub(super) requests: Requests,
     loads: Loads,
-    saves: Saves,
+    pub(super) saves: Saves,
     /// Whether a connector in the stack can take a remote prefill.
     hands_off: bool,
     /// When a drain stops the jobs that still run.
@@ -255,7 +255,7 @@ impl Scheduler {
         }
     }
 
-    fn finish(
+    pub(super) fn finish(
         &mut self,
         request: &mut RequestState,
         reason: FinishReason,
@@ -300,6 +300,7 @@ impl Scheduler {
             && report.ended.iter().any(|(job, _)| self.shared.jobs.contains(*job))
         {
             self.shared.jobs.handle_device_failure(report.rank, error);
+            self.shared.export_outage();
         }
         for (job, end) in report.ended {
             self.shared.jobs.handle_end(job, report.rank, end, &mut self.shared.connectors);
@@ -468,7 +469,7 @@ impl Scheduler {
         shared.connectors.root.attach(&layout, &payloads)?;
         shared.cache = layout.spec().clone();
         shared.jobs.set_ranks(payloads.len());
-        shared.metrics.ranks_gone.set(0);
+        shared.export_outage();
         Ok(())
     }
 
@@ -478,7 +479,7 @@ impl Scheduler {
         for job in self.shared.jobs.handle_rank_gone(rank, &self.shared.connectors) {
             self.poll_job(job);
         }
-        self.shared.metrics.ranks_gone.set(self.shared.jobs.ranks_gone());
+        self.shared.export_outage();
     }
 
     /// Changes the cache identity, as after new weights. Every job is stopped, every connector
@@ -533,24 +534,6 @@ impl Scheduler {
         Health { connectors }
     }
 
-    fn stop_all_jobs(&mut self, why: &str) {
-        self.loads.cancel_all(why, &mut self.shared);
-        self.shared.jobs.stop_all();
-    }
-}
-
-// What `Relay` reads, so that it keeps no second copy.
-impl Scheduler {
-    pub(crate) fn tokens(&mut self, request: &Request) -> Result<&[u32]> {
-        self.requests.call(request, &mut self.shared, |request, _| Ok(request.view.tokens()))
-    }
-
-    /// When a pending lookup goes ahead without its slow connectors.
-    pub(crate) fn lookup_deadline(&self, request: RequestId) -> Option<Instant> {
-        let wait = self.requests.get(request)?.attempt.lookup_wait.as_ref()?;
-        wait.since.checked_add(self.shared.settings.lookup_timeout)
-    }
-
     /// Whether a step would do something now, as opposed to when a job ends.
     pub(crate) fn has_work_now(&self) -> bool {
         self.shared.holds.has_unpins()
@@ -560,56 +543,13 @@ impl Scheduler {
             || self.requests.has_dropped()
     }
 
-    pub(crate) fn has_jobs(&self) -> bool {
-        !self.shared.jobs.is_empty()
-    }
-
     pub(crate) fn now(&self) -> Instant {
         self.shared.clock.now()
     }
-}
 
-// For `Replica`, to which a request's load and its saves are separate requests.
-impl Scheduler {
-    pub(crate) fn cache(&self) -> &CacheSpec {
-        &self.shared.cache
-    }
-
-    /// Where the request's blocks hold attention KV.
-    pub(crate) fn filled(&mut self, request: &Request) -> Result<Coverage> {
-        let filled = |request: &mut RequestState, _: &mut _| Ok(request.attempt.filled.clone());
-        self.requests.call(request, &mut self.shared, filled)
-    }
-
-    /// Counts the prompt by source, and ends a request that saves nothing.
-    pub(crate) fn finish_lookup(&mut self, request: Request, local_tokens: u32) {
-        let Ok(mut request) = self.requests.remove(request) else { return };
-        let shared = &mut self.shared;
-        if request.attempt.running
-            || request.resume_after_engine_load(local_tokens, local_tokens, shared).is_ok()
-        {
-            request.count_first_run(shared);
-        }
-        let _kept_by_the_engine = self.finish(&mut request, FinishReason::Aborted, None);
-    }
-
-    /// Like `computed`, for a new request whose blocks already hold `filled`. No prompt is counted.
-    pub(crate) fn save_cached(
-        &mut self,
-        request: &Request,
-        tokens: u32,
-        filled: Coverage,
-        tables: &dyn BlockTables,
-        snapshots: &[Snapshot],
-    ) -> Result<()> {
-        self.requests.call(request, &mut self.shared, |request, shared| {
-            (request.attempt.running, request.usage) = (true, Some(Default::default()));
-            self.saves.declare(tokens, filled.iter(), tables, snapshots, request, shared)
-        })
-    }
-
-    pub(crate) fn requests_with_jobs(&self) -> BTreeSet<RequestId> {
-        self.shared.jobs.requests().collect()
+    fn stop_all_jobs(&mut self, why: &str) {
+        self.loads.cancel_all(why, &mut self.shared);
+        self.shared.jobs.stop_all();
     }
 }
 

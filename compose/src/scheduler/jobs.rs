@@ -39,6 +39,14 @@ impl Purpose {
         }
     }
 
+    fn name(self) -> &'static str {
+        match self {
+            Self::Load(_) | Self::Zero(_) => "load",
+            Self::Save => "save",
+            Self::Lease | Self::DecoderLease => "lease",
+        }
+    }
+
     fn operation(self) -> Operation {
         match self {
             Self::Load(_) | Self::Zero(_) => Operation::Load,
@@ -128,6 +136,7 @@ struct RunningJob {
     purpose: Purpose,
     source: SourceId,
     request: RequestId,
+    request_name: String,
     memo: Memo,
     /// The step that carries the job.
     sent_in: StepId,
@@ -188,6 +197,7 @@ impl Jobs {
             purpose,
             source,
             request,
+            request_name: request_name.to_owned(),
             memo,
             sent_in: self.next_step.id,
             ranks: vec![OnRank::Running; self.ranks],
@@ -304,7 +314,21 @@ impl Jobs {
     ) -> Option<EndedJob> {
         let job = *self.running.remove(&id)?;
         let RunningJob { purpose, source, request, failure, memo, bytes, elapsed, .. } = job;
+        if let Some(Failure::Fault(error)) = &failure {
+            kvrelay_core::warn_limited!(
+                request = job.request_name,
+                connector = connectors.name(source),
+                operation = purpose.name(),
+                %error,
+                "a job failed"
+            );
+        }
         if let Some(pinned) = job.quarantined {
+            tracing::info!(
+                request = job.request_name,
+                connector = connectors.name(source),
+                "a job's quarantine has ended"
+            );
             self.quarantined_jobs -= 1;
             *self.quarantined_by_source.entry(source).or_default() -= pinned;
         }
@@ -355,6 +379,14 @@ impl Jobs {
 
     pub(super) fn ranks_gone(&self) -> u32 {
         self.ranks_gone.len() as u32
+    }
+
+    /// The connector of a running load job. A job that only zeroes has none.
+    pub(super) fn loading_source(&self, id: JobId) -> Option<SourceId> {
+        self.running
+            .get(&id)
+            .filter(|job| matches!(job.purpose, Purpose::Load(_)))
+            .map(|job| job.source)
     }
 
     pub(super) fn contains(&self, job: JobId) -> bool {

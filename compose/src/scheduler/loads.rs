@@ -9,6 +9,7 @@ use super::active_load::ActiveLoad;
 use super::blocks::{BlockFinder, BlockTables};
 use super::hit::Hit;
 use super::jobs::{EndedJob, Failure};
+use super::metrics::LossCause;
 use super::request::RequestState;
 use super::requests::Requests;
 use super::results::Verdict;
@@ -131,8 +132,15 @@ impl Loads {
             shared.metrics.loads_timed_out.increment();
             let timeout = shared.settings.load_timeout;
             let error = error!(TimedOut, "the load did not end within load_timeout_s, {timeout:?}");
-            let failure = Failure::Fault(error.during(Operation::Load));
-            let (jobs, request) = (load.job_ids(), requests.get_mut(load.request));
+            let (jobs, mut request) = (load.job_ids(), requests.get_mut(load.request));
+            let mut error = error.during(Operation::Load);
+            for source in jobs.iter().filter_map(|job| shared.jobs.loading_source(*job)) {
+                error = error.in_connector(shared.connectors.name(source));
+                if let Some(request) = &mut request {
+                    request.lost_hits.count(source, LossCause::LoadTimeout, &shared.metrics);
+                }
+            }
+            let failure = Failure::Fault(error);
             self.quarantine(id, &jobs, failure, request, shared);
         }
     }

@@ -6,6 +6,7 @@ use kvrelay_core::{Coverage, Result, SourceId, ensure, hit};
 
 use super::hit::Hit;
 use super::limits::first_tokens;
+use super::metrics::LossCause;
 use super::remote_prefill::RemotePrefill;
 use super::request::{LookupWait, RequestState};
 use super::shared::Shared;
@@ -33,7 +34,7 @@ pub(super) fn lookup(
     let is_provisional = hit.offers.iter().any(|offer| offer.provisional);
     let is_worth_a_wait =
         can_grow && (answer.pending || would_lengthen(&answer.expected, &hit, longest));
-    if (is_worth_a_wait || is_provisional) && keeps_waiting(request, shared) {
+    if (is_worth_a_wait || is_provisional) && keeps_waiting(&answer.unanswered, request, shared) {
         return Ok(None);
     }
     let timed_out = end_wait(request, shared);
@@ -77,7 +78,7 @@ fn longest_possible_hit(local: &Coverage, request: &RequestState, shared: &Share
 fn ask_connectors(
     local: &Coverage,
     longest: u32,
-    request: &RequestState,
+    request: &mut RequestState,
     shared: &mut Shared,
 ) -> LookupAnswer {
     if !shared.accepts_jobs() {
@@ -85,7 +86,13 @@ fn ask_connectors(
     }
     let root = &mut shared.connectors.root;
     let mut answer = LookupAnswer::new(root.source, root.lookup(&request.view));
-    answer.offers.retain(|offer| request.may_load_from(offer.source, shared));
+    answer.offers.retain(|offer| {
+        let may_load = request.may_load_from(offer.source, shared);
+        if !may_load && !offer.coverage.is_empty() {
+            request.lost_hits.count(offer.source, LossCause::OfferIgnored, &shared.metrics);
+        }
+        may_load
+    });
     if let Some(limit) = request.limits.load {
         let local_hit = hit::resume_point(&shared.cache, local, &[], longest);
         let end = if limit == 0 { 0 } else { local_hit + limit };
@@ -116,8 +123,8 @@ fn end_wait(request: &mut RequestState, shared: &Shared) -> bool {
     request.attempt.lookup_wait.take_if(|wait| !wait.timed_out).is_none()
 }
 
-/// Whether the attempt has waited for less than `lookup_timeout_s`.
-fn keeps_waiting(request: &mut RequestState, shared: &mut Shared) -> bool {
+/// Whether the attempt has waited for less than `lookup_timeout_s` for the connectors `unanswered`.
+fn keeps_waiting(unanswered: &[SourceId], request: &mut RequestState, shared: &mut Shared) -> bool {
     let now = shared.clock.now();
     let first = LookupWait { since: now, timed_out: false, recorded: false };
     let wait = request.attempt.lookup_wait.get_or_insert(first);
@@ -127,10 +134,15 @@ fn keeps_waiting(request: &mut RequestState, shared: &mut Shared) -> bool {
     if !wait.timed_out {
         wait.timed_out = true;
         shared.metrics.lookups_timed_out.increment();
-        kvrelay_core::warn_limited!(
-            request = request.view.name(),
-            "a connector did not answer a lookup in time"
-        );
+        for source in unanswered {
+            request.lost_hits.count(*source, LossCause::LookupTimeout, &shared.metrics);
+            kvrelay_core::warn_limited!(
+                request = request.view.name(),
+                connector = shared.connectors.name(*source),
+                operation = "lookup",
+                "a connector did not answer a lookup in time"
+            );
+        }
     }
     false
 }

@@ -64,6 +64,20 @@ pub(super) enum Transfer {
     Lease,
 }
 
+/// The label `cause` of `kvrelay_hits_lost_total`.
+#[derive(Clone, Copy)]
+pub(super) enum LossCause {
+    LookupTimeout,
+    OfferIgnored,
+    LoadFailure,
+    LoadTimeout,
+    NoRemotePrefill,
+}
+
+/// In the order of [`LossCause`].
+const LOSS_CAUSES: [&str; 5] =
+    ["lookup_timeout", "offer_ignored", "load_failure", "load_timeout", "no_remote_prefill"];
+
 pub(super) struct Metrics {
     usage: Usage,
     /// Computed, found locally, and loaded.
@@ -85,6 +99,8 @@ pub(super) struct Metrics {
 struct ConnectorMetrics {
     name: String,
     loaded_tokens: Counter,
+    /// For each [`LossCause`].
+    hits_lost: [Counter; 5],
     load_duration: Histogram,
     save_duration: Histogram,
     /// Jobs and their blocks: for each [`Transfer`].
@@ -213,6 +229,12 @@ impl Metrics {
         }
     }
 
+    pub(super) fn count_lost_hit(&self, source: SourceId, cause: LossCause) {
+        if let Some(connector) = self.connectors.get(source.index()) {
+            connector.hits_lost[cause as usize].increment(1);
+        }
+    }
+
     /// Counts a job and its `blocks` as held, until the guards are dropped.
     pub(super) fn track_job(
         &self,
@@ -250,6 +272,11 @@ impl ConnectorMetrics {
             Unit::Count,
             "Prompt tokens that the connector loaded."
         );
+        describe_counter!(
+            "kvrelay_hits_lost_total",
+            Unit::Count,
+            "Requests that did not get a hit from the connector, because of a fault."
+        );
         describe_histogram!(
             "kvrelay_load_duration_seconds",
             Unit::Seconds,
@@ -274,6 +301,9 @@ impl ConnectorMetrics {
         let labels = [("connector", name.clone())];
         Self {
             loaded_tokens: counter!("kvrelay_loaded_tokens_total", &labels),
+            hits_lost: LOSS_CAUSES.map(|cause| {
+                counter!("kvrelay_hits_lost_total", "connector" => name.clone(), "cause" => cause)
+            }),
             load_duration: histogram!("kvrelay_load_duration_seconds", &labels),
             save_duration: histogram!("kvrelay_save_duration_seconds", &labels),
             holds: ["load", "save", "lease"].map(|kind| {

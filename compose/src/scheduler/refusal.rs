@@ -17,16 +17,17 @@ pub(super) fn refusal(
     shared: &mut Shared,
 ) -> Option<Error> {
     request.failure = check_hit(hit, hands_off, request, shared).err();
-    let reason = request.failure.as_ref()?;
+    let reason = request.failure.clone()?;
     if !request.refusal_counted {
         request.refusal_counted = true;
         // A request that has run before was counted then, if it missed.
         if request.usage.is_none() {
-            shared.metrics.remote_prefills_missed.increment();
+            let miss = request.remote_prefill.miss();
+            request.count_missed_prefill(miss.as_ref().unwrap_or(&reason), shared);
         }
         kvrelay_core::warn_limited!(request = request.view.name(), %reason, "a request is refused");
     }
-    Some(reason.clone())
+    Some(reason)
 }
 
 fn check_hit(hit: &Hit, hands_off: bool, request: &RequestState, shared: &Shared) -> Result<()> {

@@ -6,12 +6,14 @@ use kvrelay_core::connector::{Intent, RequestView, SchedulerConnector};
 use kvrelay_core::driver::{self, FinishAnswer, HandoffPoint, OwnedRequest, SourcedSave};
 use kvrelay_core::events::BlockHash;
 use kvrelay_core::job::Piece;
-use kvrelay_core::{Coverage, Error, MAX_TOKENS, RequestId, Result, SourceId, ensure};
+use kvrelay_core::{Coverage, Error, ErrorKind, MAX_TOKENS, RequestId, Result, SourceId, ensure};
 use tracing::Span;
 
 use super::holds::{Hold, PoolShare};
 use super::limits::Limits;
+use super::lost_hits::LostHits;
 use super::media::Media;
+use super::metrics::{LossCause, Metrics};
 use super::remote_prefill::RemotePrefill;
 use super::results::LoadResult;
 use super::shared::Shared;
@@ -107,6 +109,7 @@ pub(super) struct RequestState {
     pub(super) refusal_counted: bool,
     /// Why the engine must end the request.
     pub(super) failure: Option<Error>,
+    pub(super) lost_hits: LostHits,
     /// The load whose verdict the engine has yet to take. The load itself may have ended.
     verdict_due: Option<LoadId>,
     /// Connectors that have failed to load for this request, and are not asked again.
@@ -134,7 +137,7 @@ impl RequestState {
                 .root
                 .request_finished(&view, &driver::finish(&Coverage::new(), None, None));
             let saves = FinishAnswer::new(connectors.root.source, answer).saves;
-            connectors.drop_saves(view.id(), saves, "the request has computed nothing");
+            connectors.drop_saves(&view, saves, "the request has computed nothing");
             view = view.with_placeholders(new_id(), theirs).into();
             (span, intent) = announce(&view, &mut connectors.root);
         }
@@ -150,6 +153,7 @@ impl RequestState {
             usage: None,
             refusal_counted: false,
             failure: None,
+            lost_hits: LostHits::default(),
             verdict_due: None,
             failed_sources: Vec::new(),
         }
@@ -268,7 +272,7 @@ impl RequestState {
     fn abandon_saves(&mut self, why: &str, shared: &mut Shared) {
         self.attempt.kept_for_handoff.clear();
         shared.holds.release(std::mem::take(&mut self.attempt.handoff_hold));
-        shared.connectors.drop_saves(self.view.id(), self.attempt.waiting_saves.drain(..), why);
+        shared.connectors.drop_saves(&self.view, self.attempt.waiting_saves.drain(..), why);
     }
 
     pub(super) fn append_tokens(&mut self, tokens: &[u32]) -> Result<()> {
@@ -321,7 +325,10 @@ impl RequestState {
             && shared.jobs.quarantined_share(source) < budget
     }
 
-    pub(super) fn source_failed(&mut self, source: SourceId, error: &Error) {
+    pub(super) fn source_failed(&mut self, source: SourceId, error: &Error, metrics: &Metrics) {
+        if error.kind() != ErrorKind::Stopped {
+            self.lost_hits.count(source, LossCause::LoadFailure, metrics);
+        }
         self.failed_sources.push(source);
         self.remote_prefill.source_failed(source, error);
     }
@@ -342,9 +349,21 @@ impl RequestState {
         if skipped < shared.cache.longest_hit(len).into()
             && let Some(reason) = self.remote_prefill.miss()
         {
-            shared.metrics.remote_prefills_missed.increment();
-            kvrelay_core::warn_limited!(request = self.view.name(), %reason, "a request asked for a remote prefill and got none");
+            self.count_missed_prefill(&reason, shared);
+            kvrelay_core::warn_limited!(
+                request = self.view.name(),
+                connector = reason.connector(),
+                operation = "load",
+                %reason,
+                "a request asked for a remote prefill and got none"
+            );
         }
+    }
+
+    pub(super) fn count_missed_prefill(&mut self, reason: &Error, shared: &mut Shared) {
+        shared.metrics.remote_prefills_missed.increment();
+        let source = shared.connectors.source_of(reason);
+        self.lost_hits.count(source, LossCause::NoRemotePrefill, &shared.metrics);
     }
 }
 

@@ -243,7 +243,7 @@ impl Saves {
         let pieces = match check_save(&save, readable, request, shared) {
             Ok(pieces) => pieces,
             Err(error) => {
-                shared.connectors.drop_saves(request.view.id(), [save], &error.to_string());
+                shared.connectors.drop_saves(&request.view, [save], &error.to_string());
                 return None;
             }
         };

@@ -30,6 +30,12 @@ impl Shared {
         !self.draining && self.jobs.outage().is_none()
     }
 
+    /// Brings the gauges up to date after a rank or its device has failed, or has come back.
+    pub(super) fn export_outage(&self) {
+        self.metrics.ranks_gone.set(self.jobs.ranks_gone());
+        self.connectors.links.set_outage(self.connectors.root.source, self.jobs.outage().is_some());
+    }
+
     pub(super) fn failure_policy(&self) -> FailurePolicy {
         self.settings.failure_policy.unwrap_or_default()
     }

@@ -71,6 +71,16 @@ impl Book {
         names.map(|name| self.0.lock()[name].0.lock().iter().sum::<f64>() as u64)
     }
 
+    /// The series of `kvrelay_hits_lost_total` that are not 0.
+    fn lost_hits(&self) -> Vec<String> {
+        let describe = |(name, series): (&String, &Arc<Series>)| {
+            let (labels, sum) =
+                (name.strip_prefix("hits_lost_total ")?, series.0.lock().iter().sum::<f64>());
+            (sum > 0.0).then(|| format!("{labels}: {sum}"))
+        };
+        self.0.lock().iter().filter_map(describe).collect()
+    }
+
     fn updates(&self) -> usize {
         self.0.lock().values().map(|series| series.0.lock().len()).sum()
     }
@@ -115,6 +125,7 @@ fn a_load_that_is_taken_over_counts_for_both_connectors_and_idle_steps_for_nothi
         book.sums(["loaded_tokens_total a", "loaded_tokens_total b", "loaded_bytes_total b"]),
         [0, 8, 16]
     );
+    assert_eq!(book.lost_hits(), ["a load_failure: 1"]);
 
     let before = book.updates();
     rig.assert_idle();
@@ -138,6 +149,8 @@ fn a_load_past_its_deadline_is_in_quarantine_until_its_ranks_are_gone() {
     assert_eq!(book.sums(names), [1, 1, 1, 2, 0]);
     (0..RANKS as u32).for_each(|rank| rig.scheduler.rank_gone(RankId::new(rank)));
     assert_eq!(book.sums(names), [1, 1, 0, 0, 2]);
+    assert_eq!(book.sums(["healthy MultiConnector", "healthy a"]), [0, 1]);
+    assert_eq!(book.lost_hits(), ["a load_timeout: 1"]);
 }
 
 #[test]
@@ -150,6 +163,7 @@ fn a_slow_lookup_is_timed_once() {
         rig.clock.advance(Duration::from_secs(3));
     }
     assert_eq!(book.sums(["lookup_wait_seconds", "lookup_timeouts_total"]), [3, 1]);
+    assert_eq!(book.lost_hits(), ["a lookup_timeout: 1"]);
 }
 
 #[test]
@@ -164,8 +178,27 @@ fn misses_drops_refusals_and_panics_show() {
     }
     assert_eq!(book.sums(["remote_prefills_missed_total", "handoffs_missed_total"]), [1, 1]);
     assert_eq!(book.sums(["saves_dropped_total a", "calls_refused_total"]), [2, 2]);
+    assert_eq!(book.lost_hits(), ["MultiConnector no_remote_prefill: 1"]);
 
     rig.b.state().panics_in = Some("lookup");
     let _request = rig.running(5);
     assert_eq!(book.sums(["healthy a", "healthy b"]), [1, 0]);
+}
+
+#[test]
+fn an_offer_that_is_ignored_during_a_quarantine_is_a_lost_hit() {
+    let (book, mut rig) = Book::around_a_rig();
+    rig.a.offer(0..8);
+    let mut requests = Vec::new();
+    loop {
+        let request = rig.add(9);
+        if rig.scheduler.lookup(&request, &Coverage::new()).unwrap().unwrap().tokens() == 0 {
+            break;
+        }
+        requests.push(rig.loading(9));
+        rig.clock.advance(Duration::from_secs(60));
+        drop(rig.collect());
+    }
+    let timeouts = format!("a load_timeout: {}", requests.len());
+    assert_eq!(book.lost_hits(), [timeouts.as_str(), "a offer_ignored: 1"]);
 }

@@ -82,3 +82,12 @@ fn a_refused_call_is_counted_once_and_its_error_is_kept() {
     let stats = scheduler.stats();
     assert_eq!((stats.calls_refused, stats.last_refusal.as_ref()), (4, errors.last()));
 }
+
+#[test]
+fn one_line_at_start_up_describes_the_engine() {
+    let log = log_of(|| drop(Rig::new(DENSE)));
+    let version = concat!("version=\"", env!("CARGO_PKG_VERSION"));
+    let stack = r#"stack="MultiConnector [a, b]""#;
+    assert_line(&log, &["INFO", "kvrelay has started", version, stack, "ranks=2", "identity="]);
+    assert_eq!(log.len(), 1, "{log:#?}");
+}

@@ -68,7 +68,14 @@ impl HandoffScheduler {
         let (link, runtime) = (context.link(), context.runtime()?);
         crate::metrics::export(&link);
         link.set_endpoint(listener.address.clone());
-        let lease_server = Arc::new(LeaseServer::new(&settings, context.clock(), link.clone()));
+        link.set_summary(format!(
+            "{:?}, {} mode, transport {}, at {}",
+            settings.role,
+            if settings.is_push { "push" } else { "pull" },
+            settings.transport,
+            listener.address
+        ));
+        let lease_server = Arc::new(LeaseServer::new(&settings, context));
         let [high, low, ..] = Nonce::random()?.0;
         let grantor = Grantor {
             settings: settings.clone(),
@@ -196,18 +203,28 @@ impl HandoffScheduler {
         self.claims.insert(request.id(), Claims { direction: Direction::ToNextTurn, own, spares });
     }
 
+    fn log_failed_lease(&self, request: &RequestView, error: &kvrelay_core::Error, what: &str) {
+        kvrelay_core::warn_limited!(request = request.name(), connector = self.name, operation = "lease", %error, "{what}");
+    }
+
     /// Releases the request's leases. A decoder lease that it could not read is counted, because the
     /// request's output is right all the same.
-    fn release(&mut self, request: RequestId) {
-        self.searches.remove(&request);
+    fn release(&mut self, request: &RequestView) {
+        self.searches.remove(&request.id());
         let Some(Claims { direction: Direction::ToNextTurn, own, .. }) =
-            self.claims.remove(&request)
+            self.claims.remove(&request.id())
         else {
             return;
         };
         if let Err(reason) | Ok(ClaimState::Lost(reason)) = own.map(|claim| claim.state()) {
             self.link.count("decoder_leases_missed", 1);
-            kvrelay_core::warn_limited!(%request, %reason, "a prefill got no KV from the previous turn's decoder");
+            kvrelay_core::warn_limited!(
+                request = request.name(),
+                connector = self.name,
+                operation = "load",
+                %reason,
+                "a prefill got no KV from the previous turn's decoder"
+            );
         }
     }
 
@@ -259,7 +276,7 @@ impl SchedulerConnector for HandoffScheduler {
         if asks(TransferParams::DO_REMOTE_DECODE) && self.settings.role != Role::Consumer {
             intent = Intent::hand_off();
             if let Err(error) = self.grantor.queue(request) {
-                kvrelay_core::warn_limited!(%error, "no decoder can find this prefill");
+                self.log_failed_lease(request, &error, "no decoder can find this prefill");
             }
             if self.settings.bidirectional && has_handle && !asks(TransferParams::DO_REMOTE_PREFILL)
             {
@@ -319,13 +336,13 @@ impl SchedulerConnector for HandoffScheduler {
         // The request has started computing, so release its leases. A lease that a sibling may
         // claim is kept until this request finishes.
         if self.claims.get(&request.id()).is_none_or(|claims| !claims.spares.are_for_a_sibling()) {
-            self.release(request.id());
+            self.release(request);
         }
         let Some(current) = &self.current else { return Vec::new() };
         let part = self.grantor.stream(request, progress, current.claimer.identity);
-        let part = part.inspect_err(
-            |error| kvrelay_core::warn_limited!(%error, "a chunk could not be streamed"),
-        );
+        let part = part.inspect_err(|error| {
+            self.log_failed_lease(request, error, "a chunk could not be streamed")
+        });
         part.into_iter().flatten().collect()
     }
 
@@ -334,10 +351,10 @@ impl SchedulerConnector for HandoffScheduler {
         request: &RequestView,
         finish: &FinishInfo<'_>,
     ) -> FinishActions {
-        self.release(request.id());
+        self.release(request);
         let identity = self.current.as_ref().map(|current| current.claimer.identity);
         (self.grantor.finish(request, finish, identity))
-            .inspect_err(|error| kvrelay_core::warn_limited!(%error, "no lease could be granted"))
+            .inspect_err(|error| self.log_failed_lease(request, error, "no lease could be granted"))
             .unwrap_or_default()
     }
 

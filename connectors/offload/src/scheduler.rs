@@ -30,6 +30,7 @@ impl OffloadScheduler {
             .with_budget_key("cpu_bytes_to_use")
             .with_usage_gauge(metrics::export(&context.link(), budget))
             .with_eviction(PolicyOrder::new(policy, budget));
+        context.link().set_summary(format!("{budget} bytes, chunks of {chunk} tokens"));
         Self { tier, budget, chunk, link: context.link() }
     }
 

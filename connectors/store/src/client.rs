@@ -226,13 +226,24 @@ impl Client {
         time::sleep(self.retry_after).await;
     }
 
-    /// Waits for `retry_after`, and returns whether the store then answers a read. A timeout here
-    /// does not make other calls skip the store.
+    /// Checks that the store answers a read. A timeout here does not make other calls skip the store.
+    pub(crate) async fn probe(&self) -> Result<()> {
+        let read = async { self.store.get(&[Read::new(ObjectName::PROBE, 0..1)]).await };
+        let answers = time::timeout(self.timeout, AssertUnwindSafe(read).catch_unwind())
+            .await
+            .map_err(|_| {
+                error!(TimedOut, "{GET}: no answer within io_timeout_s, {:?}", self.timeout)
+            })?
+            .map_err(|_| error!(Unavailable, "{GET}: the backend panicked"))?
+            .map_err(|cause| error!(Unavailable, "{GET}").with_source(cause))?;
+        ensure!(answers.len() == 1, Protocol, "{GET}: {} answers to one read", answers.len());
+        Ok(())
+    }
+
+    /// Waits for `retry_after`, and returns whether the store then answers. If so, no call is skipped any more.
     pub(crate) async fn wait_and_probe(&self) -> bool {
         self.wait_to_retry().await;
-        let read = async { self.store.get(&[Read::new(ObjectName::PROBE, 0..1)]).await };
-        let answer = time::timeout(self.timeout, AssertUnwindSafe(read).catch_unwind());
-        let answers = matches!(answer.await, Ok(Ok(Ok(answers))) if answers.len() == 1);
+        let answers = self.probe().await.is_ok();
         if answers {
             *self.last_timeout.lock() = None;
         }

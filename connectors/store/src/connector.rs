@@ -168,6 +168,16 @@ impl StoreConnector {
             _ => Medium::Storage,
         }
     }
+
+    /// Of the URL it has only the scheme, since the rest may hold a password.
+    fn summary(&self) -> String {
+        let store = match &self.source {
+            StoreSource::At(url) => format!("{}://, ", url.scheme()),
+            StoreSource::Capped(url, bytes) => format!("{}://, {bytes} bytes, ", url.scheme()),
+            StoreSource::Given(_) => String::new(),
+        };
+        format!("{store}chunks of {} tokens", self.chunk)
+    }
 }
 
 impl FromConfig for StoreConnector {
@@ -228,7 +238,13 @@ impl Connector for StoreConnector {
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
         let rule = SaveRule::new(self.chunk).with_replies(self.replies);
         let events = (self.medium(), self.announced_entries as usize);
-        Ok(Box::new(StoreScheduler::new(self.client()?, rule, events, context)?))
+        let scheduler = StoreScheduler::new(self.client()?, rule, events, context)?;
+        // Code that gives its own store, as a test does, sees no call that its requests did not cause.
+        if !matches!(self.source, StoreSource::Given(_)) {
+            scheduler.probe_while_idle();
+        }
+        context.link().set_summary(self.summary());
+        Ok(Box::new(scheduler))
     }
 
     fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {

@@ -1,6 +1,7 @@
 //! What a connector tells its driver between calls, from any thread.
 
 use std::collections::BTreeMap;
+use std::mem::discriminant;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -111,17 +112,35 @@ impl Link {
     }
 
     /// Says whether this connector can serve. A connector that has panicked stays unhealthy.
+    /// Becoming unhealthy is logged, and so is the recovery.
     pub fn set_status(&self, status: Status) {
+        let mut change = None;
         self.update(|source, exported| match &source.status {
             Status::Unhealthy(error) if error.kind() == crate::ErrorKind::Panicked => {}
             _ => {
-                if let Some(healthy) = &exported.healthy {
-                    healthy.set((status == Status::Healthy).into());
+                let before = std::mem::replace(&mut source.status, status);
+                exported.update_healthy(&source.status);
+                if discriminant(&before) != discriminant(&source.status) {
+                    change = Some((source.name.clone(), before, source.status.clone()));
                 }
-                source.status = status;
             }
         });
+        match change {
+            Some((connector, _, Status::Unhealthy(error))) => {
+                crate::warn_limited!(connector, %error, "a connector is unhealthy");
+            }
+            Some((connector, Status::Unhealthy(after), Status::Healthy)) => {
+                crate::__log_limited!(INFO, connector, %after, "a connector has recovered");
+            }
+            _ => {}
+        }
         self.wake();
+    }
+
+    /// Gives this connector's main settings for the start-up line of the log, as in
+    /// `8000000000 bytes, chunks of 256 tokens`. Leave out passwords.
+    pub fn set_summary(&self, summary: impl Into<String>) {
+        self.update(|_, exported| exported.summary = summary.into());
     }
 
     /// Says where peers reach this connector.

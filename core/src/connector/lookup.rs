@@ -69,6 +69,8 @@ pub struct Lookup {
     pub(crate) awaits_prefill: bool,
     pub(crate) expected: Coverage,
     pub(crate) reasons: Vec<Error>,
+    /// In a composite's answer, the children whose answers are not final.
+    unanswered: Vec<SourceId>,
 }
 
 impl Lookup {
@@ -110,7 +112,8 @@ impl Lookup {
     }
 
     /// For a composite: adds the answer of its child `source`. Add children in order of preference.
-    pub fn add_child(&mut self, source: SourceId, child: Self) {
+    pub fn add_child(&mut self, source: SourceId, mut child: Self) {
+        self.unanswered.extend(child.take_unanswered(source));
         self.offers.extend(
             child
                 .offers
@@ -121,6 +124,17 @@ impl Lookup {
         self.awaits_prefill |= child.awaits_prefill;
         self.expected.extend(child.expected.iter());
         self.reasons.extend(child.reasons);
+    }
+
+    /// The connectors whose answers are not final, if this is the answer of `source`.
+    pub(crate) fn take_unanswered(&mut self, source: SourceId) -> Vec<SourceId> {
+        let is_final = !self.pending
+            && self.expected.is_empty()
+            && self.offers.iter().all(|offer| !offer.provisional);
+        if self.unanswered.is_empty() && !is_final {
+            return vec![source];
+        }
+        std::mem::take(&mut self.unanswered)
     }
 }
 

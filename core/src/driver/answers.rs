@@ -26,6 +26,8 @@ pub struct LookupAnswer {
     pub offers: Vec<SourcedOffer>,
     /// Whether some connector has yet to answer.
     pub pending: bool,
+    /// The connectors that have yet to answer, to check an offer, or to save what they expect.
+    pub unanswered: Vec<SourceId>,
     /// Whether some connector waits for the remote prefill to start.
     pub awaits_prefill: bool,
     /// What connectors will soon be able to offer.
@@ -36,7 +38,8 @@ pub struct LookupAnswer {
 
 impl LookupAnswer {
     /// Opens `lookup`.
-    pub fn new(root: SourceId, lookup: Lookup) -> Self {
+    pub fn new(root: SourceId, mut lookup: Lookup) -> Self {
+        let unanswered = lookup.take_unanswered(root);
         let offers = lookup.offers.into_iter().map(|offer| SourcedOffer {
             source: offer.source.unwrap_or(root),
             coverage: offer.coverage,
@@ -46,7 +49,7 @@ impl LookupAnswer {
             guard: offer.guard,
         });
         let Lookup { pending, awaits_prefill, expected, reasons, .. } = lookup;
-        Self { offers: offers.collect(), pending, awaits_prefill, expected, reasons }
+        Self { offers: offers.collect(), pending, unanswered, awaits_prefill, expected, reasons }
     }
 }
 

@@ -25,8 +25,19 @@ pub struct LinkMessages {
 #[derive(Default)]
 pub(crate) struct Exported {
     pub(crate) counters: BTreeMap<&'static str, metrics::Counter>,
-    pub(crate) healthy: Option<Gauge>,
+    healthy: Option<Gauge>,
+    /// See [`LinkReceiver::set_outage`].
+    has_outage: bool,
     pub(crate) remarks: BTreeMap<&'static str, &'static str>,
+    pub(crate) summary: String,
+}
+
+impl Exported {
+    pub(crate) fn update_healthy(&self, status: &Status) {
+        if let Some(healthy) = &self.healthy {
+            healthy.set((*status == Status::Healthy && !self.has_outage).into());
+        }
+    }
 }
 
 #[derive(Default)]
@@ -36,6 +47,22 @@ pub(crate) struct State {
     pub(crate) messages: LinkMessages,
     pub(crate) leases_made: u64,
     waker: Option<Arc<dyn Fn() + Send + Sync>>,
+}
+
+impl State {
+    fn describe(&self, id: SourceId) -> String {
+        let mut text = self.sources.get(id.index()).map(|it| it.name.clone()).unwrap_or_default();
+        if let Some(exported) = self.exported.get(&id).filter(|it| !it.summary.is_empty()) {
+            text += &format!(" ({})", exported.summary);
+        }
+        let all = (0..).map(SourceId::new).zip(&self.sources);
+        let children = all.filter(|(_, source)| source.parent == Some(id));
+        let children = Vec::from_iter(children.map(|(child, _)| self.describe(child)));
+        if !children.is_empty() {
+            text += &format!(" [{}]", children.join(", "));
+        }
+        text
+    }
 }
 
 /// The driver's end of all its connectors' [`Link`]s.
@@ -61,9 +88,22 @@ impl LinkReceiver {
         let link = self.link(source);
         let healthy = link.gauge(HEALTHY);
         link.update(|source, exported| {
-            healthy.set((source.status == Status::Healthy).into());
             exported.healthy = Some(healthy);
+            exported.update_healthy(&source.status);
         });
+    }
+
+    /// While some rank can run no job, `kvrelay_healthy` of `source` is 0, whatever its own status.
+    pub fn set_outage(&self, source: SourceId, has_outage: bool) {
+        self.link(source).update(|source, exported| {
+            exported.has_outage = has_outage;
+            exported.update_healthy(&source.status);
+        });
+    }
+
+    /// The name of `source`, its [summary](Link::set_summary) in parentheses, and its children in brackets.
+    pub fn describe(&self, source: SourceId) -> String {
+        self.state.lock().describe(source)
     }
 
     /// Calls `waker` whenever a connector has something for the engine.

@@ -1,4 +1,4 @@
-"""kvrelay's tiers for SGLang, as its dynamic external linker. `docs/sglang.md` has the flags."""
+"""kvrelay as SGLang's dynamic external linker. `docs/sglang.md` has the flags."""
 
 from kvrelay.sglang import _probes
 

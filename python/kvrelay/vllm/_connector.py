@@ -133,11 +133,12 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
         return self._worker.handshake()
 
     def shutdown(self) -> None:
-        sides = (self._scheduler_side, self._worker_side)
+        scheduler, worker = self._scheduler_side, self._worker_side
         self._scheduler_side = self._worker_side = None
-        for side in sides:
-            if side is not None:
-                side.driver.close()
+        if scheduler is not None:
+            scheduler.close()
+        if worker is not None:
+            worker.driver.close()
 
     # The scheduler.
 

@@ -100,8 +100,14 @@ def _kernel_block_size(group: Group, layers: list[Layer], vllm_config: Any) -> i
 def _group(
     group: Group, num_blocks: int, kernel_block_size: int, opaque: bool, vllm_config: Any
 ) -> engine.Group:
-    # A window of one token needs no earlier KV.
-    window = None if group.recurrent else 1 if group.rebuilt else group.window or None
+    window: int | None
+    if group.recurrent:
+        window = None
+    elif group.rebuilt:
+        # A window of one token needs no earlier KV.
+        window = 1
+    else:
+        window = group.window or None
     return engine.Group(
         group.rank_block_size,
         num_blocks,

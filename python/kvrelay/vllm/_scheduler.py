@@ -20,7 +20,7 @@ from kvrelay.vllm._config import (
 from kvrelay.vllm._decoder_leases import DecoderLeases
 from kvrelay.vllm._drafter import Drafter
 from kvrelay.vllm._events import Events
-from kvrelay.vllm._internals import checksums, children, connector, requests, speculation
+from kvrelay.vllm._internals import checksums, children, connector, idle, requests, speculation
 from kvrelay.vllm._internals.groups import Group, first_computed
 from kvrelay.vllm._internals.scheduler import Blocks, look_up_after_failed_loads
 from kvrelay.vllm._log import logger
@@ -36,6 +36,7 @@ from kvrelay.vllm._requests import (
     params_of,
 )
 from kvrelay.vllm._resets import WeightCheck
+from kvrelay.vllm._samples import Samples
 from kvrelay.vllm._sibling_loads import SiblingLoads
 from kvrelay.vllm._siblings import Siblings
 from kvrelay.vllm._states import States
@@ -66,6 +67,7 @@ class ConnectorScheduler:
         hash_lookahead = speculation.hash_lookahead(vllm_config)
         self._events = Events(groups, hash_size, hash_lookahead) if hash_size else None
         self.driver = _native.Scheduler(config.to_json(), handshakes, hash_size)
+        self._samples = Samples(self.driver.take_samples, idle.calling_busy_loop())
         self._kinds = dict(kinds_by_name(config.stack))
         self._hit_sources = hit_sources_by_name(config.stack)
         self._groups = groups
@@ -343,7 +345,11 @@ class ConnectorScheduler:
         return self._events.translate(self.driver.take_events()) if self._events else []
 
     def take_samples(self) -> list[Sample]:
-        return self._siblings.distinguish(self.driver.take_samples())
+        return self._siblings.distinguish(self._samples.take())
+
+    def close(self) -> None:
+        self._samples.close()
+        self.driver.close()
 
     def _hash_as_in_keys(self, request: Any, prompt: Prompt) -> None:
         """Makes vLLM's block hashes tell apart all the media that kvrelay's keys do.

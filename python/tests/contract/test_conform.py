@@ -206,7 +206,7 @@ k07_a_prompt_hits_again  FAILED: The tiers serve a prompt that vLLM's own cache 
 def test_the_manual_has_each_rule_and_each_case():
     contract = (ROOT / "docs/contract.md").read_text()
     assert all(f"## K{number} {title}\n" in contract for number, title in report.RULES.items())
-    page = (ROOT / "docs/vllm-releases.md").read_text()
+    page = (ROOT / "docs/vllm-conformance.md").read_text()
     assert [case.name for case in CASES if f"| `{case.name}` | {case.about} |" not in page] == []
 
 

@@ -49,7 +49,7 @@ NOT_PROBED = {
         __tensor_flatten__ default default_factory digest f_back f_globals f_locals hexdigest
         info warning itemsize cuda_stream origin to_dict parameters st_ctime_ns st_ino st_size
         fileno read fullmatch search argval opname co_names kind empty VAR_KEYWORD VAR_POSITIONAL
-        labels from_bytes map""",
+        labels from_bytes map put_nowait start wait set""",
 }
 
 

@@ -163,6 +163,7 @@ impl Grantor {
             }
             None => self.lease_server.grant(lease, prefixes, purpose, pins),
         }
+        self.lease_server.name_request(lease, request.name());
         Ok(FinishActions::default().with_save(save).with_params(params))
     }
 

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvrelay_core::connector::{Lease, Link};
+use kvrelay_core::connector::{Lease, Link, SchedulerContext};
 use kvrelay_core::{Clock, Key, Result, ensure, error};
 use parking_lot::Mutex;
 
@@ -33,11 +33,12 @@ pub(crate) struct LeaseServer {
     description: Mutex<Option<Arc<EngineDescription>>>,
     clock: Clock,
     link: Link,
+    connector: String,
     expiry_interval: Duration,
 }
 
 impl LeaseServer {
-    pub(crate) fn new(settings: &HandoffSettings, clock: Clock, link: Link) -> Self {
+    pub(crate) fn new(settings: &HandoffSettings, context: &SchedulerContext) -> Self {
         Self {
             leases: Mutex::new(LeaseTable::new(
                 settings.lease_duration,
@@ -47,8 +48,9 @@ impl LeaseServer {
             transfers: Mutex::default(),
             is_push: settings.is_push,
             description: Mutex::default(),
-            clock,
-            link,
+            clock: context.clock(),
+            link: context.link(),
+            connector: context.name().to_owned(),
             expiry_interval: (settings.lease_duration / 16)
                 .clamp(Duration::from_millis(5), Duration::from_millis(250)),
         }
@@ -75,6 +77,11 @@ impl LeaseServer {
         let hold = Hold { pins: vec![hold], announcement: None };
         self.leases.lock().grant(id, prefixes, purpose, hold, self.clock.now());
         self.link.count(counter, 1);
+    }
+
+    /// Gives the engine's id of the lease's request, which is logged if the lease expires.
+    pub(crate) fn name_request(&self, id: Nonce, request: &str) {
+        self.leases.lock().name_request(id, request);
     }
 
     /// Lets decoders find a request that has just arrived, under the id that its lease will have.
@@ -151,14 +158,19 @@ impl LeaseServer {
         }
     }
 
-    fn count_expired(&self, Expired { handoffs: leases, next_turns }: Expired) {
+    fn count_expired(&self, Expired { handoffs, next_turns }: Expired) {
         // Every conversation has a last turn, so this is no reason for a warning.
         if next_turns > 0 {
             self.link.count("decoder_leases_expired", next_turns);
         }
-        if leases > 0 {
-            self.link.count("leases_expired", leases);
-            kvrelay_core::warn_limited!(leases, "leases expired before a decoder released them");
+        for request in handoffs {
+            self.link.count("leases_expired", 1);
+            kvrelay_core::warn_limited!(
+                request,
+                connector = self.connector,
+                operation = "lease",
+                "a lease expired before a decoder released it"
+            );
         }
     }
 }

@@ -52,10 +52,11 @@ pub(crate) enum LeasePurpose {
     NextTurn { ttl: Duration },
 }
 
-/// How many leases have run out that nobody released, by their purpose.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// The leases that have run out and that nobody released, by their purpose.
+#[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Expired {
-    pub(super) handoffs: u64,
+    /// The engine's ids of their requests.
+    pub(super) handoffs: Vec<String>,
     pub(super) next_turns: u64,
 }
 
@@ -63,6 +64,8 @@ struct LeaseEntry<Hold> {
     /// The keys of the prefixes that may be read.
     prefixes: Vec<Key>,
     purpose: LeasePurpose,
+    /// The engine's id of the request, for the log.
+    request: String,
     /// Another lease of the same call has been released, so no decoder is expected to claim this
     /// one.
     surplus: bool,
@@ -82,11 +85,12 @@ impl<Hold> LeaseEntry<Hold> {
 
     /// Adds the lease to `expired` if it has run out, and is not surplus.
     fn count_in(&self, mut expired: Expired, now: Instant) -> Expired {
-        let count = match self.purpose {
-            LeasePurpose::Handoff(_) => &mut expired.handoffs,
-            LeasePurpose::NextTurn { .. } => &mut expired.next_turns,
-        };
-        *count += u64::from(!self.is_valid(now) && !self.surplus);
+        if !self.is_valid(now) && !self.surplus {
+            match self.purpose {
+                LeasePurpose::Handoff(_) => expired.handoffs.push(self.request.clone()),
+                LeasePurpose::NextTurn { .. } => expired.next_turns += 1,
+            }
+        }
         expired
     }
 
@@ -136,6 +140,7 @@ impl<Hold> LeaseTable<Hold> {
             lease,
             LeaseEntry {
                 prefixes,
+                request: String::new(),
                 purpose,
                 surplus: false,
                 claims,
@@ -231,6 +236,12 @@ impl<Hold> LeaseTable<Hold> {
         self.leases.entry(id).and_modify(|lease| lease.mark_surplus(self.surplus_wait, now));
     }
 
+    pub(super) fn name_request(&mut self, lease: Nonce, request: &str) {
+        if let Some(entry) = self.leases.get_mut(&lease) {
+            request.clone_into(&mut entry.request);
+        }
+    }
+
     /// Ends the leases that have run out.
     pub(super) fn expire(&mut self, now: Instant) -> Expired {
         let expired =
@@ -241,8 +252,10 @@ impl<Hold> LeaseTable<Hold> {
 
     /// Ends a lease regardless of its claims, and says whether it had expired.
     pub(super) fn revoke(&mut self, lease: Nonce, now: Instant) -> Expired {
-        let none = Expired::default();
-        self.leases.remove(&lease).map_or(none, |lease| lease.count_in(none, now))
+        self.leases
+            .remove(&lease)
+            .map(|lease| lease.count_in(Expired::default(), now))
+            .unwrap_or_default()
     }
 
     /// Ends all leases but those of requests that have yet to run, which have nothing to lose.
@@ -289,9 +302,9 @@ mod tests {
     #[test]
     fn an_unclaimed_lease_expires_and_cannot_be_claimed_late() {
         let (mut leases, hold, at) = granted();
-        assert_eq!(leases.expire(at(29)).handoffs, 0);
+        assert_eq!(leases.expire(at(29)).handoffs.len(), 0);
         assert!(leases.claim(LEASE, FIRST, key("p"), at(30)).is_err());
-        assert_eq!((leases.expire(at(30)).handoffs, hold.strong_count()), (1, 0));
+        assert_eq!((leases.expire(at(30)).handoffs.len(), hold.strong_count()), (1, 0));
     }
 
     #[test]
@@ -302,9 +315,9 @@ mod tests {
                 leases.claim(LEASE, FIRST, key("p"), at(second)),
                 Ok(Duration::from_secs(30))
             );
-            assert_eq!(leases.expire(at(second)).handoffs, 0);
+            assert_eq!(leases.expire(at(second)).handoffs.len(), 0);
         }
-        assert_eq!(leases.expire(at(100)).handoffs, 1);
+        assert_eq!(leases.expire(at(100)).handoffs.len(), 1);
     }
 
     #[test]
@@ -317,7 +330,7 @@ mod tests {
         leases.release(LEASE, Some(FIRST), at(2));
         assert_eq!(hold.strong_count(), 1);
         leases.release(LEASE, Some(SECOND), at(2));
-        assert_eq!((hold.strong_count(), leases.expire(at(200)).handoffs), (0, 0));
+        assert_eq!((hold.strong_count(), leases.expire(at(200)).handoffs.len()), (0, 0));
     }
 
     #[test]
@@ -337,7 +350,7 @@ mod tests {
         let (mut leases, _, at) = granted();
         leases.claim(LEASE, FIRST, key("p"), at(1)).unwrap();
         leases.release(LEASE, Some(FIRST), at(31));
-        assert_eq!(leases.expire(at(31)).handoffs, 1);
+        assert_eq!(leases.expire(at(31)).handoffs.len(), 1);
     }
 
     #[test]
@@ -371,8 +384,11 @@ mod tests {
             if claimed {
                 leases.claim(other, SECOND, key("p"), at(3)).unwrap();
             }
-            assert_eq!((leases.expire(at(4)).handoffs, Arc::strong_count(&hold) == 1), (0, ends));
-            assert_eq!(leases.expire(at(40)).handoffs, u64::from(!ends));
+            assert_eq!(
+                (leases.expire(at(4)).handoffs.len(), Arc::strong_count(&hold) == 1),
+                (0, ends)
+            );
+            assert_eq!(leases.expire(at(40)).handoffs.len(), usize::from(!ends));
         }
     }
 
@@ -385,7 +401,7 @@ mod tests {
             leases.grant(id, vec![key("reply"), key("prompt")], purpose, Arc::new(()), at(0));
         }
         assert!(leases.claim(LEASE, FIRST, key("prompt"), at(479)).is_ok());
-        assert_eq!(leases.expire(at(480)), Expired { handoffs: 0, next_turns: 1 });
+        assert_eq!(leases.expire(at(480)), Expired { handoffs: vec![], next_turns: 1 });
         assert!(leases.claim(LEASE, FIRST, key("prompt"), at(500)).is_ok());
     }
 

@@ -2,17 +2,21 @@
 //!
 //! A host may send no request to an unhealthy engine, so the status recovers without requests:
 //! after a failed lookup the scheduler probes the store until it answers, and a rank's failure
-//! counts against the status for `retry_after_s`.
+//! counts against the status for `retry_after_s`. An engine without requests probes too, so that its
+//! status also follows a store that goes down.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use kvrelay_core::Error;
 use kvrelay_core::connector::{Link, Runtime, Status};
+use kvrelay_core::{Error, time};
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::rank_health::{JobKind, RankHealth};
 use crate::client::Client;
+
+const IDLE_PROBE_INTERVAL: Duration = Duration::from_secs(15);
 
 /// A period in which nothing changed about the store's health. What a lookup or a job found in
 /// an earlier epoch is out of date.
@@ -26,6 +30,8 @@ struct State {
     lookup_error: Option<Error>,
     /// Keeps the scheduler's probes running while there is a `lookup_error`.
     probing: Option<DropGuard>,
+    /// A lookup has succeeded since the last idle probe was due, so the next one is not needed.
+    has_answered: bool,
     ranks: RankHealth,
     /// Keeps the timer running that ends the pause after a rank's failure.
     pause: Option<DropGuard>,
@@ -51,6 +57,18 @@ impl Health {
         Arc::new(Self { client, link, runtime, closed, state: Mutex::default() })
     }
 
+    /// Probes the store now, and from then on whenever no lookup has shown its state for a while.
+    pub(super) fn probe_while_idle(self: &Arc<Self>) {
+        let health = self.clone();
+        let until_closed = self.spawn(async move {
+            loop {
+                health.probe_unless_known().await;
+                time::sleep(IDLE_PROBE_INTERVAL).await;
+            }
+        });
+        until_closed.disarm();
+    }
+
     pub(super) fn epoch(&self) -> Epoch {
         self.state.lock().epoch
     }
@@ -63,7 +81,7 @@ impl Health {
     /// The scheduler's lookup or probe has succeeded.
     pub(super) fn answered(&self) {
         self.update(|state| {
-            state.probing = None;
+            (state.probing, state.has_answered) = (None, true);
             if state.lookup_error.take().is_some() {
                 state.epoch.0 += 1;
             }
@@ -122,6 +140,23 @@ impl Health {
             self.link.count("probes_failed", 1);
         }
         self.answered();
+    }
+
+    async fn probe_unless_known(self: &Arc<Self>) {
+        let is_known = |state: &State| state.has_answered || state.lookup_error.is_some();
+        let was_known = {
+            let state = &mut *self.state.lock();
+            let was_known = is_known(state);
+            state.has_answered = false;
+            was_known
+        };
+        // A lookup that ends during the probe has the newer knowledge.
+        if !was_known
+            && let Err(error) = self.client.probe().await
+            && !is_known(&self.state.lock())
+        {
+            self.failed(error);
+        }
     }
 
     async fn end_pause(self: Arc<Self>, epoch: Epoch) {

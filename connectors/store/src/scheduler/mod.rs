@@ -96,6 +96,11 @@ impl StoreScheduler {
         Ok(scheduler)
     }
 
+    /// Makes the status follow the store also while the engine has no requests.
+    pub(crate) fn probe_while_idle(&self) {
+        self.searcher.health.probe_while_idle();
+    }
+
     /// Names objects for `identity` from now on. With `own_namespace`, the names include a random
     /// number, so that no other engine shares them even though it has the same keys.
     fn use_names_of(&mut self, identity: &CacheIdentity, own_namespace: bool) {

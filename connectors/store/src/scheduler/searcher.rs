@@ -52,6 +52,8 @@ pub(super) struct Searcher {
     pub(super) health: Arc<Health>,
     pub(super) damaged: DamagedEntries,
     link: Link,
+    /// The connector's name.
+    pub(super) connector: Arc<str>,
     pub(super) runtime: Runtime,
     closed: CancellationToken,
     pub(super) permits: Arc<Semaphore>,
@@ -80,6 +82,7 @@ impl Searcher {
             cache: Arc::new(context.cache().clone()),
             classes: Classes::default(),
             recomputes: !context.failed_loads_end_requests(),
+            connector: context.name().into(),
             namespace: 0,
             legacy: None,
             client,

@@ -22,9 +22,14 @@ def calling_model_runner() -> Any:
     return _nearest(lambda caller: hasattr(type(caller), "get_model"))
 
 
+def calling_engine_core() -> Any:
+    """The engine core that is calling the current hook, or None."""
+    return _nearest(lambda caller: "model_executor" in getattr(caller, "__dict__", ()))
+
+
 def calling_executor() -> Any:
     """The executor of the engine core that is calling the current hook, or None."""
-    core = _nearest(lambda caller: "model_executor" in getattr(caller, "__dict__", ()))
+    core = calling_engine_core()
     return core and core.model_executor
 
 

@@ -59,11 +59,14 @@ _CONNECTOR_INTERFACE: Names = {
 }
 
 _SCHEDULER: Names = {
-    "v1.engine.core:EngineCore": "model_executor",
+    "v1.engine:EngineCoreOutputs": "scheduler_stats",
+    "v1.engine:EngineCoreRequestType": "WAKEUP",
+    "v1.engine.core:EngineCore": "model_executor scheduler _idle_state_callbacks",
+    "v1.engine.core:EngineCoreProc": "input_queue output_queue",
     "v1.executor.abstract:Executor": "collective_rpc(method,timeout,args,...)",
     "v1.core.sched.scheduler:Scheduler": (
         "vllm_config connector kv_cache_manager grammar_compile_error_reqs pause_state "
-        "recompute_kv_load_failures"
+        "recompute_kv_load_failures make_stats(spec_decoding_stats,kv_connector_stats,...)"
     ),
     "v1.core.sched.interface:PauseState": "UNPAUSED",
     "v1.core.sched.output:SchedulerOutput": """

@@ -74,7 +74,8 @@ pub(super) fn start(
         return None;
     }
     let legacy = searcher.legacy.as_ref().and_then(|legacy| legacy.probe(request, searcher));
-    let (request_keys, searcher) = (request.keys(), searcher.clone());
+    let (name, request_keys, searcher) =
+        (request.name().to_owned(), request.keys(), searcher.clone());
     let (updates, receiver) = mpsc::unbounded_channel();
     searcher.runtime.clone().spawn(async move {
         let _permit = tokio::select! {
@@ -93,7 +94,7 @@ pub(super) fn start(
         };
         // Once started, a search runs on even if its request is gone, because only its timeout can
         // show that the store hangs.
-        let last = run([Keys::Current, Keys::Legacy].map(search), legacy, used_at).await;
+        let last = run(&name, [Keys::Current, Keys::Legacy].map(search), legacy, used_at).await;
         if updates.send(last).is_ok() {
             searcher.link().wake();
         }
@@ -103,6 +104,7 @@ pub(super) fn start(
 
 /// Searches under the current keys, and then under the legacy keys if the store has such objects.
 async fn run(
+    request: &str,
     [current, older]: [Search<'_>; 2],
     legacy: Option<LegacyProbe>,
     used_at: UseTime,
@@ -120,7 +122,7 @@ async fn run(
     };
     if let Err(error) = result {
         if error.kind() != ErrorKind::Stopped {
-            tracing::debug!(%error, "a lookup in the store failed");
+            kvrelay_core::warn_limited!(request, connector = &*searcher.connector, operation = "lookup", %error, "a lookup in the store failed");
             searcher.link().count("lookups_failed", 1);
             searcher.health.failed(error);
         }
