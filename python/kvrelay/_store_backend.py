@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from kvrelay._native import Error
 
@@ -96,7 +97,15 @@ class Backend:
             return call()
         # A backend's `sys.exit` must not end the thread either.
         except BaseException as cause:
-            # The URL may hold a password.
-            _, _, address = self._url.partition("://")
-            text = str(cause).replace(self._url, "its URL") if address else str(cause)
+            text = _without_password(str(cause), self._url)
             raise Error(f"{self.name}: `{method}` raised {type(cause).__name__}: {text}") from cause
+
+
+def _without_password(text: str, url: str) -> str:
+    """A client's error may quote the whole URL, or its password alone."""
+    _, _, address = url.partition("://")
+    text = text.replace(url, "its URL") if address else text
+    _, _, password = address.rpartition("@")[0].partition(":")
+    if password:
+        text = text.replace(password, "***").replace(unquote(password), "***")
+    return text

@@ -324,7 +324,8 @@ impl Jobs {
             );
         }
         if let Some(pinned) = job.quarantined {
-            tracing::info!(
+            kvrelay_core::__log_limited!(
+                INFO,
                 request = job.request_name,
                 connector = connectors.name(source),
                 "a job's quarantine has ended"

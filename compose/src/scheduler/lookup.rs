@@ -34,7 +34,9 @@ pub(super) fn lookup(
     let is_provisional = hit.offers.iter().any(|offer| offer.provisional);
     let is_worth_a_wait =
         can_grow && (answer.pending || would_lengthen(&answer.expected, &hit, longest));
-    if (is_worth_a_wait || is_provisional) && keeps_waiting(&answer.unanswered, request, shared) {
+    if (is_worth_a_wait || is_provisional)
+        && keeps_waiting(&answer.unanswered, &hit, request, shared)
+    {
         return Ok(None);
     }
     let timed_out = end_wait(request, shared);
@@ -88,7 +90,10 @@ fn ask_connectors(
     let mut answer = LookupAnswer::new(root.source, root.lookup(&request.view));
     answer.offers.retain(|offer| {
         let may_load = request.may_load_from(offer.source, shared);
-        if !may_load && !offer.coverage.is_empty() {
+        let hit_with =
+            |offers: &[&Coverage]| hit::resume_point(&shared.cache, local, offers, longest);
+        let is_wanted = offer.from_prefiller || request.limits.load != Some(0);
+        if !may_load && is_wanted && hit_with(&[&offer.coverage]) > hit_with(&[]) {
             request.lost_hits.count(offer.source, LossCause::OfferIgnored, &shared.metrics);
         }
         may_load
@@ -124,7 +129,12 @@ fn end_wait(request: &mut RequestState, shared: &Shared) -> bool {
 }
 
 /// Whether the attempt has waited for less than `lookup_timeout_s` for the connectors `unanswered`.
-fn keeps_waiting(unanswered: &[SourceId], request: &mut RequestState, shared: &mut Shared) -> bool {
+fn keeps_waiting(
+    unanswered: &[SourceId],
+    hit: &Hit,
+    request: &mut RequestState,
+    shared: &mut Shared,
+) -> bool {
     let now = shared.clock.now();
     let first = LookupWait { since: now, timed_out: false, recorded: false };
     let wait = request.attempt.lookup_wait.get_or_insert(first);
@@ -135,7 +145,10 @@ fn keeps_waiting(unanswered: &[SourceId], request: &mut RequestState, shared: &m
         wait.timed_out = true;
         shared.metrics.lookups_timed_out.increment();
         for source in unanswered {
-            request.lost_hits.count(*source, LossCause::LookupTimeout, &shared.metrics);
+            // An offer that is still being checked is loaded all the same.
+            if !hit.offers.iter().any(|offer| offer.source == *source && offer.provisional) {
+                request.lost_hits.count(*source, LossCause::LookupTimeout, &shared.metrics);
+            }
             kvrelay_core::warn_limited!(
                 request = request.view.name(),
                 connector = shared.connectors.name(*source),

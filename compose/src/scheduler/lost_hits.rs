@@ -10,6 +10,10 @@ use super::metrics::{LossCause, Metrics};
 pub(super) struct LostHits(Vec<SourceId>);
 
 impl LostHits {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(super) fn count(&mut self, source: SourceId, cause: LossCause, metrics: &Metrics) {
         if !self.0.contains(&source) {
             self.0.push(source);

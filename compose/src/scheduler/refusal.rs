@@ -20,12 +20,18 @@ pub(super) fn refusal(
     let reason = request.failure.clone()?;
     if !request.refusal_counted {
         request.refusal_counted = true;
+        let miss = request.remote_prefill.miss();
         // A request that has run before was counted then, if it missed.
         if request.usage.is_none() {
-            let miss = request.remote_prefill.miss();
             request.count_missed_prefill(miss.as_ref().unwrap_or(&reason), shared);
         }
-        kvrelay_core::warn_limited!(request = request.view.name(), %reason, "a request is refused");
+        kvrelay_core::warn_limited!(
+            request = request.view.name(),
+            connector = miss.as_ref().and_then(Error::connector),
+            operation = "load",
+            %reason,
+            "a request is refused"
+        );
     }
     Some(reason)
 }

@@ -362,8 +362,11 @@ impl RequestState {
 
     pub(super) fn count_missed_prefill(&mut self, reason: &Error, shared: &mut Shared) {
         shared.metrics.remote_prefills_missed.increment();
-        let source = shared.connectors.source_of(reason);
-        self.lost_hits.count(source, LossCause::NoRemotePrefill, &shared.metrics);
+        // After a connector's lookup has timed out, the reason names nobody, and that loss has been counted.
+        if reason.connector().is_some() || self.lost_hits.is_empty() {
+            let source = shared.connectors.source_of(reason);
+            self.lost_hits.count(source, LossCause::NoRemotePrefill, &shared.metrics);
+        }
     }
 }
 

@@ -367,5 +367,5 @@ fn count_missed_handoff(request: &RequestState, shared: &mut Shared) {
         Err(malformed) => malformed,
     };
     shared.metrics.handoffs_missed.increment();
-    kvrelay_core::warn_limited!(request = view.name(), %reason, "a request asked to be handed off and was not");
+    kvrelay_core::warn_limited!(request = view.name(), operation = "lease", %reason, "a request asked to be handed off and was not");
 }

@@ -33,7 +33,7 @@ impl Shared {
     /// Brings the gauges up to date after a rank or its device has failed, or has come back.
     pub(super) fn export_outage(&self) {
         self.metrics.ranks_gone.set(self.jobs.ranks_gone());
-        self.connectors.links.set_outage(self.connectors.root.source, self.jobs.outage().is_some());
+        self.connectors.links.set_outage(self.connectors.root.source, self.jobs.outage());
     }
 
     pub(super) fn failure_policy(&self) -> FailurePolicy {

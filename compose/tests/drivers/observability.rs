@@ -84,10 +84,20 @@ fn a_refused_call_is_counted_once_and_its_error_is_kept() {
 }
 
 #[test]
+fn a_rank_that_is_gone_is_logged_once() {
+    let log = log_of(|| {
+        let mut rig = Rig::new(DENSE);
+        (0..2).for_each(|_| rig.scheduler.rank_gone(kvrelay::RankId::new(1)));
+    });
+    assert_line(&log[1..], &["WARN", "a connector is unhealthy", "rank 1 is gone"]);
+    assert_eq!(log.len(), 2, "{log:#?}");
+}
+
+#[test]
 fn one_line_at_start_up_describes_the_engine() {
     let log = log_of(|| drop(Rig::new(DENSE)));
     let version = concat!("version=\"", env!("CARGO_PKG_VERSION"));
-    let stack = r#"stack="MultiConnector [a, b]""#;
+    let stack = r#"stack="MultiConnector [a, MultiConnector#2 [b]]""#;
     assert_line(&log, &["INFO", "kvrelay has started", version, stack, "ranks=2", "identity="]);
     assert_eq!(log.len(), 1, "{log:#?}");
 }

@@ -236,7 +236,7 @@ impl Client {
             })?
             .map_err(|_| error!(Unavailable, "{GET}: the backend panicked"))?
             .map_err(|cause| error!(Unavailable, "{GET}").with_source(cause))?;
-        ensure!(answers.len() == 1, Protocol, "{GET}: {} answers to one read", answers.len());
+        ensure!(answers.len() == 1, Unavailable, "{GET}: {} answers to one read", answers.len());
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::EventQueue;
 use crate::connector::{Gauge, Link, Metric, SourceStatus, Status};
-use crate::{Payload, SourceId};
+use crate::{Error, Payload, SourceId};
 
 const HEALTHY: Metric = Metric::new("kvrelay_healthy", "1 while the connector can serve, else 0.");
 
@@ -94,11 +94,21 @@ impl LinkReceiver {
     }
 
     /// While some rank can run no job, `kvrelay_healthy` of `source` is 0, whatever its own status.
-    pub fn set_outage(&self, source: SourceId, has_outage: bool) {
+    pub fn set_outage(&self, source: SourceId, outage: Option<Error>) {
+        let mut changed_for = None;
         self.link(source).update(|source, exported| {
-            exported.has_outage = has_outage;
+            if std::mem::replace(&mut exported.has_outage, outage.is_some()) != outage.is_some() {
+                changed_for = Some(source.name.clone());
+            }
             exported.update_healthy(&source.status);
         });
+        match (changed_for, outage) {
+            (Some(connector), Some(error)) => {
+                tracing::warn!(connector, %error, "a connector is unhealthy")
+            }
+            (Some(connector), None) => tracing::info!(connector, "the ranks can run jobs again"),
+            (None, _) => {}
+        }
     }
 
     /// The name of `source`, its [summary](Link::set_summary) in parentheses, and its children in brackets.

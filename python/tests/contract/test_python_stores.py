@@ -6,6 +6,8 @@ import pytest
 from configs import patient, store
 from packages import EXAMPLE, install, kvrelay
 
+from kvrelay._store_backend import _without_password
+
 WITH_ALL_METHODS = """
 import os
 from kvrelay_example_store import FolderStore
@@ -169,3 +171,10 @@ def test_a_broken_package_harms_no_other_scheme(site):
     assert "rival is ignored, because kvrelay has the scheme `shm`" in result.stderr
     assert "both claim `twice`" in kvrelay(site, "store", "ls", "twice://").stderr
     assert "folder" in report_of(kvrelay(site, "connectors", "--json"))["store_schemes"]
+
+
+@pytest.mark.parametrize("quoted", ["db://me:p%40ss@host", "db://me:p%40ss@host:1", "p@ss"])
+def test_an_error_shows_no_password(quoted):
+    text = _without_password(f"{quoted} is refused", "db://me:p%40ss@host")
+    assert text.endswith(" is refused")
+    assert "ss" not in text

@@ -18,7 +18,7 @@ const CHUNK: u64 = 16;
 /// The reads of `get` in each directory whose name ends with that digit.
 static READS: [AtomicU64; 10] = [const { AtomicU64::new(0) }; 10];
 
-/// A directory that says that each read is a request. A load's reads are not counted.
+/// A directory that says that each read is a request. The reads of loads and of the health's probes are not counted.
 #[derive(Debug)]
 struct Distant(Arc<dyn BlockStore>, Option<usize>);
 
@@ -30,7 +30,8 @@ impl BlockStore for Distant {
 
     async fn get(&self, reads: &[Read]) -> Result<Vec<Option<Vec<u8>>>> {
         if let Some(counter) = self.1 {
-            READS[counter].fetch_add(reads.len() as u64, Ordering::Relaxed);
+            let of_lookups = reads.iter().filter(|read| *read.name.as_bytes() != [0; 32]);
+            READS[counter].fetch_add(of_lookups.count() as u64, Ordering::Relaxed);
         }
         self.0.get(reads).await
     }

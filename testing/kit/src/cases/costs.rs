@@ -43,7 +43,8 @@ pub(super) fn k18_a_store_never_blocks() -> Case {
 
 pub(super) fn k18_no_job_blocks_a_thread() -> Case {
     let events = |s: &mut Script| {
-        for _ in 0..BLOCKINGS_TO_FAIL {
+        // A blocking call goes unseen now and then, when the thread is preempted while it is timed.
+        for _ in 0..BLOCKINGS_TO_FAIL + 8 {
             s.serves_again();
         }
     };

@@ -12,7 +12,7 @@ use super::thread_waits::{blocks_in, sleeps_in};
 /// contended lock can make any call sleep now and then.
 const CALLS_TO_JUDGE: u32 = 8;
 /// Most turns of a runtime do nothing, so those are judged by how often they blocked. The case that
-/// looks for this has as many loads, and as many saves.
+/// looks for this has a few more loads than this, and as many saves.
 pub(crate) const BLOCKINGS_TO_FAIL: u32 = 24;
 
 #[derive(Debug, Default)]

@@ -28,9 +28,10 @@ pub(crate) fn blocks_in<T>(work: impl FnOnce() -> T) -> (T, bool) {
     std::thread::yield_now();
     let (before, began) = (runnable(), Instant::now());
     let (result, slept) = sleeps_in(work);
-    let took = began.elapsed();
     let was_away = || {
+        // On a busy machine this yield waits for a core, so both clocks must include it.
         std::thread::yield_now();
+        let took = began.elapsed();
         Some(took.saturating_sub(runnable()?.saturating_sub(before?)) >= Duration::from_micros(500))
     };
     (result, slept && was_away() == Some(true))

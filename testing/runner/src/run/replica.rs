@@ -188,17 +188,20 @@ impl<'a> Replica<'a> {
         let started = Instant::now();
         while !self.inbox.router_gone {
             let health = self.engine.scheduler.health();
+            let mut is_waiting = false;
             for connector in &health.connectors {
                 match &connector.status {
                     Status::Healthy => {}
-                    Status::NotReady(_) if started.elapsed() < self.stall => {}
+                    // A store that is down costs only hits.
+                    Status::Unhealthy(error) if error.is_retryable() => {}
+                    Status::NotReady(_) if started.elapsed() < self.stall => is_waiting = true,
                     Status::NotReady(error) | Status::Unhealthy(error) => {
                         return Err(error.clone().in_connector(&connector.name));
                     }
                     other => return Err(error!(Unavailable, "{} is {other:?}", connector.name)),
                 }
             }
-            if health.is_healthy() || is_restart {
+            if !is_waiting || is_restart {
                 self.send_metrics();
                 send(self.router, &Event::Ready(health));
                 break;
