@@ -34,10 +34,12 @@ static SOUND: LazyLock<Vec<Write>> = LazyLock::new(|| {
     })
 });
 
-/// Each reader on the sound store, and each kind of edit followed by new checksums.
+/// Each reader on the sound store, each kind of edit followed by new checksums, and one long input.
+/// libFuzzer makes inputs longer than its seeds only after many runs.
 pub fn seeds() -> Vec<Vec<u8>> {
     let edits = (0..EDIT_KINDS).map(|kind| vec![kind, kind, kind, 24, 0, 1, kind, 6, 0, 0, 0]);
-    (0..3).map(|reader| vec![reader]).chain(edits).collect()
+    let long = [0].into_iter().chain((0..8).flat_map(|object| [object, 5, 0, 0, 0])).collect();
+    (0..3).map(|reader| vec![reader]).chain(edits).chain([long]).collect()
 }
 
 /// No request may fail and no block may leak. No loaded byte may be wrong, unless the input has

@@ -61,8 +61,8 @@ impl RankState {
         }
     }
 
-    /// Reports the objects that writes have evicted. If a write goes on after its job has timed
-    /// out, the next job reports its evictions.
+    /// Reports the objects that writes have evicted. If a save has timed out, the next
+    /// save reports its evictions.
     fn report_evictions(&self, job: &Job) {
         let Some(evicted) = self.client.capped().map(|store| store.evictions().take()) else {
             return;
@@ -205,16 +205,19 @@ impl WorkerConnector for StoreWorker {
             let job = if is_probe { job.ignoring_backoff() } else { job };
             let result = match payload {
                 Ok(SavePayload::Write(batch)) => {
-                    let save = job.run_with_permit(&permits, save::run(&rank, &job, &batch));
-                    let result = time::timeout(timeout, save).await.unwrap_or_else(|_| {
+                    let save = job.run_with_permit(&permits, async {
+                        let result = save::run(&rank, &job, &batch).await;
+                        // With the permit still held, so that this takes nothing that the next save needs.
+                        rank.report_evictions(&job);
+                        result
+                    });
+                    time::timeout(timeout, save).await.unwrap_or_else(|_| {
                         job.count("saves_timed_out", 1);
                         Err(error!(
                             TimedOut,
                             "the save has not ended within save_timeout_s, {timeout:?}"
                         ))
-                    });
-                    rank.report_evictions(&job);
-                    result
+                    })
                 }
                 Ok(SavePayload::Delete(names)) => rank.delete(&job, names).await,
                 Ok(SavePayload::Probe) => rank.probe(&job).await,
