@@ -288,8 +288,12 @@ impl ActiveLoad {
         let pinned = PoolShare::of(&shared.cache, &coverage_of(&self.pieces).collect());
         for job in jobs {
             let source = shared.jobs.quarantine(*job, pinned, &shared.metrics);
-            if let (Some(source), Some(request)) = (source, &mut request) {
+            let (Some(source), Some(request)) = (source, &mut request) else { continue };
+            if shared.jobs.loading_source(*job).is_some() {
                 request.source_failed(source, failure.error(), &shared.metrics);
+            } else {
+                // A job that only zeroes blocks has no hit to lose.
+                request.stop_using(source, failure.error());
             }
         }
         self.stop_jobs(shared);

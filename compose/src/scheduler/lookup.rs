@@ -1,5 +1,7 @@
 //! From the connectors' offers and the engine's own cache to one hit.
 
+use std::cell::LazyCell;
+
 use kvrelay_core::connector::SchedulerConnector;
 use kvrelay_core::driver::{self, LookupAnswer};
 use kvrelay_core::{Coverage, Result, SourceId, ensure, hit};
@@ -19,6 +21,7 @@ pub(super) fn lookup(
 ) -> Result<Option<Hit>> {
     let mut hit = longest_possible_hit(local, request, shared)?;
     let longest = hit.tokens;
+    request.lost_hits.begin_lookup();
     let answer = ask_connectors(local, longest, request, shared);
     hit.offers = answer.offers;
     let mut hit = hit.at_most(longest).without_small_gains();
@@ -88,19 +91,18 @@ fn ask_connectors(
     }
     let root = &mut shared.connectors.root;
     let mut answer = LookupAnswer::new(root.source, root.lookup(&request.view));
+    let hit_with = |offers: &[&Coverage]| hit::resume_point(&shared.cache, local, offers, longest);
+    let local_hit = LazyCell::new(|| hit_with(&[]));
     answer.offers.retain(|offer| {
         let may_load = request.may_load_from(offer.source, shared);
-        let hit_with =
-            |offers: &[&Coverage]| hit::resume_point(&shared.cache, local, offers, longest);
         let is_wanted = offer.from_prefiller || request.limits.load != Some(0);
-        if !may_load && is_wanted && hit_with(&[&offer.coverage]) > hit_with(&[]) {
-            request.lost_hits.count(offer.source, LossCause::OfferIgnored, &shared.metrics);
+        if !may_load && is_wanted && hit_with(&[&offer.coverage]) > *local_hit {
+            request.lost_hits.pass_over(offer.source, LossCause::OfferIgnored);
         }
         may_load
     });
     if let Some(limit) = request.limits.load {
-        let local_hit = hit::resume_point(&shared.cache, local, &[], longest);
-        let end = if limit == 0 { 0 } else { local_hit + limit };
+        let end = if limit == 0 { 0 } else { *local_hit + limit };
         for offer in answer.offers.iter_mut().filter(|offer| !offer.from_prefiller) {
             offer.coverage = first_tokens(&offer.coverage, end);
         }
@@ -141,14 +143,16 @@ fn keeps_waiting(
     if now.saturating_duration_since(wait.since) < shared.settings.lookup_timeout {
         return true;
     }
+    // An offer that is still being checked is loaded all the same.
+    let is_being_checked =
+        |source| hit.offers.iter().any(|offer| offer.source == source && offer.provisional);
+    for source in unanswered.iter().filter(|source| !is_being_checked(**source)) {
+        request.lost_hits.pass_over(*source, LossCause::LookupTimeout);
+    }
     if !wait.timed_out {
         wait.timed_out = true;
         shared.metrics.lookups_timed_out.increment();
         for source in unanswered {
-            // An offer that is still being checked is loaded all the same.
-            if !hit.offers.iter().any(|offer| offer.source == *source && offer.provisional) {
-                request.lost_hits.count(*source, LossCause::LookupTimeout, &shared.metrics);
-            }
             kvrelay_core::warn_limited!(
                 request = request.view.name(),
                 connector = shared.connectors.name(*source),

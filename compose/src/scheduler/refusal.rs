@@ -20,6 +20,7 @@ pub(super) fn refusal(
     let reason = request.failure.clone()?;
     if !request.refusal_counted {
         request.refusal_counted = true;
+        request.lost_hits.count_passed_over(&shared.metrics);
         let miss = request.remote_prefill.miss();
         // A request that has run before was counted then, if it missed.
         if request.usage.is_none() {

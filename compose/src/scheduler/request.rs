@@ -329,12 +329,18 @@ impl RequestState {
         if error.kind() != ErrorKind::Stopped {
             self.lost_hits.count(source, LossCause::LoadFailure, metrics);
         }
+        self.stop_using(source, error);
+    }
+
+    /// Ignores the connector's offers for the rest of the request.
+    pub(super) fn stop_using(&mut self, source: SourceId, error: &Error) {
         self.failed_sources.push(source);
         self.remote_prefill.source_failed(source, error);
     }
 
     /// Counts the prompt by source, the first time that the request computes.
     pub(super) fn count_first_run(&mut self, shared: &mut Shared) {
+        self.lost_hits.count_passed_over(&shared.metrics);
         if self.usage.is_some() {
             return;
         }
@@ -362,7 +368,8 @@ impl RequestState {
 
     pub(super) fn count_missed_prefill(&mut self, reason: &Error, shared: &mut Shared) {
         shared.metrics.remote_prefills_missed.increment();
-        // After a connector's lookup has timed out, the reason names nobody, and that loss has been counted.
+        // A lookup that timed out gives a `reason` without a connector. That hit is already counted
+        // as lost, with the cause `lookup_timeout`.
         if reason.connector().is_some() || self.lost_hits.is_empty() {
             let source = shared.connectors.source_of(reason);
             self.lost_hits.count(source, LossCause::NoRemotePrefill, &shared.metrics);
@@ -371,7 +378,8 @@ impl RequestState {
 }
 
 fn announce(view: &RequestView, root: &mut impl SchedulerConnector) -> (Span, Intent) {
-    let span = tracing::info_span!("request", id = %view.id(), name = view.name());
+    // At this level, a warning has the request's id under any log filter.
+    let span = tracing::error_span!("request", id = %view.id(), name = view.name());
     let intent = span.in_scope(|| root.add_request(view));
     (span, intent)
 }

@@ -163,7 +163,41 @@ fn a_slow_lookup_is_timed_once() {
         rig.clock.advance(Duration::from_secs(3));
     }
     assert_eq!(book.sums(["lookup_wait_seconds", "lookup_timeouts_total"]), [3, 1]);
+    drop(rig.admit(&request, 0));
+    rig.complete(request);
     assert_eq!(book.lost_hits(), ["a lookup_timeout: 1"]);
+}
+
+#[test]
+fn a_late_answer_loses_no_hit_if_the_request_is_still_queued() {
+    let (book, mut rig) = Book::around_a_rig();
+    rig.a.state().pending = true;
+    let request = rig.add(9);
+    assert!(rig.scheduler.lookup(&request, &Coverage::new()).unwrap().is_none());
+    rig.clock.advance(Duration::from_secs(3));
+    assert_eq!(rig.hit(&request).tokens(), 0);
+
+    rig.a.state().pending = false;
+    rig.a.offer(0..8);
+    drop(rig.admit(&request, 0));
+    rig.step();
+    rig.a.deliver();
+    drop(rig.collect());
+    assert_eq!(rig.complete(request), [1, 0, 8, 0]);
+    assert_eq!((book.sums(["lookup_timeouts_total"]), book.lost_hits()), ([1], vec![]));
+}
+
+#[test]
+fn a_stalled_job_that_zeroes_blocks_is_no_lost_hit() {
+    let (book, mut rig) = Book::around_a_rig();
+    rig.a.offer(0..6);
+    let request = rig.add(7);
+    drop(rig.admit(&request, 0));
+    let _step_that_no_rank_gets = rig.scheduler.build_step();
+    rig.clock.advance(Duration::from_secs(60));
+    drop(rig.scheduler.get_finished());
+    assert_eq!(book.sums(["quarantined_jobs a", "quarantined_jobs MultiConnector"]), [1, 1]);
+    assert_eq!(book.lost_hits(), ["a load_timeout: 1"]);
 }
 
 #[test]
@@ -193,6 +227,8 @@ fn an_offer_that_is_ignored_during_a_quarantine_is_a_lost_hit() {
     loop {
         let request = rig.add(9);
         if rig.scheduler.lookup(&request, &Coverage::new()).unwrap().unwrap().tokens() == 0 {
+            drop(rig.admit(&request, 100));
+            rig.complete(request);
             break;
         }
         requests.push(rig.loading(9));

@@ -68,6 +68,21 @@ fn a_missed_remote_prefill_is_logged_with_its_reason() {
 }
 
 #[test]
+fn a_failed_job_is_logged_with_its_request_connector_and_operation() {
+    let log = log_of(|| {
+        let mut rig = Rig::new(DENSE);
+        rig.b.offer(0..4);
+        let _request = rig.loading(5);
+        rig.b.fail();
+        let _verdict = rig.collect();
+    });
+    assert_line(
+        &log,
+        &["WARN", "a job failed", r#"request="chat-1" connector="b" operation="load""#],
+    );
+}
+
+#[test]
 fn a_refused_call_is_counted_once_and_its_error_is_kept() {
     let (mut rig, mut other) = (Rig::new(DENSE), Rig::new(DENSE));
     let (request, foreign) = (rig.running(5), other.add(5));
