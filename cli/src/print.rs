@@ -214,6 +214,7 @@ pub(crate) fn soak(soak: &Soak) -> String {
         ("short loads", soak.short_loads),
         ("tokens not computed", soak.tokens_skipped),
         ("promised hits checked", soak.hits_checked),
+        ("  in push mode", soak.push_hits_checked),
         ("bytes verified", soak.bytes_verified),
     ];
     let mut lines =

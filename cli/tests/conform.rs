@@ -87,6 +87,13 @@ fn a_soak_serves_the_requests_that_it_is_asked_for() {
 }
 
 #[test]
+fn a_soak_has_handoffs_in_push_mode_if_the_config_has() {
+    let config = include_str!("../../examples/configs/conversations-and-push.json");
+    let report = report(&conform(config, "--json --soak 2000"), 0);
+    assert!(report["push_hits_checked"].as_u64().unwrap() > 20, "{report}");
+}
+
+#[test]
 fn bad_input_is_refused_with_its_cause() {
     let refused = [
         (json!("{"), "", "config.json: "),

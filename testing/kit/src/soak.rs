@@ -24,6 +24,8 @@ pub struct Soak {
     pub tokens_skipped: u64,
     /// The requests that were owed a hit, and got it.
     pub hits_checked: u64,
+    /// Of those requests, the decode requests in push mode.
+    pub push_hits_checked: u64,
     /// The loads that failed midway, after which an engine resumed from the blocks that had
     /// arrived.
     pub short_loads: u64,
@@ -52,7 +54,11 @@ impl Kit {
         let declared =
             caches::context_parallel().into_iter().chain(caches::chunks_sinks_and_rings());
         for (place, setup) in matrix.chain(declared).enumerate() {
-            let setup = vary(setup, place);
+            let setup = vary(setup, place).changed(|setup| {
+                // A twin's lease would find no reader, since only one connector streams.
+                setup.is_push =
+                    self.subject.origin.has_push_mode() && setup.placement != StackPlacement::Twin;
+            });
             if caches::why_not_served(&setup, &capabilities)?.is_none() {
                 setups.push(setup);
             }
@@ -63,8 +69,9 @@ impl Kit {
                 setup.shape(Side::Decode, "any", 1)?,
                 self.seed.wrapping_mul(16).wrapping_add(place),
             );
-            let mut traffic =
-                Script::new(&capabilities, &shape, &self.subject.origin, seed)?.traffic();
+            let mut traffic = Script::new(&capabilities, &shape, &self.subject.origin, seed)?
+                .traffic()
+                .with_push(setup.is_push);
             let trial = self.trial(capabilities, setup, traffic.longest());
             let episode = Arc::new(Mutex::new(Vec::new()));
             let (playing, progress, before) = (episode.clone(), progress.clone(), soak.requests);
@@ -124,6 +131,7 @@ impl Soak {
         self.tokens_skipped += totals.tokens_skipped;
         self.short_loads += totals.short_loads;
         self.hits_checked += totals.hits_checked;
+        self.push_hits_checked += totals.push_hits_checked;
         self.bytes_verified += totals.bytes_verified;
         self.resident_bytes.extend(<[u64; 2]>::try_from(resident));
     }

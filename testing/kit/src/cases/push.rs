@@ -91,11 +91,6 @@ pub(super) fn k13_push_an_engine_dies() -> Case {
             }
             s.then(Turns(turns));
             s.then(Kill(side));
-            s.settle();
-            if side == Prefill {
-                // The next prefiller has another port, which only a new decoder lists.
-                s.then(Kill(Decode));
-            }
             s.serves_again();
         }
     })

@@ -91,6 +91,8 @@ pub(crate) struct Totals {
     pub(crate) bytes_verified: u64,
     /// Requests that were owed a hit, and got it.
     pub(crate) hits_checked: u64,
+    /// Of those hits, the ones of decode requests in push mode.
+    pub(crate) push_hits_checked: u64,
     /// Hits that were not required only because the connector's budget is small.
     pub(crate) hits_waived: u64,
     /// Above 0 if an injected fault has met a job, a copy or a call.
@@ -135,6 +137,9 @@ pub(crate) struct Simulator {
     backend_failed: bool,
     /// Reads have panicked in flight, so their blocks are in quarantine.
     reads_lost: bool,
+    /// In push mode, the prefiller in the decoder's `peers` has died. The next one has another port,
+    /// which only a new decoder lists.
+    peer_is_gone: bool,
     ever_disturbed: bool,
     /// A request has had params whose load may rightly fail, such as a forged handle.
     ever_had_bad_params: bool,
@@ -180,6 +185,7 @@ impl Simulator {
             must_recover: false,
             backend_failed: false,
             reads_lost: false,
+            peer_is_gone: false,
             ever_disturbed: false,
             ever_had_bad_params: false,
         })

@@ -259,6 +259,7 @@ impl Simulator {
     fn resumed(&mut self, number: RequestNumber, tokens: u32) -> CheckResult {
         let Some(live) = self.live_requests.get_mut(&number) else { return Ok(()) };
         let (side, text, handle) = (live.side, live.spec.text, live.handle);
+        let is_pushed = matches!(live.spec.route, Route::PushDecode(..));
         let preemptions = self.nodes[side as usize].as_ref().map(|node| node.engine.preemptions());
         live.undisturbed &= preemptions == Some(live.preemptions_before);
         live.resumed = Some(tokens);
@@ -290,6 +291,7 @@ impl Simulator {
             );
             expected.may_miss -= u64::from(handle.is_some());
             self.totals.hits_checked += u64::from(owed > 0);
+            self.totals.push_hits_checked += u64::from(owed > 0 && handle.is_some() && is_pushed);
         }
         if let (Some(before), Some(node)) = (live.local_hits_before, &self.nodes[side as usize])
             && self.conversations.last_decoded == Some(text)
@@ -402,7 +404,8 @@ impl Simulator {
                 text: spec.text,
                 params,
                 at: self.now,
-                sound: undisturbed,
+                // In push mode, the request's own decoder may have released the lease already.
+                sound: undisturbed && !matches!(spec.route, Route::PushPrefill(..)),
                 dangling,
             };
             self.prefill_results.insert(number, result);

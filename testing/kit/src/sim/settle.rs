@@ -61,6 +61,9 @@ impl Simulator {
                 self.kill(side);
             }
         }
+        if std::mem::take(&mut self.peer_is_gone) {
+            self.kill(Side::Decode);
+        }
         if std::mem::take(&mut self.disturbed) | std::mem::take(&mut self.must_recover) {
             self.recover()?;
             self.send_a_first_request()?;

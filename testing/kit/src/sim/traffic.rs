@@ -6,7 +6,8 @@ use fastrand::Rng;
 use kvrelay_testing_engine::{QueuePoint, RequestOptions, Side};
 
 use super::{
-    Event, Fault, RankFault, RequestNumber, RequestSpec, Route, SIDES, Tampering, Text, Variant,
+    Event, Fault, Pairing, RankFault, RequestNumber, RequestSpec, Route, SIDES, Tampering, Text,
+    Variant,
 };
 
 const REQUESTS_PER_EPISODE: u64 = 40;
@@ -25,6 +26,8 @@ pub(crate) struct RandomTraffic {
     weights: u32,
     /// Whether some requests continue an earlier one.
     conversations: bool,
+    /// Whether some handoffs are in push mode.
+    push: bool,
     /// The last request that another may continue.
     last_turn: Option<(RequestNumber, RequestSpec)>,
 }
@@ -41,6 +44,7 @@ impl RandomTraffic {
             texts: 0,
             weights: 0,
             conversations: false,
+            push: false,
             last_turn: None,
         }
     }
@@ -49,12 +53,16 @@ impl RandomTraffic {
         Self { conversations, ..self }
     }
 
+    pub(crate) fn with_push(self, push: bool) -> Self {
+        Self { push, ..self }
+    }
+
     /// The most tokens of any request that it makes.
     pub(crate) fn longest(&self) -> u32 {
         3 * self.unit + 1 + MOST_OUTPUT
     }
 
-    /// Some 40 requests mixed with faults, and then two without faults that the connector must
+    /// Some 40 requests mixed with faults, and then a few without faults that the connector must
     /// serve. With `deaths`, engines and ranks may be killed too.
     pub(crate) fn episode(&mut self, deaths: bool) -> Vec<Event> {
         let (first, mut events) = (self.requests, Vec::new());
@@ -63,6 +71,7 @@ impl RandomTraffic {
         while self.requests < first + REQUESTS_PER_EPISODE {
             let recent = self.requests.saturating_sub(self.rng.u64(..4));
             let event = match self.rng.u32(..100) {
+                0..12 if self.push => self.pushed_requests(&mut events),
                 0..36 => self.request(),
                 36..66 => Event::Turns(1 << self.rng.u32(..5)),
                 66..71 => Event::Admit(recent),
@@ -82,7 +91,32 @@ impl RandomTraffic {
         for route in [Route::Both, Route::Direct(Side::Prefill)] {
             events.extend([self.submit(RequestSpec::new(text, route)), Event::Settle]);
         }
+        if self.push {
+            self.texts += 1;
+            let text = Text { number: self.texts - 1, len: 3 * self.unit, ..text };
+            let pair = self.pushed_pair(text, Pairing::Paired);
+            events.extend(pair.map(|spec| self.submit(spec)));
+            events.push(Event::Settle);
+        }
         events
+    }
+
+    /// The prefill request and the decode request of one handoff in push mode, in either order.
+    fn pushed_pair(&mut self, text: Text, pairing: Pairing) -> [RequestSpec; 2] {
+        let transfer = self.requests;
+        let mut routes =
+            [Route::PushPrefill(transfer, pairing), Route::PushDecode(transfer, pairing)];
+        self.rng.shuffle(&mut routes);
+        routes.map(|route| RequestSpec::new(text, route))
+    }
+
+    /// Adds one request of a handoff in push mode to `events`, and returns the other. Later events
+    /// may interrupt either request, so no hit is required.
+    fn pushed_requests(&mut self, events: &mut Vec<Event>) -> Event {
+        let text = self.text();
+        let [first, second] = self.pushed_pair(text, Pairing::Uncertain);
+        events.extend([self.submit(first), Event::Turns(self.rng.u32(..8))]);
+        self.submit(second)
     }
 
     fn submit(&mut self, spec: RequestSpec) -> Event {
@@ -205,7 +239,9 @@ impl RandomTraffic {
     /// it.
     fn misused_handle(&mut self, events: &mut Vec<Event>) -> Event {
         let earlier = events.iter().rev().filter_map(|event| match event {
-            Event::Submit(number, spec) if !matches!(spec.route, Route::Direct(_)) => {
+            Event::Submit(number, spec)
+                if !matches!(spec.route, Route::Direct(_) | Route::PushDecode(..)) =>
+            {
                 Some((*number, *spec))
             }
             _ => None,
