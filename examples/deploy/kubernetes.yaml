@@ -1,5 +1,8 @@
 # A prefiller and a decoder. Pods on one node share a host tier. Put your router in front of both services.
-# First create the shared secret:
+# Build the image from the Dockerfile beside this file, push it, and put its name in place of vllm-kvrelay.
+# For RDMA, add your cluster's RDMA resource to each container's limits, and the capability IPC_LOCK.
+# Without those, handoffs between nodes go over TCP.
+# Then create the shared secret:
 #   kubectl create secret generic kvrelay --from-literal secret="$(head -c 32 /dev/urandom | base64)"
 ---
 apiVersion: apps/v1
@@ -16,6 +19,7 @@ spec:
       containers:
         - name: vllm
           image: vllm-kvrelay
+          imagePullPolicy: IfNotPresent
           args:
             - Qwen/Qwen3-8B
             - --tensor-parallel-size=2
@@ -76,6 +80,7 @@ spec:
       containers:
         - name: vllm
           image: vllm-kvrelay
+          imagePullPolicy: IfNotPresent
           args:
             - Qwen/Qwen3-8B
             - --tensor-parallel-size=1
