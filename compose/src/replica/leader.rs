@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::blocks::LastBlocks;
 use super::{Outcome, TransferId};
+use crate::scheduler::from_block_starts;
 use crate::{FinishReason, Hit, LoadResult, Request, Scheduler, Step};
 
 /// What rank 0 tells all ranks in one round.
@@ -30,6 +31,8 @@ pub(super) struct NewRequest<'a> {
 
 #[derive(Debug)]
 struct Lookup {
+    /// The engine's id of the request, for the log.
+    name: String,
     request: Request,
     local_tokens: u32,
     stage: Stage,
@@ -69,17 +72,18 @@ impl Leader {
         match self.scheduler.add_request(name, prompt, params) {
             Ok(request) => {
                 let stage = Stage::Asking { at_most };
-                self.lookups.insert(id, Lookup { request, local_tokens, stage });
+                self.lookups
+                    .insert(id, Lookup { name: name.to_owned(), request, local_tokens, stage });
             }
-            Err(error) => self.miss(id, local_tokens, &error),
+            Err(error) => self.miss(id, name, local_tokens, &error),
         }
     }
 
     pub(super) fn load(&mut self, id: TransferId, blocks: &[Vec<BlockId>]) {
         match self.lookups.remove(&id) {
-            Some(Lookup { request, local_tokens, stage: Stage::Answered(hit) }) => {
+            Some(Lookup { name, request, local_tokens, stage: Stage::Answered(hit) }) => {
                 let stage = Stage::ToLoad(hit, blocks.to_vec());
-                self.lookups.insert(id, Lookup { request, local_tokens, stage });
+                self.lookups.insert(id, Lookup { name, request, local_tokens, stage });
             }
             other => {
                 let failure = Outcome::LoadFailed(error!(Misuse, "there is no hit to load"));
@@ -152,7 +156,7 @@ impl Leader {
 
     /// Takes a lookup as far as it can go. `result` is that of its load, if the load has just ended.
     fn advance(&mut self, id: TransferId, lookup: Lookup, result: Option<LoadResult>) {
-        let Lookup { request, local_tokens, stage } = lookup;
+        let Lookup { name, request, local_tokens, stage } = lookup;
         // The next stage, or else the load's outcome.
         let next = match (stage, result) {
             (Stage::Asking { at_most }, _) => match self.ask(&request, local_tokens, at_most) {
@@ -161,7 +165,7 @@ impl Leader {
                     self.outcomes.push((id, Outcome::Hit(hit.tokens().max(local_tokens)), None));
                     Ok(Stage::Answered(hit))
                 }
-                Err(error) => return self.miss(id, local_tokens, &error),
+                Err(error) => return self.miss(id, &name, local_tokens, &error),
             },
             (Stage::ToLoad(hit, blocks), _) => {
                 let wanted = whole_blocks(self.scheduler.cache(), &hit.missing());
@@ -182,7 +186,9 @@ impl Leader {
             (waiting, _) => Ok(waiting),
         };
         match next {
-            Ok(stage) => drop(self.lookups.insert(id, Lookup { request, local_tokens, stage })),
+            Ok(stage) => {
+                drop(self.lookups.insert(id, Lookup { name, request, local_tokens, stage }))
+            }
             Err(outcome) => {
                 let request = self.finish_request(request, local_tokens);
                 self.outcomes.push((id, outcome, Some(request)));
@@ -218,8 +224,8 @@ impl Leader {
         Ok(())
     }
 
-    fn miss(&mut self, id: TransferId, local_tokens: u32, error: &Error) {
-        kvrelay_core::error_limited!(%error, "a lookup is refused");
+    fn miss(&mut self, id: TransferId, name: &str, local_tokens: u32, error: &Error) {
+        kvrelay_core::error_limited!(request = name, operation = "lookup", %error, "a lookup is refused");
         self.outcomes.push((id, Outcome::Hit(local_tokens), None));
     }
 
@@ -236,11 +242,5 @@ impl Leader {
 
 /// `tokens` from the start of each first block, if the engine caches whole blocks.
 fn whole_blocks(cache: &CacheSpec, tokens: &Coverage) -> Coverage {
-    let widened = tokens.iter().filter_map(|(id, tokens)| {
-        let group = cache.group(id)?;
-        let is_paged = cache.has_prefix_cache() && !group.is_recurrent();
-        let size = if is_paged { group.block_size() } else { 1 };
-        Some((id, tokens.start / size * size..tokens.end))
-    });
-    widened.collect()
+    if cache.has_prefix_cache() { from_block_starts(cache, tokens) } else { tokens.clone() }
 }

@@ -51,13 +51,7 @@ impl Hit {
 
     /// All the tokens of the cached blocks under [`shared`](Self::shared).
     pub(super) fn shared_blocks(&self) -> Coverage {
-        let shared = self.shared();
-        let blocks = shared.iter().filter_map(|(id, tokens)| {
-            let group = self.cache.group(id)?;
-            let size = if group.is_recurrent() { 1 } else { group.block_size() };
-            Some((id, tokens.start / size * size..tokens.end))
-        });
-        blocks.collect()
+        from_block_starts(&self.cache, &self.shared())
     }
 
     /// The tokens that connectors are to load. The engine must allocate fresh blocks for them.
@@ -103,4 +97,15 @@ impl Hit {
         let loading: Vec<_> = by_source.filter(|(_, share)| !share.is_empty()).collect();
         Usage::of_hit(&self.cache, self.local_tokens()..self.tokens, &loading, name)
     }
+}
+
+/// `tokens`, with each range extended back to the start of its first block. A recurrent state has no
+/// earlier tokens to add.
+pub(crate) fn from_block_starts(cache: &CacheSpec, tokens: &Coverage) -> Coverage {
+    let extended = tokens.iter().filter_map(|(id, tokens)| {
+        let group = cache.group(id)?;
+        let size = if group.is_recurrent() { 1 } else { group.block_size() };
+        Some((id, tokens.start / size * size..tokens.end))
+    });
+    extended.collect()
 }

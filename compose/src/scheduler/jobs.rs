@@ -39,12 +39,9 @@ impl Purpose {
         }
     }
 
+    /// The field `operation` of the log, in which zeroing is part of its load.
     fn name(self) -> &'static str {
-        match self {
-            Self::Load(_) | Self::Zero(_) => "load",
-            Self::Save => "save",
-            Self::Lease | Self::DecoderLease => "lease",
-        }
+        self.transfer().unwrap_or(Transfer::Load).label()
     }
 
     fn operation(self) -> Operation {

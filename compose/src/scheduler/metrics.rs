@@ -64,6 +64,18 @@ pub(super) enum Transfer {
     Lease,
 }
 
+impl Transfer {
+    const ALL: [Self; 3] = [Self::Load, Self::Save, Self::Lease];
+
+    pub(super) fn label(self) -> &'static str {
+        match self {
+            Self::Load => "load",
+            Self::Save => "save",
+            Self::Lease => "lease",
+        }
+    }
+}
+
 /// The label `cause` of `kvrelay_hits_lost_total`.
 #[derive(Clone, Copy)]
 pub(super) enum LossCause {
@@ -306,8 +318,8 @@ impl ConnectorMetrics {
             }),
             load_duration: histogram!("kvrelay_load_duration_seconds", &labels),
             save_duration: histogram!("kvrelay_save_duration_seconds", &labels),
-            holds: ["load", "save", "lease"].map(|kind| {
-                let labels = [("connector", name.clone()), ("kind", kind.to_owned())];
+            holds: Transfer::ALL.map(|kind| {
+                let labels = [("connector", name.clone()), ("kind", kind.label().to_owned())];
                 (gauge!("kvrelay_holds", &labels), gauge!("kvrelay_held_blocks", &labels))
             }),
             quarantined: gauge!("kvrelay_quarantined_jobs", &labels),

@@ -51,6 +51,7 @@ pub use blocks::{BlockTables, Snapshot};
 pub use builder::SchedulerBuilder;
 pub use driver::Scheduler;
 pub use hit::Hit;
+pub(crate) use hit::from_block_starts;
 pub use holds::Pins;
 pub use request::Phase;
 pub use requests::Request;

@@ -229,13 +229,9 @@ impl Client {
     /// Checks that the store answers a read. A timeout here does not make other calls skip the store.
     pub(crate) async fn probe(&self) -> Result<()> {
         let read = async { self.store.get(&[Read::new(ObjectName::PROBE, 0..1)]).await };
-        let answers = time::timeout(self.timeout, AssertUnwindSafe(read).catch_unwind())
+        let answers = time::timeout(self.timeout, contained(GET, read))
             .await
-            .map_err(|_| {
-                error!(TimedOut, "{GET}: no answer within io_timeout_s, {:?}", self.timeout)
-            })?
-            .map_err(|_| error!(Unavailable, "{GET}: the backend panicked"))?
-            .map_err(|cause| error!(Unavailable, "{GET}").with_source(cause))?;
+            .map_err(|_| self.timeout_error(GET))??;
         ensure!(answers.len() == 1, Unavailable, "{GET}: {} answers to one read", answers.len());
         Ok(())
     }
@@ -290,19 +286,16 @@ impl Client {
         let answer = tokio::select! {
             biased;
             () = caller.cancelled() => return Err(error!(Stopped, "the work was cancelled")),
-            answer = AssertUnwindSafe(call).catch_unwind() => Ok(answer),
+            answer = contained(name, call) => Ok(answer),
             deadline = overdue => Err(deadline),
         };
-        // The backend's own error kind is not passed on. `Panicked` would put the connector out of
-        // service for good, and `Stopped` would not count as a failure.
         let error = match answer {
-            Ok(Ok(Ok(value))) => return Ok(value),
-            Ok(Ok(Err(cause))) => error!(Unavailable, "{name}").with_source(cause),
-            Ok(Err(_)) => error!(Unavailable, "{name}: the backend panicked"),
+            Ok(Ok(value)) => return Ok(value),
+            Ok(Err(error)) => error,
             Err(deadline) => {
                 let mut last = self.last_timeout.lock();
                 *last = (*last).max(Some(deadline));
-                error!(TimedOut, "{name}: no answer within io_timeout_s, {:?}", self.timeout)
+                self.timeout_error(name)
             }
         };
         let timed_out = error.kind() == ErrorKind::TimedOut;
@@ -311,6 +304,20 @@ impl Client {
             caller.cannot_read(&error);
         }
         Err(error)
+    }
+
+    fn timeout_error(&self, name: &str) -> Error {
+        error!(TimedOut, "{name}: no answer within io_timeout_s, {:?}", self.timeout)
+    }
+}
+
+/// Runs the backend's `call`, and turns its error or panic into `Unavailable`. The backend's own error
+/// kind is not passed on: `Panicked` would put the connector out of service for good, and `Stopped`
+/// would not count as a failure.
+async fn contained<T>(name: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
+    match AssertUnwindSafe(call).catch_unwind().await {
+        Ok(answer) => answer.map_err(|cause| error!(Unavailable, "{name}").with_source(cause)),
+        Err(_) => Err(error!(Unavailable, "{name}: the backend panicked")),
     }
 }
 

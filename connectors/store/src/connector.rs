@@ -169,7 +169,7 @@ impl StoreConnector {
         }
     }
 
-    /// Of the URL it has only the scheme, since the rest may hold a password.
+    /// The settings for the start-up log. Only the URL's scheme is shown, since the rest may hold a password.
     fn summary(&self) -> String {
         let store = match &self.source {
             StoreSource::At(url) => format!("{}://, ", url.scheme()),
@@ -239,7 +239,7 @@ impl Connector for StoreConnector {
         let rule = SaveRule::new(self.chunk).with_replies(self.replies);
         let events = (self.medium(), self.announced_entries as usize);
         let scheduler = StoreScheduler::new(self.client()?, rule, events, context)?;
-        // Code that gives its own store, as a test does, sees no call that its requests did not cause.
+        // A store that is given in code may be a mock, which would fail on a call that no request has caused.
         if !matches!(self.source, StoreSource::Given(_)) {
             scheduler.probe_while_idle();
         }

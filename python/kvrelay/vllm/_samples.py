@@ -34,7 +34,8 @@ class Samples:
     def _watch(self, engine_core: Any) -> None:
         while not self._closed.wait(_INTERVAL_S):
             with self._lock:
-                # Samples that nobody takes stay in the driver, which sums them up.
+                # While one batch waits for vLLM, later samples stay in the driver, which merges
+                # them. So `_unsent` cannot grow.
                 self._unsent = self._unsent or self._take_from_driver()
                 is_due = bool(self._unsent)
             if is_due:

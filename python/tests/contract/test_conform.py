@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from configs import connector, consumer, multi, offload, producer, store
+from valkey_server import Valkey
 
 from kvrelay.vllm._conform import report, setups
 from kvrelay.vllm._conform.cases import CASES
@@ -95,22 +96,13 @@ def test_a_live_engines_ports_and_files_are_left_alone(conform, start, tmp_path,
 
 
 def test_live_stores_are_written_to_under_new_keys_and_never_damaged(conform, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    programs = Path(os.environ["KVRELAY_SERVERS"])
-    command = [programs / "valkey-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert any("Ready to accept" in line for line in server.stdout)
-            config = ours(store(f"valkey://127.0.0.1:{port}"))
-            # Each run requires a miss first, so the second shows that its keys are new.
-            runs = [conform(config, "--live-stores", "--only", "k02_a_pre") for _ in range(2)]
-            _, damage, _ = conform(config, "--live-stores", "--only", "k14")
-            with socket.create_connection(("127.0.0.1", int(port))) as client:
-                client.sendall(b"DBSIZE\r\n")
-                objects = int(client.recv(64)[1:])
-        finally:
-            server.kill()
+    with Valkey(tmp_path) as valkey:
+        valkey.start()
+        config = ours(store(valkey.url))
+        # Each run requires a miss first, so the second shows that its keys are new.
+        runs = [conform(config, "--live-stores", "--only", "k02_a_pre") for _ in range(2)]
+        _, damage, _ = conform(config, "--live-stores", "--only", "k14")
+        objects = valkey.count_objects()
     assert [output.splitlines()[-1] for _, output, _ in runs] == [
         "1 passed, 0 failed, 0 skipped"
     ] * 2

@@ -1,5 +1,8 @@
 """Our events and metrics, out of vLLM's own."""
 
+from queue import Queue
+from types import SimpleNamespace
+
 import msgspec
 import prometheus_client
 from configs import multi, offload, store
@@ -10,9 +13,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorProm,
 )
 from vllm.lora.request import LoRARequest
+from vllm.v1.engine import EngineCoreRequestType
 
 from kvrelay.vllm._harness import layers as model
 from kvrelay.vllm._harness.engine import text
+from kvrelay.vllm._internals import idle
 
 PROMPT = text(333)
 
@@ -107,3 +112,15 @@ def test_metrics_reach_prometheus_and_the_log(start):
     assert value("holds", connector="host", kind="save") == 0
     assert value("load_failures_total") == 0
     assert log.transfer_stats_accumulator.reduce()["loaded_tokens.host"] == 320
+
+
+def test_an_engine_without_requests_sends_its_metrics(start, monkeypatch):
+    core = SimpleNamespace(_idle_state_callbacks=[], input_queue=Queue(), output_queue=Queue())
+    monkeypatch.setattr(idle, "calling_busy_loop", lambda: core)
+    engine = start(model.FULL, offload())
+    core.scheduler = engine.scheduler
+
+    assert core.input_queue.get(timeout=60) == (EngineCoreRequestType.WAKEUP, None)
+    core._idle_state_callbacks.pop()(core)
+    _, outputs = core.output_queue.get_nowait()
+    assert "kvrelay_healthy" in str(outputs.scheduler_stats.kv_connector_stats)

@@ -1,41 +1,22 @@
 """What an operator sees of a server that has no requests."""
 
-import os
-import subprocess
-from pathlib import Path
-
 import pytest
 from configs import multi, offload, store
 from prompts import register
-from server import free_port, new_salt, wait_until
+from server import new_salt, wait_until
+from valkey_server import Valkey
 
 import kvrelay
 
 
-class Valkey:
-    def __init__(self):
-        self.port, self._process = free_port(), None
-
-    def start(self):
-        program = Path(os.environ["KVRELAY_SERVERS"], "valkey-server")
-        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
-        self._process = subprocess.Popen([program, *options], stdout=subprocess.DEVNULL)
-
-    def stop(self):
-        if self._process:
-            self._process.kill()
-            self._process.wait()
-
-
 @pytest.fixture
-def valkey():
-    server = Valkey()
-    yield server
-    server.stop()
+def valkey(tmp_path):
+    with Valkey(tmp_path) as server:
+        yield server
 
 
 def test_the_log_and_the_metrics_follow_a_store_without_any_request(launch, valkey):
-    server = launch(multi(offload(), store(f"valkey://127.0.0.1:{valkey.port}", retry_after_s=1)))
+    server = launch(multi(offload(), store(valkey.url, retry_after_s=1)))
 
     def is_healthy():
         return server.metric("kvrelay_healthy", connector="StoreConnector") == 1

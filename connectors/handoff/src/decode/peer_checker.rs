@@ -118,7 +118,8 @@ impl PeerChecker {
         let mut statuses = vec![None; configured.len()];
         loop {
             let results = join_all(configured.iter().map(|name| self.check_configured(name))).await;
-            for (status, result) in statuses.iter_mut().zip(results) {
+            for ((name, status), result) in configured.iter().zip(&mut statuses).zip(results) {
+                log_readiness(name, status.as_ref(), &result);
                 *status = Some(match (status.take(), result) {
                     (_, Ok(())) => Status::Healthy,
                     (_, Err(error)) if !error.is_retryable() => Status::Unhealthy(error),
@@ -174,5 +175,16 @@ impl PeerChecker {
         });
         decisive
             .unwrap_or_else(|| Err(error!(Unavailable, "peer {name}: it resolves to no address")))
+    }
+}
+
+/// Says why the connector is not ready, and when that has ended. `Link` logs the other changes of status.
+fn log_readiness(peer: &impl std::fmt::Display, before: Option<&Status>, check: &Result<()>) {
+    match (before, check) {
+        (None, Err(error)) if error.is_retryable() => {
+            kvrelay_core::warn_limited!(%peer, %error, "a listed peer has not answered yet");
+        }
+        (Some(Status::NotReady(_)), Ok(())) => tracing::info!(%peer, "a listed peer has answered"),
+        _ => {}
     }
 }

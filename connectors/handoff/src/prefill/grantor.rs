@@ -35,7 +35,12 @@ impl Grantor {
     pub(crate) fn queue(&mut self, request: &RequestView) -> Result<()> {
         if let Some(prompt) = self.settings.is_push.then(|| prompt_key(request)).flatten() {
             let (lease, transfer) = (Nonce::random()?, TransferId::of_prefill(request));
-            self.lease_server.queue_stream(lease, transfer, prompt, self.call_of(request, prompt));
+            self.lease_server.queue_stream(
+                lease,
+                transfer,
+                prompt,
+                self.handoff_of(request, prompt),
+            );
             self.streams.insert(request.id(), Stream::new(lease));
         }
         Ok(())
@@ -150,7 +155,7 @@ impl Grantor {
         let longest = self.settings.max_lease_duration;
         let (save, pins, purpose) = if to_decoder {
             let (save, pins) = self.link.lease(grant.coverage, task, longest);
-            (save, pins, LeasePurpose::Handoff(self.call_of(request, grant.prefix)))
+            (save, pins, self.handoff_of(request, grant.prefix))
         } else {
             let ttl = self.settings.decoder_lease_duration;
             let (save, pins) = self.link.decoder_lease(grant.coverage, task, ttl + longest);
@@ -163,15 +168,15 @@ impl Grantor {
             }
             None => self.lease_server.grant(lease, prefixes, purpose, pins),
         }
-        self.lease_server.name_request(lease, request.name());
         Ok(FinishActions::default().with_save(save).with_params(params))
     }
 
-    fn call_of(&self, request: &RequestView, prefix: Key) -> ClientCall {
-        match request.params().text(TransferParams::CALL) {
+    fn handoff_of(&self, request: &RequestView, prefix: Key) -> LeasePurpose {
+        let call = match request.params().text(TransferParams::CALL) {
             Ok(Some(name)) => ClientCall::Named(name.to_owned()),
             _ => ClientCall::Unnamed { prefix, requests: request.id()..=self.newest_request },
-        }
+        };
+        LeasePurpose::Handoff { call, request: request.name().to_owned() }
     }
 
     fn sign(

@@ -8,7 +8,7 @@ use kvrelay_core::connector::{Lease, Link, SchedulerContext};
 use kvrelay_core::{Clock, Key, Result, ensure, error};
 use parking_lot::Mutex;
 
-use super::lease_table::{ClientCall, Expired, LeasePurpose, LeaseTable};
+use super::lease_table::{Expired, LeasePurpose, LeaseTable};
 use super::stream::Announcement;
 use super::transfer_table::TransferTable;
 use crate::config::HandoffSettings;
@@ -71,17 +71,12 @@ impl LeaseServer {
 
     pub(crate) fn grant(&self, id: Nonce, prefixes: Vec<Key>, purpose: LeasePurpose, hold: Lease) {
         let counter = match purpose {
-            LeasePurpose::Handoff(_) => "leases_granted",
+            LeasePurpose::Handoff { .. } => "leases_granted",
             LeasePurpose::NextTurn { .. } => "decoder_leases_granted",
         };
         let hold = Hold { pins: vec![hold], announcement: None };
         self.leases.lock().grant(id, prefixes, purpose, hold, self.clock.now());
         self.link.count(counter, 1);
-    }
-
-    /// Gives the engine's id of the lease's request, which is logged if the lease expires.
-    pub(crate) fn name_request(&self, id: Nonce, request: &str) {
-        self.leases.lock().name_request(id, request);
     }
 
     /// Lets decoders find a request that has just arrived, under the id that its lease will have.
@@ -90,9 +85,9 @@ impl LeaseServer {
         id: Nonce,
         transfer: TransferId,
         prompt: Key,
-        call: ClientCall,
+        purpose: LeasePurpose,
     ) {
-        self.leases.lock().grant_ahead(id, call, Hold::default(), self.clock.now());
+        self.leases.lock().grant_ahead(id, purpose, Hold::default(), self.clock.now());
         self.transfers.lock().add(transfer, prompt, id);
     }
 

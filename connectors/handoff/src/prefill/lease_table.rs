@@ -46,8 +46,8 @@ impl ClientCall {
 
 /// Who is expected to read a lease.
 pub(crate) enum LeasePurpose {
-    /// The decoder of this call.
-    Handoff(ClientCall),
+    /// The decoder of `call`. `request` is the engine's id of the request, for the log.
+    Handoff { call: ClientCall, request: String },
     /// The prefiller of the conversation's next turn, which has `ttl` to claim the lease.
     NextTurn { ttl: Duration },
 }
@@ -64,8 +64,6 @@ struct LeaseEntry<Hold> {
     /// The keys of the prefixes that may be read.
     prefixes: Vec<Key>,
     purpose: LeasePurpose,
-    /// The engine's id of the request, for the log.
-    request: String,
     /// Another lease of the same call has been released, so no decoder is expected to claim this
     /// one.
     surplus: bool,
@@ -86,8 +84,8 @@ impl<Hold> LeaseEntry<Hold> {
     /// Adds the lease to `expired` if it has run out, and is not surplus.
     fn count_in(&self, mut expired: Expired, now: Instant) -> Expired {
         if !self.is_valid(now) && !self.surplus {
-            match self.purpose {
-                LeasePurpose::Handoff(_) => expired.handoffs.push(self.request.clone()),
+            match &self.purpose {
+                LeasePurpose::Handoff { request, .. } => expired.handoffs.push(request.clone()),
                 LeasePurpose::NextTurn { .. } => expired.next_turns += 1,
             }
         }
@@ -103,7 +101,7 @@ impl<Hold> LeaseEntry<Hold> {
     }
 
     fn is_of(&self, call: &ClientCall) -> bool {
-        matches!(&self.purpose, LeasePurpose::Handoff(own) if own.is_same_as(call))
+        matches!(&self.purpose, LeasePurpose::Handoff { call: own, .. } if own.is_same_as(call))
     }
 }
 
@@ -132,7 +130,7 @@ impl<Hold> LeaseTable<Hold> {
         now: Instant,
     ) {
         let (unclaimed, longest) = match purpose {
-            LeasePurpose::Handoff(_) => (self.duration, self.max_duration),
+            LeasePurpose::Handoff { .. } => (self.duration, self.max_duration),
             LeasePurpose::NextTurn { ttl } => (ttl, ttl + self.max_duration),
         };
         let (claims, deadline) = (HashMap::from([(None, now + unclaimed)]), now + longest);
@@ -140,7 +138,6 @@ impl<Hold> LeaseTable<Hold> {
             lease,
             LeaseEntry {
                 prefixes,
-                request: String::new(),
                 purpose,
                 surplus: false,
                 claims,
@@ -153,8 +150,14 @@ impl<Hold> LeaseTable<Hold> {
 
     /// Grants the lease of a request that has yet to run. It can be claimed and released, and its time
     /// starts with [`finish`](Self::finish).
-    pub(super) fn grant_ahead(&mut self, lease: Nonce, call: ClientCall, hold: Hold, now: Instant) {
-        self.grant(lease, Vec::new(), LeasePurpose::Handoff(call), hold, now);
+    pub(super) fn grant_ahead(
+        &mut self,
+        lease: Nonce,
+        purpose: LeasePurpose,
+        hold: Hold,
+        now: Instant,
+    ) {
+        self.grant(lease, Vec::new(), purpose, hold, now);
         self.leases.entry(lease).and_modify(|lease| lease.is_streaming = true);
     }
 
@@ -222,7 +225,7 @@ impl<Hold> LeaseTable<Hold> {
 
     /// Removes a lease, and marks the other leases of its call as surplus.
     fn end_released(&mut self, id: Nonce, now: Instant) {
-        if let Some(LeaseEntry { purpose: LeasePurpose::Handoff(call), .. }) =
+        if let Some(LeaseEntry { purpose: LeasePurpose::Handoff { call, .. }, .. }) =
             self.leases.remove(&id)
         {
             for lease in self.leases.values_mut().filter(|lease| lease.is_of(&call)) {
@@ -234,12 +237,6 @@ impl<Hold> LeaseTable<Hold> {
     /// Shortens the lease to `surplus_wait`, unless it has been claimed.
     pub(super) fn mark_surplus(&mut self, id: Nonce, now: Instant) {
         self.leases.entry(id).and_modify(|lease| lease.mark_surplus(self.surplus_wait, now));
-    }
-
-    pub(super) fn name_request(&mut self, lease: Nonce, request: &str) {
-        if let Some(entry) = self.leases.get_mut(&lease) {
-            request.clone_into(&mut entry.request);
-        }
     }
 
     /// Ends the leases that have run out.
@@ -280,6 +277,10 @@ mod tests {
         CacheIdentity::new(model, Dtype::Bf16).fingerprint()
     }
 
+    fn handoff(call: ClientCall) -> LeasePurpose {
+        LeasePurpose::Handoff { call, request: "chat-1".to_owned() }
+    }
+
     fn unnamed(prompt: &str, request: u64, newest: u64) -> ClientCall {
         let requests = RequestId::new(request)..=RequestId::new(newest);
         ClientCall::Unnamed { prefix: key(prompt), requests }
@@ -295,7 +296,7 @@ mod tests {
             Duration::from_secs(100),
             Duration::from_secs(2),
         );
-        leases.grant(LEASE, vec![key("p")], LeasePurpose::Handoff(unnamed("p", 1, 3)), hold, start);
+        leases.grant(LEASE, vec![key("p")], handoff(unnamed("p", 1, 3)), hold, start);
         (leases, weak, move |seconds| start + Duration::from_secs(seconds))
     }
 
@@ -317,7 +318,7 @@ mod tests {
             );
             assert_eq!(leases.expire(at(second)).handoffs.len(), 0);
         }
-        assert_eq!(leases.expire(at(100)).handoffs.len(), 1);
+        assert_eq!(leases.expire(at(100)).handoffs, ["chat-1"]);
     }
 
     #[test]
@@ -378,7 +379,7 @@ mod tests {
         ] {
             let (mut leases, _, at) = granted();
             let (other, hold) = (Nonce([9; 16]), Arc::new(()));
-            leases.grant(other, vec![key("p")], LeasePurpose::Handoff(call), hold.clone(), at(0));
+            leases.grant(other, vec![key("p")], handoff(call), hold.clone(), at(0));
             leases.claim(LEASE, FIRST, key("p"), at(1)).unwrap();
             leases.release(LEASE, Some(FIRST), at(2));
             if claimed {

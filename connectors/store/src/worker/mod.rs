@@ -207,7 +207,8 @@ impl WorkerConnector for StoreWorker {
                 Ok(SavePayload::Write(batch)) => {
                     let save = job.run_with_permit(&permits, async {
                         let result = save::run(&rank, &job, &batch).await;
-                        // With the permit still held, so that this takes nothing that the next save needs.
+                        // The store has one list of evictions. Once the permit is released, the next
+                        // save may add to the list, and its evictions belong in its own report.
                         rank.report_evictions(&job);
                         result
                     });
