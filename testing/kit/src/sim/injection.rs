@@ -193,6 +193,9 @@ impl Simulator {
     pub(super) fn kill(&mut self, side: Side) {
         let Some(node) = self.nodes[side as usize].take() else { return };
         self.peer_is_gone = self.setup.is_push && side == Side::Prefill;
+        if self.peer_is_gone {
+            self.disturb();
+        }
         self.forget_engine(side);
         self.finish_peer_connects(side);
         self.dead_memory.extend(self.monitor.call("drop", || node.kill()));
