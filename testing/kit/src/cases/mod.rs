@@ -171,6 +171,7 @@ macro_rules! __with_cases {
             push {
                 k13_push_either_request_comes_first
                 k13_push_the_partner_never_comes
+                k13_push_unclaimed_leases_fill_the_pool
                 k13_push_a_request_is_interrupted_at_every_turn
                 k13_push_an_engine_dies
             }

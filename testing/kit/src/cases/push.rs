@@ -2,12 +2,14 @@
 
 use super::prelude::*;
 use crate::sim::Pairing::{self, Paired, Uncertain};
-use crate::sim::{Event, RequestNumber};
+use crate::sim::{Event, REQUESTS_PER_POOL, RequestNumber};
 
 /// The prompts take several steps, and so have several parts.
 const STEP_TOKENS: u32 = 48;
 /// Spreads a case's disturbances over the search, the parts and the final read.
 const TURNS: [u32; 6] = [0, 1, 2, 4, 8, 16];
+/// More requests than a pool holds.
+const MORE_THAN_A_POOL: u64 = 4 * REQUESTS_PER_POOL;
 
 fn case(about: &'static str, events: fn(&mut Script)) -> Case {
     Case::new(about, events)
@@ -59,6 +61,19 @@ pub(super) fn k13_push_the_partner_never_comes() -> Case {
         s.serve(RequestSpec { text: other.text, ..decode });
         s.serves_again();
     })
+}
+
+pub(super) fn k13_push_unclaimed_leases_fill_the_pool() -> Case {
+    case(
+        "Prefill requests come without their decode requests, until the prefiller's pool is full.",
+        |s| {
+            for _ in 0..MORE_THAN_A_POOL {
+                let [prefill, _] = pair(s, Uncertain);
+                s.submit(prefill);
+            }
+            s.serves_again();
+        },
+    )
 }
 
 pub(super) fn k13_push_a_request_is_interrupted_at_every_turn() -> Case {

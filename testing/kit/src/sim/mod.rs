@@ -53,7 +53,7 @@ use monitor::Monitor;
 use node::Node;
 use router::{LiveRequest, PrefillResult};
 pub(crate) use settle::HUGE_POOL;
-pub(crate) use setup::{Setup, StackPlacement};
+pub(crate) use setup::{REQUESTS_PER_POOL, Setup, StackPlacement};
 pub(crate) use supervisor::{FailedRun, supervise};
 pub(crate) use text::{Text, Variant};
 pub(crate) use thread_waits::blocks_in;

@@ -87,7 +87,8 @@ impl Simulator {
                 self.until(prefill, Milestone::Arrived)?;
                 self.pass_on(number, spec, prefill, tampering)
             }
-            Route::PushPrefill(id, _) => {
+            Route::PushPrefill(id, pairing) => {
+                self.needs_time |= pairing == Pairing::Uncertain;
                 let params = TransferParams::for_prefill()
                     .with_text(TransferParams::TRANSFER_ID, id.to_string());
                 self.add_to_engine(number, spec, Side::Prefill, params).map(drop)

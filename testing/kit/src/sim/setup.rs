@@ -11,7 +11,7 @@ use kvrelay_testing_model::Model;
 use serde_json::{Value, json};
 
 /// A pool has room for this many of the longest request, and as many again for their saves.
-const REQUESTS_PER_POOL: u64 = 4;
+pub(crate) const REQUESTS_PER_POOL: u64 = 4;
 
 /// Where the connector under test stands in the stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

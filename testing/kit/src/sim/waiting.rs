@@ -11,6 +11,8 @@ use super::{SIDES, Simulator};
 
 /// More turns than any exchange between two processes takes.
 const QUIET_TURNS: u32 = 24;
+/// After this many preemptions in one wait, an engine is taken to be waiting for blocks.
+const PREEMPTIONS_WITHOUT_PROGRESS: u64 = 24;
 /// Every deadline of a connector's own should come within this long after the load timeout.
 const LONGEST_WAIT: Duration = Duration::from_secs(100);
 /// After a fault has healed, a connector has this long to serve again.
@@ -84,9 +86,19 @@ impl Simulator {
             self.capabilities.lease().map_or(MOST_CREEP, |lease| MOST_CREEP.min(lease / 8));
         let (started, mut idle, mut nap) = (Instant::now(), 0, SHORTEST_NAP);
         let (mut passed, mut crept) = (Duration::ZERO, Duration::ZERO);
+        let mut preemptions = self.preemptions();
         while !done(self) {
             if started.elapsed() > limit.real {
                 return Ok(false);
+            }
+            // In a pool that unclaimed leases fill, a streamed prefill is preempted and starts over
+            // again and again. The engine is never idle, but only time can free those blocks.
+            if self.preemptions() > preemptions + PREEMPTIONS_WITHOUT_PROGRESS
+                && !limit.simulated.is_zero()
+            {
+                preemptions = self.preemptions();
+                self.disturb();
+                self.move_clocks(limit.simulated / SLICES);
             }
             if self.turn()? {
                 (idle, nap) = (0, SHORTEST_NAP);
@@ -107,6 +119,10 @@ impl Simulator {
             }
         }
         Ok(true)
+    }
+
+    fn preemptions(&self) -> u64 {
+        self.nodes.iter().flatten().map(|node| node.engine.preemptions()).sum()
     }
 
     pub(super) fn longest_wait(&self) -> Duration {
