@@ -96,13 +96,16 @@ impl SavePoints {
                 rule,
             );
         };
+        // `after_step` has returned the tails up to here. With a drafter and a reply of one token, that
+        // is short of the prompt's end, whose key needs the reply.
+        let tails_done = self.tokens_done.min(request.prompt_len());
         let mut points = self.regular(request, end, finish.available(), cache, rule);
         let end = cache.last_tier_hit(end);
         points.retain(|point| *point <= end || point.is_multiple_of(rule.chunk));
         let mut states = cache.groups().filter(|(_, it)| it.retention() == Retention::Recurrent);
         let is_tail = match states.next() {
             Some(_) => points.remove(&end),
-            None => request.prompt_len() < end && end <= self.tokens_done,
+            None => tails_done < end && end <= self.tokens_done,
         };
         with_tails(points, is_tail.then_some(end), cache, rule)
     }

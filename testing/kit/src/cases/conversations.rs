@@ -15,11 +15,11 @@ fn every_cache() -> impl Iterator<Item = Setup> {
     kinds.chain(caches::context_parallel()).chain([opaque])
 }
 
-/// The replies end before a chunk does, on its end, and after it.
+/// The replies end before a chunk does, on its end, and after it. The last has one token, and so no KV.
 fn turns_from_tiers(s: &mut Script) {
     let mut text = s.text(s.unit - 30);
     let mut spec = s.saving(text);
-    for (reply, more) in [(9, 3), (19, 0), (s.unit / 2 + 5, 21)] {
+    for (reply, more) in [(9, 3), (19, 0), (s.unit / 2 + 5, 21), (1, 2)] {
         s.serve(spec.generating(reply));
         text = text.next_turn(reply, more);
         spec = s.loading(text);
