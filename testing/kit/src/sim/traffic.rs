@@ -6,8 +6,8 @@ use fastrand::Rng;
 use kvrelay_testing_engine::{QueuePoint, RequestOptions, Side};
 
 use super::{
-    Event, Fault, Pairing, RankFault, RequestNumber, RequestSpec, Route, SIDES, Tampering, Text,
-    Variant,
+    Event, Fault, Milestone, Pairing, RankFault, RequestNumber, RequestSpec, Route, SIDES,
+    Tampering, Text, Variant,
 };
 
 const REQUESTS_PER_EPISODE: u64 = 40;
@@ -86,19 +86,53 @@ impl RandomTraffic {
             events.push(event);
         }
         events.push(Event::Settle);
-        self.texts += TEXTS_PER_EPISODE + 1;
-        let text = Text { number: self.texts - 1, len: self.unit + 2, variant: Variant::Plain };
+        self.texts += TEXTS_PER_EPISODE;
+        self.serve_a_prompt_twice(&mut events);
+        if self.push {
+            self.serve_a_pushed_pair(&mut events);
+        }
+        if self.conversations {
+            self.serve_two_turns(&mut events);
+        }
+        events
+    }
+
+    /// A text that no engine has seen.
+    fn new_text(&mut self, len: u32) -> Text {
+        self.texts += 1;
+        Text { number: self.texts - 1, len, variant: Variant::Plain }
+    }
+
+    fn serve_a_prompt_twice(&mut self, events: &mut Vec<Event>) {
+        let text = self.new_text(self.unit + 2);
         for route in [Route::Both, Route::Direct(Side::Prefill)] {
             events.extend([self.submit(RequestSpec::new(text, route)), Event::Settle]);
         }
-        if self.push {
-            self.texts += 1;
-            let text = Text { number: self.texts - 1, len: 3 * self.unit, ..text };
-            let pair = self.pushed_pair(text, Pairing::Paired);
-            events.extend(pair.map(|spec| self.submit(spec)));
-            events.push(Event::Settle);
-        }
-        events
+    }
+
+    fn serve_a_pushed_pair(&mut self, events: &mut Vec<Event>) {
+        let text = self.new_text(3 * self.unit);
+        let pair = self.pushed_pair(text, Pairing::Paired);
+        events.extend(pair.map(|spec| self.submit(spec)));
+        events.push(Event::Settle);
+    }
+
+    /// A next turn is owed its hit only if no other request comes between, which is rare in the mix.
+    fn serve_two_turns(&mut self, events: &mut Vec<Event>) {
+        let len = self.rng.u32(2..=2 * self.unit);
+        let (text, output_tokens) = (self.new_text(len), self.rng.u32(1..=MOST_OUTPUT));
+        let route = if self.rng.bool() { Route::Both } else { Route::Direct(self.side()) };
+        events.push(self.submit(RequestSpec { output_tokens, ..RequestSpec::new(text, route) }));
+        // Settling ends a tier's saves, but it would also end the decoder's lease.
+        let (wait, route) = match route {
+            Route::Direct(_) => (Event::Settle, route),
+            _ => (
+                Event::Until(self.requests, Milestone::Ended),
+                Route::NextTurn(self.requests, Tampering::None),
+            ),
+        };
+        let next = RequestSpec::new(text.next_turn(output_tokens, self.rng.u32(..3)), route);
+        events.extend([wait, self.submit(next), Event::Settle]);
     }
 
     /// The prefill request and the decode request of one handoff in push mode, in either order.
