@@ -113,6 +113,11 @@ impl Lab {
         self.runtime.spawn(future);
     }
 
+    /// How many tasks of the connectors and the fake peers have yet to end.
+    pub fn tasks(&self) -> usize {
+        self.runtime.metrics().num_alive_tasks()
+    }
+
     /// Lets `time` pass. The connectors' tasks run, but no engine steps.
     pub fn pass(&self, time: Duration) {
         for _ in 0..time.div_duration_f64(TICK).ceil() as u32 {

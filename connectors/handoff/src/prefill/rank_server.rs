@@ -39,7 +39,7 @@ impl RankServer {
     }
 
     /// Starts serving `job` as a lease. The returned future ends the lease when the driver asks the
-    /// job to stop.
+    /// job to stop, and resolves once the lease has ended for any reason.
     pub(crate) fn add(
         self: &Arc<Self>,
         order: LeaseOrder,
@@ -47,12 +47,18 @@ impl RankServer {
     ) -> impl Future<Output = ()> + use<> {
         let (lease, stop, rank_server) =
             (order.lease, job.until_stop_requested(), Arc::downgrade(self));
-        self.table.lock().add(order, job);
+        let dropped = self.table.lock().add(order, job);
         self.changes.notify_waiters();
         async move {
-            stop.await;
-            if let Some(rank_server) = rank_server.upgrade() {
-                rank_server.end(lease);
+            tokio::select! {
+                biased;
+                // `StreamNotice::Ended` finishes the job, and the driver never stops a finished job.
+                _ = dropped => {}
+                () = stop => {
+                    if let Some(rank_server) = rank_server.upgrade() {
+                        rank_server.end(lease);
+                    }
+                }
             }
         }
     }

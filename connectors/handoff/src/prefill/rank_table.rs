@@ -1,15 +1,17 @@
 //! The leases of one prefill rank.
 //!
 //! The rank gets each lease as a save job, which keeps the leased blocks pinned. The lease is valid
-//! on this rank until the driver asks that job to stop.
+//! on this rank until the driver asks that job to stop, or the scheduler connector ends its stream.
 
 use std::collections::{HashMap, VecDeque};
+use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
 
 use kvrelay_core::job::{Piece, SaveJob};
 use kvrelay_core::plan::RemoteBlocks;
 use kvrelay_core::{Error, Key, RemoteBlockId, Result, ensure, error};
+use tokio::sync::oneshot;
 
 use super::stream::{LeaseOrder, Part};
 use crate::secret::Nonce;
@@ -24,6 +26,7 @@ pub(super) struct ServedLease {
     /// The keys of the prefixes that may be read.
     prefixes: Vec<Key>,
     pub(super) job: Option<SaveJob>,
+    _closes_on_drop: oneshot::Sender<Infallible>,
 }
 
 impl ServedLease {
@@ -64,14 +67,22 @@ fn lease_ended_error() -> Error {
 }
 
 impl RankTable {
-    pub(super) fn add(&mut self, LeaseOrder { lease, prefixes, part }: LeaseOrder, job: SaveJob) {
-        self.valid.insert(lease, Arc::new(ServedLease { prefixes, job: Some(job) }));
+    /// The returned channel closes when the lease is dropped.
+    pub(super) fn add(
+        &mut self,
+        LeaseOrder { lease, prefixes, part }: LeaseOrder,
+        job: SaveJob,
+    ) -> oneshot::Receiver<Infallible> {
+        let (_closes_on_drop, dropped) = oneshot::channel();
+        let served = ServedLease { prefixes, job: Some(job), _closes_on_drop };
+        self.valid.insert(lease, Arc::new(served));
         if let Some(Part { of, tokens, is_last }) = part
             && let Some(stream) = self.streams.get_mut(&of)
         {
             stream.parts.push((lease, tokens));
             stream.has_last_part |= is_last;
         }
+        dropped
     }
 
     pub(super) fn begin_stream(&mut self, lease: Nonce, prefix: Key) {

@@ -3,8 +3,9 @@
 use std::io::ErrorKind;
 use std::net::TcpListener;
 
-use kvrelay::{Coverage, FinishReason, Prompt, TransferParams};
+use kvrelay::{Coverage, FinishReason, Prompt, Stack, TransferParams};
 use kvrelay_testing_handoff::engine::{Admitted, Engine, MODEL, prompt};
+use kvrelay_testing_handoff::lab::{Lab, TICK};
 use pretty_assertions::assert_eq;
 use serde_json::{Value, json};
 
@@ -144,6 +145,32 @@ fn a_decoder_that_needs_nothing_does_not_wait_and_releases_the_lease_later() {
         0
     );
     assert_eq!(decoder.scheduler.stats().remote_prefills_missed, 0);
+}
+
+#[test]
+fn a_request_leaves_no_task_behind_however_its_lease_ends() {
+    let lab = Lab::default();
+    let start = |extra| lab.start(MODEL, Stack::new(lab.connector(extra))).unwrap();
+    let mut prefiller = start(json!({"transfer_mode": "push", "kv_lease_duration": 2}));
+    let mut decoder = start(json!({"transfer_mode": "push", "peers": [prefiller.endpoint()]}));
+    let mut tasks_after = |text: u32| {
+        let id = format!("read {text}");
+        let read = prefiller.admit(prompt(text), &for_prefill(&id));
+        prefiller.serve(read);
+        assert_eq!(decoder.decode(prompt(text), &for_decode(&prefiller.endpoint(), &id)), 39);
+
+        let never_read = prefiller.admit(prompt(text + 100), &for_prefill("never read"));
+        prefiller.serve(never_read);
+        let aborted = start_prefill(&mut prefiller, prompt(text + 200), "aborted", 20).request;
+        let _no_pins =
+            prefiller.scheduler.request_finished(aborted, FinishReason::Aborted, &(), &[]);
+        prefiller.until_unpinned();
+        lab.pass(TICK);
+        lab.tasks()
+    };
+    // The first request opens connections, which are kept and have a task each.
+    let with_connections = tasks_after(1);
+    assert_eq!([2, 3].map(tasks_after), [with_connections; 2]);
 }
 
 #[test]
