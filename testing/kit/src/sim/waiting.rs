@@ -86,17 +86,17 @@ impl Simulator {
             self.capabilities.lease().map_or(MOST_CREEP, |lease| MOST_CREEP.min(lease / 8));
         let (started, mut idle, mut nap) = (Instant::now(), 0, SHORTEST_NAP);
         let (mut passed, mut crept) = (Duration::ZERO, Duration::ZERO);
-        let mut preemptions = self.preemptions();
+        let mut preemptions = self.push_preemptions();
         while !done(self) {
             if started.elapsed() > limit.real {
                 return Ok(false);
             }
             // In a pool that unclaimed leases fill, a streamed prefill is preempted and starts over
             // again and again. The engine is never idle, but only time can free those blocks.
-            if self.preemptions() > preemptions + PREEMPTIONS_WITHOUT_PROGRESS
+            if self.push_preemptions() > preemptions + PREEMPTIONS_WITHOUT_PROGRESS
                 && !limit.simulated.is_zero()
             {
-                preemptions = self.preemptions();
+                preemptions = self.push_preemptions();
                 self.disturb();
                 self.move_clocks(limit.simulated / SLICES);
             }
@@ -121,8 +121,10 @@ impl Simulator {
         Ok(true)
     }
 
-    fn preemptions(&self) -> u64 {
-        self.nodes.iter().flatten().map(|node| node.engine.preemptions()).sum()
+    /// The preemptions of the engines in push mode.
+    fn push_preemptions(&self) -> u64 {
+        let engines = self.nodes.iter().flatten().map(|node| &node.engine);
+        engines.filter(|engine| engine.is_push).map(|engine| engine.preemptions()).sum()
     }
 
     pub(super) fn longest_wait(&self) -> Duration {
