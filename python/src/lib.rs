@@ -50,7 +50,8 @@ fn command(py: Python<'_>, start_again: Vec<OsString>, arguments: Vec<OsString>)
 /// Logs to the standard error, since connectors' threads must never wait for the GIL. The command has
 /// other levels, so this happens when a driver starts and not at the import.
 fn start_logging() {
-    // At the level `info`, `contained` formats a span for every call to a connector.
+    // The module `kvrelay::contained` stays at `warn`: at `info` it would format a span for every
+    // call to a connector.
     let filter = EnvFilter::try_from_env("KVRELAY_LOG")
         .unwrap_or_else(|_| EnvFilter::new("warn,kvrelay=info,kvrelay::contained=warn"));
     let _set_by_an_earlier_driver =

@@ -47,7 +47,7 @@ impl Scheduler {
         if request.attempt.running
             || request.resume_after_engine_load(local_tokens, local_tokens, shared).is_ok()
         {
-            request.count_first_run(shared);
+            request.count_run(shared);
         }
         let _kept_by_the_engine = self.finish(&mut request, FinishReason::Aborted, None);
     }

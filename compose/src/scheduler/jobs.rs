@@ -39,7 +39,7 @@ impl Purpose {
         }
     }
 
-    /// The field `operation` of the log, in which zeroing is part of its load.
+    /// The value of the log's field `operation`. A job that zeroes blocks is logged as a load.
     fn name(self) -> &'static str {
         self.transfer().unwrap_or(Transfer::Load).label()
     }

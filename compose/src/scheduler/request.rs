@@ -338,8 +338,9 @@ impl RequestState {
         self.remote_prefill.source_failed(source, error);
     }
 
-    /// Counts the prompt by source, the first time that the request computes.
-    pub(super) fn count_first_run(&mut self, shared: &mut Shared) {
+    /// Counts what is settled once the request computes: the hits that it passed over and, on its
+    /// first run only, its prompt by source.
+    pub(super) fn count_run(&mut self, shared: &mut Shared) {
         self.lost_hits.count_passed_over(&shared.metrics);
         if self.usage.is_some() {
             return;

@@ -128,7 +128,7 @@ impl Saves {
         let snapshots = snapshots.iter().map(|snapshot| snapshot.piece(&shared.cache, tokens));
         let snapshots = snapshots.collect::<Result<_>>()?;
 
-        request.count_first_run(shared);
+        request.count_run(shared);
         let attempt = &mut request.attempt;
         attempt.filled.extend(filled);
         (attempt.position, attempt.final_after) = (tokens, shared.jobs.step_id());

@@ -96,8 +96,9 @@ impl SavePoints {
                 rule,
             );
         };
-        // `after_step` has returned the tails up to here. With a drafter and a reply of one token, that
-        // is short of the prompt's end, whose key needs the reply.
+        // `after_step` has returned the tails up to `tails_done`, which can be short of the prompt's
+        // end. For example, a drafter's key for the prompt's end needs the reply's first token, and
+        // no step follows a reply of one token.
         let tails_done = self.tokens_done.min(request.prompt_len());
         let mut points = self.regular(request, end, finish.available(), cache, rule);
         let end = cache.last_tier_hit(end);
