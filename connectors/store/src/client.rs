@@ -221,6 +221,11 @@ impl Client {
         }
     }
 
+    /// Whether calls are being skipped after a timeout.
+    pub(crate) fn is_backing_off(&self) -> bool {
+        self.last_timeout.lock().is_some_and(|timeout| time::now() < timeout + self.retry_after)
+    }
+
     /// Waits for `retry_after`.
     pub(crate) async fn wait_to_retry(&self) {
         time::sleep(self.retry_after).await;

@@ -80,6 +80,11 @@ impl Health {
 
     /// The scheduler's lookup or probe has succeeded.
     pub(super) fn answered(&self) {
+        // A lookup that began before a timeout can succeed after it, but the next lookup would skip
+        // the store and fail. The running probe reports the recovery.
+        if self.client.is_backing_off() {
+            return;
+        }
         self.update(|state| {
             (state.probing, state.has_answered) = (None, true);
             if state.lookup_error.take().is_some() {

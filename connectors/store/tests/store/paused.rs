@@ -285,6 +285,29 @@ async fn a_hang_is_noticed_after_its_request_has_gone_and_is_then_forgiven() {
     assert!(engine.scheduler.health().is_healthy());
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_late_answer_is_no_recovery_while_lookups_still_skip_the_store() {
+    let store = Arc::new(Map { hangs: true.into(), ..Map::default() });
+    let mut engine = Engine::new(&store);
+    let times_out = engine.add();
+    assert!(engine.lookup(&times_out).await.is_none());
+    tokio::time::sleep(Duration::from_millis(9500)).await;
+
+    store.hangs.store(false, Ordering::Relaxed);
+    store.read_milliseconds.store(700, Ordering::Relaxed);
+    let answered_late = engine.add();
+    assert!(engine.lookup(&answered_late).await.is_none());
+    let mut health_after = async |seconds| {
+        tokio::time::sleep(Duration::from_secs(seconds)).await;
+        engine.steps().await;
+        let health = engine.scheduler.health();
+        (health.is_healthy(), health.total("lookups_failed"))
+    };
+    // The store is skipped from 10 s to 15 s.
+    assert_eq!(health_after(5).await, (false, 1));
+    assert_eq!(health_after(2).await, (true, 1));
+}
+
 #[test]
 fn a_rank_with_another_segment_than_its_scheduler_is_refused() {
     let (group, segments) = (Group::new(Retention::Full, 4, 8), [Segment::new(), Segment::new()]);
