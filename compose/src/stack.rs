@@ -35,6 +35,17 @@ pub(crate) struct TransferConfig {
     /// The connector's name in reports.
     #[cfg_attr(feature = "schemars", schemars(length(min = 1)))]
     name: Option<String>,
+    /// Tells vLLM to load kvrelay. It has no effect elsewhere.
+    #[serde(rename = "kv_connector_module_path")]
+    _module: Option<VllmModule>,
+}
+
+// Any other module is refused, since its connectors are not kvrelay's.
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schemars", derive(schemars::JsonSchema), schemars(inline))]
+enum VllmModule {
+    #[serde(rename = "kvrelay.vllm")]
+    Kvrelay,
 }
 
 impl TransferConfig {

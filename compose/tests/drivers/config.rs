@@ -103,6 +103,14 @@ fn a_setting_of_the_whole_stack_is_refused_on_a_child() {
 }
 
 #[test]
+fn a_config_for_vllm_may_name_kvrelays_module_and_no_other() {
+    let with =
+        |module| LEAF.replacen('{', &format!(r#"{{"kv_connector_module_path": "{module}", "#), 1);
+    assert_eq!(names(&with("kvrelay.vllm")), names(LEAF));
+    assert_refused(&with("lmcache"), &["kv_connector_module_path: ", "`lmcache`", "kvrelay.vllm"]);
+}
+
+#[test]
 fn an_explicit_registry_has_only_what_it_is_given() {
     let (mut registry, cache) = (Registry::default(), cache(DENSE, POOL));
     registry.register(Registration::new::<Script>("ByHand")).unwrap();
