@@ -43,6 +43,14 @@ tests:
         exp_samples: [{labels: '{alertname="KvrelayLoadsFail", engine="faulty"}', value: 1}]
   - interval: 1m
     input_series:
+      - {series: 'kvrelay_job_failures_total{engine="faulty"}', values: 0+5x20}
+      - {series: 'kvrelay_job_failures_total{engine="sound"}', values: 3x20}
+    promql_expr_test:
+      - expr: count by (alertname, engine) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples: [{labels: '{alertname="KvrelayJobsFail", engine="faulty"}', value: 1}]
+  - interval: 1m
+    input_series:
       - {series: 'kvrelay_lookup_timeouts_total{engine="faulty"}', values: 0+5x20}
       - {series: 'kvrelay_lookup_timeouts_total{engine="sound"}', values: 3x20}
     promql_expr_test:

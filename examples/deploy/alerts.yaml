@@ -32,6 +32,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Loads keep failing, and their requests are recomputed or ended.
+      - alert: KvrelayJobsFail
+        expr: rate(kvrelay_job_failures_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A connector's saves, loads or leases keep failing, as when its store is full. The log has the cause.
       - alert: KvrelayLookupsTimeOut
         expr: rate(kvrelay_lookup_timeouts_total[5m]) > 0
         for: 10m
