@@ -85,6 +85,25 @@ fn a_pool_far_larger_than_memory_is_checked_but_not_run() {
 }
 
 #[test]
+fn a_connectors_config_in_place_of_a_scenario_is_sent_to_conform() {
+    Folder::new(json!({"kv_connector": "TcpConnector"}))
+        .kvrelay("check scenario.json")
+        .assert_refused(&["not a scenario", "kvrelay conform"]);
+}
+
+#[test]
+fn a_servers_address_without_a_scheme_gets_a_warning() {
+    for (url, is_warned) in [("127.0.0.1:6379", true), ("./kv", false), ("file://kv:1", false)] {
+        let store =
+            json!({"kv_connector": "StoreConnector", "kv_connector_extra_config": {"url": url}});
+        let folder = Folder::new(with(llama(), "/decode/kv_transfer_config", store));
+        let output = folder.command("check scenario.json").output().unwrap();
+        let stderr = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(stderr.contains("is taken as a directory"), is_warned, "{url}: {stderr}");
+    }
+}
+
+#[test]
 fn a_published_model_is_checked_from_the_command_line() {
     let config = include_str!("../../../examples/models/llama-3.1-70b.json");
     let folder = Folder::new("").with_file("config.json", config);

@@ -59,7 +59,7 @@ impl SchedulerConnector for OffloadScheduler {
             ensure!(
                 share <= *memory,
                 Config,
-                "cpu_bytes_to_use is {budget}, of which {share} fall on {name}, and that machine has {memory} bytes"
+                "cpu_bytes_to_use is {budget}, of which the ranks on `{name}` need {share}, and that machine has {memory} bytes. Lower cpu_bytes_to_use"
             );
         }
         if ranks.iter().any(|rank| rank.pins) {

@@ -45,6 +45,13 @@ impl Location {
                     Config,
                     "it does not start with SCHEME://. If it is a path, put `file://` before it"
                 );
+                // A released config may have such a path, so it cannot be refused.
+                if url.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok()) {
+                    tracing::warn!(
+                        url,
+                        "the store's url is taken as a directory. For a server, put its SCHEME:// first"
+                    );
+                }
                 format!("{}://{url}", DIRECTORY.scheme)
             }
         };

@@ -169,11 +169,16 @@ impl StoreConnector {
         }
     }
 
-    /// The settings for the start-up log. Only the URL's scheme is shown, since the rest may hold a password.
+    /// The settings for the start-up log.
     fn summary(&self) -> String {
+        let shown = |url: &Location| {
+            // A server's URL may hold a password.
+            let is_local = directory::is_at(url) || shm::is_at(url);
+            format!("{}://{}", url.scheme(), if is_local { url.rest() } else { "" })
+        };
         let store = match &self.source {
-            StoreSource::At(url) => format!("{}://, ", url.scheme()),
-            StoreSource::Capped(url, bytes) => format!("{}://, {bytes} bytes, ", url.scheme()),
+            StoreSource::At(url) => format!("{}, ", shown(url)),
+            StoreSource::Capped(url, bytes) => format!("{}, {bytes} bytes, ", shown(url)),
             StoreSource::Given(_) => String::new(),
         };
         format!("{store}chunks of {} tokens", self.chunk)
@@ -269,5 +274,18 @@ mod tests {
         assert_eq!(connector.clone().with_io_timeout(timeout).unwrap().io_timeout, timeout);
         let refusal = connector.with_io_timeout(Duration::ZERO).unwrap_err().to_string();
         assert!(refusal.contains("io_timeout_s: 0 is outside"), "{refusal}");
+    }
+
+    #[test]
+    fn the_start_up_log_names_a_local_store_and_no_password() {
+        for (url, shown) in [
+            ("/mnt/kv", "file:///mnt/kv"),
+            ("shm://kv", "shm://kv"),
+            ("valkey://:password@host", "valkey://"),
+        ] {
+            let source = StoreSource::At(Location::parse(url).unwrap());
+            let summary = StoreConnector::with_defaults(source).summary();
+            assert_eq!(summary, format!("{shown}, chunks of 256 tokens"));
+        }
     }
 }

@@ -94,9 +94,14 @@ impl Scenario {
 
     fn parse(text: &str, folder: &Path) -> Result<Self> {
         let json = Json::parse(text)?;
+        let keys = serde_json::to_value(&json).unwrap_or_default();
+        ensure!(
+            keys["kv_connector"].is_null(),
+            Config,
+            "this is a connector's config, and not a scenario. Give it to `kvrelay conform`, or put it in a scenario as an engine's kv_transfer_config"
+        );
         let ScenarioFile { model, prefill, decode, workload } = json.read()?;
         let model = Model::read(&model.at("model"), folder)?;
-        let keys = serde_json::to_value(&json).unwrap_or_default();
         let engine = |engine, side: &str| sized(engine, !keys[side][BLOCK_SIZE].is_null(), &model);
         let prefill = prefill.map(|prefill| engine(prefill, "prefill"));
         let decode = engine(decode, "decode");
