@@ -100,6 +100,15 @@ impl Lab {
         port: u16,
         answer: impl Fn(Request) -> Answer + Send + Sync + 'static,
     ) {
+        self.serve_bytes(port, move |request| answer(wire::decode_from_engine(request)));
+    }
+
+    /// Like [`serve`](Self::serve), but `answer` gets the bytes of each request.
+    pub(crate) fn serve_bytes(
+        &self,
+        port: u16,
+        answer: impl Fn(&[u8]) -> Answer + Send + Sync + 'static,
+    ) {
         self.spawn(wire::serve(self.network.bind("", port).unwrap(), self.secret, answer));
     }
 

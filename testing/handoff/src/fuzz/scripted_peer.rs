@@ -1,7 +1,9 @@
 //! A peer that knows the secret, and answers each kind of request with the bytes that it is given.
 
+use serde::de::DeserializeOwned;
+
 use crate::lab::Lab;
-use crate::wire::{Answer, EngineRequest, RankRequest, frame};
+use crate::wire::{Answer, EngineRequest, RankRequest, decode, decode_from_engine, frame};
 
 pub(super) const ENGINE_PORT: u16 = 1;
 pub(super) const RANK_PORT: u16 = 2;
@@ -27,14 +29,14 @@ enum Slot {
 /// Starts the peer. An empty reply means silence, and a missing one closes the connection.
 pub(super) fn start(lab: &Lab, replies: Vec<Vec<u8>>) {
     let for_engine = replies.clone();
-    lab.serve(ENGINE_PORT, move |request| match request {
+    serve::<_, RankRequest>(lab, ENGINE_PORT, move |request| match request {
         EngineRequest::Ping => answer(&for_engine, Slot::Ping),
         EngineRequest::Describe => answer(&for_engine, Slot::Describe),
         EngineRequest::Claim { .. } => answer(&for_engine, Slot::Claim),
         EngineRequest::Release { .. } => answer(&for_engine, Slot::Release),
         EngineRequest::Find { .. } => answer(&for_engine, Slot::Find),
     });
-    lab.serve(RANK_PORT, move |request| match request {
+    serve::<_, EngineRequest>(lab, RANK_PORT, move |request| match request {
         RankRequest::Ping => answer(&replies, Slot::RankPing),
         RankRequest::Open { .. } => answer(&replies, Slot::Open),
         RankRequest::Confirm { .. } => answer(&replies, Slot::Confirm),
@@ -45,6 +47,22 @@ pub(super) fn start(lab: &Lab, replies: Vec<Vec<u8>>) {
             let answer = answer(&replies, Slot::Read);
             let bytes = if answer.closes { 0 } else { runs.iter().map(|run| run.2 as usize).sum() };
             answer.followed_by(&vec![0x55; bytes])
+        }
+    });
+}
+
+/// A script can give the engine's address as a rank's, so a port can get `Other` requests, which
+/// are meant for the other port. It then closes the connection, as a real peer does.
+fn serve<Request: DeserializeOwned, Other: DeserializeOwned>(
+    lab: &Lab,
+    port: u16,
+    answer: impl Fn(Request) -> Answer + Send + Sync + 'static,
+) {
+    lab.serve_bytes(port, move |bytes| match decode(bytes) {
+        Ok(request) => answer(request),
+        Err(_) => {
+            decode_from_engine::<Other>(bytes);
+            Answer::default().then_close()
         }
     });
 }

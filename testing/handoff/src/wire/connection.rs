@@ -62,9 +62,13 @@ impl Connection {
 
     /// Receives one frame, which must hold a well-formed `T`.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        Ok(decode_from_engine(&self.receive_bytes().await?))
+    }
+
+    async fn receive_bytes(&mut self) -> io::Result<Vec<u8>> {
         let mut message = vec![0; self.0.read_u32().await? as usize];
         self.0.read_exact(&mut message).await?;
-        Ok(decode(&message).expect("an engine sends only well-formed messages"))
+        Ok(message)
     }
 
     /// Sends a request, and returns the reply or the message of the refusal.
@@ -89,6 +93,11 @@ impl Connection {
         }
         Some(filled)
     }
+}
+
+/// Decodes a message that a real engine has sent, and panics unless it is a well-formed `T`.
+pub fn decode_from_engine<T: DeserializeOwned>(message: &[u8]) -> T {
+    decode(message).expect("an engine sends only well-formed messages")
 }
 
 /// Returns the other end's nonce.
@@ -131,11 +140,12 @@ impl Answer {
     }
 }
 
-/// Plays a peer that knows `secret`, and answers every request on `port` by calling `answer`.
-pub async fn serve<Request: DeserializeOwned + Send + 'static>(
+/// Plays a peer that knows `secret`, and answers every request on `port` by calling `answer`
+/// with the request's bytes.
+pub async fn serve(
     port: BoundPort,
     secret: &'static str,
-    answer: impl Fn(Request) -> Answer + Send + Sync + 'static,
+    answer: impl Fn(&[u8]) -> Answer + Send + Sync + 'static,
 ) {
     let (mut incoming, answer) = ((port.listen)().unwrap(), Arc::new(answer));
     while let Some(Ok((stream, _))) = incoming.next().await {
@@ -143,7 +153,7 @@ pub async fn serve<Request: DeserializeOwned + Send + 'static>(
         tokio::spawn(async move {
             let mut connection = Connection::as_server(stream, secret).await?;
             loop {
-                let Answer { bytes, closes } = answer(connection.receive().await?);
+                let Answer { bytes, closes } = answer(&connection.receive_bytes().await?);
                 connection.write(&bytes).await?;
                 if closes {
                     return io::Result::Ok(());

@@ -7,7 +7,9 @@ mod connection;
 mod handle;
 mod messages;
 
-pub use connection::{Answer, Connection, GREETING_BYTES, frame, greeting, serve};
+pub use connection::{
+    Answer, Connection, GREETING_BYTES, decode_from_engine, frame, greeting, serve,
+};
 pub use handle::{Handle, LeaseRef, params, sign_body};
 pub use messages::{
     EngineDescription, EngineRequest, Nonce, PrefillState, RankDescription, RankRequest, Refusal,
