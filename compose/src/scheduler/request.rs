@@ -338,8 +338,8 @@ impl RequestState {
         self.remote_prefill.source_failed(source, error);
     }
 
-    /// Counts what is settled once the request computes: the hits that it passed over and, on its
-    /// first run only, its prompt by source.
+    /// Called when the request starts to compute. Counts the offered hits that the request did not
+    /// load as lost. Also counts its prompt tokens by source, but not again after a preemption.
     pub(super) fn count_run(&mut self, shared: &mut Shared) {
         self.lost_hits.count_passed_over(&shared.metrics);
         if self.usage.is_some() {

@@ -223,7 +223,12 @@ impl Client {
 
     /// Whether calls are being skipped after a timeout.
     pub(crate) fn is_backing_off(&self) -> bool {
-        self.last_timeout.lock().is_some_and(|timeout| time::now() < timeout + self.retry_after)
+        self.recent_timeout().is_some()
+    }
+
+    /// When a call last timed out, if that is less than `retry_after` ago.
+    fn recent_timeout(&self) -> Option<Instant> {
+        self.last_timeout.lock().filter(|&timeout| time::now() < timeout + self.retry_after)
     }
 
     /// Waits for `retry_after`.
@@ -271,11 +276,9 @@ impl Client {
     ) -> Result<T> {
         // A load that was already queued at the timeout is skipped too, or each queued load would
         // wait for its own timeout in turn.
-        let skips_call = |timeout: Instant| {
-            time::now() < timeout + self.retry_after
-                && caller.ignores_backoff_since().is_none_or(|began| began < timeout)
-        };
-        if self.last_timeout.lock().is_some_and(skips_call) {
+        if let Some(timeout) = self.recent_timeout()
+            && caller.ignores_backoff_since().is_none_or(|began| began < timeout)
+        {
             caller.count("store_calls_skipped", 1);
             return Err(error!(Unavailable, "the store has just timed out, and is not asked yet"));
         }

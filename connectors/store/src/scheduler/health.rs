@@ -78,19 +78,13 @@ impl Health {
         self.state.lock().ranks.can_read()
     }
 
-    /// The scheduler's lookup or probe has succeeded.
+    /// The scheduler's lookup has succeeded.
     pub(super) fn answered(&self) {
         // A lookup that began before a timeout can succeed after it, but the next lookup would skip
         // the store and fail. The running probe reports the recovery.
-        if self.client.is_backing_off() {
-            return;
+        if !self.client.is_backing_off() {
+            self.clear_lookup_error();
         }
-        self.update(|state| {
-            (state.probing, state.has_answered) = (None, true);
-            if state.lookup_error.take().is_some() {
-                state.epoch.0 += 1;
-            }
-        });
     }
 
     /// The scheduler's lookup has failed.
@@ -144,7 +138,16 @@ impl Health {
         while !self.client.wait_and_probe().await {
             self.link.count("probes_failed", 1);
         }
-        self.answered();
+        self.clear_lookup_error();
+    }
+
+    fn clear_lookup_error(&self) {
+        self.update(|state| {
+            (state.probing, state.has_answered) = (None, true);
+            if state.lookup_error.take().is_some() {
+                state.epoch.0 += 1;
+            }
+        });
     }
 
     async fn probe_unless_known(self: &Arc<Self>) {

@@ -51,8 +51,11 @@ pub(super) fn start(lab: &Lab, replies: Vec<Vec<u8>>) {
     });
 }
 
-/// A script can give the engine's address as a rank's, so a port can get `Other` requests, which
-/// are meant for the other port. It then closes the connection, as a real peer does.
+/// Answers each `Request` that arrives on `port`.
+///
+/// The peer has one port for its scheduler and one for its rank, and a script can mix up their
+/// addresses. `Other` is the other port's type of request. On such a request the connection is
+/// closed, as a real peer would close it.
 fn serve<Request: DeserializeOwned, Other: DeserializeOwned>(
     lab: &Lab,
     port: u16,
