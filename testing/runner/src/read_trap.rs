@@ -48,7 +48,8 @@ impl ReadTrap {
     /// Pauses the next read from an engine at one of `endpoints`, or from any engine if there are
     /// none. `on_paused` is given the bytes that have arrived, and the bytes of the whole read.
     ///
-    /// A read that was paused earlier goes on.
+    /// A read that was paused earlier goes on. A read that fails before half of its bytes have arrived
+    /// leaves the trap armed.
     pub fn arm(&self, endpoints: Vec<String>, on_paused: impl FnOnce(u64, u64) + Send + 'static) {
         let (release, released) = oneshot::channel();
         let armed = Armed { endpoints, on_paused: Box::new(on_paused), released };
@@ -60,6 +61,14 @@ impl ReadTrap {
         let mut state = self.0.lock();
         state.armed = None;
         state.release = None;
+    }
+
+    /// Undoes a read's taking of `armed`, unless the trap has been released or armed anew since.
+    fn put_back(&self, mut armed: Armed) {
+        let mut state = self.0.lock();
+        if armed.released.try_recv() == Err(oneshot::error::TryRecvError::Empty) {
+            state.armed = Some(armed);
+        }
     }
 }
 
@@ -129,6 +138,8 @@ impl Channel for TrappedChannel {
             (armed.on_paused)(total / 2, total);
             let _sender_dropped = armed.released.await;
             result = unstable::partial_result(self.channel.read(second).await);
+        } else {
+            self.trap.put_back(armed);
         }
         // SAFETY: the transport has stopped each half that it was given. Had it panicked, `read`
         // would have been dropped, which quarantines its memory.

@@ -141,6 +141,29 @@ fn a_peer_that_falls_silent_in_a_read_fails_it_after_peer_timeout_s() {
     assert_eq!(decoder.scheduler.stats().pins, 0);
 }
 
+#[test]
+fn a_read_that_fails_before_half_way_leaves_the_trap_for_the_next_read() {
+    let lab = Lab::default();
+    let blocks = RemoteBlocks::new(GROUP, 0..39, [1, 2, 3].map(RemoteBlockId::new).into());
+    let from_silent_peer = start_fake(&lab, 1, FakeRank::FallsSilent(blocks), |_| ());
+    let (trap, paused) = (ReadTrap::default(), Arc::new(AtomicBool::new(false)));
+    let mut decoder = trap.install(|| lab.engine(json!({"peer_timeout_s": 2})));
+    let (tell, resume) = (paused.clone(), trap.clone());
+    trap.arm(Vec::new(), move |_, _| {
+        tell.store(true, Ordering::SeqCst);
+        resume.release();
+    });
+
+    let admitted = decoder.admit(prompt(1), &from_silent_peer);
+    assert_eq!(decoder.load(&admitted).unwrap_err().kind(), ErrorKind::TimedOut);
+    assert_eq!(decoder.serve(admitted), 0);
+    assert!(!paused.load(Ordering::SeqCst));
+
+    let mut prefiller = lab.engine(json!({}));
+    assert_eq!(decoder.decode(prompt(2), &prefiller.prefill(prompt(2))), 39);
+    assert!(paused.load(Ordering::SeqCst));
+}
+
 /// A peer's connections are freed together with its plans and channels, so they stand for all of those.
 #[test]
 fn a_decoder_frees_what_it_kept_for_a_dead_peer_after_engine_ttl() {
