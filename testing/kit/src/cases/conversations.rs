@@ -55,6 +55,20 @@ pub(super) fn k07_an_edited_reply_hits_at_the_prompt_s_end() -> Case {
     .on(every_cache().chain([caches::windowed().changed(|setup| setup.drafter = true)]))
 }
 
+pub(super) fn k07_a_next_turn_overtakes_an_edited_one() -> Case {
+    Case::new("The edited turn is offered the prompt's tail, which the next turn replaces.", |s| {
+        let text = s.text(2 * s.unit + 32);
+        s.serve(s.saving(text).generating(4));
+        let edited = s.bring(s.loading(text.of_len(3 * s.unit)).queued(AfterLookup), Offered);
+        s.bring(s.loading(text.next_turn(4, 1)), Ended);
+        s.then(UntilQuiet);
+        s.then(Admit(edited));
+    })
+    .for_tiers_and_shared_stores()
+    .needing(Need::KeepsReplies)
+    .on([caches::dense(), caches::windowed()])
+}
+
 /// Serves a first turn, and returns its number with the request for the second.
 fn first_turn(s: &mut Script) -> (RequestNumber, RequestSpec) {
     let text = s.text(s.unit + 5);

@@ -118,6 +118,7 @@ macro_rules! __with_cases {
                 k07_each_turn_hits_at_the_reply_s_end
                 k07_each_turn_hits_with_a_drafter
                 k07_an_edited_reply_hits_at_the_prompt_s_end
+                k07_a_next_turn_overtakes_an_edited_one
                 k07_the_next_turn_reads_the_decoder
                 k07_the_next_turn_reads_a_decoder_with_a_drafter
                 k08_a_load_leaves_whole_blocks

@@ -43,8 +43,10 @@ pub(super) struct Conversations {
     /// The last request, while its saves may still be running.
     saving: Option<EndedTurn>,
     kept: Option<EndedTurn>,
-    /// The requests since the engines last settled.
-    arrivals: u32,
+    /// The prompts of the requests since the engines last settled.
+    arrivals: Vec<Text>,
+    /// [`Self::may_lose_its_tail`] has been true for some request.
+    pub(super) ever_may_lose_a_tail: bool,
     leases: BTreeMap<RequestNumber, DecoderLease>,
     /// The decoder's last prompt, if its prefix cache must still have that.
     pub(super) last_decoded: Option<Text>,
@@ -56,17 +58,26 @@ impl Conversations {
             capabilities,
             saving: None,
             kept: None,
-            arrivals: 0,
+            arrivals: Vec::new(),
+            ever_may_lose_a_tail: false,
             leases: BTreeMap::new(),
             last_decoded: None,
         }
     }
 
-    pub(super) fn arrived(&mut self, side: Side) {
-        self.arrivals += 1;
+    pub(super) fn arrived(&mut self, side: Side, text: Text) {
+        self.ever_may_lose_a_tail |= self.may_lose_its_tail(text);
+        self.arrivals.push(text);
         if side == Side::Decode {
             self.leases.values_mut().for_each(|lease| lease.sound = None);
         }
+    }
+
+    /// Whether a shared store may delete a tail that it has offered for `text`. Another branch of the
+    /// conversation deletes the tails that it replaces, and cannot know of other engines' offers.
+    pub(super) fn may_lose_its_tail(&self, text: Text) -> bool {
+        let is_other_branch = |other: &Text| *other != text && other.common(text) > 0;
+        self.capabilities.shares_replies() && self.arrivals.iter().any(is_other_branch)
     }
 
     /// Notes a request whose hit, if it had one, was one that tiers owed.
@@ -85,7 +96,7 @@ impl Conversations {
 
     /// Every save has ended, and every lease has been given up.
     pub(super) fn on_settled(&mut self) {
-        match std::mem::take(&mut self.arrivals) {
+        match std::mem::take(&mut self.arrivals).len() {
             0 => {}
             1 => self.kept = self.saving.take(),
             _ => (self.kept, self.saving) = (None, None),
@@ -112,7 +123,7 @@ impl Conversations {
             false => self.capabilities.shares_replies() && engines_pair,
         };
         let alike = self.kept.filter(|kept| kept.identity == (shape.weights, shape.dtype));
-        let Some(kept) = alike.filter(|kept| self.arrivals == 1 && is_found(kept)) else {
+        let Some(kept) = alike.filter(|kept| self.arrivals.len() == 1 && is_found(kept)) else {
             return 0;
         };
         let rules = shape.rules();

@@ -181,7 +181,7 @@ impl Simulator {
             spec,
         };
         self.expected_counts[side as usize].saw(spec.text);
-        self.conversations.arrived(side);
+        self.conversations.arrived(side, spec.text);
         self.excuse_next_turns();
         self.settled = false;
         Ok(self.live_requests.entry(number).or_insert(live))
@@ -261,6 +261,7 @@ impl Simulator {
         let Some(live) = self.live_requests.get_mut(&number) else { return Ok(()) };
         let (side, text, handle) = (live.side, live.spec.text, live.handle);
         let is_pushed = matches!(live.spec.route, Route::PushDecode(..));
+        let local_hits_before = live.local_hits_before;
         let preemptions = self.nodes[side as usize].as_ref().map(|node| node.engine.preemptions());
         live.undisturbed &= preemptions == Some(live.preemptions_before);
         live.resumed = Some(tokens);
@@ -274,11 +275,17 @@ impl Simulator {
             let from_tails =
                 self.conversations.owed_by_tiers(side, shape, hits.engines_pair, asked);
             live.resumed_from_tail = tokens == from_tails || tokens == 0;
+            let (from_decoder, from_chunks) =
+                (live.owed_by_decoder, hits.owed_by_tiers(side, shape, asked));
+            // A load fails as a whole if its tail has been deleted, so only the offer is required.
+            let is_excused = tokens < from_chunks
+                && self.conversations.may_lose_its_tail(text)
+                && self.not_offered(number, from_chunks).is_some_and(|lacking| lacking.is_empty());
             let (owed, why) = [
                 (handle.map_or(0, |(_, owed)| owed), "its prefiller has"),
-                (live.owed_by_decoder, "the decoder of its last turn has"),
+                (from_decoder, "the decoder of its last turn has"),
                 (from_tails, "its last turn has left"),
-                (hits.owed_by_tiers(side, shape, asked), "earlier requests have left"),
+                (if is_excused { 0 } else { from_chunks }, "earlier requests have left"),
             ]
             .into_iter()
             .max_by_key(|(owed, _)| *owed)
@@ -290,11 +297,11 @@ impl Simulator {
                 engine_name(side),
                 self.why_missed(number, owed)
             );
-            expected.may_miss -= u64::from(handle.is_some());
+            self.expected_counts[side as usize].may_miss -= u64::from(handle.is_some());
             self.totals.hits_checked += u64::from(owed > 0);
             self.totals.push_hits_checked += u64::from(owed > 0 && handle.is_some() && is_pushed);
         }
-        if let (Some(before), Some(node)) = (live.local_hits_before, &self.nodes[side as usize])
+        if let (Some(before), Some(node)) = (local_hits_before, &self.nodes[side as usize])
             && self.conversations.last_decoded == Some(text)
         {
             let block = self.shapes[side as usize].logical_block;
@@ -315,16 +322,22 @@ impl Simulator {
         Ok(())
     }
 
+    /// What a hit of `owed` tokens needs, and the connector's last offer for the request did not have.
+    fn not_offered(&self, number: RequestNumber, owed: u32) -> Option<Coverage> {
+        let LiveRequest { side, spec, .. } = self.live_requests.get(&number)?;
+        let controls = self.nodes[*side as usize].as_ref()?.controls.lock();
+        let cache = self.shapes[*side as usize].spec().ok()?;
+        let mut lacking =
+            Coverage::from_iter(cache.groups().map(|(id, group)| (id, group.needs(owed))));
+        lacking.subtract(controls.last_offer(&spec.request_id(number))?);
+        Some(lacking)
+    }
+
     /// Says which tokens of which group the connector did not offer, or else why it did not deliver them.
     fn why_missed(&self, number: RequestNumber, owed: u32) -> String {
         let not_offered = || {
-            let LiveRequest { side, spec, .. } = self.live_requests.get(&number)?;
-            let controls = self.nodes[*side as usize].as_ref()?.controls.lock();
-            let cache = self.shapes[*side as usize].spec().ok()?;
-            let mut lacking =
-                Coverage::from_iter(cache.groups().map(|(id, group)| (id, group.needs(owed))));
-            lacking.subtract(controls.last_offer(&spec.request_id(number))?);
-            let (id, tokens) = lacking.iter().next()?;
+            let cache = self.shapes[self.live_requests.get(&number)?.side as usize].spec().ok()?;
+            let (id, tokens) = self.not_offered(number, owed)?.iter().next()?;
             Some(format!(
                 ". The offer lacks tokens {tokens:?} of group {id}, {:?}",
                 cache.group(id)?.retention()

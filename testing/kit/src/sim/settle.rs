@@ -168,7 +168,8 @@ impl Simulator {
         // A shared store's offer is advisory, since another engine's save may evict it.
         let may_evict =
             self.capabilities.shared_chunk().is_some() && !self.expected_hits.is_recent(0);
-        let is_excused = self.ever_disturbed || self.ever_had_bad_params || may_evict;
+        let may_delete = may_evict || self.conversations.ever_may_lose_a_tail;
+        let is_excused = self.ever_disturbed || self.ever_had_bad_params || may_delete;
         if let Some(error) = self.monitor.failed_load().filter(|_| !is_excused) {
             require!(false, FailedLoad, "a load failed with no fault injected: {error}");
         }
