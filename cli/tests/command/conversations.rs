@@ -99,6 +99,18 @@ fn a_conversation_keeps_three_tails_however_long_it_is() {
 }
 
 #[test]
+fn a_store_deletes_no_tail_under_the_policy_fail() {
+    let [_, store] = tiers();
+    let tails_replaced = |policy: &str| {
+        let key = "/decode/kv_transfer_config/kv_load_failure_policy";
+        let report = run(&with(store.clone(), key, policy.into())).flawless_report();
+        assert_eq!(computed(&report, "decode"), ONCE);
+        counter(&report, "tails_replaced")
+    };
+    assert_eq!(["recompute", "fail"].map(tails_replaced), [2 * (2 * 5 - 3), 0]);
+}
+
+#[test]
 fn a_prefiller_reads_the_last_turn_from_its_decoder() {
     for transport in TRANSPORTS {
         let dense = example("conversation-handoff", transport);
