@@ -86,6 +86,17 @@ fn the_nixl_transport_survives_faults_in_flight() {
     );
 }
 
+/// These cases use the policy `fail`, and let simulated time leap while the store may be reading.
+#[test]
+fn a_store_beside_a_bidirectional_handoff_passes_under_the_policy_fail() {
+    let config = multi([directory(), connector("TcpConnector", json!({}))].map(for_chat));
+    for case in ["k04_a_decoder_s_handle_is_of_no_use", "k04_a_decoder_lease_ends_during_the_read"]
+    {
+        let report = kit(config.clone()).quick().run_case(case).unwrap();
+        assert!(matches!(report.outcome, CaseOutcome::Passed { .. }), "{report:#?}");
+    }
+}
+
 #[test]
 fn a_directory_with_max_bytes_keeps_its_budget() {
     for case in ["k06_lmcache_4133", "k15_twice_the_budget", "k15_lmcache_4546"] {

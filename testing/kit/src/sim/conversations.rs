@@ -43,10 +43,8 @@ pub(super) struct Conversations {
     /// The last request, while its saves may still be running.
     saving: Option<EndedTurn>,
     kept: Option<EndedTurn>,
-    /// The prompts of the requests since the engines last settled.
-    arrivals: Vec<Text>,
-    /// [`Self::may_lose_its_tail`] has been true for some request.
-    pub(super) ever_may_lose_a_tail: bool,
+    /// The ids and prompts of the requests since the engines last settled.
+    pub(super) arrivals: Vec<(String, Text)>,
     leases: BTreeMap<RequestNumber, DecoderLease>,
     /// The decoder's last prompt, if its prefix cache must still have that.
     pub(super) last_decoded: Option<Text>,
@@ -59,25 +57,16 @@ impl Conversations {
             saving: None,
             kept: None,
             arrivals: Vec::new(),
-            ever_may_lose_a_tail: false,
             leases: BTreeMap::new(),
             last_decoded: None,
         }
     }
 
-    pub(super) fn arrived(&mut self, side: Side, text: Text) {
-        self.ever_may_lose_a_tail |= self.may_lose_its_tail(text);
-        self.arrivals.push(text);
+    pub(super) fn arrived(&mut self, side: Side, request_id: String, text: Text) {
+        self.arrivals.push((request_id, text));
         if side == Side::Decode {
             self.leases.values_mut().for_each(|lease| lease.sound = None);
         }
-    }
-
-    /// Whether a shared store may delete a tail that it has offered for `text`. Another branch of the
-    /// conversation deletes the tails that it replaces, and cannot know of other engines' offers.
-    pub(super) fn may_lose_its_tail(&self, text: Text) -> bool {
-        let is_other_branch = |other: &Text| *other != text && other.common(text) > 0;
-        self.capabilities.shares_replies() && self.arrivals.iter().any(is_other_branch)
     }
 
     /// Notes a request whose hit, if it had one, was one that tiers owed.

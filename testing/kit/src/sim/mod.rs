@@ -13,6 +13,7 @@ mod counts;
 mod device;
 mod event;
 mod expected_hits;
+mod failed_loads;
 mod injection;
 mod monitor;
 mod node;

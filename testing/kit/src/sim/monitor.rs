@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use kvrelay::{Error, Operation};
 use parking_lot::Mutex;
 
+use super::failed_loads::{FailedLoad, TailLoad};
 use super::thread_waits::{blocks_in, sleeps_in};
 
 /// A call is judged only once it was made this often, and fails only if it nearly always slept. A
@@ -28,9 +29,10 @@ pub(crate) struct Monitor {
     sleeps: Mutex<BTreeMap<&'static str, (u32, u32)>>,
     /// For a rank's calls and the runtimes' tasks: how often each has blocked its thread.
     blockings: Mutex<BTreeMap<&'static str, u32>>,
-    /// The error of the first job that has failed, and of the first load.
+    /// The error of the first job that has failed.
     failed_job: Mutex<Option<Error>>,
-    failed_load: Mutex<Option<Error>>,
+    /// The loads that have failed since the engines last settled.
+    failed_loads: Mutex<Vec<FailedLoad>>,
 }
 
 impl Monitor {
@@ -102,10 +104,10 @@ impl Monitor {
             .find(|(_, times)| *times >= BLOCKINGS_TO_FAIL)
     }
 
-    pub(super) fn job_failed(&self, error: &Error) {
+    pub(super) fn job_failed(&self, error: &Error, tail_load: Option<TailLoad>) {
         self.failed_job.lock().get_or_insert_with(|| error.clone());
         if error.operation() == Some(Operation::Load) {
-            self.failed_load.lock().get_or_insert_with(|| error.clone());
+            self.failed_loads.lock().push(FailedLoad { error: error.clone(), tail_load });
         }
     }
 
@@ -113,8 +115,14 @@ impl Monitor {
         self.failed_job.lock().clone()
     }
 
-    pub(super) fn failed_load(&self) -> Option<Error> {
-        self.failed_load.lock().clone()
+    pub(super) fn failed_tail_load(&self, request_id: &str) -> Option<TailLoad> {
+        let failed_loads = self.failed_loads.lock();
+        let mut tail_loads = failed_loads.iter().filter_map(|failed| failed.tail_load.as_ref());
+        tail_loads.rfind(|load| load.request_id == request_id).cloned()
+    }
+
+    pub(super) fn take_failed_loads(&self) -> Vec<FailedLoad> {
+        std::mem::take(&mut self.failed_loads.lock())
     }
 
     pub(super) fn count_sleeps(&self) {

@@ -13,12 +13,14 @@ use kvrelay::connector::{
 use kvrelay::geometry::CacheLayout;
 use kvrelay::job::{LoadJob, SaveJob};
 use kvrelay::memory::Pools;
-use kvrelay::{CacheIdentity, Coverage, Payload, Result, SourceId, error};
+use kvrelay::{CacheIdentity, Coverage, Payload, RequestId, Result, SourceId, error};
 use parking_lot::Mutex;
 
+use super::failed_loads::TailLoad;
 use super::monitor::Monitor;
 
 const OFFERS_REMEMBERED: usize = 16;
+const LOADS_REMEMBERED: usize = 64;
 
 /// What is to happen to the jobs of one kind on one rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -100,7 +102,7 @@ impl Connector for Probe {
     fn scheduler(&self, context: &SchedulerContext) -> Result<Box<dyn SchedulerConnector>> {
         self.controls.lock().link = Some(context.link());
         let inner = self.monitor.call("scheduler", || self.connector.scheduler(context))?;
-        Ok(Box::new(ProbedScheduler { inner, probe: self.clone() }))
+        Ok(Box::new(ProbedScheduler { inner, probe: self.clone(), loads: VecDeque::new() }))
     }
 
     fn worker(&self, context: &WorkerContext) -> Result<Box<dyn WorkerConnector>> {
@@ -117,9 +119,26 @@ impl Connector for Probe {
 struct ProbedScheduler {
     inner: Box<dyn SchedulerConnector>,
     probe: Probe,
+    /// The latest loads, newest first, if the connector shares replies.
+    loads: VecDeque<(RequestId, Option<TailLoad>)>,
 }
 
 impl ProbedScheduler {
+    fn note_load(&mut self, request: &RequestView, load: &Load<'_>) {
+        let capabilities = self.probe.capabilities();
+        let Some(chunk) = capabilities.shared_chunk().filter(|_| capabilities.shares_replies())
+        else {
+            return;
+        };
+        let controls = self.probe.controls.lock();
+        let offer = controls.last_offer(request.name()).unwrap_or(load.coverage());
+        self.loads.truncate(LOADS_REMEMBERED);
+        self.loads.push_front((
+            request.id(),
+            TailLoad::of(request.name(), load.coverage(), offer, chunk),
+        ));
+    }
+
     fn call<T>(
         &mut self,
         name: &'static str,
@@ -149,6 +168,7 @@ impl SchedulerConnector for ProbedScheduler {
     }
 
     fn start_load(&mut self, request: &RequestView, load: &Load<'_>) -> Result<Task> {
+        self.note_load(request, load);
         self.call("start_load", |inner| inner.start_load(request, load))
     }
 
@@ -166,7 +186,8 @@ impl SchedulerConnector for ProbedScheduler {
 
     fn job_ended(&mut self, outcome: Outcome) {
         if let JobResult::Failed(error) = outcome.result() {
-            self.probe.monitor.job_failed(error);
+            let load = self.loads.iter().find(|(request, _)| *request == outcome.request());
+            self.probe.monitor.job_failed(error, load.and_then(|(_, tail_load)| tail_load.clone()));
         }
         self.call("job_ended", |inner| inner.job_ended(outcome));
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvrelay::{Coverage, TransferParams};
+use kvrelay::{Coverage, FailurePolicy, TransferParams};
 use kvrelay_testing_engine::{
     NewRequest, QueuePoint, RequestEvent, RequestOptions, RequestOutcome, RequestState, Side,
     push_params,
@@ -10,12 +10,16 @@ use kvrelay_testing_engine::{
 
 use super::conversations::EndedTurn;
 use super::event::{Milestone, Pairing, RequestNumber, RequestSpec, Route, Tampering, engine_name};
+use super::failed_loads::TailLoad;
 use super::text::Text;
 use super::violation::{CheckResult, require};
 use super::{Simulator, Symptom, Violation};
 
 /// A decoder's claim on a lease is assumed to have reached the prefiller after this many turns.
 const TURNS_TO_CLAIM: u64 = 32;
+
+/// The config keys that a tier's error names when its load has timed out.
+const TIER_TIMEOUTS: [&str; 2] = ["load_timeout_s", "io_timeout_s"];
 
 /// A request on one engine.
 pub(super) struct LiveRequest {
@@ -181,7 +185,7 @@ impl Simulator {
             spec,
         };
         self.expected_counts[side as usize].saw(spec.text);
-        self.conversations.arrived(side, spec.text);
+        self.conversations.arrived(side, spec.request_id(number), spec.text);
         self.excuse_next_turns();
         self.settled = false;
         Ok(self.live_requests.entry(number).or_insert(live))
@@ -262,6 +266,7 @@ impl Simulator {
         let (side, text, handle) = (live.side, live.spec.text, live.handle);
         let is_pushed = matches!(live.spec.route, Route::PushDecode(..));
         let local_hits_before = live.local_hits_before;
+        let failed_tail_load = self.monitor.failed_tail_load(&live.spec.request_id(number));
         let preemptions = self.nodes[side as usize].as_ref().map(|node| node.engine.preemptions());
         live.undisturbed &= preemptions == Some(live.preemptions_before);
         live.resumed = Some(tokens);
@@ -279,7 +284,7 @@ impl Simulator {
                 (live.owed_by_decoder, hits.owed_by_tiers(side, shape, asked));
             // A load fails as a whole if its tail has been deleted, so only the offer is required.
             let is_excused = tokens < from_chunks
-                && self.conversations.may_lose_its_tail(text)
+                && failed_tail_load.is_some_and(|load| self.may_have_lost_its_tail(&load))
                 && self.not_offered(number, from_chunks).is_some_and(|lacking| lacking.is_empty());
             let (owed, why) = [
                 (handle.map_or(0, |(_, owed)| owed), "its prefiller has"),
@@ -320,6 +325,13 @@ impl Simulator {
             self.spend_handle(prefill);
         }
         Ok(())
+    }
+
+    /// A shared store cannot know of other engines' offers when it deletes a tail. So it may delete one
+    /// only under the policy `recompute`, where a failed load does not fail the request.
+    pub(super) fn may_have_lost_its_tail(&self, load: &TailLoad) -> bool {
+        self.setup.failure_policy == FailurePolicy::Recompute
+            && load.may_be_replaced_by(&self.conversations.arrivals)
     }
 
     /// What a hit of `owed` tokens needs, and the connector's last offer for the request did not have.
@@ -368,7 +380,8 @@ impl Simulator {
             RequestOutcome::Failed(why)
                 if prefilling
                     && matches!(spec.route, Route::NextTurn(..))
-                    && !(self.capabilities.chunk().is_some() && why.contains("load_timeout_s")) =>
+                    && !(self.capabilities.chunk().is_some()
+                        && TIER_TIMEOUTS.iter().any(|key| why.contains(key))) =>
             {
                 let seen =
                     format!("request {number} failed, and may only lose its decoder's KV: {why}");

@@ -7,6 +7,7 @@ use kvrelay_testing_engine::{QueuePoint, RequestOptions, RequestState, Side};
 
 use super::device::SimulatedDevice;
 use super::event::{Fault, Milestone, RankFault, RequestNumber, RequestSpec, Route, engine_name};
+use super::failed_loads::FailedLoad;
 use super::node::Node;
 use super::text::{Text, Variant};
 use super::violation::{CheckResult, require};
@@ -168,10 +169,13 @@ impl Simulator {
         // A shared store's offer is advisory, since another engine's save may evict it.
         let may_evict =
             self.capabilities.shared_chunk().is_some() && !self.expected_hits.is_recent(0);
-        let may_delete = may_evict || self.conversations.ever_may_lose_a_tail;
-        let is_excused = self.ever_disturbed || self.ever_had_bad_params || may_delete;
-        if let Some(error) = self.monitor.failed_load().filter(|_| !is_excused) {
-            require!(false, FailedLoad, "a load failed with no fault injected: {error}");
+        let is_excused = self.ever_disturbed || self.ever_had_bad_params || may_evict;
+        for FailedLoad { error, tail_load } in self.monitor.take_failed_loads() {
+            require!(
+                is_excused || tail_load.is_some_and(|load| self.may_have_lost_its_tail(&load)),
+                FailedLoad,
+                "a load failed with no fault injected: {error}"
+            );
         }
         Ok(())
     }
