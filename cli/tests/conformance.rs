@@ -97,6 +97,19 @@ fn a_store_beside_a_bidirectional_handoff_passes_under_the_policy_fail() {
     }
 }
 
+/// The case's tail ends within a chunk of the first store, and on a whole chunk of the second.
+#[test]
+fn two_stores_with_unequal_chunks_may_lose_a_replaced_tail() {
+    let folder = tempfile::tempdir().unwrap();
+    let stores = [64, 32].map(|chunk| {
+        let url = folder.path().join(chunk.to_string());
+        for_chat(connector("StoreConnector", json!({"url": url, "block_size": chunk})))
+    });
+    let case = "k07_a_next_turn_overtakes_an_edited_one";
+    let report = kit(multi(stores)).quick().run_case(case).unwrap();
+    assert!(matches!(report.outcome, CaseOutcome::Passed { .. }), "{report:#?}");
+}
+
 #[test]
 fn a_directory_with_max_bytes_keeps_its_budget() {
     for case in ["k06_lmcache_4133", "k15_twice_the_budget", "k15_lmcache_4546"] {

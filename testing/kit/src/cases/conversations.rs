@@ -56,6 +56,8 @@ pub(super) fn k07_an_edited_reply_hits_at_the_prompt_s_end() -> Case {
 }
 
 pub(super) fn k07_a_next_turn_overtakes_an_edited_one() -> Case {
+    // Under this policy a failed load ends the request, so a store may delete no tail.
+    let must_load = caches::dense().changed(|setup| setup.failure_policy = FailurePolicy::Fail);
     Case::new("The edited turn is offered the prompt's tail, which the next turn replaces.", |s| {
         let text = s.text(2 * s.unit + 32);
         s.serve(s.saving(text).generating(4));
@@ -66,7 +68,7 @@ pub(super) fn k07_a_next_turn_overtakes_an_edited_one() -> Case {
     })
     .for_tiers_and_shared_stores()
     .needing(Need::KeepsReplies)
-    .on([caches::dense(), caches::windowed()])
+    .on([caches::dense(), caches::windowed(), must_load])
 }
 
 /// Serves a first turn, and returns its number with the request for the second.

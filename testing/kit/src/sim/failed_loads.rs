@@ -21,16 +21,17 @@ pub(super) struct TailLoad {
 
 impl TailLoad {
     /// Returns `None` if whole chunks are all that `offer` has from the end of `load` onwards. A tail
-    /// beyond the load's end counts, since the tail's window may reach back into the load.
+    /// beyond the load's end counts, since the tail's window may reach back into the load. If the
+    /// `chunk` is unknown, any offer may end in a tail.
     pub(super) fn of(
         request_id: &str,
         load: &Coverage,
         offer: &Coverage,
-        chunk: u32,
+        chunk: Option<u32>,
     ) -> Option<Self> {
         let end = load.iter().map(|(_, tokens)| tokens.end).max()?;
-        let has_tail =
-            offer.iter().any(|(_, tokens)| tokens.end >= end && !tokens.end.is_multiple_of(chunk));
+        let is_whole = |position: u32| chunk.is_some_and(|chunk| position.is_multiple_of(chunk));
+        let has_tail = offer.iter().any(|(_, tokens)| tokens.end >= end && !is_whole(tokens.end));
         has_tail.then(|| Self { request_id: request_id.to_owned(), end })
     }
 
@@ -58,7 +59,7 @@ mod tests {
 
     fn load(loaded: u32, offered: u32) -> Option<TailLoad> {
         let up_to = |end| Coverage::from_iter([(GroupId::new(0), 0..end)]);
-        TailLoad::of("edited", &up_to(loaded), &up_to(offered), CHUNK)
+        TailLoad::of("edited", &up_to(loaded), &up_to(offered), Some(CHUNK))
     }
 
     #[test]

@@ -13,6 +13,7 @@ use kvrelay::connector::{
 use kvrelay::geometry::CacheLayout;
 use kvrelay::job::{LoadJob, SaveJob};
 use kvrelay::memory::Pools;
+use kvrelay::registry::Registry;
 use kvrelay::{CacheIdentity, Coverage, Payload, RequestId, Result, SourceId, error};
 use parking_lot::Mutex;
 
@@ -126,10 +127,12 @@ struct ProbedScheduler {
 impl ProbedScheduler {
     fn note_load(&mut self, request: &RequestView, load: &Load<'_>) {
         let capabilities = self.probe.capabilities();
-        let Some(chunk) = capabilities.shared_chunk().filter(|_| capabilities.shares_replies())
-        else {
+        if !capabilities.shares_replies() {
             return;
-        };
+        }
+        // A `MultiConnector` declares one child's chunk, and another child may be the one that loads.
+        let is_multi = self.probe.name() == Registry::MULTI_CONNECTOR;
+        let chunk = capabilities.shared_chunk().filter(|_| !is_multi);
         let controls = self.probe.controls.lock();
         let offer = controls.last_offer(request.name()).unwrap_or(load.coverage());
         self.loads.truncate(LOADS_REMEMBERED);
